@@ -1,0 +1,31 @@
+"""Errors that end a whole operation. Each message names the cause and the fix."""
+
+
+class StagerError(Exception):
+    """Base of every error that stager raises. `exit_code` is what the command exits with."""
+
+    exit_code = 1
+
+
+class UsageError(StagerError):
+    """An argument or an input file is wrong."""
+
+    exit_code = 2
+
+
+class CredentialError(StagerError):
+    """Credentials are missing, wrong or expired, or lack a permission."""
+
+    exit_code = 3
+
+
+class DiskError(StagerError):
+    """The local disk is full or cannot be written."""
+
+    exit_code = 4
+
+
+class UnavailableError(StagerError):
+    """The deadline passed, or storage could not be reached."""
+
+    exit_code = 5

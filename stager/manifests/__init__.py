@@ -1,0 +1,1 @@
+"""What a dataset is made of: entries, lists, selection, shards, manifest files. No network."""
