@@ -1,0 +1,131 @@
+"""The one meaning of --include, --exclude, --sample, --take and --shard."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from stager.errors import UsageError
+from stager.manifests.dedupe import Deduper
+from stager.manifests.entry import Entry
+from stager.manifests.globs import literal_prefix, matcher
+from stager.manifests.names import mark_problems
+from stager.manifests.sampling import Sampler
+from stager.manifests.shards import CountDealer, Shard, SizeDealer
+from stager.manifests.spool import Spool
+from stager.manifests.stems import StemDealer
+
+__all__ = ["Selection", "Selector", "Shard"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of a source's files are wanted."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    take: int | None = None
+    sample: int | None = None
+    seed: int = 0
+    shard: Shard | None = None
+    group_by_stem: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "include", _checked_globs("--include", self.include))
+        object.__setattr__(self, "exclude", _checked_globs("--exclude", self.exclude))
+        for flag, count in (("--take", self.take), ("--sample", self.sample)):
+            if count is not None and (type(count) is not int or count < 1):
+                raise UsageError(f"{flag} takes a whole number, 1 or more, not {count!r}")
+        if type(self.seed) is not int:
+            raise UsageError(f"--seed takes a whole number, not {self.seed!r}")
+        if type(self.group_by_stem) is not bool:
+            raise UsageError(f"--group-by-stem is true or false, not {self.group_by_stem!r}")
+        if self.shard is not None:
+            if not isinstance(self.shard, Shard):
+                raise UsageError(f"--shard takes K/N, such as 0/4, not {self.shard!r}")
+            self.shard.check()
+
+    def prefixes(self) -> list[str]:
+        """Sorted prefixes, none inside another, under which every included name lies."""
+        prefixes: list[str] = []
+        for prefix in sorted(map(literal_prefix, self.include)):
+            if not prefixes or not prefix.startswith(prefixes[-1]):
+                prefixes.append(prefix)
+        return prefixes or [""]
+
+
+def _checked_globs(flag: str, given: object) -> tuple[str, ...]:
+    globs = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise UsageError(f"{flag} takes globs as text, such as '*.jpg', not {given!r}")
+    try:
+        matcher(globs)
+    except UsageError as error:
+        raise UsageError(f"{flag}: {error}") from None
+    return globs
+
+
+class Selector:
+    """Applies a selection in one pass: dedupe, include and exclude, sample, take, shard.
+
+    Feed it batches until they end or `done` is set, drain `finish`, then `close`. The result does
+    not depend on where batches end. Entries with unsafe names come out with `problem` set.
+
+    `unique` promises that no name repeats. `sized` promises that every entry has a size, and
+    levels the shards' bytes too; it changes the deal, so all nodes must agree on it.
+    """
+
+    def __init__(self, selection: Selection, *, unique: bool = False, sized: bool = False) -> None:
+        self.done = False
+        self._resources = ExitStack()
+        self._deduper = None if unique else self._resources.enter_context(closing(Deduper()))
+        self._included = matcher(selection.include) if selection.include else None
+        self._excluded = matcher(selection.exclude) if selection.exclude else None
+        self._sampler = None
+        if selection.sample is not None:
+            self._sampler = Sampler(selection.sample, selection.seed, self._spool())
+        self._left = selection.take
+        self._dealer: CountDealer | SizeDealer | StemDealer | None = None
+        if (shard := selection.shard) is not None and shard.count > 1:
+            if selection.group_by_stem:
+                self._dealer = StemDealer(shard, self._spool(), sized=sized)
+            else:
+                self._dealer = SizeDealer(shard) if sized else CountDealer(shard)
+
+    def feed(self, batch: list[Entry]) -> list[Entry]:
+        """Return the entries that are now known to be selected."""
+        # Globs look at the name alone, so going first changes only how much dedupe remembers.
+        if included := self._included:
+            batch = [entry for entry in batch if included(entry.path)]
+        if excluded := self._excluded:
+            batch = [entry for entry in batch if not excluded(entry.path)]
+        if self._deduper:
+            batch = self._deduper.feed(batch)
+        if self._sampler:
+            self._sampler.feed(batch)
+            return []
+        return self._take_and_deal(batch)
+
+    def finish(self) -> Iterator[list[Entry]]:
+        """Yield whatever was held back. Call it once, even when `done` is set."""
+        if self._deduper:
+            self._deduper.close()
+        if self._sampler:
+            yield from filter(None, map(self._take_and_deal, self._sampler.finish()))
+        if self._dealer:
+            yield from filter(None, map(mark_problems, self._dealer.finish()))
+
+    def close(self) -> None:
+        """Release temporary files."""
+        self._resources.close()
+
+    def _take_and_deal(self, batch: list[Entry]) -> list[Entry]:
+        if self._left is not None:
+            batch = batch[: self._left]
+            self._left -= len(batch)
+            self.done = self._left == 0
+        if self._dealer:
+            batch = self._dealer.feed(batch)
+        return mark_problems(batch)
+
+    def _spool(self) -> Spool:
+        return self._resources.enter_context(closing(Spool()))

@@ -1,0 +1,148 @@
+"""Dealing files to nodes. Every node runs the same deal and keeps its own hand.
+
+Nodes with different releases must agree, so the deal may never change.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from operator import add
+from typing import NamedTuple
+
+from stager.errors import UsageError
+from stager.manifests.entry import Entry
+
+MAX_SHARDS = 100_000
+
+
+class Shard(NamedTuple):
+    """Share `index` of `count`, counting from 0."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    count: int  # type: ignore[assignment]  # hides tuple.count
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        """Read `K/N`."""
+        match = re.fullmatch(r"\s*([0-9]{1,18})\s*/\s*([0-9]{1,18})\s*", text)
+        if not match:
+            raise UsageError(f"--shard takes K/N, such as 0/4 for the first of four, not {text!r}")
+        shard = cls(int(match[1]), int(match[2]))
+        shard.check()
+        return shard
+
+    def check(self) -> None:
+        """Refuse a shard that cannot exist."""
+        if type(self.count) is not int or not 1 <= self.count <= MAX_SHARDS:
+            raise UsageError(f"--shard {self}: N must be from 1 to {MAX_SHARDS:,}")
+        if type(self.index) is not int or not 0 <= self.index < self.count:
+            raise UsageError(
+                f"--shard {self}: K counts from 0, so it must be from 0 to {self.count - 1}"
+            )
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
+def _rotations(nodes: int) -> Iterator[int]:
+    """How far to turn each round: every amount once in `nodes` rounds, in a shuffled order.
+
+    Without the turn, a list that repeats with the period of the deal gives each node one class.
+    """
+    from random import Random
+
+    draw = Random(nodes).random  # the one method whose sequence Python promises to keep
+    while True:
+        yield from sorted(range(nodes), key=lambda _: draw())
+
+
+class Table:
+    """Deals rounds of one item per node, keeping the nodes' bytes level."""
+
+    def __init__(self, nodes: int) -> None:
+        self.loads = [0] * nodes
+        self._rotations = _rotations(nodes)
+        self._largest = 0
+
+    def deal(self, sizes: list[int]) -> list[int]:
+        """Return each node's position in this round. In a short round, some are past its end."""
+        nodes = len(self.loads)
+        sizes = sizes + [0] * (nodes - len(sizes))
+        self._largest = max(self._largest, *sizes)
+        turn = next(self._rotations)
+        positions = [*range(turn, nodes), *range(turn)]
+        loads = list(map(add, self.loads, sizes[turn:] + sizes[:turn]))
+        lightest = min(loads)
+        if max(loads) - lightest > max(self._largest, lightest // 100):
+            # Largest to lightest never widens the gap past the largest item. It is only the
+            # fallback because it can lock onto a list whose sizes follow its labels.
+            by_load = sorted(range(nodes), key=self.loads.__getitem__)
+            by_size = sorted(positions, key=sizes.__getitem__, reverse=True)
+            for node, position in zip(by_load, by_size, strict=True):
+                positions[node] = position
+                loads[node] = self.loads[node] + sizes[position]
+        self.loads = loads
+        return positions
+
+
+def deal_all(sizes: Sequence[int], nodes: int) -> list[list[int]]:
+    """Return, for each node, the positions of its items."""
+    table = Table(nodes)
+    hands: list[list[int]] = [[] for _ in range(nodes)]
+    for start in range(0, len(sizes), nodes):
+        positions = table.deal(list(sizes[start : start + nodes]))
+        for hand, position in zip(hands, positions, strict=True):
+            if start + position < len(sizes):
+                hand.append(start + position)
+    return hands
+
+
+class CountDealer:
+    """Keeps one entry of each round, and holds nothing back."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._positions = (
+            number * shard.count + (shard.index + turn) % shard.count
+            for number, turn in enumerate(_rotations(shard.count))
+        )
+        self._next = next(self._positions)
+        self._seen = 0
+
+    def feed(self, batch: list[Entry]) -> list[Entry]:
+        start = self._seen
+        self._seen += len(batch)
+        kept = []
+        while self._next < self._seen:
+            kept.append(batch[self._next - start])
+            self._next = next(self._positions)
+        return kept
+
+    def finish(self) -> Iterator[list[Entry]]:
+        return iter(())
+
+
+class SizeDealer:
+    """Keeps one entry of each round, levelling bytes. It holds back an incomplete round."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._table = Table(shard.count)
+        self._waiting: list[Entry] = []
+
+    def feed(self, batch: list[Entry]) -> list[Entry]:
+        entries = self._waiting + batch
+        whole = len(entries) - len(entries) % self._shard.count
+        self._waiting = entries[whole:]
+        return self._deal(entries[:whole])
+
+    def finish(self) -> Iterator[list[Entry]]:
+        entries, self._waiting = self._waiting, []
+        yield self._deal(entries)
+
+    def _deal(self, entries: list[Entry]) -> list[Entry]:
+        node, nodes = self._shard
+        sizes = [entry.size or 0 for entry in entries]
+        positions = [
+            start + self._table.deal(sizes[start : start + nodes])[node]
+            for start in range(0, len(entries), nodes)
+        ]
+        return [entries[position] for position in positions if position < len(entries)]
