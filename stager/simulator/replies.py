@@ -1,0 +1,94 @@
+"""Replies before they are sent, and Azure's errors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from email.utils import formatdate
+from functools import lru_cache
+from xml.sax.saxutils import escape
+
+_ERRORS = {
+    "InvalidUri": (400, "The requested URI does not represent any resource on the server."),
+    "InvalidBlockList": (400, "The specified block list is invalid."),
+    "InvalidBlobOrBlock": (400, "The specified blob or block content is invalid."),
+    "InvalidHeaderValue": (400, "The value for one of the HTTP headers is not in the correct "
+                                "format."),
+    "InvalidQueryParameterValue": (400, "Value for one of the query parameters specified in the "
+                                        "request URI is invalid."),
+    "InvalidXmlDocument": (400, "XML specified is not syntactically valid."),
+    "Md5Mismatch": (400, "The MD5 value specified in the request did not match with the MD5 "
+                         "value calculated by the server."),
+    "MissingRequiredHeader": (400, "An HTTP header that's mandatory for this request is not "
+                                   "specified."),
+    "InvalidAuthenticationInfo": (401, "Server failed to authenticate the request. Please refer "
+                                       "to the information in the www-authenticate header."),
+    "NoAuthenticationInformation": (401, "Server failed to authenticate the request. Please refer "
+                                         "to the information in the www-authenticate header."),
+    "AuthenticationFailed": (403, "Server failed to authenticate the request. Make sure the value "
+                                  "of Authorization header is formed correctly including the "
+                                  "signature."),
+    "AuthorizationPermissionMismatch": (403, "This request is not authorized to perform this "
+                                             "operation using this permission."),
+    "AuthorizationResourceTypeMismatch": (403, "This request is not authorized to perform this "
+                                               "operation using this resource type."),
+    "BlobNotFound": (404, "The specified blob does not exist."),
+    "ContainerNotFound": (404, "The specified container does not exist."),
+    "UnsupportedHttpVerb": (405, "The resource doesn't support the specified HTTP verb."),
+    "BlobArchived": (409, "This operation is not permitted on an archived blob."),
+    "BlobAlreadyExists": (409, "The specified blob already exists."),
+    "ContainerAlreadyExists": (409, "The specified container already exists."),
+    "ConditionNotMet": (412, "The condition specified using HTTP conditional header(s) is not "
+                             "met."),
+    "InvalidRange": (416, "The range specified is invalid for the current size of the resource."),
+    "InternalError": (500, "The server encountered an internal error. Please retry the request."),
+    "OperationTimedOut": (500, "Operation could not be completed within the specified time."),
+    "ServerBusy": (503, "The server is busy."),
+}  # fmt: skip
+
+
+@dataclass(slots=True)
+class Reply:
+    """The body is produced piece by piece, by `read(start, stop)`, so it can be of any length."""
+
+    status: int
+    headers: dict[str, str] = field(default_factory=dict)
+    length: int = 0
+    read: Callable[[int, int], bytes] = lambda start, stop: b""
+
+    @classmethod
+    def of(cls, status: int, headers: dict[str, str], body: bytes) -> "Reply":
+        return cls(status, headers, len(body), lambda start, stop: body[start:stop])
+
+
+class Refusal(Exception):
+    """Ends a request with one of Azure's errors. `details` become elements of its XML."""
+
+    def __init__(self, code: str, headers: dict[str, str] | None = None, **details: str) -> None:
+        super().__init__(code)
+        self.reply = error_reply(_ERRORS[code][0], code, **details)
+        self.reply.headers.update(headers or {})
+
+
+def error_reply(status: int, code: str | None = None, **details: str) -> Reply:
+    """An error as Azure words it. Without a code, it gets the usual one for its status."""
+    if code is None:
+        code = next((code for code, known in _ERRORS.items() if known[0] == status), "Unknown")
+    message = _ERRORS[code][1] if code in _ERRORS else "The request failed."
+    fields = {"Code": code, "Message": message, **details}
+    reply = xml_reply(f"<Error>{''.join(element(*item) for item in fields.items())}</Error>")
+    reply.status = status
+    reply.headers["x-ms-error-code"] = code
+    return reply
+
+
+def xml_reply(document: str) -> Reply:
+    body = f'\ufeff<?xml version="1.0" encoding="utf-8"?>{document}'.encode(errors="replace")
+    return Reply.of(200, {"Content-Type": "application/xml"}, body)
+
+
+def element(tag: str, text: str | None) -> str:
+    return f"<{tag}>{escape(text)}</{tag}>" if text else f"<{tag} />"
+
+
+@lru_cache(maxsize=256)
+def http_date(seconds: int) -> str:
+    return formatdate(seconds, usegmt=True)

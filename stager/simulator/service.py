@@ -1,0 +1,137 @@
+"""The life of a request: credentials, limits, faults, the operation, latency, the reply."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+from aiohttp import web
+
+from stager.simulator import writing
+from stager.simulator.auth import Gate
+from stager.simulator.container import Container
+from stager.simulator.faults import NO_FAULT, Fault, choose
+from stager.simulator.limits import Bucket
+from stager.simulator.listing import list_blobs
+from stager.simulator.parsing import parse
+from stager.simulator.reading import get_blob
+from stager.simulator.replies import Refusal, Reply, http_date
+from stager.simulator.sending import Sender
+from stager.simulator.settings import Settings
+from stager.simulator.signing import API_VERSION
+from stager.simulator.stats import Request, Stats
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.containers = defaultdict(Container, {settings.container: Container()})
+        self.gate = Gate()
+        self.faults: list[Fault] = []
+        self.stats = Stats()
+        self.log: list[Request] = []
+        self._sender = Sender(self.stats)
+        self._requests = Bucket()
+        self._egress = Bucket()
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        request, stats = parse(http), self.stats
+        self.record(request)
+        stats.in_flight += 1
+        stats.peak_in_flight = max(stats.peak_in_flight, stats.in_flight)
+        try:
+            reply, fault = self._answer(request, await self._receive(http))
+            if delay := self.settings.latency + fault.delay:
+                await asyncio.sleep(delay)
+            headers = reply.headers
+            headers.setdefault("Date", http_date(int(self.settings.now())))
+            headers["Server"] = "Windows-Azure-Blob/1.0 stager-simulator"
+            headers["x-ms-request-id"] = f"00000000-0000-0000-0000-{stats.requests:012x}"
+            headers["x-ms-version"] = request.headers.get("x-ms-version", API_VERSION)
+            request.status = None if fault.reset else reply.status
+            return await self._sender.send(http, reply, fault, self.settings)
+        finally:
+            stats.in_flight -= 1
+
+    def record(self, request: Request) -> None:
+        self.stats.count(request.kind)
+        if self.settings.log:
+            self.log.append(request)
+
+    def fault_for(self, request: Request) -> Fault:
+        fault = choose(self.faults, request)
+        if fault is not NO_FAULT:
+            self.stats.faults += 1
+        if fault.callback:
+            fault.callback(request)
+        return fault
+
+    async def _receive(self, http: web.BaseRequest) -> bytes:
+        if not http.can_read_body:
+            return b""
+        if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+            http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = await http.content.read()
+        self.stats.bytes_received += len(body)
+        return body
+
+    def _answer(self, request: Request, body: bytes) -> tuple[Reply, Fault]:
+        try:
+            if not f"{request.path}/".startswith(f"/{self.settings.account}/"):
+                raise Refusal("InvalidUri")
+            self.gate.check(request, self.settings)
+            self._admit()
+        except Refusal as refusal:
+            return refusal.reply, NO_FAULT
+
+        def usual() -> Reply:
+            try:
+                return self._operate(request, body)
+            except Refusal as refusal:
+                return refusal.reply
+
+        fault = self.fault_for(request)
+        reply = fault.reply(usual)
+        if request.method == "GET":
+            self._egress.spend(reply.length)
+        return reply, fault
+
+    def _admit(self) -> None:
+        settings, now = self.settings, time.monotonic()
+        if not self._requests.has_room(settings.request_limit, settings.burst, now):
+            cause = "Operations per second"
+        elif not self._egress.has_room(settings.egress_limit, settings.burst, now):
+            cause = "Egress"
+        else:
+            self._requests.spend(1)
+            return
+        self.stats.throttled += 1
+        headers = {} if settings.retry_after is None else {"Retry-After": str(settings.retry_after)}
+        raise Refusal("ServerBusy", headers, Message=f"{cause} is over the account limit.")
+
+    def _operate(self, request: Request, body: bytes) -> Reply:
+        settings, method, comp = self.settings, request.method, request.query.get("comp")
+        if not request.container:
+            raise Refusal("InvalidUri")
+        on_container = not request.name and not comp and request.query.get("restype") == "container"
+        if on_container and method == "PUT":
+            if request.container in self.containers:
+                raise Refusal("ContainerAlreadyExists")
+            self.containers[request.container] = Container()
+            return Reply(201)
+        if (container := self.containers.get(request.container)) is None:
+            raise Refusal("ContainerNotFound")
+        match request.kind:
+            case "get" | "head":
+                return get_blob(container, request, settings)
+            case "list":
+                return list_blobs(container, request, settings)
+            case "put":
+                return writing.put(container, request, settings, body)
+            case "delete":
+                return writing.delete(container, request, settings)
+            case _ if (method, comp) == ("GET", "blocklist"):
+                return writing.get_block_list(container, request)
+            case _ if on_container and method in ("GET", "HEAD"):
+                return Reply(200, {"ETag": '"0x1"', "Last-Modified": http_date(0)})
+            case _:
+                raise Refusal("UnsupportedHttpVerb")

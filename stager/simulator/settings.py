@@ -1,0 +1,51 @@
+"""How the simulated account behaves."""
+
+import base64
+import hashlib
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["reader", "contributor"] | None
+
+_KEY = base64.b64encode(hashlib.sha512(b"stager simulator").digest()).decode()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Times are in seconds and speeds in bytes a second; None means no limit."""
+
+    account: str = "simulated"
+    container: str = "data"
+    key: str = _KEY
+    anonymous: bool = False
+    versioning: bool = False
+    clock_offset: float = 0.0
+
+    latency: float = 0.0
+    connection_speed: float | None = None
+    link_speed: float | None = None
+
+    request_limit: float | None = None
+    egress_limit: float | None = None
+    burst: float = 0.25
+    retry_after: int | None = None
+
+    page_size: int = 5000
+    empty_pages: bool = False
+
+    token_lifetime: float = 3600.0
+    token_role: Role = "contributor"
+
+    log: bool = True
+
+    def __post_init__(self) -> None:
+        rates = ("connection_speed", "link_speed", "request_limit", "egress_limit")
+        for name in (*rates, "burst", "page_size"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise ValueError(f"{name} must be above zero, not {value}")
+
+    def now(self) -> float:
+        """The time on the service's own clock."""
+        return time.time() + self.clock_offset
