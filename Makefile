@@ -1,0 +1,71 @@
+# Every target sets up what it needs, in .venv/ and .tools/.
+
+export PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip --quiet --disable-pip-version-check
+NPM := npm install --no-save --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel=error
+EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')
+
+AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
+AZCOPY := .tools/azcopy/node_modules/@azure-tools/azcopy-linux/dist/bin/azcopy_linux_amd64
+RCLONE := $(if $(shell command -v micromamba),.tools/rclone/bin/rclone)
+
+.PHONY: help demo lint test bench bench-tools test-packages bench-packages
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo    stage a subset from the built-in simulator'
+	@echo 'make lint    check style, types and the direction of imports'
+	@echo 'make test    lint, then run the tests (ARGS="-k mount" goes to pytest)'
+	@echo 'make bench   race stager against its peers (ARGS="--rounds 3" goes to bench)'
+
+demo: .venv/.core
+	$(BIN)/stager demo
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint $(AZURITE)
+	scripts/isolated $(BIN)/pytest -n 3 $(ARGS)
+
+bench: bench-tools
+	scripts/isolated $(BIN)/python -m bench $(ARGS)
+
+bench-tools: bench-packages .venv/.core .venv/.bench $(AZCOPY) $(RCLONE)
+
+test-packages bench-packages: %-packages:
+	@scripts/install-system-packages $*
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit( \
+		"stager needs Python 3.11 or later. Name one: make PYTHON=python3.12 $(MAKECMDGOALS)")'
+	@scripts/install-system-packages core
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/pip
+	$(PIP) install --editable .
+	@touch $@
+
+# One resolution for the extras and the group, so that the group's pins hold for both.
+.venv/.dev: pyproject.toml | $(BIN)/pip test-packages
+	$(PIP) install 'pip>=25.1'
+	$(PIP) install --editable '.[$(EXTRAS)]' --group dev
+	@touch $@ .venv/.core
+
+.venv/.bench: bench/requirements.txt | $(BIN)/pip
+	$(PIP) install --requirement $<
+	@touch $@
+
+$(AZURITE): | test-packages
+	$(NPM) --prefix .tools/azurite azurite@3.35.0
+
+$(AZCOPY): | bench-packages
+	$(NPM) --prefix .tools/azcopy @azure-tools/azcopy-linux
+	chmod +x $@
+
+.tools/rclone/bin/rclone:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/rclone --channel conda-forge rclone

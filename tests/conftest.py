@@ -1,0 +1,97 @@
+"""Fixtures for every test. Plain helpers, such as `tree` and `wait_until`, are in tests.support."""
+
+import os
+import subprocess
+from contextlib import closing
+
+import hypothesis
+import pytest
+
+from tests.support import ROOT
+from tests.support.command import Command
+from tests.support.environment import ambient, move_home
+from tests.support.tls import issue_certificate
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+def pytest_configure():
+    if subprocess.run([ROOT / "scripts/isolated", "--check"]).returncode:
+        raise pytest.UsageError(
+            "the tests run only where loopback is the only network: "
+            "use `make test`, or `scripts/isolated .venv/bin/pytest`"
+        )
+    for name in ambient(os.environ):
+        del os.environ[name]
+
+
+def _without_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"nothing may be skipped in CI. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _without_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _without_skips_in_ci((yield))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    """Fixtures that outlive a test stay out of the real home too."""
+    with pytest.MonkeyPatch.context() as patch:
+        move_home(patch, tmp_path_factory.mktemp("home"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory):
+    """This test's empty HOME, which holds the XDG folders. It is not inside tmp_path."""
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        move_home(patch, folder)
+        yield folder
+
+
+@pytest.fixture
+def stager(tmp_path_factory):
+    """The installed command: `stager("download", url, dest, code=0)` or `stager.start(...)`."""
+    with closing(Command(tmp_path_factory.mktemp("output"))) as command:
+        yield command
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    # Imported here because the SDK is slow to load, and most tests do without it.
+    from tests.support.azurite import running_azurite
+
+    with running_azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture
+def container(azurite):
+    """A new, empty container on Azurite."""
+    from tests.support.azurite import Container
+
+    with closing(Container(azurite)) as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    """A local authority (`.ca`) and its certificate for loopback (`.cert`, `.key`)."""
+    return issue_certificate(tmp_path_factory.mktemp("tls"))
