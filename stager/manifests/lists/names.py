@@ -1,0 +1,112 @@
+"""Turns names, as people write them, into entries."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from stager.errors import UsageError
+from stager.manifests.entry import Entry
+
+URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_LEAD = re.compile(r"/?(?:\./+)*")
+_SECRET = r"(?is)(\?|\bsig=|AccountKey=).*"
+_PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
+
+
+@dataclass(frozen=True)
+class ListBase:
+    """What the names of a list are relative to."""
+
+    container: str = ""  # "" for sources that are not Blob
+    prefix: str = ""  # "" or ends with "/"
+    # Gives a full URL's decoded name relative to SOURCE, or None if it is outside SOURCE.
+    locate: Callable[[str], str | None] = lambda url: None
+
+
+class Pattern(NamedTuple):
+    """An MLTable `folder:` or `pattern:` entry, to be expanded by listing."""
+
+    glob: str  # relative to SOURCE; `*` and `?` stay within a segment, `**` crosses them
+    row: int
+
+
+def without_secrets(text: str) -> str:
+    return re.sub(_PASSWORD, "", re.sub(_SECRET, "", text))
+
+
+def shown(cell: str) -> str:
+    """A user's cell as a message may quote it."""
+    text = without_secrets(cell[:2000])
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def relative(name: str) -> str:
+    """`cam1\\x.jpg`, `/cam1/x.jpg` and `./cam1/x.jpg` as `cam1/x.jpg`."""
+    name = name.replace("\\", "/")
+    return _LEAD.sub("", name, count=1) if name.startswith(("/", "./")) else name
+
+
+def unnamed(row: int, problem: str = "the row has no name") -> Entry:
+    """Stands for a row that gives no usable name, so that it is reported."""
+    return Entry(f"(row {row})", row=row, problem=problem)
+
+
+def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Entry:
+    """`exact` is for names that a program took from storage, where `/a` is not `a`."""
+    if not _is_unicode(name):
+        return unnamed(row, f"the name {shown(name)} is not valid Unicode")
+    if URL.match(name):
+        return _located(name, row, base)
+    if "?sig=" in name or "&sig=" in name:
+        problem = "the name holds a SAS but is not a full URL"
+        return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
+    path = name if exact else relative(name)
+    return Entry(path, row=row) if path else unnamed(row)
+
+
+def to_entries(names: list[str], rows: Iterable[int], base: ListBase) -> list[Entry]:
+    """`to_entry` for many names; a few scans of them all spare most lists any work per name."""
+    text = "\n" + "\n".join(names)
+    if "://" not in text and "sig=" not in text and _is_unicode(text):
+        paths = names
+        if "\\" in text or "\n/" in text or "\n./" in text:
+            paths = list(map(relative, names))
+        if all(paths):
+            given: dict[str, Iterable[Any]] = {"path": paths, "row": rows}
+            fields = zip(*(given.get(name, repeat(None)) for name in Entry._fields), strict=False)
+            # Entry's own constructor is Python code, and would double the cost of a name.
+            return list(map(tuple.__new__, repeat(Entry), fields))
+    return [to_entry(name, row, base) for name, row in zip(names, rows, strict=False)]
+
+
+def value_entry(value: object, row: int, base: ListBase) -> Entry:
+    """The entry for a cell of a format that has types."""
+    if value is None:
+        return unnamed(row)
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if isinstance(value, str):
+        return to_entry(value, row, base) if value.strip() else unnamed(row)
+    if type(value) is int:
+        return Entry(str(value), row=row)
+    return unnamed(row, f"the name is a {type(value).__name__} value, not text")
+
+
+def _located(url: str, row: int, base: ListBase) -> Entry:
+    try:
+        path = base.locate(url)
+    except (ValueError, UsageError):
+        path = None
+    if path:
+        return Entry(path, row=row)
+    problem = "the URL is outside SOURCE" if path is None else "the URL names no file"
+    return Entry(without_secrets(url), row=row, problem=problem)
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
