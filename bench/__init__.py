@@ -1,0 +1,1 @@
+"""Benchmarks, all on loopback. `make bench` installs the peers and runs them."""
