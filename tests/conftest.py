@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import hypothesis
 import pytest
@@ -95,3 +95,18 @@ def container(azurite):
 def tls(tmp_path_factory):
     """A local authority (`.ca`) and its certificate for loopback (`.cert`, `.key`)."""
     return issue_certificate(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture
+def simulate():
+    """Takes the arguments of Simulator, and starts one that runs until the test ends."""
+    from stager.simulator import Simulator
+
+    with ExitStack() as running:
+        yield lambda *blobs, **settings: running.enter_context(Simulator(*blobs, **settings))
+
+
+@pytest.fixture
+def sim(simulate):
+    """A running Simulator, empty and with default settings."""
+    return simulate()
