@@ -17,6 +17,7 @@ class Job:
     list_file: Path
     dest: Path
     in_flight: int
+    md5: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def _rclone(job: Job) -> list[object]:
         *("--azureblob-sas-url", job.url, "--config", "/dev/null"),
         *("--files-from-raw", job.list_file, "--no-traverse", "--no-check-dest"),
         *("--checkers", job.in_flight, "--transfers", job.in_flight),
+        # rclone does not check the MD5 of a file that it fetched in ranges.
+        *(["--multi-thread-streams", 0] if job.md5 else []),
     ]
 
 
@@ -76,6 +79,7 @@ CONTENDERS = {
     ),
     "rclone": Contender("rclone", "rclone", _rclone, is_peer=True),
     # Given a list, AzCopy asks about the names one at a time: some 20 files/s at 20 ms.
+    # It notices that it is done only every 2 s, so a much shorter list would be unfair to it.
     "azcopy": Contender(
         "AzCopy",
         "azcopy",

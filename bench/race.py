@@ -30,7 +30,7 @@ def run_once(contender: Contender, server: Server, parent: Path) -> Figures:
         tempfile.TemporaryDirectory(dir=server.folder) as home,
         tempfile.TemporaryDirectory(dir=parent, prefix=f"race-{contender.software}-") as dest,
     ):
-        job = Job(server.url, Path(home, "files.txt"), Path(dest), workload.in_flight)
+        job = Job(server.url, Path(home, "files.txt"), Path(dest), workload.in_flight, server.md5)
         job.list_file.write_text("".join(f"{name}\n" for name in names))
         os.sync()  # Nobody pays for flushing what the one before wrote.
         env = server.tls.env | {"HOME": home}

@@ -42,6 +42,7 @@ class Server:
     """A folder in memory that lasts as long as the server. Benchmarks may put files there."""
     port: int
     tls: Tls
+    md5: bool
     listing: bool
 
     @property
@@ -87,9 +88,9 @@ def serving(workload: Workload, *, md5: bool = False, listing: bool = False) -> 
     """With `md5`, blobs have a stored MD5. Without `listing`, List Blobs is refused."""
     with tempfile.TemporaryDirectory(dir=TMPFS, prefix="stager-bench-") as temporary:
         folder = Path(temporary)
-        server = Server(workload, folder, free_port(), issue_certificate(folder), listing)
+        server = Server(workload, folder, free_port(), issue_certificate(folder), md5, listing)
         digits = range(min(10, workload.files))
-        digests = [_write_content(server, digit, md5) for digit in digits]
+        digests = [_write_content(server, digit) for digit in digits]
         _write_settings(server, digests)
         argv = [find("nginx"), "-e", "stderr", "-p", folder, "-c", _write_config(server, digests)]
         nginx = subprocess.Popen(pinned(SERVER_CORES, argv))
@@ -108,14 +109,14 @@ def _is_listening(nginx: subprocess.Popen[bytes], port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def _write_content(server: Server, digit: int, md5: bool) -> str:
+def _write_content(server: Server, digit: int) -> str:
     """Returns the stored MD5, which is empty where the blobs have none."""
     path, size = server.content(str(digit)), server.workload.size
     with path.open("wb") as out:
         out.writelines(os.urandom(min(MIB, size - offset)) for offset in range(0, size, MIB))
     # nginx makes an ETag of the time and the size, so each content gets a time of its own.
     os.utime(path, (_MODIFIED + digit, _MODIFIED + digit))
-    if not md5:
+    if not server.md5:
         return ""
     with path.open("rb") as content:
         return base64.b64encode(hashlib.file_digest(content, "md5").digest()).decode()
