@@ -8,7 +8,8 @@ from stager.manifests.lists.names import ListBase, shown, to_entry
 
 # Patterns are compiled on first use: a plain list needs few of them.
 _WORD = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
-_HEADING = r"[\w #:*()-]{1,48}|(?i:(file|image|blob)\.(path|name|url))"
+# No digits: `file1` and `image_001` are themselves names.
+_HEADING = r"([^\W\d]|[ #:*()-]){1,48}|(?i:(file|image|blob)\.(path|name|url))"
 _PATH_WORDS = (
     r"(.* )?((file|blob|image|img|rel|full)?(path|url|uri)|file|blob|fname|(file|blob) ?name)s?"
     r"|source ref|(object|blob) key|dateiname|datei|pfad|fichier|chemin|archivo|ruta"
@@ -39,9 +40,7 @@ def says_path(heading: str) -> bool:
 
 
 def suggests_path(heading: str) -> bool:
-    """Also headings that often do: `name`, `image`. Not `image_001`, which is itself a name."""
-    if re.search(r"\d\d", heading[:_TAIL]):
-        return False
+    """Also headings that often do: `name`, `image`."""
     return says_path(heading) or re.fullmatch(_MEDIA_WORDS, _words(heading)) is not None
 
 

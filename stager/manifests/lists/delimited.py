@@ -87,19 +87,19 @@ def _find_delimiter(start: int, head: list[str], is_table: bool, column: str | N
 
 
 def _evidence(sample: list[Row], delimiter: str, is_table: bool, column: str | None) -> int:
-    """From 4 for a header down to 0 where the delimiter is just a character in names."""
+    """From 5 for a header down to 0 where the delimiter is just a character in names."""
     split = [row for row in sample if len(row[1]) > 1]
     if not split:
-        return 0
+        return int(is_table and not sample)  # nothing but delimiters
     header = tables.find_header(sample, column)
     if header is not None and len(sample[header][1]) > 1:
-        return 4
+        return 5
     is_regular = Counter(len(cells) for _, cells in split).most_common(1)[0][1] >= 0.8 * len(sample)
     # `a.jpg,cat` is a row, but `Smith, John.jpg` may well be a name.
     leading = tables.by_column([(row, cells[:-1]) for row, cells in split])
     after_file = any(2 * sum(map(columns.is_data_file, cells)) > len(split) for cells in leading)
     if after_file and (is_table or is_regular):
-        return 3
+        return 4 if is_regular else 3
     if is_regular and header is None and (is_table or column is not None):
         return 2
     return int(delimiter == "\t")  # no blob's name holds a tab

@@ -8,11 +8,11 @@ from stager.manifests.entry import Entry
 from stager.manifests.lists.columns import position, same_heading
 from stager.manifests.lists.names import ListBase, unnamed
 
-_STATE_FIELDS = ("hdi_isfolder", "deleted", "snapshot", "versionid", "iscurrentversion")
+_STATE_FIELDS = ("hdiisfolder", "deleted", "snapshot", "versionid", "iscurrentversion")
 # Headings that people's own tables are unlikely to have.
 _TELLING_FIELDS = frozenset(
-    {"creation-time", "last-modified", "content-length", "content-md5", "blobtype", "accesstier"}
-    | {"hdi_isfolder", "iscurrentversion"}
+    {"creationtime", "lastmodified", "contentlength", "contentmd5", "blobtype", "accesstier"}
+    | {"hdiisfolder", "iscurrentversion"}
 )
 _CONTAINER = r"[a-z0-9$][a-z0-9-]{2,62}/"
 
@@ -21,7 +21,7 @@ class Inventory:
     """Picks the live files under SOURCE from a report's rows."""
 
     def __init__(self, headings: Sequence[str], base: ListBase) -> None:
-        fields = [heading.strip().lower() for heading in headings]
+        fields = list(map(_field, headings))
         self._fields = [field for field in ("name", *_STATE_FIELDS) if field in fields]
         self.indexes = [fields.index(field) for field in self._fields]
         self._root = f"{base.container}/{base.prefix}" if base.container else base.prefix
@@ -47,7 +47,7 @@ class Inventory:
             field: "" if cell is None else str(cell).lower()
             for field, cell in zip(self._fields, cells, strict=True)
         }
-        if "true" in (state.get("hdi_isfolder"), state.get("deleted")) or state.get("snapshot"):
+        if "true" in (state.get("hdiisfolder"), state.get("deleted")) or state.get("snapshot"):
             return False
         if "versionid" not in state:
             return state.get("iscurrentversion") != "false"
@@ -59,17 +59,23 @@ def find_inventory(
     headings: Sequence[str], cells: Sequence[Sequence[str]], column: str | None, base: ListBase
 ) -> Inventory | None:
     """A report drops rows, so a table is taken for one only if headings and names agree."""
-    fields = [heading.strip().lower() for heading in headings]
-    if "name" not in fields or _TELLING_FIELDS.isdisjoint(fields):
+    fields = list(map(_field, headings))
+    if "name" not in fields:
         return None
     index = fields.index("name")
+    if column is not None and not same_heading("name", column) and position(column) != index:
+        return None
     names = [name for name in cells[index] if name]
-    if column is None:
-        is_report = 2 * sum(bool(re.match(_CONTAINER, name)) for name in names) > len(names)
+    ours = [name for name in names if base.container and name.startswith(base.container + "/")]
+    if _TELLING_FIELDS.isdisjoint(fields):
+        is_report = len(fields) > 1 and set(fields) <= {"name", "etag", *_STATE_FIELDS}
+        is_report = is_report and 0 < len(ours) == len(names)
     else:
-        is_report = False
-        if not same_heading("name", column) and position(column) != index:
-            return None
-    if base.container and any(name.startswith(base.container + "/") for name in names):
-        is_report = True
+        # A report covers the account, so its first rows may all be in other containers.
+        in_containers = 2 * sum(bool(re.match(_CONTAINER, name)) for name in names) > len(names)
+        is_report = bool(ours) or (in_containers and column is None)
     return Inventory(headings, base) if is_report else None
+
+
+def _field(heading: str) -> str:
+    return re.sub(r"[\s_-]", "", heading).lower()

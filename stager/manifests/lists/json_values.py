@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Iterator
 
 from stager.errors import UsageError
@@ -10,6 +11,10 @@ from stager.manifests.lists import limits
 _NOT_SPACE = re.compile(r"\S")
 # Numbers stay as they are written: 1e5 is a name like any other.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
+
+
+class ValueTooLongError(UsageError):
+    """The value is still unread, so it can be taken a part at a time instead."""
 
 
 class JsonValues:
@@ -26,14 +31,37 @@ class JsonValues:
 
     def array(self) -> Iterator[tuple[int, object]]:
         """The items of one array that is the whole text."""
+        yield from self._items()
+        self._end()
+
+    def arrays_in_object(self) -> Iterator[tuple[str, Iterator[tuple[int, object]]]]:
+        """The key and items of each array in one object that is the whole text."""
+        self._expect("{")
+        while self._peek() != "}":
+            key = self._value()
+            self._expect(":")
+            if self._peek() == "[":
+                items = self._items()
+                yield str(key), items
+                deque(items, maxlen=0)  # passes what the caller left
+            else:
+                self._value()
+            if self._peek() != "}":
+                self._expect(",")
+        self._expect("}")
+        self._end()
+
+    def _items(self) -> Iterator[tuple[int, object]]:
         self._expect("[")
         while self._peek() != "]":
             yield self._line, self._value()
             if self._peek() != "]":
                 self._expect(",")
         self._expect("]")
+
+    def _end(self) -> None:
         if self._peek():
-            raise _invalid(self._line, "more follows the array")
+            raise _invalid(self._line, "more follows its end")
 
     def _expect(self, mark: str) -> None:
         if (found := self._peek()) != mark:
@@ -74,7 +102,7 @@ class JsonValues:
         """Doubles what is held, so that a long value is parsed only a few times."""
         held = self._text[self._at :]
         if len(held) > limits.MAX_LINE:
-            raise UsageError(
+            raise ValueTooLongError(
                 f"the JSON value on line {self._line} is longer than {limits.MAX_LINE:,} "
                 "characters. Save the names as a JSON array or as JSON Lines."
             )

@@ -8,6 +8,7 @@ import yaml
 
 from stager.errors import UsageError
 from stager.manifests.entry import Entry
+from stager.manifests.lists import limits
 from stager.manifests.lists.names import URL, ListBase, Pattern, relative, to_entry
 
 _MAX_DEPTH = 32
@@ -19,9 +20,16 @@ class _TextStream:
 
     def __init__(self, texts: Iterator[str]) -> None:
         self._texts = filter(None, texts)
+        self.unparsed = 0  # characters read since the parser last found something
 
     def read(self, size: int = -1) -> str:
-        return next(self._texts, "")
+        if self.unparsed > limits.MAX_LINE:
+            raise UsageError(
+                f"it has a value longer than {limits.MAX_LINE:,} characters. Check its quotes."
+            )
+        text = next(self._texts, "")
+        self.unparsed += len(text)
+        return text
 
 
 def read_mltable(texts: Iterator[str], base: ListBase) -> Iterator[Entry | Pattern]:
@@ -42,7 +50,9 @@ def _events(texts: Iterator[str]) -> Iterator[tuple[int, yaml.Event]]:
     """Events with their depth. Unlike a loaded document, they stream and leave `007` as text."""
     depth = 0
     loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    for event in yaml.parse(_TextStream(texts), loader):
+    stream = _TextStream(texts)
+    for event in yaml.parse(stream, loader):
+        stream.unparsed = 0
         depth -= isinstance(event, yaml.CollectionEndEvent)
         yield depth, event
         depth += isinstance(event, yaml.CollectionStartEvent)

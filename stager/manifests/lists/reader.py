@@ -23,6 +23,7 @@ _UNREAD = {
     b"%PDF-": f"a PDF file. {text.FORMATS}",
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = r'\{"|\[+((null|\d+),)*\{?"'
 _MLTABLE_PATHS = r"(?m)^paths:[ \t]*(#|\[|$)"
 _MARKUP = r"(?i)\s*<(\?xml|!doctype|html)"
 
@@ -147,7 +148,7 @@ def _read_text(texts: Iterator[str], name: str, base: ListBase, column: str | No
 def _starts_as_json(head: str) -> bool:
     """`[2024] a.jpg` and `{guid}.jpg` are names, so a bracket alone does not make JSON."""
     start = "".join(head.lstrip()[:1000].split())
-    return start in ("[]", "{}") or start.startswith(('{"', '["', '[{"', '[["', "[null,"))
+    return start in ("[]", "{}") or re.match(_JSON_START, start) is not None
 
 
 def _read_packed(

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from stager.errors import UsageError
 from stager.manifests.entry import Entry
 from stager.manifests.lists import columns, limits, tables
-from stager.manifests.lists.json_values import JsonValues
+from stager.manifests.lists.json_values import JsonValues, ValueTooLongError
 from stager.manifests.lists.names import ListBase, shown, to_entry, value_entry
 
 Item = tuple[int, object]  # its row and its value
@@ -27,30 +27,75 @@ def read_json(
     if head.lstrip().startswith("[") and not re.match(_ARRAY_ON_EACH_LINE, head):
         return _entries(values.array(), base, column)
     items = values.sequence()
-    first = list(islice(items, 1))
+    try:
+        first = list(islice(items, 1))
+    except ValueTooLongError as error:
+        if not head.lstrip().startswith("{"):
+            raise
+        return _large_object_entries(values, error, base, column)
     if first and isinstance(record := first[0][1], dict):
         if record.get("format") == "stager-manifest":
             raise UsageError("it is a stager manifest. Pass it as SOURCE, without --files.")
         first += islice(items, 1)
-        if len(first) == 1 and (key := _array_key(record, column)) is not None:
-            inner_column = None if column and columns.same_heading(key, column) else column
-            return _entries(enumerate(record[key], 1), base, inner_column)
+        members = {key: _unindexed(value) for key, value in record.items()}
+        if len(first) == 1 and (key := _array_key(members, column)) is not None:
+            return _member_entries(key, _as_list(members[key]), base, column)
     return _entries(chain(first, items), base, column)
+
+
+def _unindexed(value: object) -> object:
+    """pandas writes a column as an object whose keys are row numbers."""
+    if isinstance(value, dict) and value and all(map(str.isdigit, value)):
+        return list(value.values())
+    return value
+
+
+def _member_entries(
+    key: str, items: Iterable[object], base: ListBase, column: str | None
+) -> Iterator[Entry]:
+    """`column` names either the array or a key of its items."""
+    inner = None if column and columns.same_heading(key, column) else column
+    return _entries(enumerate(items, 1), base, inner)
+
+
+def _large_object_entries(
+    values: JsonValues, too_long: UsageError, base: ListBase, column: str | None
+) -> Iterator[Entry]:
+    """Streams the array of an object that cannot be held, such as a COCO annotation file."""
+    found: list[str] = []
+    for key, rows in values.arrays_in_object():
+        items = (value for _, value in rows)
+        first = list(islice(items, 1))
+        if column is None:
+            wanted = columns.suggests_path(key) or _has_file(first)
+        else:
+            inner = [name for item in first if isinstance(item, dict) for name in item]
+            wanted = any(columns.same_heading(name, column) for name in (key, *inner))
+        if wanted:
+            found.append(key)
+            _check_one_array(found)
+            yield from _member_entries(key, chain(first, items), base, column)
+    if not found:
+        raise too_long
+
+
+def _check_one_array(keys: list[str]) -> None:
+    if len(keys) > 1:
+        listed = ", ".join(map(shown, keys[:40]))
+        raise UsageError(f"it holds several arrays. Choose one with --column: {listed}.")
 
 
 def _array_key(record: dict[str, object], column: str | None) -> str | None:
     """The key of the list in a lone object, or None if the object is itself the one row."""
     arrays = {key: value for key, value in record.items() if isinstance(value, list)}
-    texts = {key: value for key, value in record.items() if isinstance(value, str)}
+    texts = [key for key, value in record.items() if isinstance(value, str)]
     if asked := [key for key in record if column and columns.same_heading(key, column)]:
         return asked[0] if asked[0] in arrays else None
     found = [key for key, items in arrays.items() if columns.suggests_path(key) or _has_file(items)]
-    if not found and (not arrays or any(map(columns.suggests_path, texts))):
+    if not found and (not arrays or _has_file([record]) or any(map(columns.suggests_path, texts))):
         return None
     found = found or list(arrays)
-    if len(found) > 1:
-        keys = ", ".join(map(shown, found[:40]))
-        raise UsageError(f"it holds several arrays. Choose one with --column: {keys}.")
+    _check_one_array(found)
     return found[0]
 
 

@@ -48,9 +48,9 @@ def _reads_as_header(sample: Sequence[Row], index: int) -> bool:
     below = sample[index + 1][1] if index + 1 < len(sample) else []
     if any(map(columns.is_data_file, cells)):
         return False
-    # A value such as "image" in a column of types comes again; a heading does not.
+    # A value such as "image" in a column of types has its like below it; a heading does not.
     return any(
-        columns.suggests_path(cell) and (cell != under or cells == below)
+        columns.suggests_path(cell) and (not columns.suggests_path(under) or cells == below)
         for cell, under in zip_longest(cells, below, fillvalue="")
     )
 
@@ -66,10 +66,8 @@ def _below_titles(sample: Sequence[Row], index: int) -> bool:
                 return False
         elif files or not files_below:
             return False
-        elif width == 1 and not any(" " in cell for cell in cells):
-            # One word above a one-word heading is a title only if a blank row sets it apart.
-            if sample[index][0] - sample[index - 1][0] == 1:
-                return False
+        elif width == 1 and " " not in "".join(cells):
+            return False  # a lone word above a lone heading may be a name such as LICENSE
     return True
 
 

@@ -22,8 +22,7 @@ def read_xlsx(stream: BinaryIO, base: ListBase, column: str | None) -> Iterator[
     with zipfile.ZipFile(stream) as archive:
         if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
             raise UsageError("it unpacks to more than 1 GiB. Save the sheet as CSV.")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about styles and other parts that hold no names
+    with warnings.catch_warnings(action="ignore"):  # about parts that hold no names, such as styles
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
     try:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -37,12 +36,22 @@ def read_xlsx(stream: BinaryIO, base: ListBase, column: str | None) -> Iterator[
 
 def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
     sheet.reset_dimensions()  # some programs state too small a size, which would hide rows
-    for row, values in enumerate(sheet.iter_rows(values_only=True), 1):
+    for row, values in enumerate(_quietly(sheet.iter_rows(values_only=True)), 1):
         if row > _MAX_SHEET_ROWS:
             raise UsageError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows. Save it as CSV.")
         cells = [_cell(value) for value in values]
         if any(cell != "" for cell in cells):
             yield row, cells
+
+
+def _quietly(rows: Iterator[tuple[object, ...]]) -> Iterator[tuple[object, ...]]:
+    """Hides the same warnings while rows are parsed, and only then."""
+    while True:
+        with warnings.catch_warnings(action="ignore"):
+            batch = list(islice(rows, limits.SAMPLE_ROWS))
+        if not batch:
+            return
+        yield from batch
 
 
 def _cell(value: object) -> object:

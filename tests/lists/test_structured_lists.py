@@ -1,0 +1,232 @@
+import datetime
+import gzip
+import io
+import json
+import random
+import sys
+import zipfile
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from stager.errors import UsageError
+from stager.manifests.entry import Entry
+from stager.manifests.lists import Pattern, limits, read_list
+from tests.lists.reading import BASE, SAS, SOURCE, paths, read, refusal, rows
+
+
+@pytest.mark.parametrize("label", ["a.json", "-"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["a.jpg", null, "b.jpg"]',
+        '[{"id": 1, "path": "a.jpg"}, {}, {"path": "b.jpg"}]',
+        '[["a.jpg", 0], ["b.jpg", 1]]',
+        '["a.jpg", 0]\n["b.jpg", 1]\n',
+        '"a.jpg"\n"b.jpg"\n',
+        '{"data": {"image": "a.jpg"}}\n\n{\n"data": {"image": "b.jpg"}\n}',
+        '{"path": {"0": "a.jpg", "1": "b.jpg"}, "label": {"0": 1, "1": 2}}',
+        '{"files": ["a.jpg", "b.jpg"], "classes": ["cat"]}',
+        '{"images": [{"file_name": "a.jpg"}, {"file_name": "b.jpg"}], "annotations": [{"id": 1}]}',
+        '{"image_url": "AmlDatastore://store/v1/a.jpg", "label": ["cat"]}\n{"image_url": "b.jpg"}',
+    ],
+)
+def test_json_forms(text, label):
+    assert paths(text, label) == ["a.jpg", "b.jpg"]
+
+
+def test_json_lines_may_hold_one_row():
+    assert paths('{"image_url": "a.jpg", "label": ["cat"]}') == ["a.jpg"]
+    assert paths('{"pic": "a.jpg", "label": ["cat"]}') == ["a.jpg"]
+
+
+def test_json_rows_are_lines_or_places_in_a_line():
+    assert rows('[\n"a",\n\n"b"\n]') == [(2, "a"), (4, "b")]
+    assert rows('["a", null, 1e5]') == [(1, "a"), (3, "1e5")]
+    assert rows('{"path": "a"}\n\n{"label": "x"}') == [(1, "a"), (3, "(row 3)")]
+
+
+def test_json_values_may_straddle_blocks():
+    names = [f"é€{i}.jpg" if i % 2 else 10**9 + i for i in range(20_000)]
+    assert paths(json.dumps(names, ensure_ascii=False)) == list(map(str, names))
+
+
+def test_an_object_too_large_to_hold_is_streamed(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LINE", 50_000)
+    names = [f"{i:040}.jpg" for i in range(5000)]
+    images = [{"file_name": name} for name in names]
+    coco = {"info": {}, "annotations": [{"id": 1}] * 5000, "images": images, "categories": []}
+    assert paths(json.dumps(coco)) == paths(json.dumps(coco), column="file_name") == names
+    splits = json.dumps({"train": names, "val": ["b.jpg"]})
+    assert "'train', 'val'" in refusal(splits)
+    assert paths(splits, column="val") == ["b.jpg"]
+
+
+def test_one_of_several_arrays_is_chosen_by_column():
+    text = '{"train": ["a.jpg"], "val": ["b.jpg"]}'
+    assert "'train', 'val'" in refusal(text)
+    assert paths(text, column="val") == ["b.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('["a.jpg", "b.jpg"', "cut short"),
+        ('["a.jpg"] "b.jpg"', "more follows"),
+        ('{"path": "a"}\n{"path": b}\n', "line 2 is not valid JSON"),
+        ("[" * 5000, "nested too deeply"),
+        ("[]", "no names"),
+        ('{"image": "a.jpg", "mask": "a.png"}', "--column"),
+    ],
+    ids=range(6),
+)
+def test_bad_json_is_refused(text, cause):
+    assert cause in refusal(text, "a.json")
+
+
+def test_a_failures_file_is_a_list():
+    failure = {"path": "/a", "row": 9, "cause": "missing", "detail": "no such blob as a.jpg"}
+    lines = [json.dumps({"version": 1, **failure}), json.dumps({**failure, "path": "b"})]
+    assert rows("\n".join(lines)) == [(1, "/a"), (2, "b")]
+    assert "version 2" in refusal(json.dumps({"version": 2, **failure}))
+    assert paths('{"version": 2, "path": "a.jpg"}') == ["a.jpg"]
+
+
+def test_a_manifest_is_sent_to_source():
+    data = gzip.compress(b'{"format":"stager-manifest","version":1}\n{"path":"a"}\n')
+    assert "as SOURCE" in refusal(data, "a.stager")
+
+
+MLTABLE = f"""\
+type: paths
+paths:
+  - file: 007
+  - folder: ./cam[1]/
+  - pattern: ./cam?/**/*.jpg
+  - file: {SOURCE}a.jpg{SAS}
+  - pattern: {SOURCE}a%20b/x?.jpg{SAS}
+  - folder: {SOURCE.rstrip("/")}{SAS}
+  - folder: .
+  - folder: https://other/d{SAS}
+transformations:
+  - read_delimited: {{paths: [x]}}
+"""
+
+
+@pytest.mark.parametrize("label", ["data/MLTable", "-"])
+def test_mltable_paths(label):
+    assert read(MLTABLE, label) == [
+        Entry("007", row=3),
+        Pattern("cam[[]1]/**", 4),
+        Pattern("cam?/**/*.jpg", 5),
+        Entry("a.jpg", row=6),
+        Pattern("a b/x?.jpg", 7),
+        Pattern("**", 8),
+        Pattern("**", 9),
+        Entry("https://other/d", row=10, problem="the URL is outside SOURCE"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("type: mltable", "without the `paths:`"),
+        ("paths:\n- a.jpg", "line 2"),
+        ("paths:\n- files: a.jpg", "line 2"),
+        (f"paths:\n- file: '{SAS}", "not valid YAML"),
+        ("a: " + "[" * 100, "nested too deeply"),
+    ],
+)
+def test_bad_mltable_is_refused(text, cause):
+    assert cause in refusal(text, "MLTable")
+
+
+def parquet(**columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file, row_group_size=700)
+    return file.getvalue()
+
+
+def test_parquet_skips_blank_rows_and_reports_nameless_ones():
+    names = [f"{i}.jpg" for i in range(1500)]
+    data = parquet(label=[1] * 1500 + [None, 2, 3], pic=[*names, None, None, "./z.jpg"])
+    assert rows(data) == [*enumerate(names, 1), (1502, "(row 1502)"), (1503, "z.jpg")]
+    assert len(next(read_list(io.BytesIO(data), "a.parquet", BASE))) <= 1000
+
+
+def test_parquet_columns():
+    data = parquet(image=pyarrow.array(["a.jpg"]).dictionary_encode(), mask=["a.png"], id=[7])
+    assert "'mask'" in refusal(data)
+    assert paths(data, column="Image") + paths(data, column="id") == ["a.jpg", "7"]
+
+
+def test_a_parquet_inventory():
+    names = ["photos/v1/a.jpg", "photos/v1/d", "photos/v2/b.jpg"]
+    assert paths(parquet(Name=names, hdi_isfolder=[None, True, False])) == ["a.jpg"]
+
+
+def xlsx(**sheets):
+    book = openpyxl.Workbook()
+    for title, table in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in table:
+            sheet.append(row)
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+def test_xlsx_finds_the_sheet_and_the_header():
+    table = [["Survey"], [], ["N", "Path"], [1, " a.jpg "], [2, 17], [3, datetime.date(2024, 1, 2)]]
+    data = xlsx(notes=[["Made in May"]], labels=table)
+    assert rows(data) == [(4, "a.jpg"), (5, "17"), (6, "(row 6)")]
+
+
+def test_xlsx_with_two_lists_is_refused():
+    assert "'train', 'val'" in refusal(xlsx(train=[["a.jpg"]], val=[["b.jpg"]]))
+
+
+def test_xlsx_that_understates_its_size_is_read_whole():
+    file = io.BytesIO()
+    with (
+        zipfile.ZipFile(io.BytesIO(xlsx(a=[["a.jpg"], ["b.jpg"]]))) as original,
+        zipfile.ZipFile(file, "w") as changed,
+    ):
+        for name in original.namelist():
+            changed.writestr(name, original.read(name).replace(b'"A1:A2"', b'"A1:A1"'))
+    assert paths(file.getvalue()) == ["a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "package", "make"), [("parquet", "pyarrow", parquet), ("xlsx", "openpyxl", xlsx)]
+)
+def test_a_cut_file_or_a_missing_extra_is_named(monkeypatch, extra, package, make):
+    data = make(path=[["a.jpg"]])
+    assert "damaged" in refusal(data[:-20])
+    monkeypatch.delitem(sys.modules, f"stager.manifests.lists.{extra}")
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f"pip install 'stager[{extra}]'" in refusal(data)
+
+
+def test_damage_raises_only_usage_errors():
+    samples = [
+        b'Title\npath,label\n"a,b.jpg",1\nc.jpg,"x\ny"\n',
+        b'[{"path": "a.jpg", "n": [1]}, ["b.jpg"], "c"]',
+        b"Name,Content-Length,Deleted\nphotos/v1/a,1,\n",
+        MLTABLE.encode(),
+        parquet(path=["a.jpg", None], n=[1, 2]),
+    ]
+    chance = random.Random(0)
+    refused = 0
+    for _ in range(1000):
+        data = bytearray(chance.choice(samples))
+        for _ in range(chance.randint(1, 4)):
+            at = chance.randrange(len(data))
+            data[at : at + chance.randint(0, 3)] = [chance.choice(b'",;\n\t[]{}:\\ \xff\x81a')]
+        try:
+            read(bytes(data), chance.choice(["-", "a.csv"]), chance.choice([None, "2", "path"]))
+        except UsageError:
+            refused += 1
+    assert 0 < refused < 1000
