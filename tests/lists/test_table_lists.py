@@ -18,6 +18,8 @@ FILLER = "".join(f"filler/{i:030}.jpg,cat\n" for i in range(4000))
         "Label;File Name;Score\ncat;a.jpg;0,5\n;;\ndog;b,c.jpg;1,5\n",
         "sep=;\nlabel;PATH\ncat;a.jpg\ndog;b,c.jpg",
         "\timage\n0\ta.jpg\n1\tb,c.jpg\n",
+        'name,photo\nAda,a.jpg\nBo,"b,c.jpg"\n',
+        'name,pic,age\nAda,a.jpg,3\nBo,"b,c.jpg",4\n',
         "id|path\n1|a.jpg\n2|b,c.jpg\n",
         'Training files,\nFrom labels.xlsx,\n,\npath,label\na.jpg,cat\n"b,c.jpg",dog\n',
         'Name:,Roadkill\n\npath,label\na.jpg,cat\n"b,c.jpg",dog\n',
@@ -61,6 +63,14 @@ def test_a_first_row_that_could_be_either_is_asked_about():
     assert "--column 'Aufnahme' if it is a header, or --column 1" in refusal(text, "a.csv")
     assert paths(text, "a.csv", "aufnahme") == ["a.jpg", "b.jpg"]
     assert paths(text, "a.csv", "1") == ["Aufnahme", "a.jpg", "b.jpg"]
+
+
+def test_a_label_is_not_taken_for_a_heading():
+    assert "could be a header" in refusal("LICENSE,document\na.jpg,cat\n", "a.csv")
+
+
+def test_a_path_column_that_starts_blank_is_not_passed_over():
+    assert "several columns" in refusal("path,mask\n" + ",a.png\n" * 300 + "b.jpg,b.png\n")
 
 
 def test_two_plausible_columns_are_shown():

@@ -124,8 +124,10 @@ def _plausible(headings: Sequence[str], cells: Sequence[Sequence[str]]) -> list[
     dotted = {i for i in filled if holds_files(cells[i])}
     evident = {i for i in dotted if _mostly(_DATA_EXTENSION, cells[i])}
     evident |= dotted.intersection(hinted) | set(named).intersection(filled)
-    if evident or named:
-        return sorted(evident) or named
+    if evident.isdisjoint(named):
+        evident.update(named)  # blank so far, yet likelier to be meant than the others
+    if evident:
+        return sorted(evident)
     nested = {i for i in filled if _mostly(_NESTED, cells[i])}
     return sorted({*dotted, *hinted, *nested}) or (filled if len(filled) == 1 else [])
 

@@ -48,10 +48,13 @@ def _reads_as_header(sample: Sequence[Row], index: int) -> bool:
     below = sample[index + 1][1] if index + 1 < len(sample) else []
     if any(map(columns.is_data_file, cells)):
         return False
-    # A value such as "image" in a column of types has its like below it; a heading does not.
+    # In a column of labels, "image" has its like below it, or the files are in another column.
+    files_below = any(map(columns.is_data_file, below))
     return any(
-        columns.suggests_path(cell) and (not columns.suggests_path(under) or cells == below)
+        (columns.says_path(cell) or not files_below or columns.is_data_file(under) or not under)
+        and (not columns.suggests_path(under) or cells == below)
         for cell, under in zip_longest(cells, below, fillvalue="")
+        if columns.suggests_path(cell)
     )
 
 
