@@ -1,10 +1,13 @@
 """Errors that end a whole operation. Each message names the cause and the fix."""
 
+from typing import Any
+
 
 class StagerError(Exception):
     """Base of every error that stager raises. `exit_code` is what the command exits with."""
 
     exit_code = 1
+    report: Any = None  # what a download had done when this ended it
 
 
 class UsageError(StagerError):

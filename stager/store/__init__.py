@@ -1,0 +1,1 @@
+"""Storage, one attempt per call: URLs, credentials, Blob REST and other filesystems."""

@@ -1,0 +1,107 @@
+"""The Blob REST calls that stager reads with. The caller supplies the signer."""
+
+import re
+from urllib.parse import quote
+
+from stager.store.base import Cause, Page, Properties, Read, RequestError, Sink
+from stager.store.http import Transport, proxy_for
+from stager.store.refusals import classify
+from stager.store.replies import (
+    MAX_LISTING_BYTES,
+    BlobReply,
+    Reply,
+    parse_listing,
+    read_properties,
+    unexpected,
+)
+from stager.store.signers import Signer
+from stager.store.tuned_http import TunedTransport
+from stager.store.urls import Location
+
+_VERSION = "x-ms-version: 2023-11-03\r\n"
+_needs_no_quoting = re.compile(r"[A-Za-z0-9_./~-]*").fullmatch
+
+
+class BlobRest:
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._container = f"{location.endpoint.base}/{quote(location.container, safe='$')}"
+        self._root = f"{self._container}/{quote(location.prefix)}"
+        self._proxy = proxy_for(location.endpoint)
+        self._tuned = None if self._proxy else TunedTransport(location.endpoint)
+        self._general: Transport | None = None
+
+    def _general_transport(self) -> Transport:
+        if self._general is None:  # importing aiohttp takes as long as thousands of GETs
+            from stager.store.general_http import GeneralTransport
+
+            self._general = GeneralTransport(self._location.endpoint, self._proxy)
+        return self._general
+
+    async def get(self, signer: Signer, read: Read, sink: Sink) -> Properties | None:
+        """A length of 0 asks for an empty blob, of which Azure serves no range."""
+        name, offset, length, if_match, if_none_match, version_id = read
+        headers = _VERSION
+        if length:
+            headers += f"x-ms-range: bytes={offset}-{offset + length - 1}\r\n"
+        if if_match is not None:
+            headers += _condition("if-match", if_match)
+        if if_none_match is not None:
+            headers += _condition("if-none-match", if_none_match)
+        target, headers = signer.sign(
+            "GET",
+            self._root + (name if _needs_no_quoting(name) else quote(name)),
+            f"versionid={quote(version_id, safe='')}" if version_id else "",
+            headers,
+        )
+        reply = BlobReply(read, sink)
+        await (self._tuned or self._general_transport()).request("GET", target, headers, reply)
+        if reply.properties is not None:
+            return reply.checked(reply.properties)
+        if reply.status == 304 and if_none_match is not None:
+            return None
+        if reply.status == 416 and length:
+            if offset:
+                raise RequestError(Cause.CHANGED, "The blob became shorter.")
+            return await self.get(signer, read._replace(length=0), sink)
+        raise classify(reply.status, reply.headers, bytes(reply.content), signer, "read")
+
+    async def properties(self, signer: Signer, name: str) -> Properties:
+        reply = await self._ask(signer, "HEAD", self._root + quote(name), "", "read")
+        length = reply.headers.get(b"content-length", b"")
+        if not length.isdigit():
+            raise unexpected("a blob of unknown length")
+        return read_properties(reply.headers, int(length), reply.headers.get(b"content-md5"))
+
+    async def list_page(
+        self, signer: Signer, prefix: str, marker: str, shallow: bool, most: int
+    ) -> Page:
+        root = self._location.prefix
+        optional = {"prefix": root + prefix, "marker": marker, "delimiter": "/" if shallow else ""}
+        query = f"restype=container&comp=list&include=metadata&maxresults={most}" + "".join(
+            f"&{name}={quote(value, safe='')}" for name, value in optional.items() if value
+        )
+        reply = await self._ask(signer, "GET", self._container, query, "list")
+        page = parse_listing(reply.content, root)
+        if marker and page.marker == marker:
+            raise unexpected("a listing that does not advance")
+        return page
+
+    async def _ask(self, signer: Signer, method: str, path: str, query: str, action: str) -> Reply:
+        reply = Reply(MAX_LISTING_BYTES)
+        target, headers = signer.sign(method, path, query, _VERSION)
+        await self._general_transport().request(method, target, headers, reply)
+        if reply.status != 200:
+            raise classify(reply.status, reply.headers, bytes(reply.content), signer, action)
+        return reply
+
+    async def close(self) -> None:
+        for transport in (self._tuned, self._general):
+            if transport is not None:
+                await transport.close()
+
+
+def _condition(header: str, etag: str) -> str:
+    if not etag.isprintable():
+        raise RequestError(Cause.REJECTED, "The recorded ETag is not valid. Pin the files again.")
+    return f'{header}: "{etag}"\r\n'

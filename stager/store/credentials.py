@@ -1,0 +1,119 @@
+"""Which credential a host gets, and how it stays fresh."""
+
+import base64
+import math
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from stager.errors import CredentialError
+from stager.store.settings import Settings
+from stager.store.signers import Sas, SharedKey, Signer, Withheld
+from stager.store.urls import Location, clean_sas, is_loopback
+
+_SAS_FILE_POLL = 1.0
+_SAS_ROTATION_GRACE = 30.0
+_NOTABLE_SKEW = 120.0
+
+
+class Credential:
+    """Holds the current signer. This base never changes it."""
+
+    renew_at = math.inf  # on the monotonic clock
+
+    def __init__(self, signer: Signer) -> None:
+        self.signer = signer
+
+    async def renew(self) -> None:
+        """Called before a request once `renew_at` has passed."""
+
+    async def recover(self, refused: Signer, server_time: float | None) -> bool:
+        """Storage did not accept `refused`. Say whether another attempt can do better."""
+        return False
+
+
+class KeyCredential(Credential):
+    async def recover(self, refused: Signer, server_time: float | None) -> bool:
+        assert isinstance(refused, SharedKey)
+        offset = refused.clock_offset if server_time is None else server_time - time.time()
+        if abs(offset - refused.clock_offset) < _NOTABLE_SKEW:
+            return False
+        self.signer = replace(refused, clock_offset=offset)
+        return True
+
+
+class SasFileCredential(Credential):
+    """A SAS in a file that something else replaces from time to time."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).absolute()
+        self._started = time.monotonic()
+        self._first_refused: dict[Signer, float] = {}
+        try:
+            super().__init__(self._read())
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"
+            raise CredentialError(f"Cannot use the SAS file {path}: {reason}.") from None
+
+    def _read(self) -> Sas:
+        self.renew_at = time.monotonic() + _SAS_FILE_POLL
+        with self._path.open(encoding="utf-8-sig") as file:
+            token = clean_sas(file.read(16_384).rpartition("?")[2])
+        if "sig=" not in token:
+            raise ValueError
+        return Sas(token)
+
+    async def renew(self) -> None:
+        try:
+            self.signer = self._read()
+        except (OSError, ValueError):
+            return  # caught half written: the old token serves until the next look
+
+    async def recover(self, refused: Signer, server_time: float | None) -> bool:
+        await self.renew()
+        now = time.monotonic()
+        since = self._first_refused.setdefault(refused, now)
+        # A token that was bad from the start is a mistake; one that lapsed may be replaced soon.
+        lapsed = since - self._started > _SAS_FILE_POLL
+        return self.signer != refused or (lapsed and now - since < _SAS_ROTATION_GRACE)
+
+
+def choose_credential(location: Location, settings: Settings, *, typed: bool) -> Credential:
+    """`typed` is false for a location that came out of a file, which anyone may have written."""
+    endpoint = location.endpoint
+    if location.sas:
+        return Credential(Sas(location.sas))
+    if settings.anonymous:
+        return Credential(Signer())
+
+    vouched = typed or endpoint == settings.endpoint or (endpoint.is_azure and endpoint.secure)
+    emulator = is_loopback(endpoint.host) and (
+        settings.endpoint is None or settings.endpoint.is_azure
+    )
+    account = endpoint.account or settings.account
+    has_secret = bool(settings.sas_file or settings.sas or settings.key) and not settings.login
+    if has_secret and (vouched or emulator) and settings.account in ("", account):
+        if settings.sas_file:
+            return SasFileCredential(settings.sas_file)
+        if settings.sas:
+            return Credential(Sas(settings.sas))
+        return KeyCredential(SharedKey(account, _decode_key(settings.key)))
+
+    from stager.store.entra import EntraCredential, identity_is_configured
+
+    anonymous = Withheld(endpoint.url) if has_secret or not vouched else Signer()
+    if vouched and (endpoint.secure or is_loopback(endpoint.host)):
+        if settings.login or identity_is_configured(settings):
+            return EntraCredential(settings, anonymous, eager=True)
+        if endpoint.is_azure:
+            return EntraCredential(settings, anonymous, eager=False)
+    return Credential(anonymous)
+
+
+def _decode_key(key: str) -> bytes:
+    try:
+        return base64.b64decode(key, validate=True)
+    except ValueError:
+        raise CredentialError(
+            "The account key is not base64. Copy it whole from the account's Access keys page."
+        ) from None

@@ -1,0 +1,151 @@
+"""A local folder or any fsspec filesystem as a store."""
+
+import asyncio
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, islice
+from typing import Any, TypeVar
+
+from stager.errors import UsageError
+from stager.manifests.entry import Entry
+from stager.store.base import Cause, Page, Properties, Read, RequestError, Sink
+from stager.store.urls import redact, scheme_of
+from stager.units import MIB
+
+T = TypeVar("T")
+_CHUNK = 4 * MIB
+# The fields in which filesystems say that a file's content changed.
+_CHANGE_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "CRC")
+
+
+def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The fsspec filesystem of `url`, and the path in it."""
+    import fsspec
+
+    try:
+        if not scheme_of(url.rpartition("::")[2]):
+            return fsspec.filesystem("file"), os.path.abspath(url)
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
+    except Exception as error:
+        raise UsageError(f"Cannot open {redact(url)}: {redact(str(error))}") from None
+    return filesystem, path
+
+
+class FilesystemStore:
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._fs, root = open_filesystem(url, options)
+        self.is_local = "file" in self._fs.protocol
+        self.root = root.rstrip("/") + "/" if root else ""
+        self.url = self.root if self.is_local else redact(url).rstrip("/") + "/"
+        self._walks: dict[str, Iterator[Entry | str]] = {}
+        self._markers = map(str, count())
+
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            return await asyncio.to_thread(function, *args)
+        except RequestError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise RequestError(Cause.NOT_FOUND, "No file has this name.") from None
+        except PermissionError as error:
+            raise RequestError(Cause.FORBIDDEN, f"{redact(str(error))}.") from None
+        except Exception as error:  # each filesystem raises its own kinds
+            raise RequestError(Cause.SERVER_ERROR, f"{redact(repr(error))[:300]}.") from None
+
+    def _properties(self, name: str) -> Properties:
+        path = self.root + name
+        # A link's own time says nothing about the file behind it.
+        info = self._fs.info(os.path.realpath(path) if self.is_local else path)
+        if info["type"] != "file":
+            raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
+        return _describe(info)
+
+    async def properties(self, name: str) -> Properties:
+        return await self._call(self._properties, name)
+
+    async def get(self, read: Read, sink: Sink) -> Properties | None:
+        properties = await self.properties(read.name)
+        if properties.etag == read.if_none_match:
+            return None
+        if read.if_match not in (None, properties.etag):
+            raise RequestError(Cause.CHANGED, "The file changed.")
+        sink.begin(properties)
+        end = min(properties.size, read.offset + read.length)
+        for start in range(read.offset, end, _CHUNK):
+            stop = min(end, start + _CHUNK)
+            chunk = await self._call(self._read_unchanged, read.name, start, stop, properties)
+            if (backlog := sink.write(chunk)) is not None:
+                await asyncio.wait([backlog])
+        return properties
+
+    def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
+        chunk: bytes = self._fs.cat_file(self.root + name, start=start, end=stop)
+        if len(chunk) != stop - start or self._properties(name) != expected:
+            raise RequestError(Cause.CHANGED, "The file changed.")
+        return chunk
+
+    async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
+        walk = self._walks.pop(marker, None) if marker else self._walk(prefix, shallow)
+        if walk is None:  # a walk that failed cannot go on, and must not look finished
+            raise RequestError(Cause.REJECTED, "The listing broke off. Run the command again.")
+        found: list[Entry | str] = await self._call(list, islice(walk, most))
+        marker = next(self._markers) if len(found) == most else ""
+        if marker:
+            self._walks[marker] = walk
+        entries = [item for item in found if isinstance(item, Entry)]
+        return Page(entries, [item for item in found if isinstance(item, str)], marker)
+
+    def _walk(self, prefix: str, shallow: bool) -> Iterator[Entry | str]:
+        folder = prefix[: prefix.rfind("/") + 1]
+        try:
+            children = self._fs.ls(self.root + folder, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        found = {}
+        for info in children:
+            full = info["name"].rstrip("/").lstrip("/")
+            if len(full) > len((self.root + folder).strip("/")):
+                is_folder = info["type"] == "directory"
+                found[folder + full.rpartition("/")[2] + "/" * is_folder] = info
+        for name, info in sorted(found.items()):
+            if not name.startswith(prefix) or name.startswith(".stager"):
+                continue
+            if info.get("islink") and self.is_local:
+                yield from self._follow(name, shallow)
+            elif name.endswith("/"):
+                yield from [name] if shallow else self._walk(name, shallow)
+            elif info["type"] == "file":
+                yield Entry(name, *_describe(info))
+
+    def _follow(self, name: str, shallow: bool) -> Iterator[Entry | str]:
+        name = name.rstrip("/")
+        target = os.path.realpath(self.root + name)
+        if os.path.isfile(target):
+            yield Entry(name, *self._properties(name))
+        elif not os.path.isdir(target):
+            yield Entry(name, problem="It is a link to nothing.")
+        elif any(
+            (os.path.realpath(self.root + name[:cut]) + "/").startswith(target.rstrip("/") + "/")
+            for cut in (0, *(at for at, char in enumerate(name) if char == "/"))
+        ):
+            yield Entry(name, problem="It is a link to a folder that holds it.")
+        else:
+            yield from [name + "/"] if shallow else self._walk(name + "/", shallow)
+
+    async def close(self) -> None:
+        self._walks.clear()
+
+
+def _describe(info: Mapping[str, Any]) -> Properties:
+    stamp = next((info[field] for field in _CHANGE_FIELDS if info.get(field)), info.get("created"))
+    if hasattr(stamp, "timestamp"):  # some filesystems list a number, and describe with a date
+        stamp = stamp.timestamp()  # type: ignore[union-attr]
+    etag = hashlib.blake2b(f"{info['size']} {stamp}".encode(), digest_size=8).hexdigest()
+    return Properties(info["size"], etag)
+
+
+def relative_to(root_url: str, url: str) -> str | None:
+    """The name under a store's `url` that a full URL points to, if it points under it."""
+    url = url.removeprefix("file://")
+    return url[len(root_url) :] if url.startswith(root_url) else None

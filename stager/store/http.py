@@ -1,0 +1,87 @@
+"""The interface that both HTTP paths implement, and what they share."""
+
+import asyncio
+import errno
+import functools
+import os
+import socket
+import ssl
+from typing import Protocol
+
+from stager.errors import UnavailableError
+from stager.store.base import Cause, RequestError
+from stager.store.urls import Endpoint, redact
+
+CONNECT_SECONDS = 10
+# A reply that brings fewer than STALL_BYTES in STALL_SECONDS is given up.
+STALL_SECONDS = 15
+STALL_BYTES = 1024
+IDLE_SECONDS = 60
+
+Headers = dict[bytes, bytes]  # names in lower case
+
+
+class Receiver(Protocol):
+    """Takes one reply. An exception from either method ends the request with that exception."""
+
+    def head(self, status: int, headers: Headers) -> None: ...
+
+    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
+        """A returned future holds back more until it is done."""
+
+
+class Transport(Protocol):
+    async def request(self, method: str, target: str, headers: str, receiver: Receiver) -> None:
+        """Return once the reply is whole. Redirects are not followed; bodies are not decoded."""
+
+    async def close(self) -> None: ...
+
+
+@functools.cache
+def _tls_context(cert_file: str | None, cert_dir: str | None) -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+def tls_context() -> ssl.SSLContext:
+    """One context for all connections, since loading the trusted certificates is slow."""
+    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+def proxy_for(endpoint: Endpoint) -> str | None:
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from urllib.request import getproxies, proxy_bypass
+
+    proxy = getproxies().get("https" if endpoint.secure else "http")
+    if not proxy or proxy_bypass(endpoint.authority):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def stalled() -> RequestError:
+    return RequestError(Cause.STALLED, f"Storage sent next to nothing for {STALL_SECONDS} s.")
+
+
+def broken(reason: object) -> RequestError:
+    return RequestError(Cause.NETWORK, f"The connection broke: {redact(str(reason))[:200]}.")
+
+
+def connect_failure(endpoint: Endpoint, error: BaseException) -> Exception:
+    host = endpoint.authority
+    if isinstance(error, ssl.SSLCertVerificationError):
+        reason = getattr(error, "verify_message", str(error))
+        return UnavailableError(
+            f"The TLS certificate of {host} is not trusted: {reason}. Check this machine's clock; "
+            "behind a proxy that inspects TLS, point SSL_CERT_FILE at its certificate."
+        )
+    if isinstance(error, socket.gaierror):
+        detail = f"DNS has no address for {host}. Check the account's name and this machine's DNS."
+    elif isinstance(error, ssl.SSLError):
+        detail = f"The TLS handshake with {host} failed: {error}. Check the scheme and the port."
+    elif isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        detail = "This process has too many open files. Raise `ulimit -n`."
+    else:
+        number = getattr(error, "errno", None)
+        reason = os.strerror(number) if number else str(error) or "timed out"
+        detail = f"Cannot connect to {host}: {redact(reason)}. Check the URL and the network."
+    return RequestError(Cause.UNREACHABLE, detail)

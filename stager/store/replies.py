@@ -1,0 +1,154 @@
+"""Readers of the Blob service's replies. Nothing in a reply is believed until it is checked."""
+
+import asyncio
+from urllib.parse import unquote
+
+from stager.manifests.entry import Entry
+from stager.store.base import Cause, Page, Properties, Read, RequestError, Sink
+from stager.store.http import Headers
+
+_MAX_ERROR_BYTES = 1 << 20
+MAX_LISTING_BYTES = 128 << 20
+
+
+def unexpected(what: str) -> RequestError:
+    return RequestError(Cause.SERVER_ERROR, f"Storage sent an unexpected reply: {what}.")
+
+
+class Reply:
+    """A reply kept in memory."""
+
+    __slots__ = ("_room", "content", "headers", "status")
+
+    def __init__(self, most: int = _MAX_ERROR_BYTES) -> None:
+        self._room = most
+        self.content = bytearray()
+
+    def head(self, status: int, headers: Headers) -> None:
+        self.status = status
+        self.headers = headers
+
+    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
+        self.content += chunk
+        if len(self.content) > self._room:
+            raise unexpected("a body that does not end")
+        return None
+
+
+class BlobReply(Reply):
+    """Passes the range that was asked for to a sink, and keeps any other reply."""
+
+    __slots__ = ("_missing", "_read", "_sink", "properties")
+
+    def __init__(self, read: Read, sink: Sink) -> None:
+        self._read = read
+        self._sink = sink
+        self.properties: Properties | None = None
+
+    def head(self, status: int, headers: Headers) -> None:
+        read = self._read
+        try:
+            if status == 206:
+                span, _, total = headers[b"content-range"].partition(b"/")
+                size = int(total)
+                if not span.startswith(b"bytes %d-" % read.offset) or size < read.offset:
+                    raise unexpected("another range than the one asked for")
+                md5 = headers.get(b"x-ms-blob-content-md5")
+            elif status == 200:
+                if b"content-length" in headers:
+                    size = int(headers[b"content-length"])
+                elif b"chunked" in headers[b"transfer-encoding"].lower():
+                    size = -1  # the last chunk will tell
+                else:
+                    raise KeyError
+                if size > read.length == 0:
+                    raise RequestError(Cause.CHANGED, "The blob is no longer empty.")
+                if read.offset or size > read.length:
+                    raise unexpected("the whole blob instead of a range")
+                md5 = headers.get(b"content-md5") or headers.get(b"x-ms-blob-content-md5")
+            else:
+                super().__init__()
+                super().head(status, headers)
+                return
+        except (KeyError, ValueError):
+            raise unexpected("a body of unknown length") from None
+        self.properties = properties = read_properties(headers, size, md5)
+        if read.if_match is not None and properties.etag != read.if_match:
+            raise RequestError(Cause.CHANGED, "The blob changed.")
+        self._missing = read.length if size < 0 else min(read.length, size - read.offset)
+        self._sink.begin(properties)
+
+    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
+        if self.properties is None:
+            return super().body(chunk)
+        self._missing -= len(chunk)
+        if self._missing < 0:
+            raise unexpected("more bytes than the range holds")
+        return self._sink.write(chunk)
+
+    def checked(self, properties: Properties) -> Properties:
+        """The blob's properties, once the reply has ended and proved to be whole."""
+        if properties.size < 0:
+            return properties._replace(size=self._read.length - self._missing)
+        if self._missing:
+            raise unexpected("fewer bytes than the range holds")
+        return properties
+
+
+def read_properties(headers: Headers, size: int, md5: bytes | None) -> Properties:
+    if size <= 0 and (
+        headers.get(b"x-ms-meta-hdi_isfolder", b"").lower() == b"true"
+        or headers.get(b"x-ms-resource-type") == b"directory"
+    ):
+        raise RequestError(Cause.FOLDER, "This is a folder. Name its files, or use --include.")
+    etag = headers.get(b"etag", b"").decode("latin-1").strip('" ')
+    if not etag or not etag.isprintable():
+        raise unexpected("a blob without an ETag")  # also what a captive portal's page looks like
+    version = headers.get(b"x-ms-version-id")
+    return Properties(
+        size,
+        etag,
+        md5.decode("latin-1").strip() if md5 else None,
+        version.decode("latin-1") if version else None,
+    )
+
+
+def parse_listing(xml: bytes | bytearray, root: str) -> Page:
+    """One List Blobs reply, with `root` cut from the names and folder markers left out."""
+    from xml.etree import ElementTree
+
+    def name_of(element: ElementTree.Element) -> str:
+        node = element.find("Name")
+        if node is None or not node.text:
+            raise ValueError
+        name = unquote(node.text, errors="strict") if node.get("Encoded") == "true" else node.text
+        if not name.startswith(root):
+            raise ValueError
+        return name[len(root) :]
+
+    try:
+        results = ElementTree.fromstring(xml)
+        blobs = results.find("Blobs")
+        if results.tag != "EnumerationResults" or blobs is None:
+            raise ValueError
+        entries = []
+        for blob in blobs.findall("Blob"):
+            name, properties = name_of(blob), blob.find("Properties")
+            if properties is None or (size := int(properties.findtext("Content-Length", ""))) < 0:
+                raise ValueError
+            if size == 0 and (
+                name[-1:] in ("", "/")
+                or properties.findtext("ResourceType") == "directory"
+                or any(
+                    (item.tag.lower(), (item.text or "").lower()) == ("hdi_isfolder", "true")
+                    for item in blob.iterfind("Metadata/*")
+                )
+            ):
+                continue
+            etag = properties.findtext("Etag", "").strip('"') or None
+            md5 = properties.findtext("Content-MD5") or None
+            entries.append(Entry(name, size, etag, md5, blob.findtext("VersionId") or None))
+        folders = [name_of(folder) for folder in blobs.findall("BlobPrefix")]
+    except (ElementTree.ParseError, ValueError, LookupError):
+        raise unexpected("a listing that cannot be read") from None
+    return Page(entries, folders, results.findtext("NextMarker") or "")

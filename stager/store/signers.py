@@ -1,0 +1,115 @@
+"""Authorization of one request. A signer is a plain value, so worker processes can hold one."""
+
+import base64
+import hmac
+import time
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+
+@dataclass(frozen=True, repr=False)
+class Signer:
+    """Anonymous access, and the base of the other kinds."""
+
+    def sign(self, method: str, path: str, query: str, headers: str) -> tuple[str, str]:
+        """The request target and header lines to send. `headers` is lower-case lines with CRLF."""
+        return f"{path}?{query}" if query else path, headers
+
+    def missing_permission(self, action: str) -> str:
+        return (
+            "The container is not public. Add a SAS to the URL, set AZURE_STORAGE_SAS_TOKEN, "
+            "AZURE_STORAGE_KEY or AZURE_STORAGE_CONNECTION_STRING, or sign in with `az login`."
+        )
+
+    def refusal(self) -> str:
+        return self.missing_permission("read")
+
+
+@dataclass(frozen=True, repr=False)
+class Withheld(Signer):
+    """Anonymous, because the configured credentials are not meant for this host."""
+
+    host: str
+
+    def missing_permission(self, action: str) -> str:
+        return (
+            f"No credential was sent, since none is configured for {self.host}. If you trust it, "
+            "name it in AZURE_STORAGE_ACCOUNT, AZURE_STORAGE_SERVICE_ENDPOINT or a connection "
+            "string, beside its credential."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Sas(Signer):
+    token: str
+
+    def sign(self, method: str, path: str, query: str, headers: str) -> tuple[str, str]:
+        return f"{path}?{query}&{self.token}" if query else f"{path}?{self.token}", headers
+
+    def missing_permission(self, action: str) -> str:
+        advice = ", or name the files with --files" if action == "list" else ""
+        return f"The SAS needs the {action} permission (sp={action[0]}) on this container{advice}."
+
+    def refusal(self) -> str:
+        fields = dict(part.partition("=")[::2] for part in self.token.split("&"))
+        expiry = f" (it ends at {unquote(fields['se'])})" if "se" in fields else ""
+        return (
+            f"The SAS is expired{expiry}, cut short, or for another container. "
+            "Make a new one with the read permission, and quote the URL in the shell."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Bearer(Signer):
+    token: str
+
+    def sign(self, method: str, path: str, query: str, headers: str) -> tuple[str, str]:
+        return super().sign(method, path, query, f"{headers}authorization: Bearer {self.token}\r\n")
+
+    def missing_permission(self, action: str) -> str:
+        role = "Contributor" if action == "write" else "Reader"
+        return (
+            f"The identity needs the role Storage Blob Data {role} on the container or account. "
+            "A new assignment can take minutes to apply."
+        )
+
+    def refusal(self) -> str:
+        return "The Entra token was refused. Sign in to the tenant that owns the storage account."
+
+
+@dataclass(frozen=True, repr=False)
+class SharedKey(Signer):
+    """Signs requests that have no body."""
+
+    account: str
+    key: bytes
+    clock_offset: float = 0
+
+    def sign(self, method: str, path: str, query: str, headers: str) -> tuple[str, str]:
+        from wsgiref.handlers import format_date_time
+
+        headers += f"x-ms-date: {format_date_time(time.time() + self.clock_offset)}\r\n"
+        values = dict(line.split(": ", 1) for line in headers.splitlines())
+        parameters = sorted(part.split("=", 1) for part in query.split("&") if part)
+        lines = [
+            method,
+            *[""] * 7,
+            values.get("if-match", ""),
+            values.get("if-none-match", ""),
+            *[""] * 2,
+            *sorted(f"{name}:{value}" for name, value in values.items() if name[:5] == "x-ms-"),
+            f"/{self.account}{path}",
+            *(f"{name}:{unquote(value)}" for name, value in parameters),
+        ]
+        signature = base64.b64encode(hmac.digest(self.key, "\n".join(lines).encode(), "sha256"))
+        headers += f"authorization: SharedKey {self.account}:{signature.decode()}\r\n"
+        return super().sign(method, path, query, headers)
+
+    def missing_permission(self, action: str) -> str:
+        return self.refusal()
+
+    def refusal(self) -> str:
+        return (
+            f"Check that the key is the current one of the account {self.account!r}, and that the "
+            "account allows key access and this network."
+        )

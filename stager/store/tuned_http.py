@@ -1,0 +1,174 @@
+"""The tuned path for GETs: keep-alive connections that stream a body straight to its receiver."""
+
+import asyncio
+import contextlib
+
+import aiofastnet
+import httptools
+
+from stager.store import http
+from stager.store.http import Receiver
+from stager.store.urls import Endpoint
+
+_MAX_HEAD_BYTES = 1 << 20
+_REQUEST_BUFFER = 17 << 10  # one TLS record; the default would cost 256 KiB a connection
+
+
+class Connection(asyncio.Protocol):
+    """One request at a time. The `on_*` methods are the parser's callbacks."""
+
+    def __init__(self) -> None:
+        self._headers: dict[bytes, bytes] = {}
+        self.on_header = self._headers.__setitem__  # no Python frame for each header
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._in_body = False
+        self._paused = False
+        self._head_bytes = 0
+        self._recent_bytes = 0
+        self._quiet_seconds = 0
+        self.open = True
+
+    def send(self, request: bytes, receiver: Receiver) -> asyncio.Future[None]:
+        self._receiver = receiver
+        self._head_bytes = self._quiet_seconds = 0
+        self._done = self._loop.create_future()
+        self._transport.write(request)
+        return self._done
+
+    def abort(self, error: BaseException | None = None) -> None:
+        if self._receiver is not None and error is not None and not self._done.done():
+            self._done.set_exception(error)
+        self._receiver = None
+        if self.open:
+            self.open = False
+            self._transport.abort()
+
+    def second_passed(self) -> None:
+        """Counting calls instead of reading a clock keeps a blocked loop from looking stalled."""
+        if self._recent_bytes >= http.STALL_BYTES or self._paused:
+            self._recent_bytes = self._quiet_seconds = 0
+        self._quiet_seconds += 1
+        if self._quiet_seconds > (http.STALL_SECONDS if self._receiver else http.IDLE_SECONDS):
+            self.abort(http.stalled())
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.open = False
+        self.abort(http.broken(exc or "closed before the reply was whole"))
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def data_received(self, data: bytes) -> None:
+        if self._receiver is None:
+            self.abort()  # nobody asked
+            return
+        self._recent_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self.abort(error.__context__ or error)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.abort(http.broken("the reply is not valid HTTP"))
+        if self._receiver is not None and not self._in_body:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.abort(http.broken("the reply's headers never end"))
+
+    def on_headers_complete(self) -> None:
+        headers = {name.lower(): value for name, value in self._headers.items()}
+        self._headers.clear()
+        status = self._parser.get_status_code()
+        if self._receiver is None:
+            self.abort()  # a second reply to one request
+        elif status >= 200:
+            self._in_body = True
+            self._receiver.head(status, headers)
+
+    def on_body(self, chunk: bytes) -> None:
+        if self._receiver is not None:
+            backlog = self._receiver.body(chunk)
+            if backlog is not None and not self._paused:
+                self._paused = True
+                self._transport.pause_reading()
+                backlog.add_done_callback(self._resume)
+
+    def on_message_complete(self) -> None:
+        if self._in_body and self._receiver is not None:
+            self._in_body = False
+            self._receiver = None
+            if not self._done.done():
+                self._done.set_result(None)
+            if self._paused:
+                self._resume(None)
+            if not self._parser.should_keep_alive():
+                self.abort()
+
+    def _resume(self, _: object) -> None:
+        if self._paused and self.open:
+            self._paused = False
+            self._transport.resume_reading()
+
+
+class TunedTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._common = f"HTTP/1.1\r\nhost: {endpoint.authority}\r\nuser-agent: stager\r\n"
+        self._idle: list[Connection] = []
+        self._all: list[Connection] = []
+        self._watch: asyncio.Task[None] | None = None
+
+    async def request(self, method: str, target: str, headers: str, receiver: Receiver) -> None:
+        idle = self._idle
+        while idle:
+            connection = idle.pop()
+            if connection.open:
+                break
+        else:
+            connection = await self._connect()
+        try:
+            await connection.send(
+                f"{method} {target} {self._common}{headers}\r\n".encode(), receiver
+            )
+        except BaseException:
+            connection.abort()
+            raise
+        idle.append(connection)
+
+    async def _connect(self) -> Connection:
+        endpoint = self._endpoint
+        try:
+            async with asyncio.timeout(http.CONNECT_SECONDS):
+                _, connection = await aiofastnet.create_connection(
+                    asyncio.get_running_loop(),
+                    Connection,
+                    endpoint.host,
+                    endpoint.port,
+                    ssl=http.tls_context() if endpoint.secure else None,
+                    ssl_outgoing_bio_size=_REQUEST_BUFFER if endpoint.secure else None,
+                )
+        except (OSError, UnicodeError) as error:
+            raise http.connect_failure(endpoint, error) from None
+        self._all.append(connection)
+        if self._watch is None:
+            self._watch = asyncio.create_task(self._watch_connections())
+        return connection
+
+    async def _watch_connections(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._all = [connection for connection in self._all if connection.open]
+            for connection in self._all:
+                connection.second_passed()
+
+    async def close(self) -> None:
+        for connection in self._all:
+            connection.abort(http.broken("stager is closing"))
+        if self._watch is not None:
+            self._watch.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._watch

@@ -1,0 +1,52 @@
+"""Blocking calls from the event loop, on threads that never hold up the process's exit."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, less what its container's quota withholds."""
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        return max(1, min(cores, quota // period))
+    return cores
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like `asyncio.to_thread`, but a cancelled call is abandoned: it may be stuck on a pipe."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        if not outcome.done():
+            setter(value)
+
+    def run() -> None:
+        result: tuple[Callable[[Any], None], object]
+        try:
+            result = outcome.set_result, function(*args)
+        except BaseException as error:
+            result = outcome.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *result)
+
+    threading.Thread(target=run, name="stager", daemon=True).start()
+    return await outcome
+
+
+async def iterate_in_thread(items: Iterator[T]) -> AsyncGenerator[T, None]:
+    while (item := await in_thread(next, items, None)) is not None:
+        yield item
+
+
+async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

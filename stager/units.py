@@ -1,0 +1,35 @@
+"""Sizes and durations as people read and write them."""
+
+import re
+
+from stager.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+
+def parse_size(size: int | float | str, flag: str) -> int:
+    """Bytes from a number or from text such as `50G` or `200MiB/s`. Units are powers of 1,024."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?(?:/s)?", str(size).lower())
+    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if count <= 0:
+        raise UsageError(f"{flag} takes a size above zero, such as 200M or 50G, not {size!r}.")
+    return count
+
+
+def format_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
