@@ -1,0 +1,154 @@
+"""One flat, bounded stream of jobs, run as wide as the pacer allows."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import partial
+from typing import Generic, TypeVar
+
+from stager.engine.engine import Engine
+from stager.store.base import RequestError
+from stager.threads import cancel_and_wait
+
+T = TypeVar("T")
+Job = Callable[[], Awaitable[None]]
+
+_READ_AHEAD = 50_000
+_MAX_SLEEPING = 1_000
+_TICK_SECONDS = 0.1
+
+
+class _Group:
+    """Jobs that succeed or fail together."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._jobs = jobs
+        self._open = 1  # jobs under way, and the hand that deals them
+        self.error: RequestError | None = None
+        self.ended = asyncio.Event()
+
+    def __iter__(self) -> Iterator[Job]:
+        for job in self._jobs:
+            if self.error is not None:
+                break
+            self._open += 1
+            yield partial(self._run, job)
+        self._close_one()
+
+    async def _run(self, job: Job) -> None:
+        try:
+            await job()
+        except RequestError as error:
+            self.error = self.error or error
+        self._close_one()
+
+    def _close_one(self) -> None:
+        self._open -= 1
+        if not self._open:
+            self.ended.set()
+
+
+class Scheduler(Generic[T]):
+    """Awaits `handle(item)` for every item. A handler makes its requests one after another."""
+
+    def __init__(self, engine: Engine, handle: Callable[[T], Awaitable[None]]) -> None:
+        self._engine = engine
+        self._handle = handle
+        self._items: deque[T] = deque()
+        self._follow_ups: deque[Iterator[Job]] = deque()
+        self._runners: set[asyncio.Task[None]] = set()
+        self._running = 0
+        self._fed = False
+        self._wanted = asyncio.Event()
+        self._finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._items)
+
+    async def fan_out(self, jobs: Iterable[Job]) -> None:
+        """From a handler: run `jobs`, such as a file's ranges, ahead of all waiting items.
+
+        After a failure no more of them start. It is raised once those under way have ended.
+        """
+        group = _Group(jobs)
+        self._follow_ups.append(iter(group))
+        self._running -= 1  # the handler only waits, so it lends its place
+        try:
+            self._widen()
+            await group.ended.wait()
+        finally:
+            self._running += 1
+        if group.error is not None:
+            raise group.error
+
+    async def run(self, batches: AsyncIterator[list[T]]) -> None:
+        """Return when all is handled. The first exception stops everything, and is raised."""
+        feeder = asyncio.create_task(self._feed(batches))
+        feeder.add_done_callback(self._ended)
+        try:
+            while not self._finished.done():
+                await asyncio.wait([self._finished], timeout=_TICK_SECONDS)
+                self._widen()
+                if len(self._items) < _READ_AHEAD // 2:
+                    self._wanted.set()
+                if self._fed and not self._items and not self._follow_ups:
+                    self._engine.reissue_stragglers()
+            self._finished.result()
+        finally:
+            self._finished.cancel()
+            await cancel_and_wait(feeder, *self._runners)
+
+    async def _feed(self, batches: AsyncIterator[list[T]]) -> None:
+        async for batch in batches:
+            self._items.extend(batch)
+            self._widen()
+            if len(self._items) >= _READ_AHEAD:
+                self._wanted.clear()
+                await self._wanted.wait()
+        self._fed = True
+
+    def _width(self) -> int:
+        # A sleeping request holds no slot, so another job takes its place; but not in an outage,
+        # when each new job would only join the sleepers.
+        engine = self._engine
+        sleeping = 0 if engine.policy.in_outage else min(engine.sleeping, _MAX_SLEEPING)
+        return engine.gate.pacer.window + sleeping
+
+    def _widen(self) -> None:
+        if self._finished.done():
+            return
+        room = self._width() - self._running
+        for _ in range(room if self._follow_ups else min(room, len(self._items))):
+            self._running += 1
+            runner = asyncio.create_task(self._run_jobs())
+            self._runners.add(runner)
+            runner.add_done_callback(self._ended)
+
+    async def _run_jobs(self) -> None:
+        items, follow_ups, pacer = self._items, self._follow_ups, self._engine.gate.pacer
+        try:
+            while self._running <= pacer.window or self._running <= self._width():
+                if follow_ups:
+                    if (job := next(follow_ups[0], None)) is None:
+                        follow_ups.popleft()
+                        continue
+                    await job()
+                elif items:
+                    await self._handle(items.popleft())
+                else:
+                    return
+                if self._running < pacer.window:
+                    self._widen()
+        finally:
+            self._running -= 1
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._runners.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if self._finished.done():
+            return
+        if error is not None:
+            self._finished.set_exception(error)
+        elif self._fed and not (self._runners or self._items or self._follow_ups):
+            self._finished.set_result(None)

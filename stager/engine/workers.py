@@ -1,0 +1,232 @@
+"""Worker processes that make attempts for the engine.
+
+Pacing, retries, credentials and counting stay in the parent, so a worker holds nothing that its
+death could lose: its attempts fail like broken connections, and are made again.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import count
+from time import monotonic, thread_time
+from typing import Any
+
+from stager.store.base import Cause, RequestError
+from stager.threads import in_thread, usable_cores
+
+Handler = Callable[..., Awaitable[Any]]
+
+_BUSY = 0.85
+_WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to start
+_MOST_AUTOMATIC = 32
+_MOST_DEATHS = 8
+_COORDINATE_ONLY_FROM = 3  # workers, whose traffic then keeps the parent busy enough
+
+
+class Channel(asyncio.Protocol):
+    """Pickled messages over a socket. Those of one turn of the loop travel together."""
+
+    def __init__(self, receive: Callable[[Any], None], closed: Callable[[], None]) -> None:
+        self._receive = receive
+        self._closed = closed
+        self._incoming = bytearray()
+        self._outgoing: list[object] = []
+
+    async def open(self, connection: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=connection)
+
+    def send(self, message: object) -> None:
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(message)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def _flush(self) -> None:
+        frame = pickle.dumps(self._outgoing, pickle.HIGHEST_PROTOCOL)
+        self._outgoing = []
+        if not self._transport.is_closing():
+            self._transport.write(len(frame).to_bytes(4) + frame)
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._incoming
+        buffer += data
+        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+            messages = pickle.loads(buffer[4:end])
+            del buffer[:end]
+            for message in messages:
+                self._receive(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed()
+
+
+class Worker:
+    """The parent's end of one process."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, asyncio.Future[Any]] = {}
+        self.ready = False
+        self.dead = False
+        self.cpu_share = 0.0
+        self._numbers = count()
+        self._channel = Channel(self._receive, self._lost)
+
+    async def start(self, make_handler: Callable[[], Handler], keep_fds: Sequence[int]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                pass_fds=(theirs.fileno(), *keep_fds),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C is for the parent
+            )
+        await self._channel.open(ours)
+        self._channel.send(make_handler)
+
+    async def call(self, *args: Any) -> Any:
+        number = next(self._numbers)
+        outcome = self.pending[number] = asyncio.get_running_loop().create_future()
+        self._channel.send((number, args))
+        try:
+            return await outcome
+        except asyncio.CancelledError:
+            if number in self.pending:  # it must have stopped writing before another attempt starts
+                stopped = self.pending[number] = asyncio.get_running_loop().create_future()
+                self._channel.send((number, None))
+                await asyncio.gather(stopped, return_exceptions=True)
+            raise
+
+    def _receive(self, message: tuple[int | None, Any]) -> None:
+        number, value = message
+        if number is None:
+            self.ready, self.cpu_share = True, value
+        elif not (outcome := self.pending.pop(number)).done():
+            if isinstance(value, Exception):
+                outcome.set_exception(value)
+            else:
+                outcome.set_result(value)
+
+    def _lost(self) -> None:
+        self.ready, self.dead = False, True
+        for number in list(self.pending):
+            self._receive((number, RequestError(Cause.NETWORK, "A worker process ended.")))
+
+
+class WorkerPool:
+    """Spreads calls over `local` and workers, each of which builds its own with `make_handler`."""
+
+    def __init__(
+        self,
+        local: Handler,
+        make_handler: Callable[[], Handler],
+        processes: int | None,
+        keep_fds: Sequence[int] = (),
+    ) -> None:
+        """`processes` counts this one. None adds workers while that seems to help."""
+        self._local = local
+        self._make_handler = make_handler
+        self._keep_fds = keep_fds
+        self._most = (processes or min(usable_cores(), _MOST_AUTOMATIC)) - 1
+        self._wanted = self._most if processes else 0
+        self._workers: list[Worker] = []
+        self._ready: list[Worker] = []
+        self._local_calls = 0
+
+    @property
+    def processes(self) -> int:
+        """The most that have worked at once."""
+        return 1 + min(self._wanted, len(self._workers))
+
+    def call(self, *args: Any) -> Awaitable[Any]:
+        if not self._ready:
+            return self._local(*args)
+        worker = min(self._ready, key=lambda worker: len(worker.pending))
+        helps = len(self._ready) < _COORDINATE_ONLY_FROM
+        if worker.dead or (helps and self._local_calls * 1.5 < len(worker.pending)):
+            return self._call_here(args)
+        return worker.call(*args)
+
+    async def _call_here(self, args: tuple[Any, ...]) -> Any:
+        self._local_calls += 1
+        try:
+            return await self._local(*args)
+        finally:
+            self._local_calls -= 1
+
+    async def adjust(self, cpu_share: float, seconds_left: float) -> None:
+        """Call often, with this loop's CPU use and a guess at how long the work will last."""
+        alive = [worker for worker in self._workers if not worker.dead]
+        self._ready = [worker for worker in alive if worker.ready]
+        if len(self._ready) == self._wanted and seconds_left > _WORTH_A_WORKER_SECONDS:
+            shares = [worker.cpu_share for worker in self._ready] or [cpu_share]
+            if sum(shares) / len(shares) > _BUSY:
+                self._wanted = min(self._most, 2 * self._wanted + 1)
+        if len(self._workers) - len(alive) < _MOST_DEATHS:
+            for _ in range(self._wanted - len(alive)):
+                worker = Worker()
+                try:
+                    await worker.start(self._make_handler, self._keep_fds)
+                except OSError:  # out of processes or files: go on with those there are
+                    self._most = self._wanted = len(alive)
+                    return
+                self._workers.append(worker)
+
+    async def close(self) -> None:
+        self._ready = []
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            await in_thread(worker.process.wait)
+
+
+class _Server:
+    """The worker's end. It exits at once when the parent's socket closes, however that happens."""
+
+    def __init__(self) -> None:
+        self._handler: Handler | None = None
+        self._tasks: dict[int, asyncio.Future[Any]] = {}
+        self._channel = Channel(self._receive, lambda: os._exit(0))
+
+    async def serve(self, fd: int) -> None:
+        await self._channel.open(socket.socket(fileno=fd))
+        while True:
+            wall, cpu = monotonic(), thread_time()
+            await asyncio.sleep(0.25)
+            self._channel.send((None, (thread_time() - cpu) / (monotonic() - wall)))
+
+    def _receive(self, message: Any) -> None:
+        if self._handler is None:
+            self._handler = message()
+            self._channel.send((None, 0.0))
+            return
+        number, args = message
+        if args is not None:
+            self._tasks[number] = asyncio.create_task(self._answer(self._handler, number, args))
+        elif number in self._tasks:
+            # Later, so that a task that has not begun still gets to answer.
+            asyncio.get_running_loop().call_soon(self._tasks[number].cancel)
+
+    async def _answer(self, handler: Handler, number: int, args: tuple[Any, ...]) -> None:
+        try:
+            value = await handler(*args)
+        except asyncio.CancelledError:
+            value = None
+        except Exception as error:
+            value = error
+        del self._tasks[number]
+        self._channel.send((number, value))
+
+
+if __name__ == "__main__":
+    import uvloop
+
+    uvloop.run(_Server().serve(int(sys.argv[1])))
