@@ -1,0 +1,1 @@
+"""A source and a selection, as one stream of entries."""

@@ -1,0 +1,56 @@
+"""Copies of the lists and manifests that users name by URL."""
+
+import hashlib
+import shutil
+import tempfile
+from base64 import b64encode
+from typing import BinaryIO
+
+from stager.engine.engine import Engine
+from stager.engine.reads import RANGE_SIZE, read_bytes
+from stager.errors import DiskError, UnavailableError, UsageError
+from stager.store.base import Cause, Read, RequestError, Store
+from stager.store.urls import redact
+from stager.threads import in_thread
+
+
+def scratch_file() -> BinaryIO:
+    return tempfile.TemporaryFile()
+
+
+async def copy_blob(engine: Engine, store: Store, name: str, out: BinaryIO) -> None:
+    read, digest = Read(name, 0, RANGE_SIZE), hashlib.md5(usedforsecurity=False)
+    try:
+        while True:
+            data, properties = await read_bytes(engine, store, read, urgent=True)
+            digest.update(data)
+            out.write(data)
+            read = read._replace(offset=read.offset + len(data), if_match=properties.etag)
+            if read.offset >= properties.size:
+                break
+    except RequestError as error:
+        if error.cause in (Cause.NOT_FOUND, Cause.FOLDER):
+            raise UsageError(f"There is no file {store.url}{name}. Check the URL.") from None
+        raise error.ending(f"read {store.url}{name}") from None
+    except OSError as error:
+        raise DiskError(f"Cannot copy {name}: {error.strerror}. Set TMPDIR elsewhere.") from None
+    if properties.md5 not in (None, b64encode(digest.digest()).decode()):
+        raise UnavailableError(f"{store.url}{name} does not match its stored MD5. Try again.")
+
+
+async def copy_other(url: str, out: BinaryIO) -> None:
+    from stager.store.filesystem import open_filesystem
+
+    def copy() -> None:
+        filesystem, path = open_filesystem(url, {})
+        streamed = {"block_size": 0} if "https" in filesystem.protocol else {}
+        with filesystem.open(path, "rb", **streamed) as file:
+            shutil.copyfileobj(file, out)
+
+    try:
+        await in_thread(copy)
+    except UsageError:
+        raise
+    except Exception as error:  # each filesystem raises its own kinds
+        reason = redact(repr(error))[:300]
+        raise UsageError(f"Cannot read {redact(url)}: {reason}. Check the URL.") from None

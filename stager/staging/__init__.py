@@ -1,0 +1,1 @@
+"""A destination folder: what is in it, how files land there, and how a run resumes."""

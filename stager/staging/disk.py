@@ -1,0 +1,59 @@
+"""Runs disk work on the event loop while that is cheapest, and on threads when it is not."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+
+from stager.threads import usable_cores
+from stager.units import KIB, MIB
+
+_THREADS = 16
+_WORTH_A_THREAD = 256 * KIB
+_FAST_SECONDS = 0.0005  # what a call may take, beside its bytes, and not count as slow
+_FAST_BYTES_PER_SECOND = 200 * MIB
+_TOLERATED_SECONDS = 0.03
+_SLOW_SPELL_SECONDS = 2.0
+
+
+class Disk:
+    """Handing a small write to a thread costs more than the write, unless the disk is slow."""
+
+    def __init__(self) -> None:
+        self._threads: ThreadPoolExecutor | None = None
+        self._spare_cores = usable_cores() > 1
+        self._overrun = 0.0
+        self._slow_until = 0.0
+
+    def run(self, work: Callable[[], None], size: int) -> asyncio.Future[None] | None:
+        """Do `work`, which writes `size` bytes. Returns None if it is already done."""
+        start = monotonic()
+        if start < self._slow_until or (self._spare_cores and size >= _WORTH_A_THREAD):
+            return self.on_thread(work, size)
+        work()
+        took = monotonic() - start
+        if took > _FAST_SECONDS or self._overrun:
+            self._judge(took, size)
+        return None
+
+    def on_thread(self, work: Callable[[], None], size: int) -> asyncio.Future[None]:
+        def timed() -> None:
+            start = monotonic()
+            work()
+            if (took := monotonic() - start) > _TOLERATED_SECONDS:
+                self._judge(took, size)
+
+        if self._threads is None:
+            self._threads = ThreadPoolExecutor(_THREADS, "stager-disk")
+        return asyncio.wrap_future(self._threads.submit(timed))
+
+    def _judge(self, took: float, size: int) -> None:
+        overrun = self._overrun + took - _FAST_SECONDS - size / _FAST_BYTES_PER_SECOND
+        self._overrun = max(0.0, overrun)
+        if overrun > _TOLERATED_SECONDS:
+            self._overrun = 0.0
+            self._slow_until = monotonic() + max(_SLOW_SPELL_SECONDS, 10 * took)
+
+    def close(self) -> None:
+        if self._threads is not None:
+            self._threads.shutdown(wait=False)

@@ -1,0 +1,182 @@
+"""The destination folder. Everything that stager does in it goes through here."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+from itertools import count
+
+from stager.errors import DiskError, UsageError
+from stager.store.base import Cause, RequestError
+
+READY = ".stager-ready"
+LOCK = ".stager-lock"
+TEMPORARY = ".stager-tmp-"
+
+_MAX_KNOWN_FOLDERS = 100_000
+_COLLISIONS = (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)
+_temporary_numbers = count()
+
+
+class Folder:
+    """Names are relative to one open directory, and no symlink under it is followed."""
+
+    def __init__(self, path: str, *, create: bool = True) -> None:
+        self.path = os.path.abspath(path)
+        try:
+            if create:
+                os.makedirs(self.path, exist_ok=True)
+            self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileExistsError, NotADirectoryError):
+            raise UsageError(f"{self.path} is not a folder. Choose another place.") from None
+        except OSError as error:
+            if error.errno == errno.ENOENT and not create:
+                raise UsageError(f"There is no folder {self.path}.") from None
+            raise self.disk_error(error) from None
+        self.lock_fd: int | None = None
+        self._real_folders = {""}
+        self._may_be_ready = True
+        self._temporary = f"{TEMPORARY}{os.urandom(4).hex()}-"
+
+    def close(self) -> None:
+        os.close(self.fd)
+        if self.lock_fd is not None:
+            os.close(self.lock_fd)
+
+    def disk_error(self, error: OSError) -> DiskError:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = (
+            "Free some space and run the same command again; it resumes."
+            if full
+            else "Check the folder's permissions and its disk, or choose another."
+        )
+        return DiskError(f"Cannot write to {self.path}: {error.strerror}. {advice}")
+
+    def failure(self, error: OSError) -> Exception:
+        """What an error in writing one file means: for that file, or for the whole run."""
+        if error.errno in _COLLISIONS:
+            return RequestError(
+                Cause.COLLISION, "A file, folder or symlink of the same name is in the way."
+            )
+        if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):
+            return RequestError(Cause.BAD_NAME, "The destination's filesystem refuses this name.")
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            return RequestError(Cause.NETWORK, "Too many files are open. Raise `ulimit -n`.")
+        return self.disk_error(error)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For stager's own files, any trouble with which ends the run."""
+        try:
+            yield
+        except OSError as error:
+            raise self.disk_error(error) from None
+
+    def try_lock(self) -> bool:
+        """Take the folder for this run. The kernel lets go when the run's processes die."""
+        with self.writing():
+            if self.lock_fd is None:
+                self.lock_fd = self.open(LOCK, os.O_RDWR | os.O_CREAT)
+            try:
+                fcntl.flock(self.lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
+
+    def open(self, name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW, 0o666, dir_fd=self.fd)
+
+    def temporary_name(self) -> str:
+        return f"{self._temporary}{next(_temporary_numbers)}"
+
+    def own_files(self) -> list[str]:
+        with os.scandir(self.fd) as found:
+            return [item.name for item in found if item.name.startswith(".stager")]
+
+    def read(self, name: str) -> bytes | None:
+        """One of stager's own small files, or None if it is not there."""
+        try:
+            with open(self.open(name, os.O_RDONLY), "rb") as file:
+                return file.read()
+        except FileNotFoundError:
+            return None
+
+    def replace(self, name: str, content: bytes) -> None:
+        """Write one of stager's own files, whole or not at all."""
+        temporary = self.temporary_name()
+        with open(self.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        self.rename(temporary, name)
+
+    def rename(self, old: str, new: str) -> None:
+        os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self.fd)
+
+    def withdraw_ready(self) -> None:
+        if self._may_be_ready:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(READY, dir_fd=self.fd)
+                os.fsync(self.fd)  # or a power cut could bring it back over changed files
+            self._may_be_ready = False
+
+    def place(self, temporary: str, path: str) -> None:
+        """Give a whole file its final name."""
+        if self._may_be_ready:
+            self.withdraw_ready()
+        parent = path.rpartition("/")[0]
+        if parent not in self._real_folders:
+            self._check_folder(parent, create=True)
+        try:
+            os.rename(temporary, path, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        except FileNotFoundError:  # a folder was removed since we saw it
+            self._real_folders = {""}
+            self._check_folder(parent, create=True)
+            self.rename(temporary, path)
+
+    def status(self, path: str) -> os.stat_result | None:
+        """That of the regular file at `path`, if there is one."""
+        parent = path.rpartition("/")[0]
+        try:
+            if parent not in self._real_folders:
+                self._check_folder(parent, create=False)
+            status = os.lstat(path, dir_fd=self.fd)
+        except OSError:
+            return None
+        return status if stat.S_ISREG(status.st_mode) else None
+
+    def remove_with_empty_parents(self, path: str) -> None:
+        self.withdraw_ready()
+        self.remove(path)
+        with contextlib.suppress(OSError):
+            while path := path.rpartition("/")[0]:
+                os.rmdir(path, dir_fd=self.fd)
+                self._real_folders.discard(path)
+
+    def _check_folder(self, path: str, *, create: bool) -> None:
+        if len(self._real_folders) > _MAX_KNOWN_FOLDERS:
+            self._real_folders = {""}
+        folder = ""
+        for part in path.split("/"):
+            folder = f"{folder}/{part}" if folder else part
+            if folder in self._real_folders:
+                continue
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder, dir_fd=self.fd)
+            if part == ".." or not stat.S_ISDIR(os.lstat(folder, dir_fd=self.fd).st_mode):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+            self._real_folders.add(folder)
+
+    def flush(self) -> None:
+        """Put all that was written on the disk: one call, where each file's own would crawl."""
+        import ctypes
+
+        if ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,0 +1,116 @@
+"""The log of files that have landed, appended to by every process of a run.
+
+A record is written before its file gets its name, so a kill at any moment loses track of nothing.
+Items end with NUL, which no name holds. The first is `stager-journal VERSION BOOT_ID`; `flushed N`
+says that the files in the first N bytes are on the disk; the others are records, split by tabs.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stager.errors import UsageError
+from stager.staging.folder import Folder
+
+JOURNAL = ".stager-journal"
+VERSION = 1
+_BLOCK = 1 << 20
+
+
+class Record(NamedTuple):
+    """A file that stager put in the folder."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    origin: str  # stands for the source and the blob's name, since ETags are not unique
+    etag: str
+    md5: str  # as stored with the blob, or ""
+    trust: int
+
+
+UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
+
+
+@functools.cache
+def boot_id() -> str:
+    """Changes when the page cache, with all that was not flushed, may have been lost."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return os.urandom(16).hex()
+
+
+def refuse_newer(what: str, version: int, known: int) -> None:
+    if version > known:
+        raise UsageError(
+            f"{what} has format version {version}, and this stager reads up to version {known}. "
+            "Upgrade stager."
+        )
+
+
+class JournalWriter:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._fd = folder.open(JOURNAL, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        if not self.size():
+            self._append(f"stager-journal {VERSION} {boot_id()}\0")
+
+    def add(
+        self, path: str, size: int, mtime_ns: int, origin: str, etag: str, md5: str, trust: int
+    ) -> None:
+        self._append(f"{size}\t{mtime_ns}\t{origin}\t{etag}\t{md5}\t{trust}\t{path}\0")
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def flush(self) -> None:
+        """Make everything recorded so far survive a loss of power."""
+        size = self.size()
+        self._folder.flush()
+        self._append(f"flushed {size}\0")
+        os.fsync(self._fd)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _append(self, item: str) -> None:
+        data = item.encode()
+        if os.write(self._fd, data) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _items(folder: Folder) -> Iterator[bytes]:
+    with open(folder.open(JOURNAL, os.O_RDONLY), "rb") as file:
+        rest = b""
+        while block := file.read(_BLOCK):
+            *items, rest = (rest[-_BLOCK:] + block).split(b"\0")
+            yield from items
+
+
+def read_journal(folder: Folder) -> Iterator[Record]:
+    """The records in order, untrusted where they may not have reached the disk. Skips damage."""
+    items = _items(folder)
+    header = next(items, b"")
+    name, version, boot = [*header.split(b" "), b"", b""][:3]
+    if name != b"stager-journal" or not version.isdigit() or len(version) > 9:
+        return
+    refuse_newer(f"{folder.path}/{JOURNAL}", int(version), VERSION)
+    if boot == boot_id().encode():
+        folder.flush()
+        flushed = float("inf")
+    else:
+        marks = (item[8:] for item in _items(folder) if item.startswith(b"flushed "))
+        flushed = max((int(mark) for mark in marks if mark.isdigit() and len(mark) < 20), default=0)
+    position = len(header) + 1
+    for item in items:
+        position += len(item) + 1
+        with contextlib.suppress(ValueError):
+            size, mtime_ns, origin, etag, md5, trust, path = item.decode().split("\t", 6)
+            numbers = int(size), int(mtime_ns), int(trust) if position <= flushed else UNTRUSTED
+            if max(map(abs, numbers)) < 1 << 63:
+                yield Record(path, numbers[0], numbers[1], origin, etag, md5, numbers[2])

@@ -1,0 +1,78 @@
+"""A large file on its way: its bytes in one hidden file, and its finished ranges in another."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+
+from stager.staging.folder import Folder
+from stager.staging.journal import boot_id, refuse_newer
+from stager.store.base import Properties
+
+PARTIAL = ".stager-part-"
+RANGES = ".ranges"
+VERSION = 1
+
+
+def partial_name(path: str) -> str:
+    return PARTIAL + hashlib.blake2b(path.encode(), digest_size=16).hexdigest()
+
+
+class Partial:
+    """The ranges file is JSON Lines: a header, then `[start, end]` after each range is written."""
+
+    def __init__(self, folder: Folder, path: str, properties: Properties) -> None:
+        self._folder = folder
+        self.name = partial_name(path)
+        self.properties = properties
+        self.done: dict[int, int] = {}
+
+    @classmethod
+    def begin(cls, folder: Folder, path: str, origin: str, properties: Properties) -> "Partial":
+        partial = cls(folder, path, properties)
+        header = {"version": VERSION, "boot": boot_id(), "origin": origin, "blob": properties}
+        partial._append(header, os.O_CREAT | os.O_TRUNC)
+        return partial
+
+    @classmethod
+    def resume(cls, folder: Folder, path: str, origin: str) -> "Partial | None":
+        """What an earlier run left. Ranges are never flushed, so none is trusted after a boot."""
+        name = partial_name(path)
+        status = folder.status(name)
+        try:
+            first, *lines, _ = (folder.read(name + RANGES) or b"").split(b"\n")
+            header = json.loads(first)
+            refuse_newer(f"{folder.path}/{name}{RANGES}", header["version"], VERSION)
+            if status is None or (header["boot"], header["origin"]) != (boot_id(), origin):
+                return None
+            size, etag, md5, _ = header["blob"]
+            if (type(size), type(etag)) != (int, str) or not isinstance(md5, str | None):
+                return None
+            partial = cls(folder, path, Properties(size, etag, md5))
+            for start, end in map(json.loads, lines):
+                if not (type(start) is type(end) is int and 0 <= start < end <= status.st_size):
+                    return None
+                partial.done[start] = end
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return None
+        return partial if 0 < status.st_size <= size else None
+
+    def add(self, start: int, end: int) -> None:
+        self._append([start, end])
+        self.done[start] = end
+
+    def _append(self, value: object, flags: int = 0) -> None:
+        fd = self._folder.open(self.name + RANGES, os.O_WRONLY | os.O_APPEND | flags)
+        with open(fd, "w") as file:
+            file.write(json.dumps(value) + "\n")
+
+    def read(self, start: int, end: int) -> Iterator[bytes]:
+        with open(self._folder.open(self.name, os.O_RDONLY), "rb", buffering=0) as file:
+            for offset in range(start, end, 1 << 19):
+                yield os.pread(file.fileno(), min(1 << 19, end - offset), offset)
+
+
+def discard_partial(folder: Folder, path: str) -> None:
+    name = partial_name(path)
+    folder.remove(name + RANGES)
+    folder.remove(name)

@@ -1,0 +1,175 @@
+"""Which entries need a request, in which order, and whether the disk has room for them."""
+
+import hashlib
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import monotonic
+
+from stager.errors import DiskError
+from stager.manifests.entry import Entry
+from stager.sources.dataset import Dataset
+from stager.staging.folder import TEMPORARY, Folder
+from stager.staging.journal import TRUSTED, UNCHECKED, Record
+from stager.staging.partial import PARTIAL
+from stager.staging.state import State, is_unchanged
+from stager.staging.tally import Tally
+from stager.store.base import Cause
+from stager.threads import in_thread
+from stager.units import format_size
+
+Task = tuple[Entry, Record | None]  # with a record: fetch only if the blob has changed since
+
+_SPREAD_WINDOW = 32_000
+_SPREAD_SECONDS = 0.25
+_LANES = 64
+
+
+class Plan:
+    def __init__(
+        self, dataset: Dataset, folder: Folder, state: State, tally: Tally, *, checksum: bool
+    ) -> None:
+        self.pinned = dataset.manifest is not None
+        self.leftovers: set[str] = set()
+        self.known_bytes = 0  # to transfer, as far as sizes are known
+        self.unsized = 0  # files to fetch whose size is not
+        self._dataset = dataset
+        self._folder = folder
+        self._state = state
+        self._tally = tally
+        self._least_trust = TRUSTED if checksum else UNCHECKED
+        self._source = _short_hash(dataset.store.url)
+
+    def clear_leftovers(self) -> None:
+        """Remove what dead runs left, but for large files, which may resume."""
+        resumable = 0
+        with self._folder.writing():
+            for name in self._folder.own_files():
+                if name.startswith(TEMPORARY):
+                    self._folder.remove(name)
+                elif name.startswith(PARTIAL):
+                    self.leftovers.add(name)
+                    resumable += os.lstat(name, dir_fd=self._folder.fd).st_blocks * 512
+            self._room = Room(self._folder, resumable)
+
+    def origin(self, entry: Entry) -> str:
+        return self._source if entry.blob is None else _short_hash(self._source + entry.blob)
+
+    async def check_room_first(self) -> None:
+        """For a manifest that may not fit, add up what is missing before fetching anything."""
+        manifest = self._dataset.manifest
+        if manifest is None or self._room.holds(manifest.info.bytes, manifest.info.files):
+            return
+        size = files = 0
+        async for batch in self._dataset.batches():
+            usable = [entry for entry in batch if entry.problem is None]
+            tasks, _, freed = await in_thread(self._sort_out, usable)
+            size += sum(entry.size or 0 for entry, _ in tasks) - freed
+            files += len(tasks)
+        self._room.require(size, files)
+
+    async def tasks(self, *, prune: bool) -> AsyncGenerator[list[Task], None]:
+        """Counts what needs no request, and yields the rest."""
+        window: list[Task] = []
+        opened = monotonic()
+        async with aclosing(self._dataset.batches(spread=True)) as batches:
+            async for batch in batches:
+                window += await self._tasks_of(batch, prune)
+                if len(window) >= _SPREAD_WINDOW or monotonic() - opened > _SPREAD_SECONDS:
+                    yield _spread(window)
+                    window, opened = [], monotonic()
+        yield _spread(window)
+
+    async def _tasks_of(self, batch: list[Entry], prune: bool) -> list[Task]:
+        usable = [entry for entry in batch if entry.problem is None]
+        if len(usable) < len(batch):
+            for entry in batch:
+                if problem := entry.problem:
+                    self._tally.fail(entry, Cause.BAD_NAME, f"{problem[0].upper()}{problem[1:]}.")
+        tasks: list[Task]
+        if self._state.is_empty:
+            tasks, freed = [(entry, None) for entry in usable], 0
+        else:
+            if prune:
+                await in_thread(self._state.select, [entry.path for entry in usable])
+            tasks, right, freed = await in_thread(self._sort_out, usable)
+            self._tally.skip(right)
+        sizes = [entry.size for entry, _ in tasks if entry.size is not None]
+        self.unsized += len(tasks) - len(sizes)
+        self.known_bytes += sum(sizes)
+        self._room.claim(sum(sizes) - freed, len(sizes))
+        return tasks
+
+    def found_size(self, entry: Entry, to_transfer: int, written: int) -> None:
+        """A large file has shown how much of it there is to fetch."""
+        self.known_bytes += to_transfer - (entry.size or 0)
+        if entry.size is None:
+            self.unsized -= 1
+            Room(self._folder).require(to_transfer - written, 0)
+
+    def _sort_out(self, entries: list[Entry]) -> tuple[list[Task], list[Record], int]:
+        """Entries to fetch, records of those already right, and bytes that will be replaced."""
+        records = self._state.look_up([entry.path for entry in entries])
+        tasks: list[Task] = []
+        right: list[Record] = []
+        freed = 0
+        for entry in entries:
+            record = records.get(entry.path)
+            if record is None or not is_unchanged(self._folder, record):
+                tasks.append((entry, None))
+                continue
+            if record.trust >= self._least_trust and record.origin == self.origin(entry):
+                if entry.size is None:
+                    tasks.append((entry, record))
+                    continue
+                same = entry.etag == record.etag if entry.etag else entry.md5 == record.md5
+                if same and entry.size == record.size:
+                    right.append(record)
+                    continue
+            tasks.append((entry, None))
+            freed += record.size if entry.size is not None else 0
+        return tasks, right, freed
+
+
+class Room:
+    """The space and inodes that were free at the start."""
+
+    def __init__(self, folder: Folder, reusable: int = 0) -> None:
+        self._path = folder.path
+        status = os.statvfs(folder.fd)
+        privileged = os.geteuid() == 0
+        blocks = status.f_bfree if privileged else status.f_bavail
+        # Filesystems that do not count report a total of zero.
+        self._bytes = blocks * status.f_frsize + reusable if status.f_blocks else 1 << 70
+        self._files = status.f_favail if status.f_files else 1 << 70
+        self._claimed_bytes = self._claimed_files = 0
+
+    def holds(self, size: int, files: int) -> bool:
+        return size <= self._bytes and files <= self._files
+
+    def claim(self, size: int, files: int) -> None:
+        self._claimed_bytes += size
+        self._claimed_files += files
+        self.require(self._claimed_bytes, self._claimed_files)
+
+    def require(self, size: int, files: int) -> None:
+        if self.holds(size, files):
+            return
+        if size > self._bytes:
+            need = f"{format_size(size)} of space, and has {format_size(self._bytes)}"
+        else:
+            need = f"{files:,} inodes, and has {self._files:,}"
+        raise DiskError(
+            f"{self._path} needs at least {need} free. "
+            "Free some, choose a larger disk, or select fewer files (--shard, --take)."
+        )
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+
+
+def _spread(tasks: list[Task]) -> list[Task]:
+    """Azure partitions by name, so neighbours in time should be far apart in the list."""
+    step = max(1, len(tasks) // _LANES)
+    return [task for start in range(step) for task in tasks[start::step]]

@@ -1,0 +1,240 @@
+"""One run of a download: from taking the folder to leaving its outcome there."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import dataclass, replace
+from functools import partial
+from time import monotonic
+
+from stager.engine.scheduler import Scheduler
+from stager.engine.workers import WorkerPool
+from stager.errors import DiskError
+from stager.progress import Progress, seconds_left
+from stager.sources.dataset import Dataset
+from stager.staging import markers
+from stager.staging.first_failures import FirstFailures
+from stager.staging.folder import TEMPORARY, Folder
+from stager.staging.landing import Lander, Piece, worker_handler
+from stager.staging.partial import PARTIAL
+from stager.staging.plan import Plan, Task
+from stager.staging.prune import prune
+from stager.staging.report import Report
+from stager.staging.state import State
+from stager.staging.tally import Tally
+from stager.staging.transfer import Attempt, Transfer
+from stager.store.base import Cause, Properties, RequestError
+from stager.store.blob import BlobStore
+from stager.store.signers import Signer
+from stager.threads import cancel_and_wait, in_thread
+from stager.units import MIB
+
+_FLUSH_SECONDS = 30.0
+_STALLED_SECONDS = 5.0
+_LONG_JOURNAL = 8 * MIB  # taken in now, so that the next run starts quickly
+
+
+@dataclass(frozen=True)
+class StagingOptions:
+    prune: bool = False
+    checksum: bool = True
+    processes: int | None = None  # None: as many as help
+
+
+class Staging:
+    def __init__(self, dataset: Dataset, folder: Folder, options: StagingOptions) -> None:
+        """The caller holds the folder's lock."""
+        self._dataset = dataset
+        self._engine = dataset.engine
+        self._folder = folder
+        self._options = options
+        self._state = State(folder)
+        self._tally = Tally(digesting=dataset.manifest is None)
+        self._plan = Plan(dataset, folder, self._state, self._tally, checksum=options.checksum)
+        self._first_failures = FirstFailures(dataset, self._tally)
+        self._lander: Lander | None = None
+        self._pool: WorkerPool | None = None
+        self._blocked: list[Task] | None = [] if options.prune else None
+        self._pruned = 0
+        self._flushing = False
+        self._started = monotonic()
+        self._last_sign: tuple[object, float] = None, self._started
+
+    async def run(self) -> Report:
+        folder, tally = self._folder, self._tally
+        request = await self._dataset.fingerprint()
+        with contextlib.closing(self._state):
+            await in_thread(self._state.load)
+            if (markers.read_ready(folder) or {}).get("request") != request:
+                with folder.writing():
+                    folder.withdraw_ready()
+            await in_thread(self._plan.clear_leftovers)
+            await self._plan.check_room_first()
+            self._lander = lander = Lander(folder, self._options.checksum)
+            with contextlib.closing(lander):
+                try:
+                    await self._stage(lander)
+                finally:
+                    if tally.failures:  # also of a run that is cut short
+                        with contextlib.suppress(OSError):
+                            markers.write_failures(folder, tally.failures)
+                await self._first_failures.check_at_end()
+                self._flushing = True
+                return await in_thread(self._conclude, lander, request)
+
+    async def _stage(self, lander: Lander) -> None:
+        attempt = self._open_attempt(lander)
+        tending = [asyncio.create_task(self._flush_often(lander))]
+        if self._pool is not None:
+            tending.append(asyncio.create_task(self._size_pool(self._pool)))
+        try:
+            async with contextlib.aclosing(self._plan.tasks(prune=self._options.prune)) as tasks:
+                await self._fetch_all(tasks, attempt, lander)
+            if (blocked := self._blocked) is not None:
+                self._blocked = None
+                self._pruned = await prune(self._folder, self._state)
+                await self._fetch_all(_once(blocked), attempt, lander)
+            for task in tending:
+                if task.done():
+                    task.result()
+        finally:
+            await cancel_and_wait(*tending)
+            if self._pool is not None:
+                await self._pool.close()
+
+    def _open_attempt(self, lander: Lander) -> Attempt:
+        store = self._dataset.store
+        if not isinstance(store, BlobStore):
+            return partial(lander.land, store.get)
+
+        def land_here(signer: Signer, piece: Piece) -> Awaitable[Properties | None]:
+            return lander.land(partial(store.rest.get, signer), piece)
+
+        folder, options = self._folder, self._options
+        make_handler = partial(worker_handler, folder.path, options.checksum, store.location)
+        # Workers share the lock, so that the next run cannot start while one still writes.
+        locks = [] if folder.lock_fd is None else [folder.lock_fd]
+        self._pool = WorkerPool(land_here, make_handler, options.processes, locks)
+        return partial(store.signed, self._pool.call)
+
+    async def _fetch_all(
+        self, tasks: AsyncIterator[list[Task]], attempt: Attempt, lander: Lander
+    ) -> None:
+        tally = self._tally
+
+        async def fetch(task: Task) -> None:
+            entry, record = task
+            try:
+                landed = await transfer.fetch(entry, record.etag if record else None)
+            except RequestError as error:
+                await self._failed(task, error)
+                return
+            if landed is not None:
+                tally.downloaded += 1
+                tally.add(entry.path, landed.size, landed.etag)
+            elif record is not None:
+                tally.skip([record])
+
+        scheduler = Scheduler(self._engine, fetch)
+        transfer = Transfer(self._engine, attempt, scheduler.fan_out, lander, self._plan, tally)
+        await scheduler.run(tasks)
+
+    async def _failed(self, task: Task, error: RequestError) -> None:
+        if error.cause is Cause.COLLISION and self._blocked is not None:
+            self._blocked.append(task)  # what is in the way may be about to be pruned
+            return
+        self._tally.fail(task[0], error.cause, error.detail)
+        with self._folder.writing():
+            self._folder.withdraw_ready()
+        await self._first_failures.check(error.cause)
+
+    async def _flush_often(self, lander: Lander) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            with self._folder.writing():
+                await in_thread(lander.journal.flush)
+
+    async def _size_pool(self, pool: WorkerPool) -> None:
+        earlier, left = self.progress(), 0.0
+        while True:
+            await pool.adjust(self._engine.gate.cpu_share, left)
+            await asyncio.sleep(0.1)
+            later = self.progress()
+            if later.total_files is None:  # a listing that goes on has more to come
+                left = 60 if later.bytes > earlier.bytes else 0
+            else:
+                left = seconds_left(earlier, later, 0.1) or 0
+            earlier = later
+
+    def _conclude(self, lander: Lander, request: str) -> Report:
+        folder, tally = self._folder, self._tally
+        useless = (TEMPORARY,) if tally.failures else (TEMPORARY, PARTIAL)
+        with folder.writing():
+            if self._plan.leftovers or self._engine.requests > tally.staged:
+                for name in folder.own_files():
+                    if name.startswith(useless):
+                        folder.remove(name)
+            lander.journal.flush()
+            if lander.journal.size() > _LONG_JOURNAL:
+                with contextlib.suppress(DiskError):  # the journal serves as well
+                    self._state.load()
+            report = self.report()
+            if tally.failures:
+                folder.withdraw_ready()
+                return report
+            report = replace(report, digest=report.digest or tally.digest)
+            folder.remove(markers.FAILURES)
+            markers.write_ready(folder, report, tally.staged_bytes, request)
+        return report
+
+    def report(self) -> Report:
+        dataset, tally, folder = self._dataset, self._tally, self._folder
+        shard = dataset.selection.shard
+        written = bool(tally.failures and folder.status(markers.FAILURES))
+        return Report(
+            source=dataset.store.url,
+            dest=folder.path,
+            dataset=dataset.version,
+            digest=dataset.manifest.info.digest if dataset.manifest else None,
+            shard=None if shard is None else str(shard),
+            files=dataset.selected,
+            downloaded=tally.downloaded,
+            skipped=tally.skipped,
+            failed=len(tally.failures),
+            pruned=self._pruned,
+            bytes=tally.bytes,
+            seconds=round(monotonic() - self._started, 3),
+            requests=self._engine.requests,
+            throttled=self._engine.throttled,
+            processes=self._pool.processes if self._pool else 1,
+            failures_file=f"{folder.path}/{markers.FAILURES}" if written else None,
+            failures=sorted(tally.failures, key=lambda failure: (failure.row or 0, failure.path)),
+            _base=dataset.base,
+        )
+
+    def progress(self) -> Progress:
+        engine, tally, plan = self._engine, self._tally, self._plan
+        now = monotonic()
+        sign = engine.policy.answered_at, self._lander.received if self._lander else 0
+        if sign != self._last_sign[0] or not (engine.gate.pacer.in_flight or engine.sleeping):
+            self._last_sign = sign, now
+        state, detail = "running", ""
+        if self._flushing:
+            state = "flushing"
+        elif engine.is_throttled:
+            state = "throttled"
+        elif now - self._last_sign[1] > _STALLED_SECONDS:
+            state, detail = "stalled", engine.last_error
+        return Progress(
+            files=tally.staged + len(tally.failures),
+            total_files=self._dataset.expected_files(),
+            bytes=tally.bytes,
+            total_bytes=plan.known_bytes if self._dataset.complete and plan.unsized <= 0 else None,
+            failed=len(tally.failures),
+            state=state,
+            detail=detail,
+        )
+
+
+async def _once(tasks: list[Task]) -> AsyncIterator[list[Task]]:
+    yield tasks

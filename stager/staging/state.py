@@ -1,0 +1,169 @@
+"""What stager knows about the files in a folder: the journals of earlier runs, made searchable."""
+
+import contextlib
+import os
+import stat
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from stager.errors import DiskError
+from stager.progress import log
+from stager.staging.folder import Folder
+from stager.staging.journal import JOURNAL, UNTRUSTED, Record, read_journal, refuse_newer
+
+if TYPE_CHECKING:
+    import sqlite3
+
+STATE = ".stager-state"
+VERSION = 1
+_BATCH = 900  # under every SQLite's limit on parameters
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS files (
+    path TEXT PRIMARY KEY, size INTEGER, mtime_ns INTEGER, origin TEXT, etag TEXT, md5 TEXT,
+    trust INTEGER
+) WITHOUT ROWID;
+PRAGMA user_version = {VERSION};
+"""
+
+
+class State:
+    """For the holder of the folder's lock. Every method blocks."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._database: sqlite3.Connection | None = None
+        self._in_use = threading.RLock()
+
+    def load(self) -> None:
+        """Take in the journal, if there is one. No process may be appending to it."""
+        has_journal = self._exists(JOURNAL)
+        if not has_journal and not self._exists(STATE):
+            return
+        import sqlite3
+
+        with self._guarded():
+            try:
+                self._take_in(has_journal)
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                    raise
+                self._start_afresh(has_journal)
+            except (sqlite3.DatabaseError, UnicodeError):
+                self._start_afresh(has_journal)
+            self._folder.remove(JOURNAL)
+
+    def _start_afresh(self, has_journal: bool) -> None:
+        log.warning("%s/%s is damaged, so its files count as missing.", self._folder.path, STATE)
+        self.close()
+        self._folder.remove(STATE)
+        self._take_in(has_journal)
+
+    def _take_in(self, has_journal: bool) -> None:
+        database = self._connect()
+        if has_journal:
+            with database:
+                database.executemany(
+                    "REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", read_journal(self._folder)
+                )
+
+    def _exists(self, name: str) -> bool:
+        try:
+            if stat.S_ISREG(os.lstat(name, dir_fd=self._folder.fd).st_mode):
+                return True
+        except FileNotFoundError:
+            return False
+        with self._folder.writing():
+            self._folder.remove(name)  # SQLite would follow a symlink
+        return False
+
+    def _connect(self) -> "sqlite3.Connection":
+        import sqlite3
+
+        if self._database is None:
+            self._exists(f"{STATE}-journal")
+            path = f"{self._folder.path}/{STATE}"
+            self._database = database = sqlite3.connect(path, check_same_thread=False)
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            refuse_newer(path, version, VERSION)
+            database.execute("PRAGMA cache_size = -16000")
+            if version < VERSION:
+                database.executescript(_SCHEMA)
+            database.execute(f"SELECT {', '.join(Record._fields)} FROM files LIMIT 1").fetchall()
+        return self._database
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        import sqlite3
+
+        with self._in_use, self._folder.writing():
+            try:
+                yield
+            except (sqlite3.Error, UnicodeError) as error:
+                raise DiskError(
+                    f"Cannot use {self._folder.path}/{STATE}: {error}. If the disk is full, free "
+                    "some space; otherwise delete that file, and all is fetched again."
+                ) from None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._database is None
+
+    def look_up(self, paths: list[str]) -> dict[str, Record]:
+        found: dict[str, Record] = {}
+        if self._database is not None:
+            with self._guarded():
+                for start in range(0, len(paths), _BATCH):
+                    some = paths[start : start + _BATCH]
+                    query = f"SELECT * FROM files WHERE path IN ({','.join('?' * len(some))})"
+                    rows = self._database.execute(query, some)
+                    found |= {row[0]: tuple.__new__(Record, row) for row in rows}
+        return found
+
+    def records(self, *, unselected: bool = False) -> Iterator[list[Record]]:
+        """All records in name order, or those that `select` has not been given."""
+        condition = "AND path NOT IN selected" if unselected else ""
+        query = f"SELECT * FROM files WHERE path > ? {condition} ORDER BY path LIMIT {_BATCH}"
+        last = ""
+        while self._database is not None:
+            with self._guarded():
+                batch = list(map(Record._make, self._database.execute(query, [last])))
+            if not batch:
+                return
+            yield batch
+            last = batch[-1].path
+
+    def select(self, paths: Iterable[str]) -> None:
+        """Remember, until `close`, that this run's selection names these."""
+        self._change(
+            "CREATE TEMP TABLE IF NOT EXISTS selected (path TEXT PRIMARY KEY) WITHOUT ROWID"
+        )
+        self._change("INSERT OR IGNORE INTO selected VALUES (?)", paths)
+
+    def distrust(self, paths: Iterable[str]) -> None:
+        """The next download fetches these again."""
+        self._change(f"UPDATE files SET trust = {UNTRUSTED} WHERE path = ?", paths)
+
+    def forget(self, paths: Iterable[str]) -> None:
+        self._change("DELETE FROM files WHERE path = ?", paths)
+
+    def _change(self, statement: str, paths: Iterable[str] | None = None) -> None:
+        if self._database is not None:
+            with self._guarded(), self._database as database:
+                if paths is None:
+                    database.execute(statement)
+                else:
+                    database.executemany(statement, zip(paths))
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.interrupt()
+            with self._in_use:
+                self._database.close()
+                self._database = None
+
+
+def is_unchanged(folder: Folder, record: Record) -> bool:
+    """Whether the file is still the one that stager put there."""
+    status = folder.status(record.path)
+    return status is not None and (status.st_size, status.st_mtime_ns) == record[1:3]

@@ -1,0 +1,41 @@
+"""The running count of what became of each entry."""
+
+from hashlib import blake2b
+
+from stager.manifests.entry import Entry
+from stager.staging.journal import Record
+from stager.staging.report import Failure
+from stager.store.base import Cause
+
+
+class Tally:
+    def __init__(self, *, digesting: bool) -> None:
+        self.downloaded = self.skipped = 0
+        self.bytes = 0  # transferred
+        self.staged_bytes = 0
+        self.failures: list[Failure] = []
+        self._digesting = digesting
+        self._sum = 0
+
+    @property
+    def staged(self) -> int:
+        return self.downloaded + self.skipped
+
+    @property
+    def digest(self) -> str:
+        """Of the staged files' names, sizes and ETags. A sum, so their order does not matter."""
+        return f"{self._sum % (1 << 256):064x}"
+
+    def add(self, path: str, size: int, etag: str) -> None:
+        self.staged_bytes += size
+        if self._digesting:
+            line = f"{size} {etag}\0{path}".encode()
+            self._sum += int.from_bytes(blake2b(line, digest_size=32).digest())
+
+    def skip(self, records: list[Record]) -> None:
+        self.skipped += len(records)
+        for record in records:
+            self.add(record.path, record.size, record.etag)
+
+    def fail(self, entry: Entry, cause: Cause, detail: str) -> None:
+        self.failures.append(Failure(entry.path, entry.row, cause.value, detail))
