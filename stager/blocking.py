@@ -1,0 +1,77 @@
+"""Blocking forms of coroutines."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CLEAN_UP_SECONDS = 1.2
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on a loop and thread of its own.
+
+    So it works inside a notebook's running loop and after a fork, and the calling thread stays
+    free for signals whatever the disk does. An interrupt cancels the work before it is raised.
+    """
+    import uvloop
+
+    loop = uvloop.new_event_loop()
+    task = loop.create_task(work)
+    outcome: Future[T] = Future()
+
+    def drive() -> None:
+        try:
+            with contextlib.closing(loop):
+                try:
+                    result = loop.run_until_complete(task)
+                finally:
+                    loop.run_until_complete(loop.shutdown_asyncgens())
+            outcome.set_result(result)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=drive, name="stager", daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive():
+            thread.join(0.2)  # a signal that another thread receives does not end the wait
+    except BaseException:
+        with contextlib.suppress(BaseException):
+            loop.call_soon_threadsafe(task.cancel)
+            outcome.exception(_CLEAN_UP_SECONDS)
+        raise
+    return outcome.result()
+
+
+def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run(function(*args, **kwargs))
+
+    call.__module__ = "stager"  # where pickle finds it
+    return call
+
+
+def blocking_context(
+    function: Callable[P, contextlib.AbstractAsyncContextManager[T]],
+) -> Callable[P, contextlib.AbstractContextManager[T]]:
+    """For a context manager that is a class, and keeps nothing of the loop that entered it."""
+
+    @contextlib.contextmanager
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        context = function(*args, **kwargs)
+        value = run(context.__aenter__())
+        try:
+            yield value
+        finally:
+            run(context.__aexit__(None, None, None))
+
+    call.__module__ = "stager"
+    return call

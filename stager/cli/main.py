@@ -1,0 +1,89 @@
+"""The `stager` command."""
+
+import contextlib
+import gc
+import importlib
+import os
+import resource
+import signal
+import sys
+from typing import Annotated
+
+from typer import Exit, Option, Typer
+
+from stager.cli.output import say
+
+# Each module has an `app`. A command loads only its own, which keeps start-up short.
+_GROUPS = {
+    "downloads": ["download"],
+    "mounts": ["mount", "unmount"],
+    "manifests": ["manifest", "inspect", "verify"],
+    "registry": ["publish", "register", "datasets"],
+    "nodes": ["hook", "wait", "recipe"],
+    "trials": ["bench", "demo"],
+}
+
+
+class Signalled(BaseException):
+    """SIGINT, SIGTERM or SIGHUP arrived."""
+
+
+def _raise_signalled(number: int, _: object) -> None:
+    raise Signalled(number)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stager {version('stager')}")
+        raise Exit
+
+
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Put a chosen subset of an Azure Blob container on this machine, by download or mount.
+
+    \b
+    stager download "https://ACCOUNT.blob.core.windows.net/photos?SAS" data --files labels.csv
+    stager demo
+    """
+
+
+def _build(arguments: list[str]) -> Typer:
+    app = Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,  # they print local variables, which may hold secrets
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    named = [group for group, commands in _GROUPS.items() if set(arguments[:1]) & set(commands)]
+    for group in named or _GROUPS:
+        app.add_typer(importlib.import_module(f"stager.cli.{group}").app)
+    return app
+
+
+def main() -> None:
+    gc.set_threshold(50_000, 20, 20)  # entries hold no cycles, and there are millions
+    with contextlib.suppress(ValueError, OSError):
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, _raise_signalled)
+    code = 0
+    try:
+        _build(sys.argv[1:])(prog_name="stager")
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else 1
+    except Signalled as ending:
+        say(f"stager: stopped by {signal.Signals(ending.args[0]).name}.")
+        code = 128 + ending.args[0]
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)  # a thread may be stuck on a dead disk or a pipe, and must not hold us up

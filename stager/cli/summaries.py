@@ -1,0 +1,48 @@
+"""Results in words."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from stager.units import format_duration, format_size, plural
+
+if TYPE_CHECKING:
+    from stager import Failure, Report
+
+_EXAMPLES = 5
+
+
+def download_summary(report: "Report") -> str:
+    staged = report.downloaded + report.skipped
+    of = "" if staged == report.files else f"{staged:,} of "
+    counts = [f"{report.downloaded:,} downloaded"]
+    counts += [f"{report.skipped:,} already there"] * bool(report.skipped)
+    counts += [f"{report.pruned:,} pruned"] * bool(report.pruned)
+    rate = format_size(report.bytes / max(report.seconds, 0.001))
+    throttled = f", {report.throttled:,} throttled" * bool(report.throttled)
+    lines = [
+        f"Staged {of}{plural(report.files, 'file')} in {report.dest} ({', '.join(counts)}).",
+        f"{format_size(report.bytes)} in {format_duration(report.seconds)} ({rate}/s), "
+        f"{plural(report.requests, 'request')}{throttled}.",
+    ]
+    if report.dataset:
+        lines.append(f"Dataset {report.dataset}, digest {report.digest}.")
+    lines += failure_lines(report.failures)
+    if report.failures_file:
+        lines.append(f"All failures are in {report.failures_file}, which --files accepts.")
+    return "\n".join(lines)
+
+
+def failure_lines(failures: Sequence["Failure"]) -> Iterator[str]:
+    """Grouped by cause, the largest group first."""
+    groups: dict[str, list[Failure]] = {}
+    for failure in failures:
+        groups.setdefault(failure.cause, []).append(failure)
+    for cause, group in sorted(groups.items(), key=lambda item: -len(item[1])):
+        shared = len({failure.detail for failure in group}) == 1
+        yield f"{len(group):,} failed, {cause.replace('_', ' ')}:{f' {group[0].detail}' * shared}"
+        for failure in group[:_EXAMPLES]:
+            row = f" (row {failure.row})" if failure.row else ""
+            name = failure.path.replace("\n", "\\n")[:200]
+            yield f"  {name}{row}{f': {failure.detail}' * (not shared)}"
+        if len(group) > _EXAMPLES:
+            yield f"  and {len(group) - _EXAMPLES:,} more"
