@@ -1,0 +1,1 @@
+"""A node's side of a cluster: the hook, ranks, readiness and recipes."""
