@@ -13,6 +13,7 @@ from stager.manifests.entry import Entry
 from stager.manifests.lists import ListBase, Pattern
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.selection import Selection, Selector
+from stager.sources.failures import NO_MATCH, NOT_IN_MANIFEST
 from stager.sources.listing import PAGE, Batches, Lister, interleave
 from stager.sources.name_lists import NameList
 from stager.store.base import Store
@@ -202,8 +203,8 @@ class PinnedDataset(Dataset):
                 if entry.problem is None and entry.path in pinned:
                     yield pinned[entry.path]._replace(row=entry.row)
                 else:
-                    yield entry._replace(problem=entry.problem or "the manifest has no such name")
+                    yield entry._replace(problem=entry.problem or NOT_IN_MANIFEST)
 
 
 def _unmatched(pattern: Pattern) -> Entry:
-    return Entry(pattern.glob, row=pattern.row, problem="the pattern matches nothing")
+    return Entry(pattern.glob, row=pattern.row, problem=NO_MATCH)

@@ -1,0 +1,109 @@
+"""Finding many wanted names at once by listing, wherever that is cheaper than asking for each.
+
+A listing goes on only while it keeps finding wanted names, so the container's size never counts.
+"""
+
+import asyncio
+from bisect import bisect_right
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+from itertools import groupby
+from os.path import commonprefix
+
+from stager.errors import CredentialError
+from stager.manifests.entry import Entry
+from stager.sources.dataset import Dataset
+from stager.sources.listing import PAGE, Lister
+from stager.store.base import RequestError
+from stager.store.blob import BlobStore
+from stager.threads import cancel_and_wait, iterate_in_thread
+
+Wanted = tuple[str, int, int | None]  # a name, its place in the selection, and its row
+
+_FEWEST_TO_LIST = 64  # Azure bills a page like 12 single requests, and a page may find nothing
+_LISTED_PER_FIND = 16  # this many listed blobs take about as long as one single request
+_SHORT_PAGE = 50  # what even an empty page counts as
+_TRIES = 3  # ever narrower prefixes, before the rest are taken to be sparse
+_PARALLEL = 6
+
+
+def shared_start(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071  # a listing's prefix may end anywhere
+
+
+def by_prefix(batches: Iterator[list[Wanted]], most: int = PAGE) -> Iterator[list[list[Wanted]]]:
+    """Cut sorted names into the largest groups, up to `most`, with a prefix of their own."""
+    names: list[Wanted] = []
+    previous = ""
+    while (batch := next(batches, None)) or names:
+        names += batch or []
+        groups, start = [], 0
+        while len(names) - start > (most if batch else 0):
+            first = names[start][0]
+            beyond = names[start + most][0] if start + most < len(names) else None
+            outside = [name for name in (previous, beyond) if name]
+            length = max((len(shared_start(first, name)) + 1 for name in outside), default=0)
+            end = bisect_right(names, first[:length], start, key=lambda name: name[0][:length])
+            groups.append(names[start:end])
+            previous, start = names[end - 1][0], end
+        del names[:start]
+        yield groups
+
+
+class DenseNames:
+    """Passes each name that a listing shows to `on_found`, with the blob's entry."""
+
+    def __init__(self, dataset: Dataset, on_found: Callable[[Wanted, Entry], None]) -> None:
+        self._lister = Lister(dataset.engine, dataset.store)
+        self._on_found = on_found
+        # Other filesystems list a whole folder at once, however large it is.
+        self._may_list = isinstance(dataset.store, BlobStore)
+
+    async def sift(self, batches: Iterator[list[Wanted]]) -> AsyncGenerator[list[Wanted], None]:
+        """Take sorted names, and yield those that must still be asked for one by one."""
+        searches: deque[asyncio.Task[list[Wanted]]] = deque()
+        try:
+            async for groups in iterate_in_thread(by_prefix(batches)):
+                yield [name for group in groups if len(group) < _FEWEST_TO_LIST for name in group]
+                for group in groups:
+                    if len(group) >= _FEWEST_TO_LIST:
+                        searches.append(asyncio.create_task(self._search(group, _TRIES)))
+                    if len(searches) == _PARALLEL:
+                        yield await searches.popleft()
+            while searches:
+                yield await searches.popleft()
+        finally:
+            await cancel_and_wait(*searches)
+
+    async def _search(self, group: list[Wanted], tries: int) -> list[Wanted]:
+        if len(group) < _FEWEST_TO_LIST or not tries or not self._may_list:
+            return group
+        prefix = shared_start(group[0][0], group[-1][0])
+        left = {name[0]: name for name in group}
+        try:
+            ended = await self._list(prefix, left)
+        except (RequestError, CredentialError):  # the right to read does not include listing
+            self._may_list, ended = False, True
+        if ended:
+            return list(left.values())
+        rest: list[Wanted] = []
+        for _, part in groupby(left.values(), lambda name: name[0][: len(prefix) + 1]):
+            rest += await self._search(list(part), tries - 1)
+        return rest
+
+    async def _list(self, prefix: str, left: dict[str, Wanted]) -> bool:
+        """Move what is found out of `left`. False if the listing was given up as too sparse."""
+        allowance = min(PAGE, 2 * len(left))
+        async with aclosing(self._lister.pages(prefix, most=allowance)) as pages:
+            async for page in pages:
+                allowance -= max(len(page.entries), _SHORT_PAGE)
+                for entry in page.entries:
+                    if (name := left.pop(entry.path, None)) is not None:
+                        self._on_found(name, entry)
+                        allowance += _LISTED_PER_FIND
+                if not page.marker or len(left) < _LISTED_PER_FIND:
+                    break
+                if allowance < len(page.entries) or allowance <= 0:
+                    return False
+        return True

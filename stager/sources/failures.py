@@ -1,0 +1,30 @@
+"""Names that could not be staged or pinned."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stager.manifests.entry import Entry
+from stager.store.base import Cause
+
+NOT_IN_MANIFEST = "the manifest has no such name"
+NO_MATCH = "the pattern matches nothing"
+
+
+class Failure(NamedTuple):
+    """A name that was asked for and not delivered."""
+
+    path: str
+    row: int | None  # of the list that named it
+    cause: str
+    detail: str
+
+
+def unusable(entry: Entry) -> Failure:
+    """The failure of an entry that has a `problem`."""
+    problem = entry.problem or ""
+    cause = Cause.NOT_FOUND if problem in (NOT_IN_MANIFEST, NO_MATCH) else Cause.BAD_NAME
+    return Failure(entry.path, entry.row, cause.value, f"{problem[:1].upper()}{problem[1:]}.")
+
+
+def in_list_order(failures: Iterable[Failure]) -> list[Failure]:
+    return sorted(failures, key=lambda failure: (failure.row or 0, failure.path))
