@@ -18,7 +18,7 @@ _SMALLEST_RANGE = 256 * KIB
 def range_size(pacer: Pacer) -> int:
     """Smaller under a limit on bandwidth, so that no range is a long burst above it."""
     rate = pacer.bytes.rate
-    return RANGE_SIZE if rate == math.inf else int(min(RANGE_SIZE, max(_SMALLEST_RANGE, rate / 8)))
+    return RANGE_SIZE if rate == math.inf else int(min(RANGE_SIZE, max(_SMALLEST_RANGE, rate / 32)))
 
 
 def gaps(size: int, done: dict[int, int]) -> list[tuple[int, int]]:
