@@ -1,0 +1,115 @@
+"""What to fetch before it is asked for. Plain code: it is told of reads, and names what is next."""
+
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+_NEAR = 16  # steps of an order within which reads count as one stream
+_STREAMS = 32
+_PROOF = 2  # steps forward that show that a guessed order is being followed
+_NOWHERE = -1
+
+
+class Run:
+    """Reading within one file. Offsets are in bytes."""
+
+    def __init__(self, slack: int, largest_step: int) -> None:
+        self.length = 0  # read since the last distant seek
+        self._slack = slack  # the kernel's own reads arrive a little out of order
+        self._largest_step = largest_step
+        self._end = self._frontier = 0
+
+    def advance(self, start: int, end: int, most: int) -> range:
+        """The bytes to fetch ahead after this read: up to `most`, more the longer the run."""
+        if abs(start - self._end) > self._slack:
+            self.length, self._end, self._frontier = 0, start, start
+        proven = self.length
+        self.length += max(0, end - self._end)
+        self._end = max(self._end, end)
+        window = min(most, 4 * proven) if proven >= self._slack else 0
+        ahead = range(max(self._frontier, self._end), self._end + window)
+        if len(ahead) < min(window // 2, self._largest_step):
+            return range(0)  # wait until one request can bring more
+        self._frontier = max(self._frontier, ahead.stop)
+        return ahead
+
+
+@dataclass(eq=False)
+class _Stream:
+    step: int
+    frontier: int  # the first step not yet fetched ahead
+    progress: int = 0
+
+
+class Order:
+    """Finds readers that move through the files in one order, alone or side by side."""
+
+    def __init__(self, positions: Sequence[int], steps: Sequence[int]) -> None:
+        """`positions` by step, and `steps` by position."""
+        self._positions = positions
+        self._steps = steps
+        self._streams: OrderedDict[int, _Stream] = OrderedDict()
+        self._latest: deque[_Stream] = deque(maxlen=_STREAMS)
+
+    def opened(self, position: int, most: int) -> Sequence[int]:
+        """The positions to fetch, now that this one is being read. All streams share `most`."""
+        step = self._step_of(position)
+        if step == _NOWHERE:
+            return ()
+        streams, area = self._streams, step // _NEAR
+        stream = streams.get(area) or streams.get(area - 1)
+        if stream is None or not -_NEAR < step - stream.step < 2 * _NEAR:
+            stream = _Stream(step, step + 1)
+        elif step > stream.step:
+            stream.step, stream.progress = step, stream.progress + 1
+        streams[area] = stream
+        streams.move_to_end(area)
+        if len(streams) > _STREAMS:
+            streams.popitem(last=False)
+        if not (window := self._window(stream.progress)):
+            return ()
+        self._latest.append(stream)
+        return self._extend(stream, min(window, max(1, most // len(set(self._latest)))))
+
+    def _extend(self, stream: _Stream, window: int) -> Sequence[int]:
+        start = max(stream.frontier, stream.step + 1)
+        stream.frontier = max(start, stream.step + 1 + window)
+        return self._positions[start : stream.frontier]
+
+    def _step_of(self, position: int) -> int:
+        return self._steps[position]
+
+    def _window(self, progress: int) -> int:
+        return 1 << min(progress, 20) if progress >= _PROOF else 0
+
+
+class GivenOrder(Order):
+    """An order that the reader has announced. It may leave files out, and repeat them."""
+
+    def __init__(self, positions: Iterable[int], files: int) -> None:
+        order = array("I", positions)
+        first = array("i", [_NOWHERE]) * files
+        self._again = array("i", [_NOWHERE]) * len(order)  # the next step with the same file
+        for step in reversed(range(len(order))):
+            self._again[step], first[order[step]] = first[order[step]], step
+        self._cursor = 0
+        super().__init__(order, first)
+
+    def begin(self, most: int) -> Sequence[int]:
+        """The positions to fetch before the first read."""
+        self._streams[0] = stream = _Stream(-1, 0, progress=20)
+        return self._extend(stream, most)
+
+    def _step_of(self, position: int) -> int:
+        """Of a file's turns, the nearest to the last read."""
+        step = self._steps[position]
+        if step == _NOWHERE:
+            return step
+        while (again := self._again[step]) != _NOWHERE and step + again <= 2 * self._cursor:
+            step = again
+        self._cursor = step + 1
+        return step
+
+    def _window(self, progress: int) -> int:
+        return _NEAR << min(progress, 20) if progress else 0

@@ -1,0 +1,228 @@
+"""One version of each file, block by block: from memory, from the disk, or by a shared request."""
+
+import asyncio
+import contextlib
+import hashlib
+from binascii import b2a_base64
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from stager.engine.engine import Engine
+from stager.engine.reads import range_size, read_pinned
+from stager.manifests.entry import Entry
+from stager.read.cache import BlockCache
+from stager.read.index import Index
+from stager.read.memory import Key, Memory
+from stager.store.base import Cause, MemorySink, Properties, Read, RequestError, Store
+from stager.threads import cancel_and_wait
+from stager.units import KIB, MIB
+
+BLOCK_SIZE = 512 * KIB
+LARGEST_REQUEST = 4 * MIB
+# The kernel asks again at once for what has failed, and must not wait out an outage twice.
+_FAILURE_KEPT_SECONDS = 1.0
+
+
+def blocks_of(start: int, end: int) -> range:
+    return range(start // BLOCK_SIZE, -(-end // BLOCK_SIZE)) if start < end else range(0)
+
+
+def check_md5(digest: bytes, stored: str) -> None:
+    if b2a_base64(digest, newline=False).decode() != stored:
+        raise RequestError(
+            Cause.CHECKSUM,
+            "The bytes do not match the stored MD5. If that is what is wrong, pass --no-checksum.",
+        )
+
+
+def changed() -> RequestError:
+    return RequestError(Cause.CHANGED, "The blob has changed since it was pinned or first seen.")
+
+
+@dataclass(eq=False)
+class _Fetch:
+    position: int
+    numbers: range
+    urgent: bool
+    task: asyncio.Task[None] = field(init=False)
+    sent: bool = False
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    blocks: list[bytes] = field(default_factory=list)
+    error: Exception | None = None
+
+
+class Blocks:
+    def __init__(
+        self,
+        index: Index,
+        engine: Engine,
+        store: Store,
+        cache: BlockCache,
+        memory: Memory,
+        checksum: bool,
+        on_end: Callable[[int, Exception | None], None],
+    ) -> None:
+        """`on_end` is told the position and the outcome of every fetch."""
+        self.running: set[_Fetch] = set()
+        self._index = index
+        self._engine = engine
+        self._store = store
+        self._cache = cache
+        self._memory = memory
+        self._checksum = checksum
+        self._on_end = on_end
+        self._fetches: dict[Key, _Fetch] = {}
+
+    async def close(self) -> None:
+        running = list(self.running)
+        await cancel_and_wait(*(fetch.task for fetch in running))
+        for fetch in running:
+            fetch.error = RequestError(Cause.REJECTED, "The reader is closed.")
+            fetch.ended.set()
+
+    def is_near(self, position: int, number: int) -> bool:
+        """Whether the block is in memory or on its way."""
+        return (position, number) in self._memory or (position, number) in self._fetches
+
+    def request(self, position: int, entry: Entry, numbers: range, *, urgent: bool) -> None:
+        """Start to fetch those blocks that are nowhere yet, neighbours together."""
+
+        def is_missing(number: int) -> bool:
+            return not self.is_near(position, number) and (
+                entry.size is None or self._cache.stamp(self._key(entry, number)) != _stamp(entry)
+            )
+
+        for missing, group in groupby(numbers, is_missing):
+            if missing:
+                run = list(group)
+                most = min(LARGEST_REQUEST, range_size(self._engine.gate.pacer))
+                step = max(1, most // BLOCK_SIZE)
+                for first in run[::step]:
+                    self._start(position, range(first, min(first + step, run[-1] + 1)), urgent)
+
+    async def resolve(self, position: int) -> None:
+        """Learn a file's size with the request that brings its first block."""
+        await self._wait(position, 0)
+
+    async def get(self, position: int, entry: Entry, number: int) -> bytes:
+        key = position, number
+        while (block := self._memory.read(key)) is None:
+            if key not in self._fetches:
+                block = self._cache.get(self._key(entry, number), _stamp(entry))
+            if block is None:
+                block = await self._wait(position, number)
+            if block is not None:
+                self._memory.add(key, block, read=True)
+                break
+        return block
+
+    def discard(self, position: int, entry: Entry) -> None:
+        for number in blocks_of(0, entry.size or 0):
+            self._memory.discard((position, number))
+            self._cache.discard(self._key(entry, number))
+
+    async def _wait(self, position: int, number: int) -> bytes | None:
+        """None if storage only confirmed what is on the disk."""
+        fetch = self._fetches.get((position, number))
+        if fetch is None:
+            fetch = self._start(position, range(number, number + 1), urgent=True)
+        elif not (fetch.urgent or fetch.sent or fetch.ended.is_set()):
+            fetch.task.cancel()  # it is queued among the prefetches, and now has a reader waiting
+            fetch.urgent = True
+            fetch.task = asyncio.create_task(self._run(fetch))
+        await fetch.ended.wait()
+        if fetch.error is not None:
+            raise fetch.error.with_traceback(None)
+        return fetch.blocks[number - fetch.numbers.start] if fetch.blocks else None
+
+    def _start(self, position: int, numbers: range, urgent: bool) -> _Fetch:
+        fetch = _Fetch(position, numbers, urgent)
+        fetch.task = asyncio.create_task(self._run(fetch))
+        self.running.add(fetch)
+        for number in numbers:
+            self._fetches[position, number] = fetch
+        return fetch
+
+    async def _run(self, fetch: _Fetch) -> None:
+        position = fetch.position
+        try:
+            fetch.blocks = await self._download(fetch)
+        except Exception as error:
+            fetch.error = error
+            fetch.ended.set()
+            asyncio.get_running_loop().call_later(_FAILURE_KEPT_SECONDS, self._forget, fetch)
+        else:
+            for number, block in zip(fetch.numbers, fetch.blocks, strict=False):
+                self._memory.add((position, number), block)
+            self._forget(fetch)
+            fetch.ended.set()
+            if len(fetch.blocks) > 1:
+                await asyncio.to_thread(self._keep, fetch)
+            else:  # a thread would cost more than the write
+                self._keep(fetch)
+        self.running.remove(fetch)
+        self._on_end(position, fetch.error)
+
+    def _forget(self, fetch: _Fetch) -> None:
+        for number in fetch.numbers:
+            del self._fetches[fetch.position, number]
+
+    def _keep(self, fetch: _Fetch) -> None:
+        entry = self._index[fetch.position]
+        for number, block in zip(fetch.numbers, fetch.blocks, strict=False):
+            self._cache.put(self._key(entry, number), _stamp(entry), block)
+
+    async def _download(self, fetch: _Fetch) -> list[bytes]:
+        entry = self._index[fetch.position]
+        offset, length = fetch.numbers.start * BLOCK_SIZE, len(fetch.numbers) * BLOCK_SIZE
+        held = None
+        if entry.size is None:
+            held = _unstamp(self._cache.stamp(self._key(entry, 0)))
+        else:
+            length = min(length, entry.size - offset)
+        read = Read(entry.blob or entry.path, offset, length, entry.etag, held and held.etag)
+
+        async def attempt(read: Read) -> bytes | None:
+            fetch.sent, sink = True, MemorySink()
+            properties = await self._store.get(read, sink)
+            data = None if properties is None else b"".join(sink.chunks)
+            if found := properties or held:
+                self._accept(fetch.position, found, data)
+            return data
+
+        async def call(read: Read) -> bytes | None:
+            size = None if entry.size is None else length
+            return await self._engine.call(
+                attempt, read, size=size, measure=lambda data: len(data or b""), urgent=fetch.urgent
+            )
+
+        data = await read_pinned(call, read, entry) or b""
+        return [data[start : start + BLOCK_SIZE] for start in range(0, len(data), BLOCK_SIZE)]
+
+    def _accept(self, position: int, found: Properties, data: bytes | None) -> None:
+        """Raise unless this is the version that the index has, and as whole as can be told."""
+        self._index.learn(position, found)
+        entry = self._index[position]
+        same = found.etag == entry.etag if entry.etag else found.md5 in (None, entry.md5)
+        if not same or found.size != entry.size:
+            raise changed()
+        md5 = entry.md5 or found.md5
+        if self._checksum and md5 and data is not None and len(data) == found.size:
+            check_md5(hashlib.md5(data, usedforsecurity=False).digest(), md5)
+
+    def _key(self, entry: Entry, number: int) -> str:
+        """Unchecked blocks are kept apart from checked ones."""
+        return f"{self._checksum:d} {number} {self._store.url}{entry.blob or entry.path}"
+
+
+def _stamp(entry: Entry) -> bytes:
+    return f"{entry.size}\0{entry.etag or ''}\0{entry.md5 or ''}".encode()
+
+
+def _unstamp(stamp: bytes | None) -> Properties | None:
+    with contextlib.suppress(ValueError):
+        size, etag, md5 = (stamp or b"").decode().split("\0")
+        if etag and etag.isprintable():
+            return Properties(int(size), etag, md5 or None)
+    return None

@@ -1,0 +1,112 @@
+"""Building the index of a dataset."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing
+from itertools import accumulate, islice, pairwise
+from operator import le
+
+from stager.manifests.entry import Entry
+from stager.progress import log
+from stager.read.index import UNKNOWN, Columns, Index
+from stager.sources.dataset import Dataset
+from stager.threads import in_thread
+
+_BATCH = 5_000
+
+
+def warn_left_out(entry: Entry) -> None:
+    row = f" (row {entry.row})" if entry.row else ""
+    log.warning("Left out %r%s: %s", entry.path[:200], row, entry.problem)
+
+
+async def build_index(dataset: Dataset, left_out: Callable[[Entry], None] = warn_left_out) -> Index:
+    """Positions follow the manifest or the list, or else the names: the same on every node.
+
+    `left_out` is given each entry that cannot be a file in a folder, with its `problem`.
+    """
+    builder = _Builder()
+    async with aclosing(dataset.batches()) as batches:
+        async for batch in batches:
+            usable = [entry for entry in batch if entry.problem is None]
+            if len(usable) < len(batch):
+                for entry in batch:
+                    if entry.problem is not None:
+                        left_out(entry)
+            builder.add(usable)
+    index = await in_thread(builder.finish)
+    shadowed = await in_thread(_shadowed, index)
+    for position in sorted(shadowed):
+        left_out(index[position]._replace(problem="a folder has the same name"))
+    # A listing's pages arrive in no fixed order.
+    renumber = dataset.manifest is None and dataset.names is None and not builder.in_name_order
+    if shadowed or renumber:
+        order = index.positions if renumber else range(len(index))
+        return await in_thread(index_of, (index[at] for at in order if at not in shadowed))
+    return index
+
+
+def index_of(entries: Iterable[Entry]) -> Index:
+    """The index of entries whose paths are valid and do not clash."""
+    builder, rest = _Builder(), iter(entries)
+    while batch := list(islice(rest, _BATCH)):
+        builder.add(batch)
+    return builder.finish()
+
+
+def _shadowed(index: Index) -> set[int]:
+    """Positions of files such as `a`, where there is also an `a/b`."""
+    pairs = enumerate(pairwise(map(index.name_at, range(len(index)))))
+    return {
+        index.positions[rank]
+        for rank, (name, following) in pairs
+        if following.startswith(name) and index.first_under(name + b"/", rank) is not None
+    }
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.in_name_order = True
+        self._last = b""
+        self._names, self._name_starts = bytearray(), array("Q", [0])
+        self._pins, self._pin_starts = bytearray(), array("Q", [0])
+        self._sizes, self._rows = array("q"), array("I")
+
+    def add(self, batch: list[Entry]) -> None:
+        if not batch:
+            return
+        names = [entry.path.encode() for entry in batch]
+        self.in_name_order = self.in_name_order and all(map(le, [self._last, *names], names))
+        self._last = names[-1]
+        pins = [
+            f"{etag or ''}\0{md5 or ''}\0{version_id or ''}\0{blob or ''}".encode()
+            for _, _, etag, md5, version_id, blob, _, _ in batch
+        ]
+        _append(self._names, self._name_starts, names)
+        _append(self._pins, self._pin_starts, pins)
+        self._sizes.extend([UNKNOWN if entry.size is None else entry.size for entry in batch])
+        self._rows.extend([entry.row or 0 for entry in batch])
+
+    def finish(self) -> Index:
+        positions = ranks = array("I", range(len(self._sizes)))
+        if not self.in_name_order:
+            positions = array("I", self._sorted_positions())
+            for rank, position in enumerate(positions):
+                ranks[position] = rank
+        text = self._names, self._name_starts, self._pins, self._pin_starts
+        return Index(Columns(*map(memoryview, (*text, self._sizes, self._rows, positions, ranks))))
+
+    def _sorted_positions(self) -> Iterator[int]:
+        # A name that carries its position takes half the memory of a sort with a key.
+        names = memoryview(self._names)
+        tagged = [
+            b"%b\0%b" % (names[start:end], position.to_bytes(4))
+            for position, (start, end) in enumerate(pairwise(self._name_starts))
+        ]
+        tagged.sort()
+        return (int.from_bytes(name[-4:]) for name in tagged)
+
+
+def _append(text: bytearray, starts: "array[int]", pieces: list[bytes]) -> None:
+    starts.extend(accumulate(map(len, pieces), initial=starts.pop()))
+    text += b"".join(pieces)
