@@ -1,20 +1,35 @@
 """`download`."""
 
-import asyncio
-import contextlib
+import hashlib
+import logging
 import os
-from typing import Literal, Unpack
+from collections.abc import Awaitable, Callable
+from dataclasses import fields
+from typing import Literal, Self, Unpack
 
-from stager.aio.options import Place, SourceOptions, deadline, refuse_unknown
+from stager.aio.options import (
+    Place,
+    SelectionOptions,
+    SourceOptions,
+    deadline,
+    refuse_unknown,
+    selection_of,
+)
 from stager.aio.session import Session
 from stager.errors import StagerError, UsageError
-from stager.progress import Progress, ProgressOption, log, reporting
+from stager.manifests.lists import ListBase
+from stager.node.status import Status
+from stager.node.turns import Turn
+from stager.progress import Progress, ProgressOption, reporting
 from stager.sources.dataset import Dataset
-from stager.staging.folder import Folder
+from stager.staging import markers
 from stager.staging.report import Report
 from stager.staging.run import Staging, StagingOptions
+from stager.store.urls import redact
 
 _MAX_PROCESSES = 256
+
+summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 async def download(
@@ -32,22 +47,22 @@ async def download(
 
     `files` is a list file or any iterable of names; the other options are named after the
     command's flags. Files that fail are in the report, and the rest are staged. What ends the
-    whole download raises a `StagerError`.
+    whole download raises a `StagerError`. When several ranks ask for the same, one does the work
+    and all get its outcome.
     """
     refuse_unknown(options, SourceOptions)
-    job = DownloadJob(dest, staging_options(prune, checksum, processes))
-    try:
-        async with (
-            deadline(timeout),
-            reporting(progress, job.progress),
-            Session(options) as session,
-        ):
-            report = await job.run(await session.open_dataset(source, options))
-    except StagerError as error:
-        error.report = job.report
-        raise
+    selection_of(options)  # a mistyped flag is refused before DEST is touched
+    job = DownloadJob(source, dest, options, staging_options(prune, checksum, processes))
+    async with (
+        job,
+        deadline(timeout),
+        reporting(progress, job.progress),
+        Session(options) as session,
+    ):
+        await job.turn.take()
+        report = await job.attempt(lambda: session.open_dataset(source, options))
     if report.failed:
-        log.warning(
+        summary_log.warning(
             "%d of %d files failed: see %s", report.failed, report.files, report.failures_file
         )
     return report
@@ -62,38 +77,73 @@ def staging_options(prune: bool, checksum: bool, processes: int | str) -> Stagin
     return StagingOptions(prune, checksum, count)
 
 
-class DownloadJob:
-    """Waits for its turn at the folder, then stages a dataset there."""
+def arguments_key(source: Place, selection: SelectionOptions) -> str:
+    """Equal for callers that typed the same, whatever their credentials."""
+    typed = [source, *map(selection.get, SelectionOptions.__annotations__)]
+    words = [str(item) for item in typed if isinstance(item, str | int | os.PathLike)]
+    return hashlib.sha256(ascii([redact(word) for word in words]).encode()).hexdigest()
 
-    def __init__(self, dest: Place, options: StagingOptions) -> None:
-        if not os.fspath(dest) or "://" in os.fspath(dest):
+
+class DownloadJob:
+    """Take `turn`, then `attempt`. Leaving the block gives the outcome to the other ranks."""
+
+    def __init__(
+        self, source: Place, dest: Place, selection: SelectionOptions, options: StagingOptions
+    ) -> None:
+        if not isinstance(dest, str | os.PathLike) or not os.fspath(dest) or "://" in str(dest):
             raise UsageError("DEST must be a local folder. SOURCE comes first, then DEST.")
-        self.report: Report | None = None  # also of a run that was cut short
         self._dest = os.path.expanduser(dest)
+        if isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
+            self._refuse_dest_inside(os.path.expanduser(source))
+        self.turn = Turn(self._dest, arguments_key(source, selection))
+        self.report: Report | None = None  # also of a run that was cut short
         self._options = options
         self._staging: Staging | None = None
-        self._waiting = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, StagerError):
+            error.report = self.report
+        self.turn.finish(self.report.as_dict() if self.report else None, error)
 
     def progress(self) -> Progress:
-        if self._waiting:
+        if self.turn.waiting:
             return Progress(state="waiting", detail="another run is using the folder")
+        if self._staging is None and (report := self.report):
+            return Progress(report.files, report.files, report.bytes, failed=report.failed)
         return self._staging.progress() if self._staging else Progress()
 
-    async def run(self, dataset: Dataset) -> Report:
-        source = os.path.realpath(dataset.store.url) + "/"
-        if dataset.store.url.startswith("/") and f"{os.path.realpath(self._dest)}/".startswith(
-            source
-        ):
-            raise UsageError("DEST is inside SOURCE. Choose a folder outside it.")
-        with contextlib.closing(Folder(self._dest)) as folder:
-            while not folder.try_lock():
-                self._waiting = True
-                await asyncio.sleep(0.1)
-            self._waiting = False
-            self._staging = Staging(dataset, folder, self._options)
-            try:
-                self.report = await self._staging.run()
-            except BaseException:
-                self.report = self._staging.report()
-                raise
+    async def attempt(self, open_dataset: Callable[[], Awaitable[Dataset]]) -> Report:
+        """Stage the dataset, or end as the rank did that has just staged the same."""
+        turn, options = self.turn, self._options
+        if turn.adopted:
+            return self._adopt(turn.adopted, ListBase())
+        dataset = await open_dataset()
+        if dataset.store.url.startswith("/"):
+            self._refuse_dest_inside(dataset.store.url)
+        request = f"{await dataset.fingerprint()}-{options.prune:d}{options.checksum:d}"
+        if adopted := turn.claim(request, undoes_others=options.prune):
+            return self._adopt(adopted, dataset.base)
+        self._staging = Staging(dataset, turn.folder, options)
+        try:
+            self.report = await self._staging.run()
+        except BaseException:
+            self.report = self._staging.report()
+            raise
         return self.report
+
+    def _adopt(self, status: Status, base: ListBase) -> Report:
+        if (told := status.report) is not None:
+            known = {item.name: told[item.name] for item in fields(Report) if item.name in told}
+            failures = markers.read_failures(self.turn.folder) if told["failed"] else []
+            known |= {"dest": self.turn.folder.path, "failures": failures, "_base": base}
+            self.report = Report(**known)
+        if status.error is not None or self.report is None:
+            raise status.as_error()
+        return self.report
+
+    def _refuse_dest_inside(self, source: str) -> None:
+        if f"{os.path.realpath(self._dest)}/".startswith(os.path.realpath(source) + "/"):
+            raise UsageError("DEST is inside SOURCE. Choose a folder outside it.")

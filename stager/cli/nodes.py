@@ -1,6 +1,6 @@
 """`stager hook`, `stager wait` and `stager recipe`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
@@ -8,6 +8,9 @@ import stager
 from stager.cli import flags
 from stager.cli.output import print_json, reported_errors, say
 from stager.cli.summaries import download_summary
+
+if TYPE_CHECKING:
+    from stager.node.outcome import DatasetOutcome
 
 app = Typer()
 
@@ -23,15 +26,21 @@ def hook(config: Config, timeout: flags.Timeout = None, as_json: flags.Json = Fa
     Made for a node's start-up: it is safe at every boot, and from every rank at once.
     """
     with reported_errors(as_json):
-        result = stager.hook(config, timeout=timeout)
-    for dataset in result.datasets:
-        if dataset.error and not dataset.report_is_whole:
-            say(f"stager: error: {dataset.dest}: {dataset.error}")
-        else:
-            say(download_summary(dataset.report) if dataset.report else f"Mounted {dataset.dest}.")
+        try:
+            report = stager.hook(config, timeout=timeout)
+        except stager.StagerError as error:
+            _summarise(error.report.datasets if error.report else [])
+            raise
+    _summarise(report.datasets)
     if as_json:
-        print_json(result.as_dict())
-    raise Exit(result.exit_code)
+        print_json(report.as_dict())
+    raise Exit(report.exit_code)
+
+
+def _summarise(datasets: "list[DatasetOutcome]") -> None:
+    for dataset in datasets:
+        if not dataset.error:
+            say(download_summary(dataset.report) if dataset.report else f"Mounted {dataset.dest}.")
 
 
 @app.command()
@@ -81,7 +90,13 @@ def recipe(
     """Print what runs a config's hook on a platform."""
     with reported_errors(as_json):
         made = stager.recipe(
-            kind, config, command=command, nodes=nodes, image=image, workload=workload, package=package
+            kind,
+            config,
+            command=command,
+            nodes=nodes,
+            image=image,
+            workload=workload,
+            package=package,
         )
     if as_json:
         print_json(made.as_dict())

@@ -3,6 +3,7 @@
 RANK, WORLD_SIZE and OMPI_COMM_WORLD_NODE_RANK are never read: they count processes.
 """
 
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,12 +26,13 @@ _SCHEDULERS = (
     _Launcher("AzureML", "NODE_RANK", ("STAGER_NODE_COUNT", "AZUREML_NODE_COUNT")),
     _Launcher("Kubernetes", "JOB_COMPLETION_INDEX", ("STAGER_NODE_COUNT",)),
 )
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 _LAUNCH_NAMES = (
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
+    "SLURM_RESTART_COUNT",
     "AZUREML_RUN_ID",
+    "PMIX_NAMESPACE",
 )
 
 
@@ -79,7 +81,8 @@ def _read(launcher: _Launcher, environ: Mapping[str, str]) -> Shard:
 
 def launch_of(environ: Mapping[str, str]) -> tuple[str, str] | None:
     """A name for the launch that this process is a rank of, and its rank on the node."""
-    for variable in ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"):
-        if rank := environ.get(variable):
-            return "/".join(environ.get(name, "") for name in _LAUNCH_NAMES), rank
-    return None
+    rank = next(filter(None, map(environ.get, _LOCAL_RANKS)), None)
+    # torchrun's run id is often "none", but each attempt has a new folder of one folder a rank.
+    attempt = os.path.dirname(os.path.dirname(environ.get("TORCHELASTIC_ERROR_FILE", "")))
+    names = [attempt, *(environ.get(name, "") for name in _LAUNCH_NAMES)]
+    return (":".join(names), rank) if rank and any(names) else None

@@ -1,5 +1,6 @@
 """The files in which a run leaves its outcome: the ready marker, or the list of failures."""
 
+import contextlib
 import json
 import os
 from typing import Any
@@ -41,3 +42,15 @@ def write_ready(folder: Folder, report: Report, staged_bytes: int, request: str)
 def write_failures(folder: Folder, failures: list[Failure]) -> None:
     lines = (json.dumps({"version": VERSION} | failure._asdict()) + "\n" for failure in failures)
     folder.replace(FAILURES, "".join(lines).encode())
+
+
+def read_failures(folder: Folder) -> list[Failure]:
+    """In the order of a report. A line that is damaged is left out."""
+    failures = []
+    with folder.writing():
+        lines = (folder.read(FAILURES) or b"").splitlines()
+    for line in lines:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            record = json.loads(line)
+            failures.append(Failure(*(record[name] for name in Failure._fields)))
+    return sorted(failures, key=lambda failure: (failure.row or 0, failure.path))

@@ -1,0 +1,247 @@
+"""Stage a dataset on the nodes of a Ray cluster."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Unpack
+
+import stager
+from stager.aio.options import (
+    ConnectionOptions,
+    Place,
+    SourceOptions,
+    positive,
+    refuse_unknown,
+)
+from stager.errors import StagerError, UnavailableError, UsageError
+from stager.progress import ProgressOption, log
+from stager.staging.report import Failure, Report
+from stager.store.settings import read_settings
+from stager.store.urls import BLOB_SCHEMES, parse_location, scheme_of
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise UsageError("stager.adapters.ray needs Ray. Install stager's extra `ray`.") from None
+
+__all__ = ["ClusterReport", "NodeReport", "download"]
+
+_POLL_SECONDS = 0.5
+_MAX_STARTS = 8
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    index: int  # the node's shard, from 0
+    node_id: str
+    hostname: str
+    report: Report
+
+
+@dataclass(frozen=True)
+class ClusterReport:
+    digest: str | None  # of the manifest that every node staged from
+    nodes: list[NodeReport]  # in the order of their indexes
+    failures: list[Failure] = field(repr=False)  # names that were not found, and files that failed
+
+    @property
+    def failed(self) -> int:
+        return len(self.failures)
+
+    def as_dict(self) -> dict[str, Any]:
+        nodes = [vars(node) | {"report": node.report.as_dict()} for node in self.nodes]
+        return {"digest": self.digest, "failed": self.failed, "nodes": nodes}
+
+
+def download(
+    source: Place,
+    dest: Place | Callable[[], Place],
+    *,
+    replicate: bool = False,
+    nodes: int | None = None,
+    resource: str | None = None,
+    node_timeout: float = 600,
+    prune: bool = False,
+    checksum: bool = True,
+    timeout: float | None = None,
+    processes: int | Literal["auto"] = "auto",
+    progress: ProgressOption = True,
+    **options: Unpack[SourceOptions],
+) -> ClusterReport:
+    """Give each node its shard of the selection at `dest`, or with `replicate` all of it.
+
+    The selection is pinned once, here, so all nodes agree. It takes the nodes that have
+    `resource`, or any CPU or GPU: `nodes` of them, or all that are alive. The share of a node
+    that is lost goes to one that has none, for which it waits up to `node_timeout` seconds.
+    A `dest` that is a function is called on each node.
+    """
+    refuse_unknown(options, SourceOptions)
+    positive(nodes, "nodes", whole=True)
+    positive(node_timeout, "node_timeout")
+    if options.get("shard") is not None:
+        raise UsageError("Each node is given its shard, so leave out `shard`.")
+    if not ray.is_initialized():
+        raise UsageError("Connect to the cluster with ray.init() first.")
+    count = nodes or len(_usable_nodes(resource))
+    if not count:
+        raise UsageError(f"No live node has {resource or 'a CPU or a GPU'}. Give `nodes` to wait.")
+
+    with tempfile.TemporaryDirectory(prefix="stager-") as folder:
+        path = os.path.join(folder, "cluster.stager")
+        pinned = stager.manifest(source, path, timeout=timeout, progress=progress, **options)
+        if pinned.path is None:
+            return ClusterReport(None, [], pinned.failures)
+        with open(path, "rb") as file:
+            manifest = ray.put(file.read())
+    shared = _connection(source, options) | {
+        "group_by_stem": options.get("group_by_stem", False),
+        "prune": prune,
+        "checksum": checksum,
+        "timeout": timeout,
+        "processes": processes,
+    }
+    task = ray.remote(num_cpus=0, max_retries=0)(_stage_here)
+
+    def start(index: int, node_id: str) -> Any:
+        here = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        shard = None if replicate else f"{index}/{count}"
+        return task.options(scheduling_strategy=here).remote(manifest, dest, shard, shared)
+
+    reports = _Cluster(count, resource, node_timeout, start).run()
+    failed = (failure for node in reports for failure in node.report.failures)
+    return ClusterReport(pinned.digest, reports, list(dict.fromkeys([*pinned.failures, *failed])))
+
+
+def _connection(source: Place, options: SourceOptions) -> dict[str, Any]:
+    """A manifest holds no secret, so a SAS that was typed in a URL travels beside it."""
+    given: dict[str, Any] = {
+        key: value for key, value in options.items() if key in ConnectionOptions.__annotations__
+    }
+    storage = dict(given.get("storage_options") or {})
+    url = os.fspath(source)
+    if not scheme_of(url):
+        url = os.fspath(given.get("registry") or os.environ.get("STAGER_REGISTRY", ""))
+        url = url if not os.path.exists(source) else ""
+    if scheme_of(url) in BLOB_SCHEMES:
+        location = parse_location(url, read_settings(storage).endpoint)
+        storage.setdefault("endpoint", location.endpoint.url)
+        if location.sas:
+            storage = {
+                "account_name": location.endpoint.account,
+                "endpoint": location.endpoint.url,
+                "sas_token": location.sas,
+            }
+    return given | {"storage_options": storage}
+
+
+def _stage_here(
+    manifest: bytes, dest: Place | Callable[[], Place], shard: str | None, options: dict[str, Any]
+) -> Report | StagerError:
+    with tempfile.NamedTemporaryFile(prefix="stager-", suffix=".stager") as file:
+        file.write(manifest)
+        file.flush()
+        folder = dest() if callable(dest) else dest
+        try:
+            return stager.download(file.name, folder, shard=shard, progress=False, **options)
+        except StagerError as error:
+            return error  # raised, it would reach the caller wrapped in a traceback
+
+
+def _usable_nodes(resource: str | None) -> dict[str, str]:
+    """Ids and hostnames, in an order that gives a rerun's nodes the same shards."""
+    wanted = [resource] if resource else ["CPU", "GPU"]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {
+        node["NodeID"]: node["NodeManagerHostname"]
+        for node in sorted(nodes, key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
+        if node["Alive"] and any(map(node["Resources"].get, wanted))
+    }
+
+
+@dataclass
+class _Share:
+    index: int
+    homeless_since: float
+    node_id: str | None = None
+    task: Any = None
+    report: Report | None = None
+    starts: int = 0
+
+
+class _Cluster:
+    """Keeps every share on a live node of its own until all are staged."""
+
+    def __init__(
+        self, count: int, resource: str | None, patience: float, start: Callable[[int, str], Any]
+    ) -> None:
+        self._shares = [_Share(index, time.monotonic()) for index in range(count)]
+        self._resource = resource
+        self._patience = patience
+        self._start = start
+
+    def run(self) -> list[NodeReport]:
+        try:
+            while True:
+                live = _usable_nodes(self._resource)
+                for share in self._shares:
+                    self._place(share, live)
+                reports = [
+                    NodeReport(share.index, share.node_id, live[share.node_id], share.report)
+                    for share in self._shares
+                    if share.node_id and share.report
+                ]
+                if len(reports) == len(self._shares):
+                    return reports
+                self._collect(live)
+        finally:
+            for share in self._shares:
+                if share.task is not None:
+                    ray.cancel(share.task)
+
+    def _place(self, share: _Share, live: dict[str, str]) -> None:
+        now = time.monotonic()
+        if share.node_id is not None and share.node_id not in live:
+            # Also a share that was finished: its disk has gone with the node.
+            log.warning("Node %s is lost. Share %d needs another.", share.node_id, share.index)
+            share.node_id = share.task = share.report = None
+            share.homeless_since, share.starts = now, 0
+        if share.node_id is None:
+            taken = {other.node_id for other in self._shares}
+            share.node_id = next((node_id for node_id in live if node_id not in taken), None)
+        if share.node_id is None:
+            if now - share.homeless_since > self._patience:
+                raise UnavailableError(
+                    f"No node came for share {share.index} of {len(self._shares)} in "
+                    f"{self._patience:g} s. Add a node, or call again with fewer `nodes`."
+                )
+        elif share.task is None and share.report is None:
+            share.task = self._start(share.index, share.node_id)
+            share.starts += 1
+
+    def _collect(self, live: dict[str, str]) -> None:
+        running = {share.task: share for share in self._shares if share.task is not None}
+        if not running:
+            time.sleep(_POLL_SECONDS)
+            return
+        done, _ = ray.wait(list(running), num_returns=len(running), timeout=_POLL_SECONDS)
+        for task in done:
+            share = running[task]
+            share.task = None
+            where = f"Share {share.index}, on {live[str(share.node_id)]}"
+            try:
+                result = ray.get(task)
+            except ray.exceptions.RayTaskError:
+                raise
+            except ray.exceptions.RayError as error:
+                if share.starts >= _MAX_STARTS:
+                    raise UnavailableError(f"{where}: Ray keeps losing its task. {error}") from None
+                time.sleep(share.starts)  # Ray may not know yet that the whole node has gone
+                continue
+            if isinstance(result, StagerError):
+                named = type(result)(f"{where}: {result}")
+                named.report = result.report
+                raise named
+            share.report = result

@@ -1,0 +1,105 @@
+"""How a hook stands, and the files in which it says so."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stager.progress import log
+from stager.staging.report import Report
+
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOutcome:
+    dest: str
+    mode: str
+    state: str = "running"  # then "ready", "failed" or "stopped"
+    exit_code: int | None = None
+    error: str | None = None  # what ended it; files that failed are in the report
+    files: int = 0  # dealt with so far
+    bytes: int = 0  # transferred so far
+    report: Report | None = None  # a download's
+
+    def as_dict(self) -> dict[str, Any]:
+        return vars(self) | {"report": self.report and self.report.as_dict()}
+
+
+@dataclass(frozen=True)
+class HookReport:
+    datasets: list[DatasetOutcome]
+
+    @property
+    def ready(self) -> bool:
+        return all(dataset.state == "ready" for dataset in self.datasets)
+
+    @property
+    def exit_code(self) -> int:
+        """That of the first dataset that ended in an error; else 1 if some files failed."""
+        ended = (dataset.exit_code for dataset in self.datasets if dataset.error)
+        return next(ended, None) or int(not self.ready)
+
+    def as_dict(self) -> dict[str, Any]:
+        running = any(dataset.state == "running" for dataset in self.datasets)
+        return {
+            "ready": self.ready,
+            "exit_code": None if running else self.exit_code,
+            "datasets": [dataset.as_dict() for dataset in self.datasets],
+        }
+
+
+_METRICS: dict[str, tuple[str, Callable[[DatasetOutcome], float | None]]] = {
+    "ready": ("Whether the dataset is ready.", lambda d: int(d.state == "ready")),
+    "running": ("Whether the hook is working on it.", lambda d: int(d.state == "running")),
+    "exit_code": ("How its run ended.", lambda d: d.exit_code),
+    "files": ("Files staged, skipped or failed.", lambda d: d.files),
+    "transferred_bytes": ("Bytes that the run transferred.", lambda d: d.bytes),
+    "failed_files": ("Files that failed.", lambda d: d.report and d.report.failed),
+    "requests": ("Requests that the run made.", lambda d: d.report and d.report.requests),
+    "throttled_requests": ("Requests throttled.", lambda d: d.report and d.report.throttled),
+    "duration_seconds": ("How long the run took.", lambda d: d.report and d.report.seconds),
+    "updated_timestamp_seconds": ("When this was written.", lambda _: round(time.time())),
+}
+
+
+def _prometheus_lines(report: HookReport) -> Iterator[str]:
+    for name, (meaning, read) in _METRICS.items():
+        yield f"# HELP stager_{name} {meaning}\n# TYPE stager_{name} gauge\n"
+        for dataset in report.datasets:
+            if (value := read(dataset)) is not None:
+                dest = dataset.dest.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+                yield f'stager_{name}{{dest="{dest}",mode="{dataset.mode}"}} {value}\n'
+
+
+class StatusFiles:
+    """Those that the config asks for. Trouble with one is told once, and stops nothing."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._json = settings.get("status_file")
+        self._prometheus = settings.get("prometheus_file")
+        self._unwritable: set[str] = set()
+
+    def write(self, report: HookReport) -> None:
+        if self._json:
+            stamp = {"version": VERSION, "updated_at": time.time()}
+            self._replace(self._json, json.dumps(stamp | report.as_dict()) + "\n")
+        if self._prometheus:
+            self._replace(self._prometheus, "".join(_prometheus_lines(report)))
+
+    def _replace(self, path: str, content: str) -> None:
+        temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(temporary, "x", encoding="utf-8", errors="replace") as file:
+                file.write(content)
+            os.replace(temporary, path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+            if path not in self._unwritable:
+                self._unwritable.add(path)
+                log.warning("Cannot write %s: %s.", path, error.strerror)

@@ -1,0 +1,86 @@
+"""The status file: how the latest run in a folder stands, for people, `wait` and other ranks."""
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stager import errors
+from stager.staging.folder import Folder
+from stager.staging.journal import refuse_newer
+
+STATUS = ".stager-status"
+VERSION = 1
+
+_ERRORS = (errors.UsageError, errors.CredentialError, errors.DiskError, errors.UnavailableError)
+
+
+class Status(NamedTuple):
+    state: str  # "running", "ready", "failed" or "stopped"
+    started_at: float
+    finished_at: float | None = None
+    exit_code: int | None = None
+    error: str | None = None  # what ended the run; None when it ran to its end
+    report: dict[str, Any] | None = None
+    # The rest tells another rank whether this outcome is its own too.
+    boot: str = ""
+    ended: float = 0.0  # on that boot's monotonic clock
+    arguments: str = ""
+    request: str | None = None  # None until the source has been opened
+    launch: str | None = None
+    ranks: Sequence[str] = ()  # those of the launch that have had this outcome
+
+    def as_error(self) -> errors.StagerError:
+        kind = next((e for e in _ERRORS if e.exit_code == self.exit_code), errors.StagerError)
+        report = self.report or {}
+        return kind(
+            self.error
+            or f"{report.get('failed')} of {report.get('files')} files failed: "
+            f"see {report.get('failures_file')}."
+        )
+
+
+def this_boot() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def read_statuses(folder: Folder) -> list[Status]:
+    """The latest run's, then those of some before it. A damaged file counts as none."""
+    try:
+        latest = json.loads(folder.read(STATUS) or b"")
+        refuse_newer(f"{folder.path}/{STATUS}", latest["version"], VERSION)
+        return [_parse(fields) for fields in (latest, *latest["earlier"])]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return []
+
+
+def _parse(fields: dict[str, Any]) -> Status:
+    status = Status(*(fields[name] for name in Status._fields))
+    if not (
+        isinstance(status.ended, int | float)
+        and isinstance(status.ranks, list)
+        and isinstance(status.report, dict | None)
+    ):
+        raise ValueError
+    return status
+
+
+def write_statuses(folder: Folder, statuses: Sequence[Status]) -> bool:
+    """Say whether it could be written. It is not flushed: the ready marker is what must last."""
+    latest, *earlier = (status._asdict() for status in statuses)
+    content = json.dumps({"version": VERSION} | latest | {"earlier": earlier}) + "\n"
+    temporary = folder.temporary_name()
+    try:
+        with open(folder.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "w") as file:
+            file.write(content)
+        folder.rename(temporary, STATUS)
+    except OSError:
+        with contextlib.suppress(OSError):
+            folder.remove(temporary)
+        return False
+    return True
