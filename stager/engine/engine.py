@@ -1,7 +1,7 @@
 """The one retry loop. Every request that stager makes goes through `Engine.call`."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, TypeVar
@@ -31,7 +31,7 @@ class Engine:
         self.latencies: deque[float] = deque(maxlen=1024)  # of the latest successes
         self._throttled_at = -_THROTTLED_SHOWN_SECONDS
         self._may_reissue: dict[asyncio.Task[Any] | None, tuple[float, int]] = {}
-        self._reissuing: set[asyncio.Task[Any] | None] = set()
+        self._reissuing: Counter[asyncio.Task[Any] | None] = Counter()  # our own cancellations
 
     @property
     def is_throttled(self) -> bool:
@@ -104,8 +104,9 @@ class Engine:
     def _was_reissued(self, task: asyncio.Task[Any] | None, error: BaseException) -> bool:
         if task is None or task not in self._reissuing:
             return False
-        self._reissuing.remove(task)
-        return task.uncancel() == 0 and isinstance(error, asyncio.CancelledError)
+        for _ in range(self._reissuing.pop(task)):  # an attempt may have swallowed an earlier one
+            task.uncancel()
+        return not task.cancelling() and isinstance(error, asyncio.CancelledError)
 
     def reissue_stragglers(self) -> None:
         """Drop attempts that are far slower than the rest, so that they start afresh."""
@@ -116,5 +117,5 @@ class Engine:
         for task, (sent_at, reissues) in list(self._may_reissue.items()):
             if task and reissues < _MAX_REISSUES and now - sent_at > limit * 3**reissues:
                 del self._may_reissue[task]
-                self._reissuing.add(task)
+                self._reissuing[task] += 1
                 task.cancel()

@@ -16,6 +16,7 @@ Job = Callable[[], Awaitable[None]]
 _READ_AHEAD = 50_000
 _MAX_SLEEPING = 1_000
 _TICK_SECONDS = 0.1
+_PROBE_TICKS = 5
 
 
 class _Group:
@@ -58,6 +59,7 @@ class Scheduler(Generic[T]):
         self._follow_ups: deque[Iterator[Job]] = deque()
         self._runners: set[asyncio.Task[None]] = set()
         self._running = 0
+        self._outage_ticks = self._outage_width = 0
         self._fed = False
         self._wanted = asyncio.Event()
         self._finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -89,6 +91,7 @@ class Scheduler(Generic[T]):
         try:
             while not self._finished.done():
                 await asyncio.wait([self._finished], timeout=_TICK_SECONDS)
+                self._probe()
                 self._widen()
                 if len(self._items) < _READ_AHEAD // 2:
                     self._wanted.set()
@@ -112,8 +115,18 @@ class Scheduler(Generic[T]):
         # A sleeping request holds no slot, so another job takes its place; but not in an outage,
         # when each new job would only join the sleepers.
         engine = self._engine
-        sleeping = 0 if engine.policy.in_outage else min(engine.sleeping, _MAX_SLEEPING)
-        return engine.gate.pacer.window + sleeping
+        if engine.policy.in_outage:
+            return max(engine.gate.pacer.window, self._outage_width)
+        return engine.gate.pacer.window + min(engine.sleeping, _MAX_SLEEPING)
+
+    def _probe(self) -> None:
+        """Let a new job into an outage now and then: it may be only a run of bad blobs."""
+        if not self._engine.policy.in_outage:
+            self._outage_ticks = self._outage_width = 0
+            return
+        self._outage_ticks += 1
+        if self._outage_ticks % _PROBE_TICKS == 0:
+            self._outage_width = self._running + 1
 
     def _widen(self) -> None:
         if self._finished.done():
@@ -148,6 +161,8 @@ class Scheduler(Generic[T]):
         error = None if task.cancelled() else task.exception()
         if self._finished.done():
             return
+        if task.cancelled():  # not by us, and its item must not pass for handled
+            error = RuntimeError("A job was cancelled from outside its scheduler.")
         if error is not None:
             self._finished.set_exception(error)
         elif self._fed and not (self._runners or self._items or self._follow_ups):

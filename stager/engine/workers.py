@@ -24,7 +24,17 @@ _BUSY = 0.85
 _WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to start
 _MOST_AUTOMATIC = 32
 _MOST_DEATHS = 8
+_FROZEN_LOOKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
 _COORDINATE_ONLY_FROM = 3  # workers, whose traffic then keeps the parent busy enough
+
+
+def workers_wanted(wanted: int, most: int, cpu_shares: Sequence[float], seconds_left: float) -> int:
+    """How many workers to have next. `cpu_shares` are the ready ones'; at first, the parent's."""
+    all_started = len(cpu_shares) >= wanted
+    busy = sum(cpu_shares) > _BUSY * len(cpu_shares)
+    if all_started and busy and seconds_left > _WORTH_A_WORKER_SECONDS:
+        return min(most, 2 * wanted + 1)
+    return wanted
 
 
 class Channel(asyncio.Protocol):
@@ -44,9 +54,6 @@ class Channel(asyncio.Protocol):
         if not self._outgoing:
             self._loop.call_soon(self._flush)
         self._outgoing.append(message)
-
-    def close(self) -> None:
-        self._transport.abort()
 
     def _flush(self) -> None:
         frame = pickle.dumps(self._outgoing, pickle.HIGHEST_PROTOCOL)
@@ -75,6 +82,7 @@ class Worker:
         self.ready = False
         self.dead = False
         self.cpu_share = 0.0
+        self.silent_looks = 0
         self._numbers = count()
         self._channel = Channel(self._receive, self._lost)
 
@@ -108,7 +116,7 @@ class Worker:
     def _receive(self, message: tuple[int | None, Any]) -> None:
         number, value = message
         if number is None:
-            self.ready, self.cpu_share = True, value
+            self.ready, self.cpu_share, self.silent_looks = True, value, 0
         elif not (outcome := self.pending.pop(number)).done():
             if isinstance(value, Exception):
                 outcome.set_exception(value)
@@ -163,13 +171,15 @@ class WorkerPool:
             self._local_calls -= 1
 
     async def adjust(self, cpu_share: float, seconds_left: float) -> None:
-        """Call often, with this loop's CPU use and a guess at how long the work will last."""
+        """Call ten times a second, with this loop's CPU use and a guess at the time to go."""
         alive = [worker for worker in self._workers if not worker.dead]
         self._ready = [worker for worker in alive if worker.ready]
-        if len(self._ready) == self._wanted and seconds_left > _WORTH_A_WORKER_SECONDS:
-            shares = [worker.cpu_share for worker in self._ready] or [cpu_share]
-            if sum(shares) / len(shares) > _BUSY:
-                self._wanted = min(self._most, 2 * self._wanted + 1)
+        for worker in self._ready:
+            worker.silent_looks += 1
+            if worker.silent_looks > _FROZEN_LOOKS:  # it cannot notice its own stalls
+                worker.process.kill()
+        shares = [worker.cpu_share for worker in self._ready] if self._wanted else [cpu_share]
+        self._wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
         if len(self._workers) - len(alive) < _MOST_DEATHS:
             for _ in range(self._wanted - len(alive)):
                 worker = Worker()

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 from collections.abc import Iterator
 from itertools import count
 
@@ -13,22 +14,26 @@ from stager.store.base import Cause, RequestError
 
 READY = ".stager-ready"
 LOCK = ".stager-lock"
+JOURNAL = ".stager-journal"
 TEMPORARY = ".stager-tmp-"
+PARTIAL = ".stager-part-"
 
 _MAX_KNOWN_FOLDERS = 100_000
 _COLLISIONS = (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)
+_SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe under one of our names must not hang the run
 _temporary_numbers = count()
 
 
 class Folder:
     """Names are relative to one open directory, and no symlink under it is followed."""
 
-    def __init__(self, path: str, *, create: bool = True) -> None:
+    def __init__(self, path: str, *, create: bool = True, fd: int | None = None) -> None:
+        """`fd` is the folder as another process opened it, wherever `path` leads by now."""
         self.path = os.path.abspath(path)
         try:
-            if create:
+            if create and fd is None:
                 os.makedirs(self.path, exist_ok=True)
-            self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            self.fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY) if fd is None else fd
         except (FileExistsError, NotADirectoryError):
             raise UsageError(f"{self.path} is not a folder. Choose another place.") from None
         except OSError as error:
@@ -38,11 +43,17 @@ class Folder:
         self.lock_fd: int | None = None
         self._real_folders = {""}
         self._may_be_ready = True
+        self._flushing = threading.Lock()
+        self._flush_errno = 0
         self._temporary = f"{TEMPORARY}{os.urandom(4).hex()}-"
 
     def close(self) -> None:
-        os.close(self.fd)
+        # An abandoned thread must fail, not write to whatever is opened next under this number.
+        fd, self.fd = self.fd, -1
+        os.close(fd)
         if self.lock_fd is not None:
+            with contextlib.suppress(OSError):  # or a child forked meanwhile would keep the lock
+                fcntl.flock(self.lock_fd, fcntl.LOCK_UN)
             os.close(self.lock_fd)
 
     def disk_error(self, error: OSError) -> DiskError:
@@ -86,7 +97,7 @@ class Folder:
         return True
 
     def open(self, name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW, 0o666, dir_fd=self.fd)
+        return os.open(name, flags | _SAFELY, 0o666, dir_fd=self.fd)
 
     def temporary_name(self) -> str:
         return f"{self._temporary}{next(_temporary_numbers)}"
@@ -178,5 +189,15 @@ class Folder:
         """Put all that was written on the disk: one call, where each file's own would crawl."""
         import ctypes
 
-        if ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        with self._flushing:
+            if not self._flush_errno and ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
+                self._flush_errno = ctypes.get_errno()
+            if not self._flush_errno:
+                return
+        # The kernel tells of lost writes once, and not which: no later run may count on them.
+        with contextlib.suppress(OSError):
+            self.remove(JOURNAL)
+            for name in self.own_files():
+                if name.startswith(PARTIAL):
+                    self.remove(name)
+        raise OSError(self._flush_errno, os.strerror(self._flush_errno))

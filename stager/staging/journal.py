@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stager.errors import UsageError
-from stager.staging.folder import Folder
+from stager.staging.folder import JOURNAL, Folder
 
-JOURNAL = ".stager-journal"
 VERSION = 1
 _BLOCK = 1 << 20
 
@@ -76,7 +75,8 @@ class JournalWriter:
         os.fsync(self._fd)
 
     def close(self) -> None:
-        os.close(self._fd)
+        fd, self._fd = self._fd, -1  # see `Folder.close`
+        os.close(fd)
 
     def _append(self, item: str) -> None:
         data = item.encode()

@@ -174,18 +174,28 @@ class _FileSink:
             await asyncio.shield(self.writing)  # a thread cannot be stopped, so never lose track
 
     async def abandon(self) -> None:
-        with contextlib.suppress(Exception):
-            await self.settle()
+        """Outlasts a cancellation: a late write must not land on the next attempt's bytes."""
+        cancelled = None
+        while self.writing is not None and not self.writing.done():
+            try:
+                with contextlib.suppress(Exception):
+                    await self.settle()
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if self.writing is not None:
+            self.writing.exception()  # the attempt has failed already
         with contextlib.suppress(OSError):
             if self._whole:
                 self._lander.folder.remove(self._name)
             if self._fd is not None:
                 os.close(self._fd)
+        if cancelled is not None:
+            raise cancelled
 
 
 def worker_handler(
-    path: str, checksum: bool, location: Location
+    path: str, fd: int, checksum: bool, location: Location
 ) -> Callable[[Signer, Piece], Awaitable[Properties | None]]:
     """What a worker process runs. The parent sends the current signer with each piece."""
-    lander, rest = Lander(Folder(path), checksum), BlobRest(location)
+    lander, rest = Lander(Folder(path, fd=fd), checksum), BlobRest(location)
     return lambda signer, piece: lander.land(partial(rest.get, signer), piece)

@@ -5,11 +5,10 @@ import json
 import os
 from collections.abc import Iterator
 
-from stager.staging.folder import Folder
+from stager.staging.folder import PARTIAL, Folder
 from stager.staging.journal import boot_id, refuse_newer
 from stager.store.base import Properties
 
-PARTIAL = ".stager-part-"
 RANGES = ".ranges"
 VERSION = 1
 

@@ -9,9 +9,8 @@ from time import monotonic
 from stager.errors import DiskError
 from stager.manifests.entry import Entry
 from stager.sources.dataset import Dataset
-from stager.staging.folder import TEMPORARY, Folder
+from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.journal import TRUSTED, UNCHECKED, Record
-from stager.staging.partial import PARTIAL
 from stager.staging.state import State, is_unchanged
 from stager.staging.tally import Tally
 from stager.store.base import Cause
@@ -38,6 +37,7 @@ class Plan:
         self._state = state
         self._tally = tally
         self._least_trust = TRUSTED if checksum else UNCHECKED
+        self._room_is_checked = False
         self._source = _short_hash(dataset.store.url)
 
     def clear_leftovers(self) -> None:
@@ -63,10 +63,12 @@ class Plan:
         size = files = 0
         async for batch in self._dataset.batches():
             usable = [entry for entry in batch if entry.problem is None]
-            tasks, _, freed = await in_thread(self._sort_out, usable)
-            size += sum(entry.size or 0 for entry, _ in tasks) - freed
-            files += len(tasks)
+            tasks, _, _ = await in_thread(self._sort_out, usable)
+            self._withdraw_ready_for(tasks)
+            more_size, more_files = await in_thread(self._growth, tasks)
+            size, files = size + more_size, files + more_files
         self._room.require(size, files)
+        self._room_is_checked = True
 
     async def tasks(self, *, prune: bool) -> AsyncGenerator[list[Task], None]:
         """Counts what needs no request, and yields the rest."""
@@ -97,8 +99,29 @@ class Plan:
         sizes = [entry.size for entry, _ in tasks if entry.size is not None]
         self.unsized += len(tasks) - len(sizes)
         self.known_bytes += sum(sizes)
-        self._room.claim(sum(sizes) - freed, len(sizes))
+        self._withdraw_ready_for(tasks)
+        if not self._room_is_checked:
+            growth = sum(sizes) - freed, len(sizes)
+            if not self._room.holds(*growth):  # only now is it worth looking at every file
+                growth = await in_thread(self._growth, tasks)
+            self._room.claim(*growth)
         return tasks
+
+    def _withdraw_ready_for(self, tasks: list[Task]) -> None:
+        """As soon as a file is known to be missing or out of date, since the fetch may fail."""
+        if any(record is None for _, record in tasks):
+            with self._folder.writing():
+                self._folder.withdraw_ready()
+
+    def _growth(self, tasks: list[Task]) -> tuple[int, int]:
+        """The bytes and the files that these add to the folder, less those that they replace."""
+        size = files = 0
+        for entry, _ in tasks:
+            if entry.size is not None:
+                there = self._folder.status(entry.path)
+                size += entry.size - (there.st_size if there else 0)
+                files += there is None
+        return size, files
 
     def found_size(self, entry: Entry, to_transfer: int, written: int) -> None:
         """A large file has shown how much of it there is to fetch."""
@@ -132,7 +155,7 @@ class Plan:
 
 
 class Room:
-    """The space and inodes that were free at the start."""
+    """The space and inodes that were free at the start, less what has been claimed since."""
 
     def __init__(self, folder: Folder, reusable: int = 0) -> None:
         self._path = folder.path
@@ -145,16 +168,19 @@ class Room:
         self._claimed_bytes = self._claimed_files = 0
 
     def holds(self, size: int, files: int) -> bool:
-        return size <= self._bytes and files <= self._files
+        return (
+            self._claimed_bytes + size <= self._bytes and self._claimed_files + files <= self._files
+        )
 
     def claim(self, size: int, files: int) -> None:
+        self.require(size, files)
         self._claimed_bytes += size
         self._claimed_files += files
-        self.require(self._claimed_bytes, self._claimed_files)
 
     def require(self, size: int, files: int) -> None:
         if self.holds(size, files):
             return
+        size, files = self._claimed_bytes + size, self._claimed_files + files
         if size > self._bytes:
             need = f"{format_size(size)} of space, and has {format_size(self._bytes)}"
         else:

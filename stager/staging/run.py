@@ -14,9 +14,8 @@ from stager.progress import Progress, seconds_left
 from stager.sources.dataset import Dataset
 from stager.staging import markers
 from stager.staging.first_failures import FirstFailures
-from stager.staging.folder import TEMPORARY, Folder
+from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.landing import Lander, Piece, worker_handler
-from stager.staging.partial import PARTIAL
 from stager.staging.plan import Plan, Task
 from stager.staging.prune import prune
 from stager.staging.report import Report
@@ -111,10 +110,12 @@ class Staging:
             return lander.land(partial(store.rest.get, signer), piece)
 
         folder, options = self._folder, self._options
-        make_handler = partial(worker_handler, folder.path, options.checksum, store.location)
+        make_handler = partial(
+            worker_handler, folder.path, folder.fd, options.checksum, store.location
+        )
         # Workers share the lock, so that the next run cannot start while one still writes.
-        locks = [] if folder.lock_fd is None else [folder.lock_fd]
-        self._pool = WorkerPool(land_here, make_handler, options.processes, locks)
+        shared = [fd for fd in (folder.fd, folder.lock_fd) if fd is not None]
+        self._pool = WorkerPool(land_here, make_handler, options.processes, shared)
         return partial(store.signed, self._pool.call)
 
     async def _fetch_all(
@@ -170,7 +171,7 @@ class Staging:
         folder, tally = self._folder, self._tally
         useless = (TEMPORARY,) if tally.failures else (TEMPORARY, PARTIAL)
         with folder.writing():
-            if self._plan.leftovers or self._engine.requests > tally.staged:
+            if self._plan.leftovers or self._engine.requests > tally.downloaded:
                 for name in folder.own_files():
                     if name.startswith(useless):
                         folder.remove(name)

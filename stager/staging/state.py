@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from stager.errors import DiskError
 from stager.progress import log
-from stager.staging.folder import Folder
-from stager.staging.journal import JOURNAL, UNTRUSTED, Record, read_journal, refuse_newer
+from stager.staging.folder import JOURNAL, Folder
+from stager.staging.journal import UNTRUSTED, Record, read_journal, refuse_newer
 
 if TYPE_CHECKING:
     import sqlite3

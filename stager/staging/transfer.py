@@ -54,7 +54,7 @@ class Transfer:
                         length = 0
                     etag = entry.etag if plan.pinned else None
                     read = Read(entry.blob or entry.path, 0, length, etag, have_etag)
-                    properties = await self._request(entry, origin, read, opening=True)
+                    properties = await self._request(entry, origin, read, None)
                     if properties is None or properties.size <= length:
                         return properties
                     partial = self._begin(entry, origin, properties, length)
@@ -76,11 +76,13 @@ class Transfer:
                     raise
 
     def _request(
-        self, entry: Entry, origin: str, read: Read, *, opening: bool
+        self, entry: Entry, origin: str, read: Read, partial: Partial | None
     ) -> Awaitable[Properties | None]:
         pinned = self._plan.pinned
         size, md5 = (entry.size, entry.md5) if pinned else (None, None)
-        expected = entry.size if opening else read.length
+        opening, expected = partial is None, entry.size
+        if partial is not None:
+            size, expected = partial.properties.size, read.length
         tally = self._tally
 
         def measure(properties: Properties | None) -> int:
@@ -106,9 +108,8 @@ class Transfer:
         if partial is None or entry.etag not in (None, partial.properties.etag):
             discard_partial(folder, entry.path)
             return None
-        missing = gaps(partial.properties.size, partial.done)
-        if not missing:  # one request must still show that the blob has not changed
-            del partial.done[max(partial.done)]
+        while not (missing := gaps(partial.properties.size, partial.done)):
+            del partial.done[max(partial.done)]  # a request must show that the blob is the same
         self._plan.found_size(entry, sum(end - start for start, end in missing), 0)
         return partial
 
@@ -127,9 +128,10 @@ class Transfer:
 
         async def fetch_range(start: int, end: int) -> None:
             read = Read(name, start, end - start, properties.etag)
-            await self._request(entry, origin, read, opening=False)
+            await self._request(entry, origin, read, partial)
             try:
-                partial.add(start, end)
+                if noting := lander.disk.run(bind(partial.add, start, end), 0):
+                    await noting
                 if md5:
                     await hasher.catch_up()
             except OSError as error:

@@ -1,0 +1,62 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stager.units import MIB
+from tests.support import wait_until
+
+
+@pytest.fixture
+def dest(tmp_path):
+    return tmp_path / "dest"
+
+
+@pytest.fixture
+def small(sim):
+    """Forty small blobs in the simulator, as {name: bytes}."""
+    blobs = {f"{n % 3}/{n:02}.bin": random.Random(n).randbytes(3000 + n) for n in range(40)}
+    sim.put_all(blobs)
+    return blobs
+
+
+@pytest.fixture
+def large(sim):
+    """The bytes of the blob `large`, which takes five ranges of 8 MiB."""
+    data = random.Random(0).randbytes(39 * MIB)
+    sim.put("large", data)
+    return data
+
+
+@pytest.fixture
+def tmpfs(tmp_path):
+    """Takes mount options and gives a disk with those limits. A second call changes them."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+
+    def mount(options):
+        options = f"remount,{options}" if disk.is_mount() else options
+        subprocess.run(["mount", "-t", "tmpfs", "-o", options, "small", disk], check=True)
+        return disk
+
+    yield mount
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
+def slow_disk(tmp_path):
+    """A mount whose writes are slow, and the file that holds the most that overlapped."""
+    backing, disk, peak = tmp_path / "backing", tmp_path / "slow", tmp_path / "peak"
+    backing.mkdir()
+    disk.mkdir()
+    script = Path(__file__).with_name("slow_disk.py")
+    with subprocess.Popen([sys.executable, script, backing, disk, peak]) as server:
+        try:
+            wait_until(lambda: disk.is_mount() or server.poll() is not None)
+            assert disk.is_mount()
+            yield disk, peak
+        finally:
+            subprocess.run(["umount", "--lazy", disk])
+            server.kill()

@@ -1,0 +1,107 @@
+"""The retry policy on a clock that the test holds, and the scheduler's last line of defence."""
+
+import asyncio
+import heapq
+import random
+
+import pytest
+
+from stager.engine.engine import Engine
+from stager.engine.gate import Gate
+from stager.engine.pacer import Pacer
+from stager.engine.retries import History, RetryPolicy
+from stager.engine.scheduler import Scheduler
+from stager.errors import StagerError, UnavailableError
+from stager.store.base import Cause, RequestError
+
+FOR_EVER = 1e9
+OUTAGES = [Cause.UNREACHABLE, Cause.SERVER_ERROR, Cause.THROTTLED, Cause.NETWORK, Cause.STALLED]
+
+
+def endure(cause, requests, seconds, *, reached=True, others_pass_until=0):
+    """Requests fail from time 1 for `seconds`. Returns when and how it ended, and the attempts."""
+    random.seed(0)
+    policy = RetryPolicy()
+    policy.answered_at = 1.0 if reached else None
+    takes = 15 if cause is Cause.STALLED else 0.01
+    due = [(1.0 + takes, n, History(1.0 + takes)) for n in range(requests)]
+    attempts = 0
+    while due:
+        now, n, history = heapq.heappop(due)
+        attempts += 1
+        passes = now - takes > 1 + seconds
+        if passes or now < others_pass_until:
+            policy.answered_at, policy.streak = now, 0
+        if not passes:
+            try:
+                delay = policy.delay(now, RequestError(cause, "detail"), history)
+            except (RequestError, StagerError) as error:
+                return now - 1, type(error), attempts
+            heapq.heappush(due, (now + delay + takes, n, history))
+    return now - 1, None, attempts
+
+
+@pytest.mark.parametrize("requests", [1, 3, 8, 256])
+@pytest.mark.parametrize("cause", [Cause.UNREACHABLE, Cause.THROTTLED])
+def test_a_minute_of_refusals_is_survived_by_any_job(cause, requests):
+    ended, error, attempts = endure(cause, requests, 60)
+    assert error is None
+    assert ended < 66
+    assert attempts < 30 * requests
+
+
+@pytest.mark.parametrize("cause", OUTAGES)
+def test_a_minute_of_anything_is_survived_when_it_strikes_many_requests(cause):
+    assert endure(cause, 8, 60)[1] is None
+
+
+@pytest.mark.parametrize("cause", OUTAGES)
+def test_an_outage_that_lasts_ends_the_run(cause):
+    ended, error, _ = endure(cause, 64, FOR_EVER)
+    assert error is UnavailableError
+    assert 90 <= ended < (125 if cause is Cause.STALLED else 96)
+
+
+def test_a_host_that_never_answered_is_given_up_sooner():
+    ended, error, _ = endure(Cause.UNREACHABLE, 8, FOR_EVER, reached=False)
+    assert error is UnavailableError
+    assert 12 <= ended < 18
+
+
+@pytest.mark.parametrize(
+    ("cause", "attempts", "within"),
+    [(Cause.SERVER_ERROR, 8, 12), (Cause.NETWORK, 8, 12), (Cause.STALLED, 4, 65)],
+)
+def test_one_bad_blob_fails_alone_and_soon(cause, attempts, within):
+    ended, *outcome = endure(cause, 1, FOR_EVER, others_pass_until=FOR_EVER)
+    assert outcome == [RequestError, attempts]
+    assert ended < within
+
+
+def test_throttling_uses_no_attempts_while_the_run_makes_progress():
+    ended, error, _ = endure(Cause.THROTTLED, 1, FOR_EVER, others_pass_until=3600)
+    assert error is RequestError
+    assert 3600 < ended < 3700
+
+
+@pytest.mark.parametrize("cause", [Cause.NOT_FOUND, Cause.ARCHIVED, Cause.FORBIDDEN, Cause.CHANGED])
+def test_a_clear_answer_is_not_asked_for_again(cause):
+    assert endure(cause, 1, FOR_EVER)[1:] == (RequestError, 1)
+
+
+def test_retry_after_is_honoured():
+    assert 30 < RetryPolicy().delay(1, RequestError(Cause.THROTTLED, "", 30), History(1)) < 31
+
+
+def test_a_job_that_is_cancelled_from_within_does_not_pass_for_done():
+    async def handle(_item):
+        raise asyncio.CancelledError  # as from a shared future that somebody else cancelled
+
+    async def batches():
+        yield [1]
+
+    async def play():
+        await Scheduler(Engine(Gate(Pacer())), handle).run(batches())
+
+    with pytest.raises(RuntimeError, match="cancelled"):
+        asyncio.run(play())
