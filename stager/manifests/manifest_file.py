@@ -38,8 +38,8 @@ class Manifest:
         """
         slices = self._reader.slices
         shard = selection.shard or Shard(0, 1)
-        if shard.count > 1 and (own := _own_slices(slices, selection, shard)):
-            slices, selection = own, Selection()
+        if hands := self.deal_slices(selection, shard.count):
+            slices, selection = [slices[number] for number in hands[shard.index]], Selection()
         for record in slices:
             self._reader.check(record)
         dealt = selection.shard is not None and shard.count > 1
@@ -53,6 +53,19 @@ class Manifest:
                     break
             yield from selector.finish()
 
+    def deal_slices(self, selection: Selection, nodes: int) -> list[list[int]] | None:
+        """Return the numbers of each node's slices, if whole slices give all an even share."""
+        slices = self._reader.slices
+        if selection != Selection(shard=selection.shard, seed=selection.seed):
+            return None
+        if nodes == 1 or len(slices) < MIN_SLICES_PER_NODE * nodes:
+            return None
+        hands = deal_all([record.bytes for record in slices], nodes)
+        files = [sum(slices[number].files for number in hand) for hand in hands]
+        totals = [sum(slices[number].bytes for number in hand) for hand in hands]
+        even = _even(files, 1) and _even(totals, max(record.largest for record in slices))
+        return hands if even else None
+
     def _entries(self, slices: list[SliceRecord]) -> Iterator[list[Entry]]:
         from hashlib import sha256
 
@@ -61,23 +74,6 @@ class Manifest:
             yield from self._reader.entries(record, digest.update if digest else None)
         if digest and digest.hexdigest() != self.info.digest:
             raise self._reader.damaged("its entries do not match its digest")
-
-
-def _own_slices(
-    slices: list[SliceRecord], selection: Selection, shard: Shard
-) -> list[SliceRecord] | None:
-    """Return the node's slices, if dealing whole slices gives every node an even share."""
-    if selection != Selection(shard=shard, seed=selection.seed):
-        return None
-    if len(slices) < MIN_SLICES_PER_NODE * shard.count:
-        return None
-    positions = deal_all([record.bytes for record in slices], shard.count)
-    hands = [[slices[position] for position in hand] for hand in positions]
-    files = [sum(record.files for record in hand) for hand in hands]
-    totals = [sum(record.bytes for record in hand) for hand in hands]
-    if _even(files, 1) and _even(totals, max(record.largest for record in slices)):
-        return hands[shard.index]
-    return None
 
 
 def _even(shares: list[int], one_file: int) -> bool:

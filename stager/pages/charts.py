@@ -79,7 +79,7 @@ class _Plot:
         step = next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= highest)
         if isinstance(highest, int):  # counts have no fractions
             step = max(1, step)
-        self._ticks = [step * n for n in range(math.ceil(highest / step) + 1)]
+        self._ticks: list[float] = [step * n for n in range(math.ceil(highest / step) + 1)]
 
     def x(self, at: int) -> float:
         return round(_LEFT + self._slot * (at + 0.5), 1)

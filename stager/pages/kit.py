@@ -27,6 +27,7 @@ th, td { padding: .3rem .6rem; border-bottom: 1px solid var(--rule); text-align:
 th { font-size: .85rem; font-weight: 500 }
 th, .figure { white-space: nowrap }
 .figure { text-align: right }
+td:first-child { min-width: 7rem }
 .meter { display: inline-block; width: 8rem; height: .6rem; background: var(--card) }
 .meter span { display: block; height: 100%; background: var(--c0) }
 figure { margin: 0 }

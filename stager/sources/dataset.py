@@ -2,7 +2,6 @@
 
 import abc
 import hashlib
-from collections.abc import Iterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass
 
@@ -13,9 +12,11 @@ from stager.manifests.entry import Entry
 from stager.manifests.lists import ListBase, Pattern
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.selection import Selection, Selector
-from stager.sources.failures import NO_MATCH, NOT_IN_MANIFEST
+from stager.manifests.shares import Shares
+from stager.sources.failures import NO_MATCH
 from stager.sources.listing import PAGE, Batches, Lister, interleave
 from stager.sources.name_lists import NameList
+from stager.sources.picking import PickedNames
 from stager.store.base import Store
 from stager.threads import in_thread, iterate_in_thread
 
@@ -79,6 +80,10 @@ class Dataset(abc.ABC):
             await in_thread(self.names.fingerprint) if self.names else None,
         )
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+    def shares(self, nodes: int) -> Shares:
+        """Fed the whole selection, it tells what `--shard` would give each of `nodes`."""
+        return Shares(nodes, self.selection, None if self.names else self.manifest)
 
     @abc.abstractmethod
     def _select(self, spread: bool) -> Batches: ...
@@ -151,7 +156,7 @@ class NamedDataset(Dataset):
                 found = found or bool(batch)
                 yield batch
             if not found:
-                yield [_unmatched(item)]
+                yield [Entry(item.glob, row=item.row, problem=NO_MATCH)]
 
 
 class PinnedDataset(Dataset):
@@ -163,7 +168,7 @@ class PinnedDataset(Dataset):
         super().__init__(origin, selection)
         self.manifest = manifest
         self.names = names
-        self._picked: list[Entry] | None = None
+        self._picked: PickedNames | None = None
 
     def expected_files(self) -> int | None:
         shard = self.selection.shard
@@ -178,33 +183,6 @@ class PinnedDataset(Dataset):
 
     async def _pick(self, names: NameList) -> Batches:
         if self._picked is None:
-            self._picked = await in_thread(lambda: list(self._look_up(names)))
-        for start in range(0, len(self._picked), PAGE):
-            yield self._picked[start : start + PAGE]
-
-    def _look_up(self, names: NameList) -> Iterator[Entry]:
-        """The list's names, in its order, as the manifest pins them."""
-        items = list(names.read(self.base))
-        wanted = {entry.path for item in items if not isinstance(item, Pattern) for entry in item}
-        in_pattern = globs.matcher([f"/{item.glob}" for item in items if isinstance(item, Pattern)])
-        pinned = {
-            entry.path: entry
-            for batch in self.manifest.select(Selection())
-            for entry in batch
-            if entry.path in wanted or in_pattern(entry.path)
-        }
-        for item in items:
-            if isinstance(item, Pattern):
-                matches = globs.matcher([f"/{item.glob}"])
-                found = [pinned[path]._replace(row=item.row) for path in pinned if matches(path)]
-                yield from found or [_unmatched(item)]
-                continue
-            for entry in item:
-                if entry.problem is None and entry.path in pinned:
-                    yield pinned[entry.path]._replace(row=entry.row)
-                else:
-                    yield entry._replace(problem=entry.problem or NOT_IN_MANIFEST)
-
-
-def _unmatched(pattern: Pattern) -> Entry:
-    return Entry(pattern.glob, row=pattern.row, problem=NO_MATCH)
+            self._picked = await in_thread(PickedNames, names.read(self.base), self.manifest)
+        async for batch in iterate_in_thread(self._picked.batches()):
+            yield batch

@@ -6,7 +6,7 @@ from typing import BinaryIO
 from stager.engine.scheduler import Scheduler
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import ManifestInfo, ManifestWriter
-from stager.manifests.sorting import Sorter
+from stager.manifests.scratch_table import ScratchTable
 from stager.progress import Progress
 from stager.sources.dataset import Dataset, NamedDataset
 from stager.sources.dense_names import DenseNames, Wanted
@@ -67,18 +67,18 @@ class Pinning:
 
     async def _look_up(self) -> Batches:
         """Names are sorted so that neighbours share a listing, then put back in their order."""
-        with closing(Sorter(1 + len(Entry._fields))) as self._by_place:
-            with closing(Sorter(3)) as by_name:
+        with closing(ScratchTable(1 + len(Entry._fields))) as self._by_place:
+            with closing(ScratchTable(3)) as by_name:
                 await self._gather(by_name)
                 dense = DenseNames(self.dataset, self._found)
-                async with aclosing(dense.sift(by_name.batches())) as sparse:
+                async with aclosing(dense.sift(by_name.by_key())) as sparse:
                     await Scheduler(self.dataset.engine, self._ask).run(sparse)
             await self._first_failures.check_at_end()
             self._by_place.add(self._settled)
-            async for rows in iterate_in_thread(self._by_place.batches()):
+            async for rows in iterate_in_thread(self._by_place.by_key()):
                 yield [Entry._make(row[1:]) for row in rows]
 
-    async def _gather(self, by_name: Sorter) -> None:
+    async def _gather(self, by_name: ScratchTable) -> None:
         start = 0
         async with aclosing(self._selected()) as batches:
             async for batch in batches:

@@ -1,0 +1,1 @@
+"""What a dataset holds, found without downloading it."""

@@ -1,0 +1,124 @@
+"""Rechecking the files in a folder against what stager recorded when they landed."""
+
+import asyncio
+import contextlib
+import hashlib
+import os
+from base64 import b64encode
+from collections.abc import Iterator
+
+from stager.progress import Progress
+from stager.sources.failures import Failure
+from stager.staging import markers
+from stager.staging.folder import Folder
+from stager.staging.journal import UNTRUSTED, Record
+from stager.staging.state import STATE, State
+from stager.store.base import Cause
+from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
+from stager.units import MIB, plural
+
+_JOB_BYTES = 32 * MIB
+_MOST_THREADS = 32
+
+Fault = tuple[Cause, str]
+
+
+class Verification:
+    def __init__(self, folder: Folder) -> None:
+        self.files = self.bytes = self.without_md5 = 0
+        self.ready = False
+        self.failures: list[Failure] = []
+        self._folder = folder
+        self._state = State(folder)
+        self._expected: int | None = None
+        self._ended = False
+
+    def progress(self) -> Progress:
+        total = self._expected and max(self._expected, self.files)
+        return Progress(self.files, total, self.bytes, failed=len(self.failures))
+
+    async def run(self) -> None:
+        """The caller holds the folder's lock. Faults are marked for the next download to repair."""
+        marker = markers.read_ready(self._folder)
+        self._expected = marker.get("files") if marker else None
+        with contextlib.closing(self._state):
+            await in_thread(self._state.load)
+            await self._check_all()
+        if (lost := (self._expected or 0) - self.files) > 0:
+            detail = f"The records of {plural(lost, 'file')} are lost, so they cannot be checked."
+            self._fail([Failure(STATE, None, Cause.NOT_FOUND.value, detail)])
+        self.failures.sort()
+        self.ready = marker is not None and not self.failures
+
+    async def _check_all(self) -> None:
+        threads = min(_MOST_THREADS, 2 * usable_cores())  # some of them wait for the disk
+        running: set[asyncio.Task[None]] = set()
+        try:
+            async for records in iterate_in_thread(_jobs(self._state.records())):
+                running.add(asyncio.create_task(self._check(records)))
+                while len(running) >= threads:
+                    done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                    running.remove(task := done.pop())
+                    task.result()
+            await asyncio.gather(*running)
+        finally:
+            self._ended = True
+            await cancel_and_wait(*running)
+
+    async def _check(self, records: list[Record]) -> None:
+        faults = await in_thread(lambda: list(map(self._fault, records)))
+        self.files += len(records)
+        self.bytes += sum(record.size for record in records)
+        failures = []
+        for record, fault in zip(records, faults, strict=True):
+            if fault:
+                failures.append(Failure(record.path, None, fault[0].value, fault[1]))
+            elif not record.md5:
+                self.without_md5 += 1
+        if failures:
+            self._fail(failures)
+            await in_thread(self._state.distrust, [failure.path for failure in failures])
+
+    def _fail(self, failures: list[Failure]) -> None:
+        self.failures += failures
+        with self._folder.writing():
+            self._folder.withdraw_ready()
+
+    def _fault(self, record: Record) -> Fault | None:
+        status = self._folder.status(record.path)
+        if status is None:
+            return Cause.NOT_FOUND, "The file is gone."
+        if status.st_size != record.size:
+            return Cause.CHANGED, "Its size has changed."
+        if record.md5:
+            try:
+                same = self._md5(record.path) == record.md5
+            except OSError as error:
+                return Cause.CHECKSUM, f"It cannot be read: {error.strerror}."
+            return None if same else (Cause.CHECKSUM, "Its content does not match its stored MD5.")
+        if status.st_mtime_ns != record.mtime_ns:
+            return Cause.CHANGED, "It was modified after it landed."
+        if record.trust == UNTRUSTED:
+            return Cause.CHANGED, "It failed an earlier check, or was being written in a crash."
+        return None
+
+    def _md5(self, path: str) -> str:
+        digest = hashlib.md5(usedforsecurity=False)
+        fd = self._folder.open(path, os.O_RDONLY)
+        try:
+            while not self._ended and (chunk := os.read(fd, MIB)):
+                digest.update(chunk)
+        finally:
+            os.close(fd)
+        return b64encode(digest.digest()).decode()
+
+
+def _jobs(batches: Iterator[list[Record]]) -> Iterator[list[Record]]:
+    """Small files share a thread, and large ones each get their own."""
+    for batch in batches:
+        start = size = 0
+        for end, record in enumerate(batch, 1):
+            size += record.size
+            if size >= _JOB_BYTES or end == len(batch):
+                yield batch[start:end]
+                start, size = end, 0
