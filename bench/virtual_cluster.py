@@ -50,10 +50,15 @@ class Outcome:
 
 
 def simulate(
-    account: Account, pacers: list[Pacer], seconds: int, size: int = 16384, stagger: float = 0
+    account: Account,
+    pacers: list[Pacer],
+    seconds: int,
+    size: int = 16384,
+    stagger: float = 0,
+    seed: int = 0,
 ) -> Outcome:
     """Every node has endless work. Node N starts after N times `stagger` seconds."""
-    chance, order, outcome = random.Random(0), count(), Outcome()
+    chance, order, outcome = random.Random(seed), count(), Outcome()
     events: list[tuple[float, int, int, tuple[float, float, bool] | None]] = []
     wakes_at = [0.0] * len(pacers)
     for node, pacer in enumerate(pacers):

@@ -8,12 +8,14 @@ import math
 from collections import deque
 
 _USUAL_SHARE = 0.003  # of refusals that name no limit
+_LIGHT_SHARE = 0.015  # so little that putting up with it by mistake starves nobody
 _MOST_SHARE = 0.4
 _MOST_CREDIT = 12
 _HALF_LIFE = 30.0
 _WALL = 7  # refusals with at most two successes among them
-_WALL_MEMORY_SECONDS = 20.0
+_WALL_MEMORY_SECONDS = 300.0
 _CROWD_SHARE = 0.04  # clients that make room for each other meet fewer signals than this
+_CROWD_RATE = 80  # requests a second; below it, light noise and a crowd look the same
 
 
 class NoiseFilter:
@@ -39,7 +41,9 @@ class NoiseFilter:
         self._credit = min(_MOST_CREDIT, self._credit + share * (self.successes - self._latest[-1]))
         self._latest.append(self.successes)
         if len(self._latest) == _WALL and self.successes - self._latest[0] <= 2:
-            self._wall_at, self._credit = now, 0
+            self._credit = 0
+            if self._tolerated < _CROWD_SHARE:  # heavy noise makes a wall now and then by chance
+                self._wall_at = now
         if self._credit < 1 or share < _USUAL_SHARE:
             return False
         self._credit -= 1
@@ -53,10 +57,12 @@ class NoiseFilter:
         refusals, signals = self._refusals - self._at_peak[1], self._signals - self._at_peak[2]
         if rate >= peak or now - self._wall_at < _WALL_MEMORY_SECONDS:
             self._start_fall(0 if rate == math.inf else rate)
-        elif rate < peak / 2 and signals >= (16 if certain else 8):
+        elif rate < peak / 2 and signals >= (16 if certain or rate <= _CROWD_RATE else 8):
             self._start_fall(0)
-            if not certain or signals > _CROWD_SHARE * successes:
-                self._tolerated = min(_MOST_SHARE, 2 * refusals / successes)
+            heavy = signals > _CROWD_SHARE * successes
+            if heavy or (not certain and rate > _CROWD_RATE):
+                most = _MOST_SHARE if heavy else _LIGHT_SHARE
+                self._tolerated = max(self._tolerated, min(most, 2 * refusals / successes))
                 self._credit = _MOST_CREDIT
                 return peak
         return None

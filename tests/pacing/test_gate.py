@@ -1,0 +1,42 @@
+import asyncio
+
+from stager.engine.engine import Engine
+from stager.engine.gate import Gate
+from stager.engine.pacer import Pacer
+from stager.store.base import Cause, RequestError
+
+
+def test_an_urgent_call_goes_first_and_a_cancelled_one_frees_its_place():
+    async def main():
+        engine, order, release = Engine(Gate(Pacer(1))), [], asyncio.Event()
+
+        async def attempt(name):
+            order.append(name)
+            await release.wait()
+
+        calls = {
+            name: asyncio.create_task(engine.call(attempt, name, urgent=name == "urgent"))
+            for name in ("first", "cancelled", "ordinary", "urgent")
+        }
+        await asyncio.sleep(0)
+        calls.pop("cancelled").cancel()
+        release.set()
+        await asyncio.gather(*calls.values())
+        return order, engine.gate.pacer.in_flight
+
+    assert asyncio.run(main()) == (["first", "urgent", "ordinary"], 0)
+
+
+def test_a_sleeping_request_holds_no_slot():
+    async def main():
+        engine = Engine(Gate(Pacer(1)))
+
+        async def refused():
+            raise RequestError(Cause.THROTTLED, "busy", retry_after=100)
+
+        sleeper = asyncio.create_task(engine.call(refused))
+        await asyncio.sleep(0)
+        result = await asyncio.wait_for(engine.call(asyncio.sleep, 0, "passed"), 30)
+        return result, engine.sleeping, sleeper.cancel()
+
+    assert asyncio.run(main()) == ("passed", 1, True)
