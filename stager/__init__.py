@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Failure": "stager.staging.report",
+    "Failure": "stager.sources.failures",
     "Progress": "stager.progress",
     "Report": "stager.staging.report",
 }
@@ -43,7 +43,8 @@ _HOMES = {
 if TYPE_CHECKING:
     from stager.blocking import blocking, blocking_context
     from stager.progress import Progress
-    from stager.staging.report import Failure, Report
+    from stager.sources.failures import Failure
+    from stager.staging.report import Report
 
     bench = blocking(aio.bench)
     demo = blocking(aio.demo)

@@ -29,7 +29,7 @@ class Progress:
     bytes: int = 0  # transferred
     total_bytes: int | None = None
     failed: int = 0
-    state: str = "running"  # or "waiting", "throttled", "stalled", "flushing"
+    state: str = "running"  # or a word such as "waiting", "throttled" or "stalled"
     detail: str = ""
 
 

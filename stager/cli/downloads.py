@@ -33,6 +33,9 @@ def download(
 
     Running the same command again finishes the job, and skips what is already right.
     """
+    import logging
+
+    logging.getLogger("stager.summary").disabled = True  # the summary below says it all
     options |= {"prune": prune, "checksum": checksum, "timeout": timeout, "processes": processes}
     with reported_errors(as_json):
         report = stager.download(source, dest, **options)

@@ -7,6 +7,7 @@ from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
     from stager import Failure, Report
+    from stager.tuning.results import BenchReport
 
 _EXAMPLES = 5
 
@@ -46,3 +47,15 @@ def failure_lines(failures: Sequence["Failure"]) -> Iterator[str]:
             yield f"  {name}{row}{f': {failure.detail}' * (not shared)}"
         if len(group) > _EXAMPLES:
             yield f"  and {len(group) - _EXAMPLES:,} more"
+
+
+def bench_summary(report: "BenchReport") -> str:
+    import textwrap
+
+    from stager.tuning import wording
+
+    rows = [wording.HEADER, *map(wording.row, report.trials)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    conclusions = [textwrap.fill(line, len(table[0])) for line in wording.conclusions(report)]
+    return "\n".join([*table, "", *conclusions])

@@ -1,0 +1,1 @@
+"""What this node gets from its storage, and why not more: the parts of `stager bench`."""
