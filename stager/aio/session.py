@@ -3,10 +3,13 @@
 import contextlib
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import BinaryIO, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
+from stager.aio.access import Access
+from stager.aio.cells import DATASTORE_SCHEMES, CellLocator
 from stager.aio.options import ConnectionOptions, Place, SelectionOptions, positive, selection_of
 from stager.engine.engine import Engine
 from stager.engine.gate import Gate, affordable_concurrency
@@ -18,12 +21,17 @@ from stager.sources.dataset import Dataset, ListedDataset, NamedDataset, Origin,
 from stager.sources.name_lists import GivenNames, ListFile, NameList
 from stager.store.base import Store
 from stager.store.blob import BlobStore
-from stager.store.credentials import Credential, choose_credential
-from stager.store.settings import Settings, read_settings
-from stager.store.urls import BLOB_SCHEMES, Endpoint, Location, parse_location, redact, scheme_of
+from stager.store.credentials import Credential
+from stager.store.settings import Settings
+from stager.store.urls import BLOB_SCHEMES, Location, parse_location, redact, scheme_of
 from stager.units import parse_size
 
+if TYPE_CHECKING:
+    from stager.aio.workspaces import Workspaces
+    from stager.registry.catalog import Catalog, Version
+
 MANIFEST_SUFFIX = ".stager"
+KeepList = Callable[[BinaryIO, str], Awaitable[BinaryIO]]
 
 
 class Session(contextlib.AsyncExitStack):
@@ -40,72 +48,102 @@ class Session(contextlib.AsyncExitStack):
                 None if bandwidth is None else parse_size(bandwidth, "--max-bandwidth"),
             )
         )
-        self._storage_options = dict(options.get("storage_options") or {})
-        self._credentials: dict[tuple[Endpoint, bool], Credential] = {}
-        self._signed: list[Location] = []  # typed with a SAS, which serves their whole container
+        self._access = Access(options)
+        self._workspaces: Workspaces | None = None
 
     async def __aenter__(self) -> Self:
         return self
 
     @property
     def settings(self) -> Settings:
-        settings = read_settings(self._storage_options)
-        sas_file = self.options.get("sas_file")
-        return (
-            replace(settings, sas_file=os.fspath(sas_file), login=False) if sas_file else settings
-        )
+        return self._access.settings
+
+    @property
+    def registry(self) -> str:
+        """The registry's address, as the user gave it."""
+        if not self._access.registry:
+            raise UsageError(
+                "No registry is set. Give --registry, or set STAGER_REGISTRY, to a folder or a "
+                "URL such as https://ACCOUNT.blob.core.windows.net/CONTAINER/registry."
+            )
+        return place_text(self._access.registry, "--registry")
+
+    def workspaces(self) -> "Workspaces":
+        if self._workspaces is None:
+            from stager.aio.workspaces import Workspaces
+
+            self._workspaces = Workspaces(self.settings)
+            self.push_async_callback(self._workspaces.close)
+        return self._workspaces
 
     async def open_dataset(
-        self, source: Place, options: SelectionOptions, engine: Engine | None = None
+        self,
+        source: Place,
+        options: SelectionOptions,
+        engine: Engine | None = None,
+        *,
+        keep_list: KeepList | None = None,
     ) -> Dataset:
-        """What SOURCE and the selection mean. No blob is listed or fetched yet."""
+        """What SOURCE and the selection mean. No blob is listed or fetched yet.
+
+        `keep_list` is handed a list file and its label, and gives the stream to read in its place.
+        """
         engine = engine or Engine(self.gate)
         selection = selection_of(options)
-        text = _text(source, "SOURCE")
-        manifest = await self._open_manifest(text, engine)
-        url = manifest.info.source if manifest else text
-        store = self.open_store(url, typed=manifest is None)
-        origin = Origin(engine, store, _list_base(store))
-        names = await self._open_names(options, engine)
+        text, version = place_text(source, "SOURCE"), None
+        manifest: Manifest | None
+        if self._is_version(text):
+            version, manifest, store = await self._open_version(text, engine)
+        elif manifest := await self._open_manifest(text, engine):
+            store = await self.open_source(manifest.info.source, typed=False)
+        else:
+            store = await self.open_source(text)
+        origin = Origin(engine, store, self._list_base(store, text))
+        names = await self._open_names(options, engine, keep_list)
         if manifest is not None:
-            return PinnedDataset(origin, selection, manifest, names)
+            dataset = PinnedDataset(origin, selection, manifest, names)
+            dataset.version = version
+            return dataset
         if names is not None:
             return NamedDataset(origin, selection, names)
         return ListedDataset(origin, selection)
 
+    async def open_source(self, url: str, *, typed: bool = True) -> Store:
+        """`open_store`, for a datastore's URL too."""
+        if scheme_of(url) not in DATASTORE_SCHEMES:
+            return self.open_store(url, typed=typed)
+        location, credential = await self.workspaces().locate(url)
+        return self._blob_store(location, typed=False, credential=credential)
+
     def open_store(self, url: str, *, typed: bool = True) -> Store:
         """`typed` is false for a URL that came out of a file."""
-        store: Store
         if scheme_of(url) in BLOB_SCHEMES:
-            store = self._blob_store(parse_location(url, self.settings.endpoint), typed)
-        else:
-            from stager.store.filesystem import FilesystemStore
+            return self._blob_store(parse_location(url, self.settings.endpoint), typed=typed)
+        if _is_path(url) and not os.path.isdir(url):
+            raise UsageError(
+                f"{redact(url)!r} is not a folder, a manifest or a URL. A container is written "
+                "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER, and a "
+                "registered dataset as NAME:3 or NAME:latest."
+            )
+        return self._filesystem_store(url, typed=typed)
 
-            if not scheme_of(url.rpartition("::")[2]) and not os.path.isdir(url):
-                raise UsageError(
-                    f"{redact(url)!r} is not a folder, a manifest or a URL. A container is written "
-                    "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER."
-                )
-            store = FilesystemStore(url, self._storage_options if typed else {})
+    def _filesystem_store(self, url: str, *, typed: bool) -> Store:
+        from stager.store.filesystem import FilesystemStore
+
+        store = FilesystemStore(url, self._access.storage_options if typed else {})
         self.push_async_callback(store.close)
         return store
 
-    def _blob_store(self, location: Location, typed: bool) -> BlobStore:
-        container = replace(location, path="")
-        if location.sas and typed and "sr=b" not in location.sas.split("&"):
-            self._signed.append(container)
-        elif not location.sas and container in self._signed:
-            location = replace(location, sas=self._signed[self._signed.index(container)].sas)
-        if location.sas:
-            return BlobStore(location, choose_credential(location, self.settings, typed=typed))
-        key = location.endpoint, typed or (location.endpoint, True) in self._credentials
-        if key not in self._credentials:  # shared, so that one token serves all
-            self._credentials[key] = choose_credential(location, self.settings, typed=key[1])
-        return BlobStore(location, self._credentials[key])
+    def _blob_store(
+        self, location: Location, *, typed: bool, credential: Credential | None = None
+    ) -> BlobStore:
+        store = self._access.blob_store(location, typed=typed, credential=credential)
+        self.push_async_callback(store.close)
+        return store
 
     async def open_file(self, place: str, engine: Engine) -> BinaryIO:
         """A local file, or a private copy of the one at a URL."""
-        if not scheme_of(place.rpartition("::")[2]):
+        if _is_path(place):
             try:
                 return self.enter_context(open(place, "rb"))
             except (OSError, ValueError) as error:
@@ -114,27 +152,65 @@ class Session(contextlib.AsyncExitStack):
         from stager.sources import remote_files
 
         copy = self.enter_context(remote_files.scratch_file())
-        if self._is_blob(place):
-            location, name = parse_location(place, self.settings.endpoint).split()
-            store = self._blob_store(location, typed=True)
-            self.push_async_callback(store.close)
+        if scheme_of(place) in DATASTORE_SCHEMES:
+            location, credential = await self.workspaces().locate(place)
+            folder, name = location.split()
+            store = self._blob_store(folder, typed=False, credential=credential)
             await remote_files.copy_blob(engine, store, name, copy)
+        elif self._access.is_blob(place):
+            folder, name = parse_location(place, self.settings.endpoint).split()
+            await remote_files.copy_blob(engine, self._blob_store(folder, typed=True), name, copy)
         else:
             await remote_files.copy_other(place, copy)
         copy.seek(0)
         return copy
 
-    def _is_blob(self, url: str) -> bool:
-        """Any web server may hold a list, and only storage gets credentials."""
-        if scheme_of(url) not in ("http", "https"):
-            return scheme_of(url) in BLOB_SCHEMES
-        try:
-            endpoint = parse_location(url, None).endpoint
-        except UsageError:
+    def _is_version(self, text: str) -> bool:
+        if ":" not in text or not _is_path(text):
             return False
-        known = [self.settings.endpoint, *(location.endpoint for location in self._signed)]
-        known += [endpoint for endpoint, _ in self._credentials]
-        return endpoint.is_azure or endpoint in known or "sig=" in url
+        from stager.registry.references import is_reference
+
+        return is_reference(text, self._access.registry)
+
+    async def open_catalog(self, engine: Engine) -> "Catalog":
+        from stager.registry.catalog import Catalog
+
+        url = self.registry
+        if not _is_path(url):
+            return Catalog(engine, await self.open_source(url))
+        if "?" in url or (os.path.exists(url) and not os.path.isdir(url)):
+            raise UsageError("The registry must be a folder, or a URL with its https:// or az://.")
+        return Catalog(engine, self._filesystem_store(url, typed=True))
+
+    async def open_manifest_of(self, catalog: "Catalog", version: "Version") -> Manifest:
+        from stager.registry.manifests import fetch_manifest
+        from stager.sources.remote_files import scratch_file
+
+        return await fetch_manifest(catalog, version, self.enter_context(scratch_file()))
+
+    async def _open_version(self, text: str, engine: Engine) -> tuple[str, Manifest, Store]:
+        from stager.registry.layout import objects_folder
+        from stager.registry.manifests import labels_manifest
+        from stager.registry.references import Reference
+
+        reference, catalog = Reference.parse(text), await self.open_catalog(engine)
+        version = await catalog.find(reference)
+        if reference.labels:
+            store = self._inside(catalog.store, objects_folder(version.name))
+            return f"{version}/labels", labels_manifest(catalog, version), store
+        manifest = await self.open_manifest_of(catalog, version)
+        # The manifest's own source is where the registry was then; it may have been copied since.
+        if version.record.keeps_bytes:
+            return str(version), manifest, self._inside(catalog.store, version.record.source)
+        return str(version), manifest, await self.open_source(version.record.source, typed=False)
+
+    def _inside(self, parent: Store, folder: str) -> Store:
+        if not isinstance(parent, BlobStore):
+            return self._filesystem_store(parent.url + folder, typed=True)
+        location = replace(parent.location, path=parent.location.prefix + folder)
+        store = BlobStore(location, parent.credential)
+        self.push_async_callback(store.close)
+        return store
 
     async def _open_manifest(self, source: str, engine: Engine) -> Manifest | None:
         if scheme_of(source):
@@ -144,30 +220,53 @@ class Session(contextlib.AsyncExitStack):
             return None
         return Manifest(await self.open_file(source, engine), redact(source))
 
-    async def _open_names(self, options: SelectionOptions, engine: Engine) -> NameList | None:
+    async def _open_names(
+        self, options: SelectionOptions, engine: Engine, keep: KeepList | None
+    ) -> NameList | None:
         files = options.get("files")
         if files is None:
             return None
         if not isinstance(files, str | os.PathLike):
             return GivenNames(files)
-        place = _text(files, "--files")
+        place = place_text(files, "--files")
+        if self._is_version(place):
+            return await self._names_of_version(place, engine)
+        stream: BinaryIO
         if place == "-":
             # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
             stream = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-            return ListFile(stream, place, options.get("column"))
-        return ListFile(await self.open_file(place, engine), redact(place), options.get("column"))
+        else:
+            stream = await self.open_file(place, engine)
+        label = redact(place)
+        return ListFile(await keep(stream, label) if keep else stream, label, options.get("column"))
+
+    async def _names_of_version(self, text: str, engine: Engine) -> NameList:
+        from stager.registry.manifests import ManifestNames
+        from stager.registry.references import Reference
+
+        reference, catalog = Reference.parse(text), await self.open_catalog(engine)
+        if reference.labels:
+            raise UsageError(
+                "For the names of a version, give --files NAME:VERSION, without /labels."
+            )
+        return ManifestNames(await self.open_manifest_of(catalog, await catalog.find(reference)))
+
+    def _list_base(self, store: Store, source: str) -> ListBase:
+        if not isinstance(store, BlobStore):
+            from stager.store.filesystem import relative_to
+
+            return ListBase(locate=partial(relative_to, store.url))
+        location = replace(store.location, sas="")
+        locate = CellLocator(location, source, self.workspaces)
+        self.callback(locate.close)
+        return ListBase(location.container, location.prefix, locate)
 
 
-def _text(place: Place, what: str) -> str:
+def place_text(place: Place, what: str) -> str:
     if not isinstance(place, str | os.PathLike) or not os.fspath(place):
         raise UsageError(f"{what} takes a path or a URL, not {place!r}.")
     return os.path.expanduser(place)
 
 
-def _list_base(store: Store) -> ListBase:
-    if not isinstance(store, BlobStore):
-        from stager.store.filesystem import relative_to
-
-        return ListBase(locate=partial(relative_to, store.url))
-    location = replace(store.location, sas="")
-    return ListBase(location.container, location.prefix, location.relative)
+def _is_path(place: str) -> bool:
+    return not scheme_of(place.rpartition("::")[2])

@@ -1,0 +1,228 @@
+"""`publish` and `register`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from time import monotonic
+from typing import TYPE_CHECKING, BinaryIO, Unpack
+
+from stager.aio.cells import DATASTORE_SCHEMES
+from stager.aio.options import (
+    ConnectionOptions,
+    Place,
+    SourceOptions,
+    deadline,
+    refuse_unknown,
+    selection_of,
+)
+from stager.aio.session import Session, place_text
+from stager.engine.engine import Engine
+from stager.errors import DiskError, StagerError, UsageError
+from stager.manifests.manifest_file import ManifestInfo, ManifestWriter
+from stager.progress import Progress, ProgressOption, log, reporting
+from stager.registry import layout
+from stager.registry.catalog import Catalog
+from stager.registry.content import Content, hash_file
+from stager.registry.labels import labels_name, snapshot
+from stager.registry.layout import Labels, Record
+from stager.registry.publisher import Publisher
+from stager.registry.versions import Publication, checked_description, checked_tags
+from stager.registry.writers import open_writer
+from stager.sources.dataset import Dataset
+from stager.sources.failures import Failure
+from stager.sources.pinning import Pinning
+from stager.store.urls import redact, scheme_of
+from stager.threads import in_thread
+from stager.units import plural
+
+if TYPE_CHECKING:
+    from stager.aio.assets import AssetRecorder
+
+_EXAMPLES = 5
+
+
+async def publish(
+    folder: Place,
+    name: str,
+    *,
+    tags: Mapping[str, str] | None = None,
+    description: str = "",
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    azureml: bool = False,
+    timeout: float | None = None,
+    progress: ProgressOption = True,
+    **options: Unpack[ConnectionOptions],
+) -> Publication:
+    """Upload a local folder as the next version of the dataset `name`.
+
+    Only content that the dataset lacks is sent. If the latest version has the same files, it is
+    returned and none is made. With `azureml`, the version also becomes an AzureML data asset.
+    """
+    refuse_unknown(options, ConnectionOptions)
+    selection = selection_of({"include": include, "exclude": exclude})
+    root = place_text(folder, "FOLDER")
+    if not os.path.isdir(root):
+        raise UsageError(
+            f"{redact(root)!r} is not a local folder. FOLDER comes first, then NAME; for files "
+            "that are in storage already, use `stager register`."
+        )
+    draft = _Draft(name, tags, description)
+    async with deadline(timeout), draft.opened(options, azureml, progress):
+        registry, objects = draft.catalog.store.url, layout.objects_folder(name)
+        inside = f"{os.path.realpath(registry)}/".startswith(
+            os.path.join(os.path.realpath(root), "")
+        )
+        if registry.startswith("/") and inside:
+            raise UsageError("The registry is inside FOLDER. Keep it somewhere else.")
+        files = draft.session.open_store(os.path.abspath(root))
+        with open(draft.manifest_path, "wb") as out:
+            manifest = ManifestWriter(out, registry + objects)
+            await draft.publisher.store_folder(files, selection, manifest)
+            info = manifest.finish()
+        return await draft.finish(info, objects)
+
+
+async def register(
+    source: Place,
+    name: str,
+    *,
+    tags: Mapping[str, str] | None = None,
+    description: str = "",
+    azureml: bool = False,
+    timeout: float | None = None,
+    progress: ProgressOption = True,
+    **options: Unpack[SourceOptions],
+) -> Publication:
+    """Make the selected files of `source` the next version of `name`, without copying them.
+
+    A list file given as `files` is kept with the version. If any selected file cannot be found,
+    no version is made.
+    """
+    refuse_unknown(options, SourceOptions)
+    draft = _Draft(name, tags, description)
+    async with deadline(timeout), draft.opened(options, azureml, progress):
+        dataset = await draft.session.open_dataset(
+            source, options, draft.catalog.engine, keep_list=draft.keep_list
+        )
+        pinning = Pinning(dataset)
+        draft.progress = pinning.progress
+        with open(draft.manifest_path, "wb") as out:
+            info = await pinning.write(out)
+        if pinning.failures:
+            raise _incomplete(pinning.failures)
+        if not info.files:
+            raise UsageError("The selection is empty, so there is nothing to register.")
+        return await draft.finish(info, _address(draft, os.fspath(source), dataset))
+
+
+class _Draft:
+    """A version on its way: what `publish` and `register` do alike, before and after."""
+
+    session: Session
+    catalog: Catalog
+    publisher: Publisher
+    scratch: str
+
+    def __init__(self, name: str, tags: Mapping[str, str] | None, description: str) -> None:
+        self.progress: Callable[[], Progress] = Progress
+        self._name = name
+        self._tags = checked_tags(tags)
+        self._description = checked_description(description)
+        self._assets: AssetRecorder | None = None
+        self._labels: tuple[str, Content] | None = None
+        self._started = monotonic()
+
+    @property
+    def manifest_path(self) -> str:
+        return f"{self.scratch}/manifest"
+
+    @contextlib.asynccontextmanager
+    async def opened(
+        self, options: ConnectionOptions, azureml: bool, progress: ProgressOption
+    ) -> AsyncIterator[None]:
+        async with reporting(progress, lambda: self.progress()), Session(options) as session:
+            self.session = session
+            self.catalog = catalog = await session.open_catalog(Engine(session.gate))
+            await catalog.check_name(self._name)
+            # Before any work: the registry can be read, and is not of a newer layout.
+            await catalog.latest(self._name)
+            if azureml:
+                from stager.aio.assets import AssetRecorder
+
+                self._assets = await AssetRecorder.open(session, catalog.store)
+            writer = open_writer(catalog.engine, catalog.store)
+            session.push_async_callback(writer.close)
+            self.publisher = Publisher(catalog, writer, self._name)
+            self.progress = self.publisher.progress
+            try:
+                self.scratch = session.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
+                yield
+            except OSError as error:
+                raise DiskError(
+                    f"Cannot use a temporary file: {error.strerror}. "
+                    "Set TMPDIR to a folder with room."
+                ) from None
+
+    async def keep_list(self, stream: BinaryIO, label: str) -> BinaryIO:
+        content = await in_thread(snapshot, stream, f"{self.scratch}/labels")
+        self._labels = labels_name(label), content
+        return await self.session.open_file(content.path, self.catalog.engine)
+
+    async def finish(self, info: ManifestInfo, source: str) -> Publication:
+        kept = None
+        if self._labels is not None:
+            labels_file, content = self._labels
+            await self.publisher.store_object(content)
+            kept = Labels(labels_file, content.size, content.sha256, content.md5)
+        manifest = await in_thread(hash_file, self.manifest_path)
+        record = Record(
+            created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+            description=self._description,
+            tags=self._tags,
+            source=source,
+            manifest=manifest.sha256,
+            digest=info.digest,
+            files=info.files,
+            bytes=info.bytes,
+            labels=kept,
+        )
+        version, new = await self.publisher.commit(record, manifest)
+        notes = version.record.description, version.record.tags
+        if (self._description or self._tags) and notes != (self._description, self._tags):
+            log.warning("%s keeps the description and tags that it was made with.", version)
+        engine = self.catalog.engine
+        return Publication(
+            **vars(self.catalog.describe(version)),
+            asset=await self._assets.record(version) if self._assets else None,
+            new=new,
+            uploaded=self.publisher.uploaded,
+            uploaded_bytes=self.publisher.uploaded_bytes,
+            seconds=round(monotonic() - self._started, 3),
+            requests=engine.requests,
+            throttled=engine.throttled,
+        )
+
+
+def _address(draft: _Draft, source: str, dataset: Dataset) -> str:
+    """Where a reader of the version is to find its files."""
+    if scheme_of(source) in DATASTORE_SCHEMES and dataset.manifest is None:
+        return draft.session.workspaces().in_full(source)  # so that the datastore's secret serves
+    url = dataset.store.url
+    relative = url.removeprefix(draft.catalog.store.url)
+    return relative if layout.is_objects_folder(relative) else url
+
+
+def _incomplete(failures: list[Failure]) -> StagerError:
+    lines = [
+        f"  {failure.path[:200]!r}{f' (row {failure.row})' * bool(failure.row)}: {failure.detail}"
+        for failure in failures[:_EXAMPLES]
+    ]
+    lines += [f"  and {len(failures) - _EXAMPLES:,} more"] * (len(failures) > _EXAMPLES)
+    return StagerError(
+        f"No version was made, since {plural(len(failures), 'file')} cannot be pinned. Correct "
+        "the list, or leave them out with --exclude; `stager manifest` reports them all.\n"
+        + "\n".join(lines)
+    )

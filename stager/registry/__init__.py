@@ -1,0 +1,1 @@
+"""Named, numbered versions of datasets, kept in a container or a folder."""

@@ -1,0 +1,107 @@
+"""Writing to a registry in Blob storage: each request paced and retried by the engine."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stager.engine.engine import Engine
+from stager.registry.content import Content
+from stager.registry.uploads import Uploads, md5_of
+from stager.store.base import Cause, RequestError
+from stager.store.blob import BlobStore
+from stager.units import MIB
+
+if TYPE_CHECKING:
+    from stager.registry.writers import FanOut
+
+T = TypeVar("T")
+_MEMORY = 192 * MIB
+
+
+class BlobWriter:
+    def __init__(self, engine: Engine, store: BlobStore) -> None:
+        self.sent = 0
+        self._engine = engine
+        self._store = store
+        self._uploads = Uploads(store.location)
+        self._memory = _Budget(_MEMORY)
+
+    async def keep(self, name: str, content: Content, fan_out: "FanOut") -> None:
+        send = self._put if content.blocks == 1 else partial(self._put_blocks, fan_out)
+        try:
+            # Replacing a blob would break the downloads that are reading it.
+            await send(name, content, replace=False)
+        except RequestError as error:
+            if error.cause not in (Cause.CHANGED, Cause.REJECTED):
+                raise
+            try:
+                there = await self._engine.call(self._store.properties, name)
+            except RequestError:
+                raise error from None
+            if there.size != content.size or there.md5 not in (None, content.md5):
+                await send(name, content, replace=True)
+
+    async def create(self, name: str, data: bytes) -> bool:
+        try:
+            await self._call(self._uploads.put, name, data, md5_of(data), False)
+        except RequestError as error:
+            if error.cause is Cause.CHANGED:
+                return False
+            raise
+        return True
+
+    async def _put(self, name: str, content: Content, *, replace: bool) -> None:
+        async with self._memory.held(content.size):
+            data = await asyncio.to_thread(content.read_block, 0)
+            await self._call(self._uploads.put, name, data, content.md5, replace, size=len(data))
+
+    async def _put_blocks(
+        self, fan_out: "FanOut", name: str, content: Content, *, replace: bool
+    ) -> None:
+        def read(index: int) -> tuple[bytes, str]:
+            data = content.read_block(index)
+            return data, md5_of(data)
+
+        async def put_block(block_id: str, index: int) -> None:
+            async with self._memory.held(content.block_length(index)):
+                data, md5 = await asyncio.to_thread(read, index)
+                await self._call(self._uploads.put_block, name, block_id, data, md5, size=len(data))
+
+        # An id fixes a block's bytes, so those that an earlier run left serve this one.
+        ids = [mark.hexdigest()[:32] for mark in content.marks]
+        left = await self._call(self._uploads.uncommitted, name)
+        await fan_out(partial(put_block, id_, n) for n, id_ in enumerate(ids) if id_ not in left)
+        await self._call(self._uploads.commit, name, ids, content.md5, replace)
+
+    async def _call(self, attempt: Callable[..., Awaitable[T]], *args: Any, size: int = 0) -> T:
+        result: T = await self._engine.call(self._store.signed, attempt, *args, size=size)
+        self.sent += size
+        return result
+
+    async def close(self) -> None:
+        await self._uploads.close()
+
+
+class _Budget:
+    """Bytes in memory, handed out in the order of asking."""
+
+    def __init__(self, total: int) -> None:
+        self._total = self._free = total
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @contextlib.asynccontextmanager
+    async def held(self, size: int) -> AsyncIterator[None]:
+        size = min(size, self._total)
+        async with self._queue:
+            while self._free < size:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= size
+        try:
+            yield
+        finally:
+            self._free += size
+            self._freed.set()

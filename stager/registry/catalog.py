@@ -1,0 +1,143 @@
+"""Finding versions in a registry."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from stager.engine.engine import Engine
+from stager.engine.reads import read_bytes
+from stager.engine.scheduler import Scheduler
+from stager.errors import CredentialError, UsageError
+from stager.registry import layout
+from stager.registry.layout import Record
+from stager.registry.references import Reference, bad_name, is_name
+from stager.registry.versions import DatasetVersion
+from stager.sources.listing import Lister
+from stager.store.base import Cause, Read, RequestError, Store
+from stager.threads import iterate_in_thread
+
+_MOST_LISTED = 20
+
+
+class Version(NamedTuple):
+    name: str
+    number: int
+    record: Record
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.number}"
+
+    @property
+    def manifest_path(self) -> str:
+        return layout.manifest_path(self.name, self.record.manifest)
+
+
+class Catalog:
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.engine = engine
+        self.store = store
+
+    async def numbers(self, name: str | None = None) -> dict[str, list[int]]:
+        """The version numbers, rising, of one dataset or of all."""
+        found: dict[str, list[int]] = {}
+        prefix = layout.VERSIONS + (f"{name}/" if name else "")
+        async for batch in Lister(self.engine, self.store).in_order(prefix):
+            for parsed in filter(None, (layout.parse_record_path(entry.path) for entry in batch)):
+                found.setdefault(parsed[0], []).append(parsed[1])
+        return {name: sorted(found[name]) for name in sorted(found)}
+
+    async def read(self, name: str, number: int) -> Version | None:
+        path = layout.record_path(name, number)
+        read = Read(path, 0, layout.MAX_RECORD_BYTES)
+        try:
+            data, _ = await read_bytes(self.engine, self.store, read, urgent=True)
+        except RequestError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return None
+            raise error.ending(f"read {self.store.url}{path}") from None
+        return Version(name, number, layout.decode(data, self.store.url + path))
+
+    async def latest(self, name: str) -> Version | None:
+        numbers = (await self.numbers(name)).get(name)
+        return await self.read(name, numbers[-1]) if numbers else None
+
+    async def find(self, reference: Reference) -> Version:
+        """A numbered version is found without listing, so a read-only SAS is enough for it."""
+        name, wanted, _ = reference
+        await self.check_name(name)
+        version = None
+        if wanted == "latest":
+            version = await self.latest(name)
+        elif parsed := layout.parse_record_path(f"{layout.VERSIONS}{name}/{wanted}.json"):
+            version = await self.read(*parsed)
+        if version is None:
+            raise await self._missing(name, wanted)
+        return version
+
+    async def all(self, name: str | None) -> list[Version]:
+        if name is not None:
+            await self.check_name(name)
+        numbers = await self.numbers(name)
+        if name is not None and not numbers:
+            raise await self._missing(name, "latest")
+        keys = [(name, number) for name in numbers for number in numbers[name]]
+        versions: dict[tuple[str, int], Version | None] = {}
+
+        async def read(key: tuple[str, int]) -> None:
+            versions[key] = await self.read(*key)
+
+        await Scheduler(self.engine, read).run(iterate_in_thread(iter([keys])))
+        return list(filter(None, map(versions.get, keys)))
+
+    async def check_name(self, name: str) -> None:
+        if not is_name(name):
+            raise bad_name(name, self._holdings(str(name), await self._numbers_if_allowed()))
+
+    async def _missing(self, name: str, wanted: str) -> UsageError:
+        numbers = await self._numbers_if_allowed()
+        if numbers and name in numbers:
+            return UsageError(
+                f"{name} has no version {wanted.partition('?')[0][:40]!r}. It has "
+                f"{_some(map(str, reversed(numbers[name])))}; the newest is also {name}:latest."
+            )
+        what = f"dataset {name}" if numbers is not None else f"{name}:{wanted[:40]}"
+        return UsageError(f"There is no {what}. {self._holdings(name, numbers)}")
+
+    async def _numbers_if_allowed(self) -> dict[str, list[int]] | None:
+        try:
+            return await self.numbers()
+        except CredentialError:
+            return None
+
+    def _holdings(self, name: str, numbers: dict[str, list[int]] | None) -> str:
+        registry = f"The registry {self.store.url}"
+        if numbers is None:
+            return f"{registry} may not be listed with this credential."
+        if not numbers:
+            return f"{registry} holds no datasets yet."
+        names = dict.fromkeys([*get_close_matches(name[:100], numbers), *numbers])
+        return f"{registry} has {_some(f'{name}:{numbers[name][-1]}' for name in names)}."
+
+    def describe(self, version: Version) -> DatasetVersion:
+        record = version.record
+        return DatasetVersion(
+            dataset=str(version),
+            name=version.name,
+            version=version.number,
+            created=record.created,
+            description=record.description,
+            tags=record.tags,
+            guarantee="bytes_kept" if record.keeps_bytes else "changes_detected",
+            digest=record.digest,
+            files=record.files,
+            bytes=record.bytes,
+            source=self.store.url * record.keeps_bytes + record.source,
+            manifest=self.store.url + version.manifest_path,
+            labels=record.labels.name if record.labels else None,
+        )
+
+
+def _some(items: Iterable[str]) -> str:
+    texts = list(items)
+    rest = len(texts) - _MOST_LISTED
+    return ", ".join(texts[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")

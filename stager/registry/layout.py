@@ -1,0 +1,120 @@
+"""Where things are in a registry, and the version record. docs/registry.md specifies both."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from stager.errors import UsageError
+from stager.registry.references import NAME, NUMBER
+
+FORMAT = "stager-registry"
+LAYOUT = 1
+VERSIONS = "versions/"
+MAX_RECORD_BYTES = 1 << 20
+
+_SHA256 = "[0-9a-f]{64}"
+
+
+def record_path(name: str, number: int) -> str:
+    return f"{VERSIONS}{name}/{number}.json"
+
+
+def parse_record_path(path: str) -> tuple[str, int] | None:
+    match = re.fullmatch(rf"{VERSIONS}({NAME})/({NUMBER})\.json", path)
+    return (match[1], int(match[2])) if match else None
+
+
+def manifest_path(name: str, sha256: str) -> str:
+    return f"manifests/{name}/{sha256}.stager"
+
+
+def objects_folder(name: str) -> str:
+    return f"objects/{name}/"
+
+
+def object_name(sha256: str) -> str:
+    return f"{sha256[:2]}/{sha256}"
+
+
+def is_objects_folder(path: str) -> bool:
+    return re.fullmatch(objects_folder(NAME), path) is not None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The list that chose a version's files. Its bytes are among the dataset's objects."""
+
+    name: str
+    size: int
+    sha256: str
+    md5: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """All that a version is, but for its name and number, which are in the record's path."""
+
+    created: str
+    description: str
+    tags: dict[str, str]
+    source: str  # an objects folder of this registry, or a full address
+    manifest: str  # the SHA-256 of the file
+    digest: str
+    files: int
+    bytes: int
+    labels: Labels | None
+
+    @property
+    def keeps_bytes(self) -> bool:
+        return is_objects_folder(self.source)
+
+    def has_content_of(self, other: "Record") -> bool:
+        return (self.digest, self.source, self.labels) == (other.digest, other.source, other.labels)
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps({"format": FORMAT, "layout": LAYOUT} | asdict(record), indent=2).encode()
+
+
+def decode(data: bytes, label: str) -> Record:
+    """Nothing in a record is trusted. `label` names it in errors."""
+    try:
+        values = json.loads(data)
+        if values["format"] != FORMAT or values["layout"] < 1:
+            raise ValueError
+        if values["layout"] > LAYOUT:
+            raise UsageError(
+                f"{label} has registry layout {values['layout']}, and this stager reads up to "
+                f"layout {LAYOUT}. Upgrade stager."
+            )
+        if values["labels"] is not None:
+            values["labels"] = Labels(**_known(Labels, values["labels"]))
+        record = Record(**_known(Record, values))
+        if not _is_sound(record):
+            raise ValueError
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UsageError(
+            f"The version record {label} is damaged. Restore it, or delete it to give up that "
+            "version."
+        ) from None
+    return record
+
+
+def _known(kind: type, values: Any) -> dict[str, Any]:
+    return {field.name: values[field.name] for field in fields(kind)}
+
+
+def _is_sound(record: Record) -> bool:
+    texts = [record.created, record.description, record.source, *record.tags.values()]
+    counts, hashes = [record.files, record.bytes], [record.manifest, record.digest]
+    if labels := record.labels:
+        texts += [labels.name, labels.md5]
+        counts.append(labels.size)
+        hashes.append(labels.sha256)
+    return (
+        all(type(text) is str for text in texts)
+        and all(type(count) is int and 0 <= count < 1 << 63 for count in counts)
+        and all(re.fullmatch(_SHA256, value) for value in hashes)
+        and (record.keeps_bytes or record.source.startswith("/") or "://" in record.source)
+    )

@@ -1,0 +1,128 @@
+"""Blob writes through Microsoft's SDK. Every call is one attempt, signed like a read."""
+
+import hashlib
+from base64 import b64decode, b64encode
+from typing import Any
+from urllib.parse import urlsplit
+
+from azure.core.pipeline import AsyncPipeline
+from azure.core.pipeline.policies import ContentDecodePolicy
+from azure.core.pipeline.transport import AsyncHttpResponse, AsyncHttpTransport
+from azure.storage.blob import BlobBlock, ContentSettings
+from azure.storage.blob.aio import BlobClient, ContainerClient
+
+from stager.store.base import Cause, RequestError
+from stager.store.refusals import classify
+from stager.store.replies import Reply
+from stager.store.sending import Sender
+from stager.store.signers import Signer
+from stager.store.urls import Endpoint, Location
+
+_API_VERSION = "2023-11-03"
+_CREATE_ONLY = {"If-None-Match": "*"}
+
+
+def md5_of(data: bytes) -> str:
+    return b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+class Uploads:
+    """Storage checks each body against its MD5. A name that is taken fails as `CHANGED`."""
+
+    def __init__(self, location: Location) -> None:
+        self._prefix = location.prefix
+        self._transport = _SigningTransport(location.endpoint)
+        self._container = ContainerClient(
+            location.endpoint.url,
+            location.container,
+            api_version=_API_VERSION,
+            # Without the SDK's usual policies, which retry, follow redirects and log URLs.
+            _pipeline=AsyncPipeline(self._transport, [ContentDecodePolicy()]),
+        )
+
+    def _blob(self, name: str) -> BlobClient:
+        return self._container.get_blob_client(self._prefix + name)
+
+    async def put(self, signer: Signer, name: str, data: bytes, md5: str, replace: bool) -> None:
+        headers = {"Content-MD5": md5} | ({} if replace else _CREATE_ONLY)
+        await self._blob(name).upload_blob(
+            data, overwrite=True, content_settings=_stored(md5), headers=headers, signer=signer
+        )
+
+    async def put_block(
+        self, signer: Signer, name: str, block_id: str, data: bytes, md5: str
+    ) -> None:
+        headers = {"Content-MD5": md5}
+        await self._blob(name).stage_block(block_id, data, headers=headers, signer=signer)
+
+    async def uncommitted(self, signer: Signer, name: str) -> set[str]:
+        try:
+            _, blocks = await self._blob(name).get_block_list("uncommitted", signer=signer)
+        except RequestError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return set()
+            raise
+        return {block.id for block in blocks}
+
+    async def commit(
+        self, signer: Signer, name: str, block_ids: list[str], md5: str, replace: bool
+    ) -> None:
+        await self._blob(name).commit_block_list(
+            list(map(BlobBlock, block_ids)),
+            content_settings=_stored(md5),
+            headers={} if replace else dict(_CREATE_ONLY),
+            signer=signer,
+        )
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+
+def _stored(md5: str) -> ContentSettings:
+    return ContentSettings(content_md5=bytearray(b64decode(md5)))
+
+
+class _SigningTransport(AsyncHttpTransport[Any, AsyncHttpResponse]):
+    """Sends the SDK's requests with stager's signer, and raises refusals as the engine's errors."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._sender = Sender(endpoint)
+
+    async def send(self, request: Any, **options: Any) -> AsyncHttpResponse:
+        signer: Signer = options["signer"]
+        url = urlsplit(request.url)
+        body = request.body.encode() if isinstance(request.body, str) else request.body
+        fields = {name.lower(): value for name, value in request.headers.items()}
+        if not body:  # a length of zero is signed as no length
+            fields.pop("content-length", None)
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        target, lines = signer.sign(request.method, url.path, url.query, lines)
+        reply = await self._sender.send(request.method, target, lines, body)
+        if reply.status == (201 if request.method == "PUT" else 200):
+            return _Response(request, reply)
+        if reply.headers.get(b"x-ms-error-code") == b"Md5Mismatch":
+            raise RequestError(Cause.CHECKSUM, "The bytes were damaged on their way to storage.")
+        action = "write" if request.method == "PUT" else "read"
+        raise classify(reply.status, reply.headers, bytes(reply.content), signer, action)
+
+    async def open(self) -> None:
+        """Connections are made as they are needed."""
+
+    async def close(self) -> None:
+        await self._sender.close()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class _Response(AsyncHttpResponse):
+    """A reply's status and body. Its headers are of no use here, and dear for the SDK to parse."""
+
+    def __init__(self, request: Any, reply: Reply) -> None:
+        super().__init__(request, None)
+        self.status_code = reply.status
+        self.content_type = "application/xml"
+        self._body = bytes(reply.content)
+
+    def body(self) -> bytes:
+        return self._body
