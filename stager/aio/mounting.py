@@ -1,0 +1,198 @@
+"""`mount` and `unmount`.
+
+A process can serve only one mount, and may wait for itself if it reads that mount or forks. So
+the library starts a process for each, which runs stager.aio.mount_process.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from stager.aio.options import Place, SourceOptions, positive, refuse_unknown
+from stager.errors import StagerError, UsageError
+from stager.fuse import mount_table
+from stager.fuse.status import MountStatus
+from stager.threads import in_thread
+
+_EXIT_SECONDS = 5.0
+
+
+class MountOptions(SourceOptions, total=False):
+    fill: bool
+    cache_dir: Place | None
+    cache_size: int | str | None
+    order: Place | Iterable[Any] | None
+    allow_other: bool
+    checksum: bool
+    read_timeout: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class MountRequest:
+    """It may hold secrets, so it reaches the mount's process through a socket."""
+
+    source: Place
+    mountpoint: str
+    options: MountOptions
+    lifetime: Literal["foreground", "daemon", "owner"]
+    replace: bool = False
+
+
+def request_of(source: Place, mountpoint: Place, options: MountOptions) -> MountRequest:
+    refuse_unknown(options, MountOptions)
+    positive(options.get("read_timeout"), "--read-timeout")
+    return MountRequest(source, _folder(mountpoint), options, "foreground")
+
+
+def _folder(mountpoint: Place) -> str:
+    text = os.fspath(mountpoint) if isinstance(mountpoint, str | os.PathLike) else ""
+    if not text or "://" in text or "\0" in text:
+        raise UsageError("MOUNTPOINT must be a local folder. SOURCE comes first, then MOUNTPOINT.")
+    return mount_table.real_path(text)
+
+
+def mount(
+    source: Place, mountpoint: Place | None = None, **options: Unpack[MountOptions]
+) -> contextlib.AbstractAsyncContextManager[Path]:
+    """Show the selected files of `source` as a read-only folder, until the block ends.
+
+    Without a `mountpoint`, a temporary folder is used. `files` and `order` are list files or any
+    iterables of names; the other options are named after the command's flags. Processes forked
+    inside the block can read the folder, and only this one's leaving or death unmounts it.
+    """
+    return _OwnedMount(source, mountpoint, options)
+
+
+class _OwnedMount:
+    def __init__(self, source: Place, mountpoint: Place | None, options: MountOptions) -> None:
+        self._source = source
+        self._given = mountpoint
+        self._options = options
+
+    async def __aenter__(self) -> Path:
+        self._owner = os.getpid()
+        self._path = tempfile.mkdtemp(prefix="stager-") if self._given is None else self._given
+        try:
+            request = request_of(self._source, self._path, self._options)
+            self._process, status = await _launch(replace(request, lifetime="owner"))
+        except BaseException:
+            self._remove_temporary()
+            raise
+        self._path = status.mountpoint
+        return Path(self._path)
+
+    async def __aexit__(self, *_: object) -> None:
+        if os.getpid() != self._owner:
+            return
+        await _stop(self._process)
+        mountpoint = os.fspath(self._path)
+        if mount_table.process_of(mount_table.own_layers(mountpoint)) == self._process.pid:
+            await in_thread(mount_table.detach, mountpoint)  # its process was killed
+        self._remove_temporary()
+
+    def _remove_temporary(self) -> None:
+        if self._given is None:
+            with contextlib.suppress(OSError):
+                os.rmdir(self._path)
+
+
+async def start_daemon(
+    source: Place, mountpoint: Place, *, replace: bool = False, **options: Unpack[MountOptions]
+) -> MountStatus:
+    """Start a mount that outlives this process, unless one of the same request is already there.
+
+    A live mount of another request is an error or, with `replace`, is unmounted first.
+    """
+    folder = request_of(source, mountpoint, options).mountpoint
+    process, status = await _launch(MountRequest(source, folder, options, "daemon", replace))
+    threading.Thread(target=process.wait, name="stager", daemon=True).start()  # leaves no zombie
+    return status
+
+
+async def unmount(mountpoint: Place) -> None:
+    """Take away a mount, live or stale. Files that are open stay readable until they are closed."""
+    folder = _folder(mountpoint)
+    if not mount_table.own_layers(folder):
+        raise UsageError(f"stager has mounted nothing at {folder}. Check the path.")
+    await in_thread(mount_table.detach, folder)
+
+
+async def _launch(request: MountRequest) -> tuple[subprocess.Popen[bytes], MountStatus]:
+    message = await in_thread(_pack, request)
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            module, arguments = "stager.aio.mount_process", map(str, (theirs.fileno(), os.getpid()))
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                pass_fds=(theirs.fileno(), *inherited_files(request)),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # a signal to the owner's group leaves it to clean up
+            )
+        try:
+            answer = await _exchange(ours, message)
+            if isinstance(answer, StagerError):
+                raise answer
+        except BaseException:
+            await _stop(process)
+            raise
+    return process, answer
+
+
+def inherited_files(request: MountRequest) -> list[int]:
+    """Open files named as in `--files <(command)`."""
+    places = request.source, request.options.get("files"), request.options.get("order")
+    texts = (os.fspath(place) for place in places if isinstance(place, str | os.PathLike))
+    matches = (re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", text) for text in texts)
+    return [int(m[1]) for m in matches if m and int(m[1]) > 2 and os.path.exists(m[0])]
+
+
+def _pack(request: MountRequest) -> bytes:
+    options: Any = dict(request.options)
+    for key in ("files", "order"):
+        names = options.get(key)
+        # Anything else goes as it is, to be refused with the usual words.
+        is_names = isinstance(names, Iterable) and not isinstance(names, str | bytes | Mapping)
+        if is_names and getattr(names, "ndim", 1) == 1 and not isinstance(names, set | frozenset):
+            options[key] = list(names)
+    try:
+        return pickle.dumps(replace(request, options=options))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"A mount runs in a process of its own, and an option cannot be sent there: {error}. "
+            "Give a credential as a SAS, a key or an identity's id, not as an object."
+        ) from None
+
+
+async def _exchange(channel: socket.socket, message: bytes) -> MountStatus | StagerError:
+    loop, reply = asyncio.get_running_loop(), b""
+    channel.setblocking(False)
+    with contextlib.suppress(ConnectionError):
+        await loop.sock_sendall(channel, message)
+        while chunk := await loop.sock_recv(channel, 1 << 16):
+            reply += chunk
+    if not reply:
+        return StagerError("The mount's process ended before the mount was up. See its output.")
+    answer: MountStatus | StagerError = pickle.loads(reply)
+    return answer
+
+
+async def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        await in_thread(process.wait, _EXIT_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        await in_thread(process.wait)

@@ -1,0 +1,1 @@
+"""A selection as a read-only folder. Only `operations` and `kernel` need pyfuse3."""

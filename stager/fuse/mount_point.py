@@ -1,0 +1,72 @@
+"""Whether a folder can take a mount."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import os
+from collections.abc import AsyncIterator
+
+from stager.errors import DiskError, UsageError
+from stager.fuse import mount_table
+from stager.fuse.status import MountStatus, read_status
+from stager.manifests.names import RESERVED_PREFIX
+from stager.progress import log
+
+
+def prepare(mountpoint: str) -> MountStatus | None:
+    """Return the live mount there. Without one, leave an empty folder. May wait for a mount."""
+    if mount_table.own_layers(mountpoint):
+        if status := read_status(mountpoint):
+            return status
+        try:
+            os.statvfs(mountpoint)
+        except OSError as error:
+            if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
+                log.warning("Clearing the mount at %s, whose process has died.", mountpoint)
+                mount_table.detach(mountpoint)
+        if mount_table.own_layers(mountpoint):
+            raise UsageError(
+                f"{mountpoint} is in use by another mount. Run `stager unmount` on it."
+            )
+    try:
+        os.makedirs(mountpoint, exist_ok=True)
+        with os.scandir(mountpoint) as found:
+            other = next((f.name for f in found if not f.name.startswith(RESERVED_PREFIX)), None)
+    except (FileExistsError, NotADirectoryError):
+        raise UsageError(f"{mountpoint} is not a folder. Choose another MOUNTPOINT.") from None
+    except OSError as error:
+        raise DiskError(
+            f"Cannot use {mountpoint}: {error.strerror}. Choose another MOUNTPOINT."
+        ) from None
+    if other is not None:
+        raise UsageError(
+            f"{mountpoint} is not empty, and a mount would hide {other!r}. Choose an empty folder."
+        )
+    return None
+
+
+def refuse_inside(mountpoint: str, path: str, what: str) -> None:
+    """A process that reads its own mount waits for itself."""
+    if f"{mount_table.real_path(path)}/".startswith(f"{mountpoint}/"):
+        raise UsageError(f"{what} is inside MOUNTPOINT. Choose a place outside it.")
+
+
+@contextlib.asynccontextmanager
+async def turn_at(mountpoint: str) -> AsyncIterator[None]:
+    """So that of processes that start together, one mounts and the others see it."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # not every folder can be read, or locked
+            fd = os.open(os.path.dirname(mountpoint), os.O_RDONLY)
+            held.callback(os.close, fd)
+            while not try_lock(fd, fcntl.LOCK_EX):
+                await asyncio.sleep(0.02)
+        yield
+
+
+def try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,119 @@
+"""stager's entries in the kernel's table of mounts: finding, adding and removing them.
+
+A mount is a FUSE filesystem and, once filled, a plain folder bound over it. Whatever here names
+the mount point to the kernel may make it ask the mount's own process, which must therefore call
+from a thread.
+"""
+
+import errno
+import os
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from stager.errors import CredentialError, UsageError
+
+SUBTYPE = "stager"
+COPY = "stager-copy"  # the name of a folder that is bound over a mount
+_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4096
+_DETACH, _NOFOLLOW = 2, 8
+
+
+class Layer(NamedTuple):
+    """One line of the table."""
+
+    root: str
+    mountpoint: str
+    filesystem: str
+    device: str
+
+    @property
+    def is_fuse(self) -> bool:
+        return self.filesystem == f"fuse.{SUBTYPE}"
+
+    @property
+    def is_copy(self) -> bool:
+        return self.root.removesuffix("//deleted").endswith(f"/{COPY}")
+
+
+def table() -> list[Layer]:
+    with open("/proc/self/mountinfo", "rb") as file:
+        lines = [line.rstrip(b"\n").split(b" ") for line in file]
+    return [Layer(*map(_unescape, (*line[3:5], *line[-3:-1]))) for line in lines]
+
+
+def _unescape(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+
+
+def real_path(path: str | os.PathLike[str]) -> str:
+    """As the table writes it. A mount whose process has died is no obstacle."""
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def own_layers(mountpoint: str) -> list[Layer]:
+    """What stager has mounted there and nothing else covers, the top one first."""
+    found = []
+    for layer in reversed([layer for layer in table() if layer.mountpoint == mountpoint]):
+        if not (layer.is_fuse or layer.is_copy):
+            break
+        found.append(layer)
+    return found
+
+
+def device_name() -> str:
+    """For this process's mount. It tells anyone who reads the table whose mount it is."""
+    return f"{SUBTYPE}-{os.getpid()}"
+
+
+def process_of(layers: list[Layer]) -> int | None:
+    numbers = (layer.device.removeprefix(f"{SUBTYPE}-") for layer in layers if layer.is_fuse)
+    return next((int(number) for number in numbers if number.isdecimal()), None)
+
+
+def _call(function: str, *args: bytes | int | None) -> None:
+    import ctypes
+
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*args):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def bind_read_only(folder: str, mountpoint: str) -> None:
+    """By way of a scratch folder, so that the mount point is never writable."""
+    flags = _REMOUNT | _BIND | _RDONLY | _NOSUID | _NODEV
+    flags |= _NOEXEC if os.statvfs(folder).f_flag & os.ST_NOEXEC else 0  # it may be locked on
+    scratch = os.fsencode(tempfile.mkdtemp(prefix=".stager-bind-", dir=os.path.dirname(folder)))
+    try:
+        _call("mount", os.fsencode(folder), scratch, None, _BIND, None)
+        try:
+            _call("mount", None, scratch, None, flags, None)
+            _call("mount", scratch, os.fsencode(mountpoint), None, _BIND, None)
+        finally:
+            _call("umount2", scratch, _DETACH)
+    finally:
+        os.rmdir(scratch)
+
+
+def detach(mountpoint: str) -> None:
+    """Take away stager's layers at once. Files that are open stay readable until closed."""
+    while layers := own_layers(mountpoint):
+        try:
+            _call("umount2", os.fsencode(mountpoint), _DETACH | _NOFOLLOW)
+        except OSError as error:
+            reason = error.strerror
+            if error.errno == errno.EPERM and layers[0].is_fuse:
+                reason = _ask_fusermount(mountpoint)
+            if own_layers(mountpoint) == layers:
+                kind = CredentialError if error.errno == errno.EPERM else UsageError
+                raise kind(
+                    f"Cannot unmount {mountpoint}: {reason}. Run this as the user who mounted it."
+                ) from None
+
+
+def _ask_fusermount(mountpoint: str) -> str:
+    try:
+        argv = ["fusermount3", "-u", "-z", "--", mountpoint]
+        return subprocess.run(argv, capture_output=True, errors="replace").stderr.strip()
+    except OSError:
+        return "fusermount3 is not installed"

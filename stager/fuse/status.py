@@ -1,0 +1,58 @@
+"""What a mount says about itself: an extended attribute of its top folder.
+
+So anyone who can read the files can ask, from inside a container too, and it lists no extra name.
+"""
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from stager.errors import UsageError
+from stager.fuse import mount_table
+
+ATTRIBUTE = b"user.stager"
+VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MountStatus:
+    mountpoint: str
+    source: str
+    dataset: str | None  # "NAME:3", for a registered one
+    digest: str | None  # the manifest's
+    shard: str | None
+    files: int  # that are listed
+    bytes: int | None  # None until every size is known
+    failed: int  # names left out, and files whose latest request failed
+    fill: str  # "off", "running", "failed", "complete" or "bound"
+    request: str  # equal for mounts that were asked for the same
+    pid: int | None
+    log: str | None  # of a daemon
+    order_file: str  # see `stager.fuse.orders.send_order`
+
+    def as_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return asdict(self)
+
+
+def as_label(status: MountStatus) -> bytes:
+    return json.dumps({"version": VERSION} | status.as_dict()).encode()
+
+
+def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
+    """That of the live mount at `path`, or None. It makes no request to storage."""
+    mountpoint = mount_table.real_path(path)
+    if not (layers := mount_table.own_layers(mountpoint)):
+        return None
+    try:
+        label = json.loads(os.getxattr(mountpoint, ATTRIBUTE))
+    except OSError:
+        return None
+    if label["version"] > VERSION:
+        raise UsageError(
+            f"The mount at {mountpoint} describes itself in format version {label['version']}, "
+            f"and this stager reads up to version {VERSION}. Upgrade stager."
+        )
+    label |= {"mountpoint": mountpoint, "pid": mount_table.process_of(layers)}  # a copy is shared
+    return MountStatus(**{item.name: label[item.name] for item in fields(MountStatus)})

@@ -1,0 +1,136 @@
+"""What a mount shows, and what reads give."""
+
+import errno
+import mmap
+import os
+import random
+
+import pytest
+
+import stager as library
+from stager.fuse.status import read_status
+from tests.support import tree, wait_until
+
+MIB = 1 << 20
+FILES = {
+    "a.txt": b"one",
+    "a/b/c.jpg": random.Random(0).randbytes(3 * MIB + 5),
+    "a/empty": b"",
+    **{name: name.encode() for name in ("50%.jpg", "a#b.jpg", "a%20b.jpg", "a b.jpg", "é+.jpg")},
+}
+
+
+def error_of(action):
+    with pytest.raises(OSError) as caught:
+        action()
+    return caught.value.errno
+
+
+def walk(folder):
+    return {
+        os.path.relpath(f"{parent}/{name}", folder)
+        for parent, _, names in os.walk(folder)
+        for name in names
+    }
+
+
+@pytest.fixture
+def pinned(sim, tmp_path):
+    sim.put_all(FILES)
+    library.manifest(sim.url(), tmp_path / "m.stager", progress=False)
+    return tmp_path / "m.stager"
+
+
+@pytest.fixture
+def signed(sim):
+    return {"AZURE_STORAGE_CONNECTION_STRING": sim.connection_string}
+
+
+def test_azurite_serves_a_mount_that_is_read_only_and_can_be_mapped(container, mount, mnt):
+    container.upload(FILES)
+    status = mount(container.sas_url()).json
+    assert (status["files"], status["bytes"]) == (len(FILES), sum(map(len, FILES.values())))
+    with open(mnt / "a/b/c.jpg") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view:
+        assert view[2 * MIB - 9 : 2 * MIB + 9] == FILES["a/b/c.jpg"][2 * MIB - 9 : 2 * MIB + 9]
+    assert tree(mnt) == FILES
+    assert error_of((mnt / "absent").stat) == errno.ENOENT
+    for write in (
+        lambda: (mnt / "a.txt").write_text("x"),
+        (mnt / "new").touch,
+        (mnt / "new").mkdir,
+        (mnt / "a.txt").unlink,
+    ):
+        assert error_of(write) == errno.EROFS
+
+
+def test_a_manifest_lists_with_storage_down_and_reads_recover(sim, pinned, signed, mount, mnt):
+    sim.stop_listening()
+    status = mount(pinned, "--read-timeout", 0.3, env=signed).json
+    assert {name: (mnt / name).stat().st_size for name in walk(mnt)} == {
+        name: len(data) for name, data in FILES.items()
+    }
+    assert error_of((mnt / "a.txt").read_bytes) == errno.EIO
+    with open(status["log"]) as log:
+        assert "Cannot read 'a.txt': Storage served nothing" in log.read()
+    sim.listen()
+
+    def read_again():
+        try:
+            return (mnt / "a.txt").read_bytes()
+        except OSError:
+            return None
+
+    assert wait_until(read_again) == b"one"
+
+
+def test_a_changed_or_corrupt_blob_is_never_served(sim, pinned, signed, mount, mnt):
+    status = mount(pinned, env=signed).json
+    sim.reset_stats()
+    assert all((mnt / name).stat() for name in walk(mnt))
+    assert sim.stats.requests == 0
+    sim.put("a.txt", b"two")
+    sim.delete("a b.jpg")
+    sim.fail("a#b.jpg", corrupt=True, times=1)
+    sim.fail("50%.jpg", corrupt=True)
+    sim.fail("a/b/c.jpg", corrupt=True, times=1)
+    assert error_of((mnt / "a.txt").read_bytes) == errno.ESTALE
+    assert error_of((mnt / "a b.jpg").read_bytes) == errno.ESTALE
+    assert (mnt / "a#b.jpg").read_bytes() == FILES["a#b.jpg"]
+    assert error_of((mnt / "50%.jpg").read_bytes) == errno.EIO
+    for _ in range(2):  # the kernel has kept the bad pages
+        assert error_of((mnt / "a/b/c.jpg").read_bytes) == errno.EIO
+    assert read_status(mnt).failed == 4
+    with open(status["log"]) as log:
+        assert "'a.txt', changed" in log.read()
+    library.unmount(mnt)
+    mount(pinned, env=signed)
+    assert (mnt / "a/b/c.jpg").read_bytes() == FILES["a/b/c.jpg"]
+
+
+def test_a_plain_list_shows_every_name_and_reports_the_missing(sim, mount, mnt):
+    sim.put_all(FILES)
+    names = ["a.txt", "gone/x.jpg", "a/empty", "a/b/c.jpg", "a", "../out.jpg"]
+    result = mount(sim.url(), "--files", "-", input="\n".join(names), code=1)
+    assert "'a' (row 5): a folder has the same name" in result.stderr
+    assert "(row 6)" in result.stderr
+    assert walk(mnt) == set(names[:4])
+    assert (mnt / "a/b/c.jpg").read_bytes() == FILES["a/b/c.jpg"]
+    wait_until(lambda: read_status(mnt).failed == 3)
+    assert error_of((mnt / "gone/x.jpg").stat) == errno.ENOENT
+    assert error_of((mnt / "gone/x.jpg").read_bytes) == errno.ENOENT
+    assert (mnt / "a/empty").read_bytes() == b""
+    assert walk(mnt) == set(names[:4])
+    assert sim.stats.list == 0
+    with open(result.json["log"]) as file:
+        log = file.read()
+    assert "'gone/x.jpg' (row 2), not_found" in log
+    assert "(row 5)" in log
+    assert "sig=" not in log + result.stdout + result.stderr
+
+
+def test_listing_does_not_wait_for_sizes(sim, mount, mnt, list_of):
+    names = [f"{number}.jpg" for number in range(50)]
+    sim.put_all(dict.fromkeys(names, b"x"))
+    sim.fail(skip=1, delay=3600)
+    mount(sim.url(), "--files", list_of(names))
+    assert walk(mnt) == set(names)
