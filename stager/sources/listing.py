@@ -4,13 +4,16 @@ Nothing here depends on timing or on where the service ends its pages, so shards
 """
 
 import asyncio
+import shlex
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from stager.engine.engine import Engine
+from stager.errors import CredentialError, UsageError
 from stager.manifests.entry import Entry
 from stager.store.base import Page, RequestError, Store
+from stager.store.blob import BlobStore
 from stager.threads import cancel_and_wait
 
 PAGE = 5000
@@ -42,17 +45,42 @@ class Lister:
     async def in_order(self, prefix: str, first_page: int = PAGE) -> Batches:
         """In the service's order, in batches of exactly `first_page`, then `PAGE`."""
         held: list[Entry] = []
-        size = first_page
+        size, found = first_page, False
         try:
             async for page in self.pages(prefix, most=first_page):
                 held += page.entries
                 while len(held) >= size:
                     yield held[:size]
-                    held, size = held[size:], PAGE
+                    held, size, found = held[size:], PAGE, True
         except RequestError as error:
+            await self._refuse_single_blob(prefix)
             raise error.ending(f"list {self._store.url}{prefix}") from None
+        except CredentialError:
+            if isinstance(self._store, BlobStore) and self._store.location.has_blob_sas:
+                await self._refuse_single_blob(prefix)
+            raise
         if held:
             yield held
+        elif not found:
+            await self._refuse_single_blob(prefix)
+
+    async def _refuse_single_blob(self, prefix: str) -> None:
+        """A listing that fails or finds nothing may have been given a blob for a folder."""
+        store = self._store
+        if prefix or not isinstance(store, BlobStore):
+            return
+        folder, name = store.location.split()
+        if not name:
+            return
+        try:
+            await self._engine.call(store.properties, "", urgent=True)
+        except (RequestError, CredentialError):
+            return
+        url = folder.url + "?SAS" * bool(folder.sas)
+        raise UsageError(
+            "SOURCE names one blob, and must be a container or a folder. To fetch that blob: "
+            f"echo {shlex.quote(name)} | stager download {shlex.quote(url)} DEST --files -"
+        )
 
     async def in_parallel(self, prefix: str) -> Batches:
         """The first batch shows how large the folders are; large ones are listed side by side."""

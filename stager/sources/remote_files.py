@@ -10,7 +10,7 @@ from stager.engine.engine import Engine
 from stager.engine.reads import RANGE_SIZE, read_bytes
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.store.base import Cause, Read, RequestError, Store
-from stager.store.urls import redact
+from stager.store.urls import redact, scheme_of
 from stager.threads import in_thread
 
 
@@ -42,9 +42,10 @@ async def copy_other(url: str, out: BinaryIO) -> None:
     from stager.store.filesystem import open_filesystem
 
     def copy() -> None:
-        filesystem, path = open_filesystem(url, {})
-        streamed = {"block_size": 0} if "https" in filesystem.protocol else {}
-        with filesystem.open(path, "rb", **streamed) as file:
+        web = scheme_of(url) in ("http", "https")
+        with_proxy = {"client_kwargs": {"trust_env": True}}
+        filesystem, path = open_filesystem(url, with_proxy if web else {})
+        with filesystem.open(path, "rb", **({"block_size": 0} if web else {})) as file:
             shutil.copyfileobj(file, out)
 
     try:

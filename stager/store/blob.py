@@ -32,7 +32,10 @@ class BlobStore:
         except NotAuthenticatedError as error:
             if await credential.recover(signer, error.server_time):
                 raise RequestError(Cause.CREDENTIALS, error.detail) from None
-            raise CredentialError(error.detail) from None
+            detail = error.detail
+            if self.location.container == self.location.endpoint.account:
+                detail += " In an az:// URL the container comes first, without the account."
+            raise CredentialError(detail) from None
 
     def get(self, read: Read, sink: Sink) -> Coroutine[Any, Any, Properties | None]:
         return self.signed(self.rest.get, read, sink)

@@ -67,9 +67,11 @@ class BlobRest:
         raise classify(reply.status, reply.headers, bytes(reply.content), signer, "read")
 
     async def properties(self, signer: Signer, name: str) -> Properties:
-        reply = await self._ask(signer, "HEAD", self._root + quote(name), "", "read")
+        """An empty name asks for the blob that has the location's own path."""
+        path = self._root + quote(name) if name else self._root.removesuffix("/")
+        reply = await self._ask(signer, "HEAD", path, "", "read")
         length = reply.headers.get(b"content-length", b"")
-        if not length.isdigit():
+        if not length.isdigit() or len(length) > 18:
             raise unexpected("a blob of unknown length")
         return read_properties(reply.headers, int(length), reply.headers.get(b"content-md5"))
 

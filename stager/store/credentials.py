@@ -9,10 +9,11 @@ from pathlib import Path
 from stager.errors import CredentialError
 from stager.store.settings import Settings
 from stager.store.signers import Sas, SharedKey, Signer, Withheld
-from stager.store.urls import Location, clean_sas, is_loopback
+from stager.store.urls import Endpoint, Location, clean_sas, is_loopback
 
 _SAS_FILE_POLL = 1.0
 _SAS_ROTATION_GRACE = 30.0
+_START_SECONDS = 10.0
 _NOTABLE_SKEW = 120.0
 
 
@@ -47,7 +48,7 @@ class SasFileCredential(Credential):
 
     def __init__(self, path: str) -> None:
         self._path = Path(path).absolute()
-        self._started = time.monotonic()
+        self._started = time.time()
         self._first_refused: dict[Signer, float] = {}
         try:
             super().__init__(self._read())
@@ -71,10 +72,11 @@ class SasFileCredential(Credential):
 
     async def recover(self, refused: Signer, server_time: float | None) -> bool:
         await self.renew()
-        now = time.monotonic()
+        now = time.time()
         since = self._first_refused.setdefault(refused, now)
         # A token that was bad from the start is a mistake; one that lapsed may be replaced soon.
-        lapsed = since - self._started > _SAS_FILE_POLL
+        assert isinstance(refused, Sas)
+        lapsed = since - self._started > _START_SECONDS or self._started < refused.expiry() <= now
         return self.signer != refused or (lapsed and now - since < _SAS_ROTATION_GRACE)
 
 
@@ -82,32 +84,49 @@ def choose_credential(location: Location, settings: Settings, *, typed: bool) ->
     """`typed` is false for a location that came out of a file, which anyone may have written."""
     endpoint = location.endpoint
     if location.sas:
-        return Credential(Sas(location.sas))
+        return _sas_credential(location.sas)
     if settings.anonymous:
         return Credential(Signer())
+    if not _is_meant(endpoint, settings, typed):
+        return Credential(Withheld(endpoint.url))
 
-    vouched = typed or endpoint == settings.endpoint or (endpoint.is_azure and endpoint.secure)
-    emulator = is_loopback(endpoint.host) and (
-        settings.endpoint is None or settings.endpoint.is_azure
-    )
     account = endpoint.account or settings.account
     has_secret = bool(settings.sas_file or settings.sas or settings.key) and not settings.login
-    if has_secret and (vouched or emulator) and settings.account in ("", account):
+    if has_secret and (endpoint == settings.endpoint or settings.account in ("", account)):
         if settings.sas_file:
             return SasFileCredential(settings.sas_file)
         if settings.sas:
-            return Credential(Sas(settings.sas))
+            return _sas_credential(settings.sas)
+        if not account:
+            raise CredentialError("The key needs its account's name. Set AZURE_STORAGE_ACCOUNT.")
         return KeyCredential(SharedKey(account, _decode_key(settings.key)))
 
     from stager.store.entra import EntraCredential, identity_is_configured
 
-    anonymous = Withheld(endpoint.url) if has_secret or not vouched else Signer()
-    if vouched and (endpoint.secure or is_loopback(endpoint.host)):
+    anonymous = Withheld(endpoint.url) if has_secret else Signer()
+    if endpoint.secure or is_loopback(endpoint.host):
         if settings.login or identity_is_configured(settings):
             return EntraCredential(settings, anonymous, eager=True)
         if endpoint.is_azure:
             return EntraCredential(settings, anonymous, eager=False)
     return Credential(anonymous)
+
+
+def _is_meant(endpoint: Endpoint, settings: Settings, typed: bool) -> bool:
+    """Whether the host may see credentials. On a shared machine, anyone can listen on loopback."""
+    if endpoint == settings.endpoint or (endpoint.is_azure and endpoint.secure):
+        return True
+    own_account = bool(endpoint.account) and endpoint.account == settings.account
+    return typed and (endpoint.is_azure or is_loopback(endpoint.host) or own_account)
+
+
+def _sas_credential(token: str) -> Credential:
+    if "sig=" not in token:
+        raise CredentialError(
+            "The SAS has no signature (sig=), so it was cut short. Copy it whole, and quote it so "
+            "that the shell keeps each &."
+        )
+    return Credential(Sas(token))
 
 
 def _decode_key(key: str) -> bytes:

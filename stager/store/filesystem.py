@@ -1,8 +1,10 @@
 """A local folder or any fsspec filesystem as a store."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any, TypeVar
@@ -35,15 +37,22 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 class FilesystemStore:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._fs, root = open_filesystem(url, options)
-        self.is_local = "file" in self._fs.protocol
+        self.is_local = self._fs.protocol[0] == "file"
+        # Archives and FTP share one file position or socket between all reads.
+        parallel = self.is_local or self._fs.async_impl
+        self._turn = contextlib.nullcontext() if parallel else threading.Lock()
         self.root = root.rstrip("/") + "/" if root else ""
         self.url = self.root if self.is_local else redact(url).rstrip("/") + "/"
         self._walks: dict[str, Iterator[Entry | str]] = {}
         self._markers = map(str, count())
 
     async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        def in_turn() -> T:
+            with self._turn:
+                return function(*args)
+
         try:
-            return await asyncio.to_thread(function, *args)
+            return await asyncio.to_thread(in_turn)
         except RequestError:
             raise
         except (FileNotFoundError, NotADirectoryError):

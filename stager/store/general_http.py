@@ -1,6 +1,8 @@
 """The general path, on aiohttp: listings, properties, and everything that goes through a proxy."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 import aiohttp
 from yarl import URL
@@ -9,6 +11,9 @@ from stager.store import http
 from stager.store.base import Cause, RequestError
 from stager.store.http import Receiver
 from stager.store.urls import Endpoint
+
+_PIECE = 1 << 16
+_UPLOAD_STALL_SECONDS = 60  # the service may take this long to commit a block list
 
 
 class GeneralTransport:
@@ -22,14 +27,17 @@ class GeneralTransport:
             ),
             proxy=proxy,
             headers={"user-agent": "stager"},
-            skip_auto_headers=("accept-encoding",),
+            skip_auto_headers=("accept-encoding", "content-type"),
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(connect=http.CONNECT_SECONDS),
             read_bufsize=1 << 18,
         )
 
-    async def request(self, method: str, target: str, headers: str, receiver: Receiver) -> None:
+    async def request(
+        self, method: str, target: str, headers: str, receiver: Receiver, body: bytes | None = None
+    ) -> None:
+        """With a `body`, `headers` has its content-length, unless that is zero."""
         try:
             async with (
                 asyncio.timeout(http.STALL_SECONDS) as deadline,
@@ -37,6 +45,7 @@ class GeneralTransport:
                     method,
                     URL(self._endpoint.origin + target, encoded=True),
                     headers=dict(line.split(": ", 1) for line in headers.splitlines()),
+                    data=_pieces(body, deadline) if body else None,
                     allow_redirects=False,
                 ) as reply,
             ):
@@ -62,6 +71,14 @@ class GeneralTransport:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def _pieces(body: bytes, deadline: asyncio.Timeout) -> AsyncIterator[bytes]:
+    """Each piece that the connection takes is progress."""
+    for start in range(0, len(body), _PIECE):
+        with contextlib.suppress(RuntimeError):  # the request has ended meanwhile
+            deadline.reschedule(asyncio.get_running_loop().time() + _UPLOAD_STALL_SECONDS)
+        yield body[start : start + _PIECE]
 
 
 async def _stream(

@@ -8,9 +8,9 @@ import socket
 import ssl
 from typing import Protocol
 
-from stager.errors import UnavailableError
+from stager.errors import UnavailableError, UsageError
 from stager.store.base import Cause, RequestError
-from stager.store.urls import Endpoint, redact
+from stager.store.urls import Endpoint, is_loopback, redact, scheme_of
 
 CONNECT_SECONDS = 10
 # A reply that brings fewer than STALL_BYTES in STALL_SECONDS is given up.
@@ -50,12 +50,19 @@ def tls_context() -> ssl.SSLContext:
 def proxy_for(endpoint: Endpoint) -> str | None:
     if not any(name.lower().endswith("_proxy") for name in os.environ):
         return None
+    if not endpoint.secure and is_loopback(endpoint.host):  # an emulator, which no proxy reaches
+        return None
     from urllib.request import getproxies, proxy_bypass
 
     proxy = getproxies().get("https" if endpoint.secure else "http")
     if not proxy or proxy_bypass(endpoint.authority):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    if scheme_of(proxy) not in ("", "http", "https"):
+        raise UsageError(
+            f"A {scheme_of(proxy)} proxy is not supported. Name an http:// one in HTTPS_PROXY, or "
+            f"add {endpoint.host} to NO_PROXY."
+        )
+    return proxy if scheme_of(proxy) else f"http://{proxy}"
 
 
 def stalled() -> RequestError:

@@ -6,7 +6,7 @@ import re
 from stager.errors import UsageError
 from stager.store.base import Cause, Limit, RequestError
 from stager.store.http import Headers
-from stager.store.signers import Sas, Signer, Withheld
+from stager.store.signers import Bearer, Sas, Signer, Withheld
 from stager.store.urls import redact
 
 _LONGEST_RETRY_AFTER = 120.0
@@ -39,9 +39,15 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
     anonymous = type(signer) in (Signer, Withheld)
     if code in _LACKS_PERMISSION and not anonymous:
         return RequestError(Cause.FORBIDDEN, f"{said} {signer.missing_permission(action)}")
-    if status in (401, 403) or (anonymous and code in _HIDDEN_FROM_ANONYMOUS):
+    hidden = anonymous and code in _HIDDEN_FROM_ANONYMOUS
+    if status in (401, 403) or hidden or code == "InvalidAuthenticationInfo":
         advice = signer.refusal()
-        if code in ("AuthorizationFailure", "AuthorizationSourceIPMismatch") and not anonymous:
+        tenant = re.search(rb"/([0-9a-f-]{36})/", headers.get(b"www-authenticate", b""))
+        if code == "KeyBasedAuthenticationNotPermitted":
+            advice = "The account refuses keys and their SAS. Set AZURE_STORAGE_AUTH_MODE=login."
+        elif isinstance(signer, Bearer) and tenant:
+            advice += f" That is {tenant[1].decode()}."
+        elif code in ("AuthorizationFailure", "AuthorizationSourceIPMismatch") and not anonymous:
             advice += " The account's firewall may also keep this machine out."
         elif isinstance(signer, Sas) and "time" in _element(text, "AuthenticationErrorDetail"):
             advice += " Its start time must have passed on Azure's clock."
@@ -53,6 +59,12 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
             "The container does not exist. Check its name; in an az:// URL it comes first, "
             "without the account."
         )
+    if code == "AccountRequiresHttps":
+        return UsageError(f"{said} Write the URL with https://.")
+    if status == 407:
+        return RequestError(Cause.UNREACHABLE, "The proxy wants a password. Put it in HTTP_PROXY.")
+    if status == 404 and action == "list":
+        return UsageError(f"{said} Check that SOURCE is a Blob container; a web page is not.")
     if status == 404:
         return RequestError(Cause.NOT_FOUND, "No blob has this name.")
     if status == 412 or code == "BlobAlreadyExists":

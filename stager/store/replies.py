@@ -9,6 +9,7 @@ from stager.store.http import Headers
 
 _MAX_ERROR_BYTES = 1 << 20
 MAX_LISTING_BYTES = 128 << 20
+_TOO_LARGE = 1 << 63
 
 
 def unexpected(what: str) -> RequestError:
@@ -51,7 +52,10 @@ class BlobReply(Reply):
             if status == 206:
                 span, _, total = headers[b"content-range"].partition(b"/")
                 size = int(total)
-                if not span.startswith(b"bytes %d-" % read.offset) or size < read.offset:
+                if (
+                    not span.startswith(b"bytes %d-" % read.offset)
+                    or not read.offset <= size < _TOO_LARGE
+                ):
                     raise unexpected("another range than the one asked for")
                 md5 = headers.get(b"x-ms-blob-content-md5")
             elif status == 200:
@@ -134,8 +138,9 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
         entries = []
         for blob in blobs.findall("Blob"):
             name, properties = name_of(blob), blob.find("Properties")
-            if properties is None or (size := int(properties.findtext("Content-Length", ""))) < 0:
+            if properties is None:
                 raise ValueError
+            size = int(properties.findtext("Content-Length", ""))
             if size == 0 and (
                 name[-1:] in ("", "/")
                 or properties.findtext("ResourceType") == "directory"
@@ -147,7 +152,10 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
                 continue
             etag = properties.findtext("Etag", "").strip('"') or None
             md5 = properties.findtext("Content-MD5") or None
-            entries.append(Entry(name, size, etag, md5, blob.findtext("VersionId") or None))
+            version = blob.findtext("VersionId") or None
+            if not (0 <= size < _TOO_LARGE and f"{etag}{md5}{version}".isprintable()):
+                raise ValueError
+            entries.append(Entry(name, size, etag, md5, version))
         folders = [name_of(folder) for folder in blobs.findall("BlobPrefix")]
     except (ElementTree.ParseError, ValueError, LookupError):
         raise unexpected("a listing that cannot be read") from None

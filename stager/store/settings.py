@@ -25,6 +25,7 @@ _VARIABLES = {
     "credential": (),
 }
 _PLACE = ("account_name", "endpoint")
+_ANY_ACCOUNT = ("anon", "auth_mode", "tenant_id", "client_id", "client_secret")
 # Azurite's published development account.
 _DEVELOPMENT = {
     "accountname": "devstoreaccount1",
@@ -54,33 +55,62 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
             f"It takes {', '.join(_VARIABLES)}."
         )
     given = {name: value for name, value in options.items() if value not in (None, "")}
-    values: dict[str, Any] = {}
-    for name, variables in _VARIABLES.items():
-        if name in _PLACE or given.keys() <= set(_PLACE):
-            found = (os.environ.get(variable, "").strip() for variable in variables)
-            values[name] = next(filter(None, found), "")
-    values |= given
+    if isinstance(given.get("credential"), str):  # as adlfs and the SDK take it
+        secret = given.pop("credential")
+        given["sas_token" if "sig=" in secret else "account_key"] = secret
+    values = _from_environment(given) | given
 
     parts = _parse_connection_string(values.get("connection_string", ""))
-    account = parts.get("accountname") or values["account_name"]
+    if parts:  # it names the account whole, and no part of another may mix with it
+        values |= {"account_name": parts.get("accountname"), "endpoint": parts.get("blobendpoint")}
+    if parts.get("accountkey") or parts.get("sharedaccesssignature"):
+        values["account_key"] = parts.get("accountkey", "")
+        values["sas_token"] = parts.get("sharedaccesssignature", "")
+    account = values.get("account_name") or ""
     if account and not re.fullmatch(r"[A-Za-z0-9-]+", account):
         raise UsageError("The storage account's name must be letters and digits alone, not a URL.")
-    url = parts.get("blobendpoint") or values["endpoint"]
+    url = values.get("endpoint")
     if account and not url:
         scheme = parts.get("defaultendpointsprotocol", "https")
         url = f"{scheme}://{account}.blob.{parts.get('endpointsuffix', 'core.windows.net')}"
-    endpoint = parse_endpoint(url) if url else None
+    endpoint = parse_endpoint(url if "://" in url else f"https://{url}") if url else None
     names = ("credential", "tenant_id", "client_id", "client_secret")
     return Settings(
         account=account.lower() or (endpoint.account if endpoint else ""),
         endpoint=endpoint,
-        key=parts.get("accountkey") or values.get("account_key", ""),
-        sas=clean_sas(parts.get("sharedaccesssignature") or values.get("sas_token", "")),
+        key=values.get("account_key", "").strip(),
+        sas=clean_sas(values.get("sas_token", "")),
         sas_file=os.fspath(values.get("sas_file", "")),
-        anonymous=str(values.get("anon", "")).lower() in ("true", "1", "t", "yes"),
+        anonymous=_is_true(values.get("anon")),
         login=values.get("auth_mode", "").lower() == "login" or "credential" in given,
         identity={name: values[name] for name in names if values.get(name)},
     )
+
+
+def _from_environment(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The variables that do not contradict the options."""
+    values = {
+        name: next(filter(None, (os.environ.get(each, "").strip() for each in variables)), "")
+        for name, variables in _VARIABLES.items()
+    }
+    if given.keys() - {*_PLACE, "anon"} or _is_true(given.get("anon")):
+        values = {name: values[name] for name in _PLACE}
+    parts = _parse_connection_string(values.get("connection_string", ""))
+    account = parts.get("accountname") or values["account_name"]
+    if account and given.get("account_name", account).lower() != account.lower():
+        return {name: values[name] for name in _ANY_ACCOUNT if name in values}
+    if parts and "endpoint" in given:
+        return values | {
+            "connection_string": "",
+            "account_name": account,
+            "account_key": parts.get("accountkey", ""),
+            "sas_token": parts.get("sharedaccesssignature", ""),
+        }
+    return values
+
+
+def _is_true(value: object) -> bool:
+    return str(value).lower() in ("true", "1", "t", "yes")
 
 
 def _parse_connection_string(text: str) -> dict[str, str]:

@@ -2,9 +2,16 @@
 
 import base64
 import hmac
+import math
 import time
 from dataclasses import dataclass
+from itertools import repeat
 from urllib.parse import unquote
+
+_SIGNED_HEADERS = (
+    *("content-encoding", "content-language", "content-length", "content-md5", "content-type"),
+    *("date", "if-modified-since", "if-match", "if-none-match", "if-unmodified-since", "range"),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,8 +41,8 @@ class Withheld(Signer):
     def missing_permission(self, action: str) -> str:
         return (
             f"No credential was sent, since none is configured for {self.host}. If you trust it, "
-            "name it in AZURE_STORAGE_ACCOUNT, AZURE_STORAGE_SERVICE_ENDPOINT or a connection "
-            "string, beside its credential."
+            "name it in AZURE_STORAGE_SERVICE_ENDPOINT or a connection string, beside its "
+            "credential."
         )
 
 
@@ -50,11 +57,23 @@ class Sas(Signer):
         advice = ", or name the files with --files" if action == "list" else ""
         return f"The SAS needs the {action} permission (sp={action[0]}) on this container{advice}."
 
+    def field(self, name: str) -> str:
+        return unquote(f"&{self.token}".partition(f"&{name}=")[2].partition("&")[0])
+
+    def expiry(self) -> float:
+        """As a Unix time. A SAS that leaves it to a stored policy counts as endless."""
+        from datetime import UTC, datetime
+
+        try:
+            return datetime.fromisoformat(self.field("se")).replace(tzinfo=UTC).timestamp()
+        except ValueError:
+            return math.inf
+
     def refusal(self) -> str:
-        fields = dict(part.partition("=")[::2] for part in self.token.split("&"))
-        expiry = f" (it ends at {unquote(fields['se'])})" if "se" in fields else ""
+        if self.expiry() < time.time():
+            return f"The SAS expired at {self.field('se')}. Make a new one."
         return (
-            f"The SAS is expired{expiry}, cut short, or for another container. "
+            "The SAS is cut short, revoked, expired on Azure's clock, or for another container. "
             "Make a new one with the read permission, and quote the URL in the shell."
         )
 
@@ -79,7 +98,7 @@ class Bearer(Signer):
 
 @dataclass(frozen=True, repr=False)
 class SharedKey(Signer):
-    """Signs requests that have no body."""
+    """A content-length of zero must be left out of the headers, since it is signed as blank."""
 
     account: str
     key: bytes
@@ -93,10 +112,7 @@ class SharedKey(Signer):
         parameters = sorted(part.split("=", 1) for part in query.split("&") if part)
         lines = [
             method,
-            *[""] * 7,
-            values.get("if-match", ""),
-            values.get("if-none-match", ""),
-            *[""] * 2,
+            *map(values.get, _SIGNED_HEADERS, repeat("")),
             *sorted(f"{name}:{value}" for name, value in values.items() if name[:5] == "x-ms-"),
             f"/{self.account}{path}",
             *(f"{name}:{unquote(value)}" for name, value in parameters),

@@ -83,6 +83,10 @@ class Location:
     def url(self) -> str:
         return f"{self.endpoint.url}/{quote(self.container, safe='$')}/{quote(self.prefix)}"
 
+    @property
+    def has_blob_sas(self) -> bool:
+        return "sr=b" in self.sas.split("&")
+
     def split(self) -> tuple["Location", str]:
         """The folder that holds this blob, and the blob's name in it."""
         folder, _, name = self.path.rpartition("/")
@@ -126,7 +130,7 @@ def _split_endpoint(url: str) -> tuple[Endpoint, str]:
     by_address = "." not in host or host.replace(".", "").isdigit()
     if ".blob." not in host and (by_address or path.startswith("devstoreaccount")):
         account, _, path = path.partition("/")
-        return Endpoint(secure, host, port, f"/{quote(account)}", account), path
+        return Endpoint(secure, host, port, f"/{quote(account, errors='replace')}", account), path
     account = host.split(".")[0].removesuffix("-secondary") if ".blob." in host else ""
     return Endpoint(secure, host, port, "", account), path
 
@@ -146,6 +150,10 @@ def parse_location(url: str, default: Endpoint | None) -> Location:
         authority, _, path = rest.partition("/")
         container, _, host = authority.partition("@")
         endpoint = _endpoint_for(host, default, url)
+    if ".file.core." in endpoint.host:
+        raise UsageError(f"{redact(url)!r} is an Azure Files share. Mount it, and give the folder.")
+    if re.search("[\ud800-\udfff]", url):
+        raise UsageError(f"{redact(url)!r} is not valid UTF-8. Check the terminal's encoding.")
     if not re.fullmatch(r"[\w$][\w. -]*", container):
         raise UsageError(f"{redact(url)!r} names no container. Add it after the account.")
     return Location(endpoint, container, path, clean_sas(sas))
@@ -154,15 +162,19 @@ def parse_location(url: str, default: Endpoint | None) -> Location:
 def _endpoint_for(host: str, default: Endpoint | None, url: str) -> Endpoint:
     if host:
         named = parse_endpoint(f"https://{host if '.' in host else host + _AZURE_HOSTS[0]}")
-        return default if default and default.account == named.account else named
+        # A full host in another Azure cloud is another account, though the name is the same.
+        if default and default.account == named.account != "":
+            return named if "." in host and default.is_azure else default
+        return named
     if default is None:
         raise UsageError(
-            f"{redact(url)!r} names a container but no account. Set AZURE_STORAGE_ACCOUNT or "
-            "AZURE_STORAGE_CONNECTION_STRING, or use the full https:// URL."
+            f"{redact(url)!r} names no account: its first part is the container. Write "
+            "az://CONTAINER@ACCOUNT/PREFIX or the full https:// URL, or set AZURE_STORAGE_ACCOUNT."
         )
     return default
 
 
 def clean_sas(token: str) -> str:
     """A token as pasted, made safe for a request line without changing what it signs."""
-    return quote(token.strip().strip("\"'").removeprefix("?"), safe="%&=:/,;@$!*'()")
+    token = token.strip().strip("\"'").removeprefix("?").replace("&amp;", "&")
+    return quote(token, safe="%&=:/,;@$!*'()", errors="replace")
