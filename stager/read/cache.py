@@ -49,7 +49,7 @@ class BlockCache:
         self._folder = os.path.join(os.path.abspath(cache_dir), _FOLDER)
         self._thread_lock = threading.Lock()
         self._opened_at = time.time() - _CLOCK_TICK
-        self._victims: list[tuple[float, str]] = []  # the longest unused last
+        self._victims: list[tuple[float, str]] = []  # when used, and path; the next is last
         self._turned_away: OrderedDict[str, int] = OrderedDict()
         self._turned_away_bytes = 0
         self._has_warned = False
@@ -87,6 +87,7 @@ class BlockCache:
         try:
             with open(self._path(key), "rb", buffering=0) as file:
                 start = file.read(_PAGE)
+                os.utime(file.fileno())  # it is about to be read
             _, crc, length = _HEADER.unpack_from(start)
         except (OSError, struct.error):
             return None
@@ -191,7 +192,7 @@ class BlockCache:
         return random.random() < _ADMITTED_BY_CHANCE
 
     def _find_victims(self) -> bool:
-        """Sample the blocks, and line up those unused for longest. False if there are none."""
+        """Sample the blocks, and line up some that can go. False if there are none."""
         while self._victims:
             used_at, path = self._victims[-1]
             with contextlib.suppress(FileNotFoundError):
@@ -203,7 +204,10 @@ class BlockCache:
             sample += [(status.st_mtime, path) for path, status in self._scan(bucket)]
             if len(sample) >= 256:
                 break
-        self._victims = sorted(sample)[len(sample) // 4 :: -1] if sample else []
+        # Not the oldest of the idle first: in a repeated scan, that one is the next to be read.
+        idle = [block for block in sample if block[0] < self._opened_at]
+        random.shuffle(idle)
+        self._victims = idle[: len(idle) // 4 + 1] or sorted(sample)[len(sample) // 4 :: -1]
         if not sample:
             self._used = 0  # they were deleted by hand
         return bool(sample)

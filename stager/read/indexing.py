@@ -93,12 +93,13 @@ class _Builder:
             positions = array("I", self._sorted_positions())
             for rank, position in enumerate(positions):
                 ranks[position] = rank
-        text = self._names, self._name_starts, self._pins, self._pin_starts
-        return Index(Columns(*map(memoryview, (*text, self._sizes, self._rows, positions, ranks))))
+        texts = self._names, self._name_starts, self._pins, self._pin_starts
+        columns = *texts, self._sizes, self._rows, positions, ranks
+        return Index(Columns._make(memoryview(column) for column in columns))
 
     def _sorted_positions(self) -> Iterator[int]:
         # A name that carries its position takes half the memory of a sort with a key.
-        names = memoryview(self._names)
+        names = self._names
         tagged = [
             b"%b\0%b" % (names[start:end], position.to_bytes(4))
             for position, (start, end) in enumerate(pairwise(self._name_starts))

@@ -43,3 +43,8 @@ def list_of(tmp_path):
         return tmp_path / file
 
     return write
+
+
+@pytest.fixture
+def signed(sim):
+    return {"AZURE_STORAGE_CONNECTION_STRING": sim.connection_string}

@@ -1,17 +1,21 @@
 """What a mount shows, and what reads give."""
 
+import contextlib
 import errno
 import mmap
 import os
 import random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import stager as library
 from stager.fuse.status import read_status
+from stager.read.blocks import BLOCK_SIZE
+from tests.mount.support import MIB, error_of, walk
 from tests.support import tree, wait_until
 
-MIB = 1 << 20
 FILES = {
     "a.txt": b"one",
     "a/b/c.jpg": random.Random(0).randbytes(3 * MIB + 5),
@@ -20,30 +24,11 @@ FILES = {
 }
 
 
-def error_of(action):
-    with pytest.raises(OSError) as caught:
-        action()
-    return caught.value.errno
-
-
-def walk(folder):
-    return {
-        os.path.relpath(f"{parent}/{name}", folder)
-        for parent, _, names in os.walk(folder)
-        for name in names
-    }
-
-
 @pytest.fixture
 def pinned(sim, tmp_path):
     sim.put_all(FILES)
     library.manifest(sim.url(), tmp_path / "m.stager", progress=False)
     return tmp_path / "m.stager"
-
-
-@pytest.fixture
-def signed(sim):
-    return {"AZURE_STORAGE_CONNECTION_STRING": sim.connection_string}
 
 
 def test_azurite_serves_a_mount_that_is_read_only_and_can_be_mapped(container, mount, mnt):
@@ -134,3 +119,52 @@ def test_listing_does_not_wait_for_sizes(sim, mount, mnt, list_of):
     sim.fail(skip=1, delay=3600)
     mount(sim.url(), "--files", list_of(names))
     assert walk(mnt) == set(names)
+
+
+NAMES = st.lists(st.text("a.0-é", min_size=1, max_size=2), min_size=1, max_size=3)
+SIZES = st.sampled_from([0, 1, 4097, BLOCK_SIZE, BLOCK_SIZE + 1, 5 * BLOCK_SIZE - 1])
+TREES = st.lists(st.tuples(NAMES, SIZES), min_size=1, max_size=8)
+
+
+def listing(folder):
+    return {
+        os.path.relpath(parent, folder): (sorted(folders), sorted(files))
+        for parent, folders, files in os.walk(folder)
+    }
+
+
+def test_random_trees_and_reads_match_a_plain_folder(sim, mount, mnt, tmp_path, list_of):
+    plain, blobs, noise = tmp_path / "plain", {}, random.Random(0).randbytes(6 * BLOCK_SIZE)
+
+    @settings(max_examples=25)
+    @given(TREES)
+    def plant(files):  # side by side under one mount, because each mount starts a process
+        top = f"t{len(blobs)}"
+        for parts, size in files:
+            name = "/".join([top, *parts])
+            if not {".", ".."} & set(parts):
+                with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
+                    (plain / name).parent.mkdir(parents=True, exist_ok=True)
+                    (plain / name).write_bytes(data := noise[len(blobs) :][:size])
+                    blobs[name] = data
+
+    plant()
+    sim.put_all(blobs)
+    mount(sim.url(), "--files", list_of(blobs), "--cache-size", "4M")
+    assert listing(mnt) == listing(plain)
+
+    @settings(max_examples=300)
+    @given(st.sampled_from(list(blobs)), st.integers(0, 5 * BLOCK_SIZE), st.integers(0, MIB), NAMES)
+    def compare(name, offset, length, parts):
+        offset %= len(blobs[name]) + 2
+        with open(mnt / name, "rb") as ours, open(plain / name, "rb") as theirs:
+            assert os.pread(ours.fileno(), length, offset) == os.pread(
+                theirs.fileno(), length, offset
+            )
+            os.posix_fadvise(ours.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        other = "/".join([name.split("/")[0], *(part for part in parts if part != "..")])
+        assert (mnt / other).is_dir() == (plain / other).is_dir()
+        assert (mnt / other).is_file() == (plain / other).is_file()
+
+    compare()
+    assert tree(mnt) == blobs
