@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import sys
 from contextlib import ExitStack, closing
 
 import hypothesis
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, wait_until
 from tests.support.command import Command
 from tests.support.environment import ambient, move_home
 from tests.support.tls import issue_certificate
@@ -110,3 +111,20 @@ def simulate():
 def sim(simulate):
     """A running Simulator, empty and with default settings."""
     return simulate()
+
+
+@pytest.fixture
+def slow_disk(tmp_path):
+    """A mount whose writes are slow, and the file that holds the most that overlapped."""
+    backing, disk, peak = tmp_path / "backing", tmp_path / "slow", tmp_path / "peak"
+    backing.mkdir()
+    disk.mkdir()
+    script = ROOT / "tests/support/slow_disk.py"
+    with subprocess.Popen([sys.executable, script, backing, disk, peak]) as server:
+        try:
+            wait_until(lambda: disk.is_mount() or server.poll() is not None)
+            assert disk.is_mount()
+            yield disk, peak
+        finally:
+            subprocess.run(["umount", "--lazy", disk])
+            server.kill()

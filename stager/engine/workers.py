@@ -154,6 +154,11 @@ class WorkerPool:
         """The most that have worked at once."""
         return 1 + min(self._wanted, len(self._workers))
 
+    @property
+    def pids(self) -> list[int]:
+        """Of the workers that are ready."""
+        return [worker.process.pid for worker in self._ready]
+
     def call(self, *args: Any) -> Awaitable[Any]:
         if not self._ready:
             return self._local(*args)

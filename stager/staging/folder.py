@@ -158,7 +158,7 @@ class Folder:
             if parent not in self._real_folders:
                 self._check_folder(parent, create=False)
             status = os.lstat(path, dir_fd=self.fd)
-        except OSError:
+        except (OSError, ValueError):  # a damaged record's name may hold a NUL
             return None
         return status if stat.S_ISREG(status.st_mode) else None
 

@@ -9,11 +9,11 @@ from time import monotonic
 from stager.errors import DiskError
 from stager.manifests.entry import Entry
 from stager.sources.dataset import Dataset
+from stager.sources.failures import unusable
 from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.journal import TRUSTED, UNCHECKED, Record
 from stager.staging.state import State, is_unchanged
 from stager.staging.tally import Tally
-from stager.store.base import Cause
 from stager.threads import in_thread
 from stager.units import format_size
 
@@ -53,7 +53,10 @@ class Plan:
             self._room = Room(self._folder, resumable)
 
     def origin(self, entry: Entry) -> str:
-        return self._source if entry.blob is None else _short_hash(self._source + entry.blob)
+        if entry.blob is None:
+            return self._source
+        pinned_by_content = entry.md5 and not entry.etag  # so the same wherever it is stored
+        return _short_hash(entry.blob if pinned_by_content else self._source + entry.blob)
 
     async def check_room_first(self) -> None:
         """For a manifest that may not fit, add up what is missing before fetching anything."""
@@ -85,9 +88,7 @@ class Plan:
     async def _tasks_of(self, batch: list[Entry], prune: bool) -> list[Task]:
         usable = [entry for entry in batch if entry.problem is None]
         if len(usable) < len(batch):
-            for entry in batch:
-                if problem := entry.problem:
-                    self._tally.fail(entry, Cause.BAD_NAME, f"{problem[0].upper()}{problem[1:]}.")
+            self._tally.failures += [unusable(e) for e in batch if e.problem is not None]
         tasks: list[Task]
         if self._state.is_empty:
             tasks, freed = [(entry, None) for entry in usable], 0

@@ -4,19 +4,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stager.manifests.lists import ListBase, read_names
 from stager.manifests.names import path_problem
-
-
-class Failure(NamedTuple):
-    """A name that was not staged."""
-
-    path: str
-    row: int | None  # of the list that named it
-    cause: str
-    detail: str
+from stager.sources.failures import Failure as Failure
 
 
 @dataclass(frozen=True, kw_only=True)

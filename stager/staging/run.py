@@ -12,15 +12,16 @@ from stager.engine.workers import WorkerPool
 from stager.errors import DiskError
 from stager.progress import Progress, seconds_left
 from stager.sources.dataset import Dataset
+from stager.sources.failures import in_list_order
+from stager.sources.first_failures import FirstFailures
 from stager.staging import markers
-from stager.staging.first_failures import FirstFailures
 from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.landing import Lander, Piece, worker_handler
 from stager.staging.plan import Plan, Task
 from stager.staging.prune import prune
 from stager.staging.report import Report
 from stager.staging.state import State
-from stager.staging.tally import Tally
+from stager.staging.tally import OnStaged, Tally
 from stager.staging.transfer import Attempt, Transfer
 from stager.store.base import Cause, Properties, RequestError
 from stager.store.blob import BlobStore
@@ -41,16 +42,23 @@ class StagingOptions:
 
 
 class Staging:
-    def __init__(self, dataset: Dataset, folder: Folder, options: StagingOptions) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        folder: Folder,
+        options: StagingOptions,
+        *,
+        on_staged: OnStaged | None = None,
+    ) -> None:
         """The caller holds the folder's lock."""
         self._dataset = dataset
         self._engine = dataset.engine
         self._folder = folder
         self._options = options
         self._state = State(folder)
-        self._tally = Tally(digesting=dataset.manifest is None)
+        self._tally = tally = Tally(digesting=dataset.manifest is None, on_staged=on_staged)
         self._plan = Plan(dataset, folder, self._state, self._tally, checksum=options.checksum)
-        self._first_failures = FirstFailures(dataset, self._tally)
+        self._first_failures = FirstFailures(dataset, tally.failures, lambda: tally.staged)
         self._lander: Lander | None = None
         self._pool: WorkerPool | None = None
         self._blocked: list[Task] | None = [] if options.prune else None
@@ -89,7 +97,9 @@ class Staging:
         try:
             async with contextlib.aclosing(self._plan.tasks(prune=self._options.prune)) as tasks:
                 await self._fetch_all(tasks, attempt, lander)
-            if (blocked := self._blocked) is not None:
+            # A selection of which nothing exists is a mistake, and must not empty the folder.
+            mistaken = self._tally.failures and not (self._tally.staged or self._blocked)
+            if (blocked := self._blocked) is not None and not mistaken:
                 self._blocked = None
                 self._pruned = await prune(self._folder, self._state)
                 await self._fetch_all(_once(blocked), attempt, lander)
@@ -209,7 +219,7 @@ class Staging:
             throttled=self._engine.throttled,
             processes=self._pool.processes if self._pool else 1,
             failures_file=f"{folder.path}/{markers.FAILURES}" if written else None,
-            failures=sorted(tally.failures, key=lambda failure: (failure.row or 0, failure.path)),
+            failures=in_list_order(tally.failures),
             _base=dataset.base,
         )
 

@@ -25,6 +25,12 @@ CREATE TABLE IF NOT EXISTS files (
 ) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 """
+# SQLite has no checksums, and damage shows as values of another type.
+_SOUND_ROWS = """
+SELECT * FROM files WHERE typeof(path) = 'text' AND typeof(size) = 'integer'
+    AND typeof(mtime_ns) = 'integer' AND typeof(origin) = 'text' AND typeof(etag) = 'text'
+    AND typeof(md5) = 'text' AND typeof(trust) = 'integer'
+"""
 
 
 class State:
@@ -46,7 +52,7 @@ class State:
             try:
                 self._take_in(has_journal)
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) != sqlite3.SQLITE_ERROR:
                     raise
                 self._start_afresh(has_journal)
             except (sqlite3.DatabaseError, UnicodeError):
@@ -115,7 +121,7 @@ class State:
             with self._guarded():
                 for start in range(0, len(paths), _BATCH):
                     some = paths[start : start + _BATCH]
-                    query = f"SELECT * FROM files WHERE path IN ({','.join('?' * len(some))})"
+                    query = f"{_SOUND_ROWS} AND path IN ({','.join('?' * len(some))})"
                     rows = self._database.execute(query, some)
                     found |= {row[0]: tuple.__new__(Record, row) for row in rows}
         return found
@@ -123,11 +129,13 @@ class State:
     def records(self, *, unselected: bool = False) -> Iterator[list[Record]]:
         """All records in name order, or those that `select` has not been given."""
         condition = "AND path NOT IN selected" if unselected else ""
-        query = f"SELECT * FROM files WHERE path > ? {condition} ORDER BY path LIMIT {_BATCH}"
+        query = f"{_SOUND_ROWS} AND path > ? {condition} ORDER BY path LIMIT {_BATCH}"
         last = ""
         while self._database is not None:
             with self._guarded():
                 batch = list(map(Record._make, self._database.execute(query, [last])))
+                if batch and batch[-1].path <= last:
+                    raise self._database.DatabaseError("its records are out of order")
             if not batch:
                 return
             yield batch

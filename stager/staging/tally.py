@@ -1,20 +1,24 @@
 """The running count of what became of each entry."""
 
+from collections.abc import Callable
 from hashlib import blake2b
 
 from stager.manifests.entry import Entry
+from stager.sources.failures import Failure
 from stager.staging.journal import Record
-from stager.staging.report import Failure
 from stager.store.base import Cause
+
+OnStaged = Callable[[str, int, str], None]  # path, size and ETag of a file that is in its place
 
 
 class Tally:
-    def __init__(self, *, digesting: bool) -> None:
+    def __init__(self, *, digesting: bool, on_staged: OnStaged | None = None) -> None:
         self.downloaded = self.skipped = 0
         self.bytes = 0  # transferred
         self.staged_bytes = 0
         self.failures: list[Failure] = []
         self._digesting = digesting
+        self._on_staged = on_staged
         self._sum = 0
 
     @property
@@ -28,6 +32,8 @@ class Tally:
 
     def add(self, path: str, size: int, etag: str) -> None:
         self.staged_bytes += size
+        if self._on_staged is not None:
+            self._on_staged(path, size, etag)
         if self._digesting:
             line = f"{size} {etag}\0{path}".encode()
             self._sum += int.from_bytes(blake2b(line, digest_size=32).digest())

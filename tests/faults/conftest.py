@@ -1,12 +1,9 @@
 import random
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from stager.units import MIB
-from tests.support import wait_until
 
 
 @pytest.fixture
@@ -43,20 +40,3 @@ def tmpfs(tmp_path):
 
     yield mount
     subprocess.run(["umount", "--lazy", disk], check=True)
-
-
-@pytest.fixture
-def slow_disk(tmp_path):
-    """A mount whose writes are slow, and the file that holds the most that overlapped."""
-    backing, disk, peak = tmp_path / "backing", tmp_path / "slow", tmp_path / "peak"
-    backing.mkdir()
-    disk.mkdir()
-    script = Path(__file__).with_name("slow_disk.py")
-    with subprocess.Popen([sys.executable, script, backing, disk, peak]) as server:
-        try:
-            wait_until(lambda: disk.is_mount() or server.poll() is not None)
-            assert disk.is_mount()
-            yield disk, peak
-        finally:
-            subprocess.run(["umount", "--lazy", disk])
-            server.kill()

@@ -45,11 +45,14 @@ def pin(path, sim, blobs):
     return path
 
 
+def this_boot():
+    return Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
+
+
 def reboot(dest):
     """Make the journal and the ranges look as if they were written before the last boot."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_bytes().strip()
     for path in [*dest.glob(".stager-journal"), *dest.glob(".stager-part-*.ranges")]:
-        path.write_bytes(path.read_bytes().replace(boot, ANOTHER_BOOT))
+        path.write_bytes(path.read_bytes().replace(this_boot(), ANOTHER_BOOT))
 
 
 def lose_content(path):
