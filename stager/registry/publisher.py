@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, closing
 
+from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
 from stager.errors import UnavailableError, UsageError
 from stager.manifests.dedupe import Deduper
@@ -46,7 +47,7 @@ class Publisher:
         return Progress(
             files=self.uploaded + self._files_needless,
             total_files=self._files_found if self._all_found else None,
-            bytes=self._writer.sent,
+            bytes=min(self._writer.sent, self._bytes_needed),  # the manifest is not counted
             total_bytes=self._bytes_needed if self._all_hashed else None,
             state="throttled" if self._engine.is_throttled else "running",
         )
@@ -99,7 +100,8 @@ class Publisher:
         hashing: deque[asyncio.Future[Hashed]] = deque()
         try:
             with closing(Selector(selection, unique=True)) as selector:
-                async for batch in Lister(self._engine, folder).in_order(""):
+                # An engine of its own, since listing a local folder makes no request to count.
+                async for batch in Lister(Engine(self._engine.gate), folder).in_order(""):
                     selected = selector.feed(batch)
                     _refuse_problems(selected, folder.url)
                     self._files_found += len(selected)

@@ -12,9 +12,10 @@ from azure.storage.blob import BlobBlock, ContentSettings
 from azure.storage.blob.aio import BlobClient, ContainerClient
 
 from stager.store.base import Cause, RequestError
+from stager.store.general_http import GeneralTransport
+from stager.store.http import proxy_for
 from stager.store.refusals import classify
-from stager.store.replies import Reply
-from stager.store.sending import Sender
+from stager.store.replies import MAX_LISTING_BYTES, Reply
 from stager.store.signers import Signer
 from stager.store.urls import Endpoint, Location
 
@@ -86,7 +87,7 @@ class _SigningTransport(AsyncHttpTransport[Any, AsyncHttpResponse]):
     """Sends the SDK's requests with stager's signer, and raises refusals as the engine's errors."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._sender = Sender(endpoint)
+        self._http = GeneralTransport(endpoint, proxy_for(endpoint))
 
     async def send(self, request: Any, **options: Any) -> AsyncHttpResponse:
         signer: Signer = options["signer"]
@@ -97,7 +98,8 @@ class _SigningTransport(AsyncHttpTransport[Any, AsyncHttpResponse]):
             fields.pop("content-length", None)
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         target, lines = signer.sign(request.method, url.path, url.query, lines)
-        reply = await self._sender.send(request.method, target, lines, body)
+        reply = Reply(MAX_LISTING_BYTES)
+        await self._http.request(request.method, target, lines, reply, body)
         if reply.status == (201 if request.method == "PUT" else 200):
             return _Response(request, reply)
         if reply.headers.get(b"x-ms-error-code") == b"Md5Mismatch":
@@ -109,7 +111,7 @@ class _SigningTransport(AsyncHttpTransport[Any, AsyncHttpResponse]):
         """Connections are made as they are needed."""
 
     async def close(self) -> None:
-        await self._sender.close()
+        await self._http.close()
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -121,7 +123,7 @@ class _Response(AsyncHttpResponse):
     def __init__(self, request: Any, reply: Reply) -> None:
         super().__init__(request, None)
         self.status_code = reply.status
-        self.content_type = "application/xml"
+        self.content_type = self.headers["content-type"] = "application/xml"
         self._body = bytes(reply.content)
 
     def body(self) -> bytes:

@@ -11,9 +11,10 @@ from urllib.parse import quote, urlsplit
 from stager.errors import CredentialError, UsageError
 from stager.store.base import Cause, RequestError
 from stager.store.entra import fetch_token
+from stager.store.general_http import GeneralTransport
+from stager.store.http import proxy_for
 from stager.store.refusals import classify
 from stager.store.replies import Reply
-from stager.store.sending import Sender
 from stager.store.settings import Settings
 from stager.store.signers import Signer
 from stager.store.urls import is_loopback, parse_endpoint, redact
@@ -36,7 +37,7 @@ class ManagementRest:
             )
         self._settings = settings
         self._scope = f"{endpoint.origin}/.default"
-        self._sender = Sender(endpoint)
+        self._http = GeneralTransport(endpoint, proxy_for(endpoint))
         self._token, self._token_ends = "", 0.0
         self._fetching = asyncio.Lock()
 
@@ -49,7 +50,8 @@ class ManagementRest:
         if data:
             headers += f"content-type: application/json\r\ncontent-length: {len(data)}\r\n"
         target = f"{quote(resource)}?api-version={_API_VERSION}"
-        reply = await self._sender.send(method, target, headers, data)
+        reply = Reply()
+        await self._http.request(method, target, headers, reply, data)
         if reply.status not in (200, 201):
             raise _refusal(reply)
         if not (answer := _json_object(reply)):
@@ -71,7 +73,7 @@ class ManagementRest:
         return self._token
 
     async def close(self) -> None:
-        await self._sender.close()
+        await self._http.close()
 
 
 def _json_object(reply: Reply) -> dict[str, Any]:
