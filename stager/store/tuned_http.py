@@ -88,6 +88,8 @@ class Connection(asyncio.Protocol):
         elif status >= 200:
             self._in_body = True
             self._receiver.head(status, headers)
+        elif status < 100:
+            self.abort(http.broken("the reply is not valid HTTP"))
 
     def on_body(self, chunk: bytes) -> None:
         if self._receiver is not None:
@@ -101,6 +103,7 @@ class Connection(asyncio.Protocol):
         if self._in_body and self._receiver is not None:
             self._in_body = False
             self._receiver = None
+            self._headers.clear()  # of a chunked reply's trailers
             if not self._done.done():
                 self._done.set_result(None)
             if self._paused:
