@@ -1,6 +1,7 @@
 """When none of a list's first names exists, the list and SOURCE probably disagree. How?"""
 
 from collections.abc import Iterator
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from stager.engine.reads import read_bytes
@@ -39,6 +40,9 @@ def _repairs(name: str, dataset: Dataset) -> Iterator[tuple[str, str]]:
             yield name + extension, f"the names lack the extension {extension}. Add it."
     if unquote(name) != name and ".." not in unquote(name):
         yield unquote(name), "the names are percent-encoded. Decode them, or give full URLs."
+    for form in ("NFC", "NFD"):
+        if (other := normalize(form, name)) != name:
+            yield other, f"the names spell accents differently. Normalise them to Unicode {form}."
     stem, dot, extension = name.rpartition(".")
     for other in dict.fromkeys([name.lower(), stem + dot + extension.swapcase()]):
         if other != name:

@@ -69,6 +69,16 @@ def test_names_that_repeat_the_prefix_stop_the_run_early(stager, simulate, tmp_p
     assert sim.stats.requests < 2000
 
 
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("e\u0301.jpg", "NFC"), ("é", "extension"), ("é.JPG", "case"), ("%C3%A9.jpg", "Decode")],
+)
+def test_the_likely_mistake_is_named(sim, tmp_path, name, said):
+    sim.put("é.jpg", b"x")
+    with pytest.raises(library.UsageError, match=said):
+        library.download(sim.url(), tmp_path, files=[name])
+
+
 def test_names_that_cannot_be_paths_fail_by_name_and_nothing_escapes(stager, sim, tmp_path):
     unsafe = ["/a.jpg", "b//c.jpg", "../d.jpg", "x" * 300, ".stager-ready"]
     sim.put_all(named(*unsafe, "a", "a/b", "fine.jpg"))
