@@ -1,0 +1,124 @@
+"""A selection that blocking code reads at random, from any thread and any process."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import uvloop
+
+from stager.adapters.shared_file import SharedFile
+from stager.aio.options import Place
+from stager.aio.reading import ReadOptions, Route, open_index, open_reader
+from stager.aio.session import Session
+from stager.blocking import run
+from stager.progress import log
+from stager.read.index import Index
+from stager.read.reader import Reader
+from stager.sources.failures import Failure
+
+T = TypeVar("T")
+
+# By process id. A forked child keeps its parent's loop untouched: they share one epoll instance,
+# so closing anything on it would take the parent's sockets out too.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """It takes no lock, since a fork could leave one held for ever."""
+    if (pid := os.getpid()) not in _loops:
+        loop = uvloop.new_event_loop()
+        if _loops.setdefault(pid, loop) is loop:
+            threading.Thread(target=loop.run_forever, name="stager", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[pid]
+
+
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, _background_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after an interrupt
+
+
+class Span(NamedTuple):
+    position: int
+    offset: int = 0
+    length: int | None = None
+
+
+_Openings = dict[int, asyncio.Task[tuple[Reader, Session]]]
+
+
+class Files:
+    """The index is shared between processes. Each connects to storage at its own first read."""
+
+    def __init__(self, saved: SharedFile, route: Route, guess: bool) -> None:
+        self.index = Index.load(saved.file)
+        self.route = route
+        self._saved = saved
+        self._guess = guess
+        self._openings: _Openings = {}  # by process id
+        weakref.finalize(self, _close_soon, self._openings).atexit = False
+
+    @classmethod
+    def open(
+        cls, source: Place, options: ReadOptions, *, guess: bool
+    ) -> tuple[Self, list[Failure]]:
+        """Also gives the names that were left out. `guess` looks for an order in the reads."""
+        index, failures, route = run(open_index(source, options))
+        return cls(SharedFile.written_by(index.save), route, guess), failures
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._saved, self.route, self._guess)
+
+    def read(self, spans: Sequence[Span], then: Iterable[int] = ()) -> list[bytes]:
+        """Fetch these together. The files at the positions in `then` follow in the background."""
+        outcomes = self.try_read(spans, then)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return [outcome for outcome in outcomes if isinstance(outcome, bytes)]
+
+    def try_read(
+        self, spans: Sequence[Span], then: Iterable[int] = ()
+    ) -> list[bytes | BaseException]:
+        """Like `read`, with its error in the place of each span that failed."""
+        return _wait_for(self._read(spans, then))
+
+    async def _read(
+        self, spans: Sequence[Span], then: Iterable[int]
+    ) -> list[bytes | BaseException]:
+        reader = await self._reader()
+        reads = asyncio.gather(*(reader.read(*span) for span in spans), return_exceptions=True)
+        asyncio.get_running_loop().call_soon(reader.prefetch, then)  # once the reads have begun
+        return await reads
+
+    async def _reader(self) -> Reader:
+        opening = self._openings.get(pid := os.getpid())
+        if opening is None or (opening.done() and opening.exception()):
+            opening = asyncio.create_task(open_reader(self.index, self.route, guess=self._guess))
+            self._openings[pid] = opening
+        return (await asyncio.shield(opening))[0]
+
+
+def _close_soon(openings: _Openings) -> None:
+    async def close(opening: asyncio.Task[tuple[Reader, Session]]) -> None:
+        await asyncio.wait([opening])
+        if not opening.exception():
+            await opening.result()[1].aclose()
+
+    if opening := openings.pop(os.getpid(), None):
+        asyncio.run_coroutine_threadsafe(close(opening), _background_loop())
+
+
+def warn_left_out(failures: Sequence[Failure], url: str) -> None:
+    if failures:
+        log.warning(
+            "Left out %d of the names under %s: see `failures`. The first is %r: %s",
+            *(len(failures), url, failures[0].path, failures[0].detail),
+        )

@@ -1,0 +1,14 @@
+"""A dataset, a sampler and a timer for PyTorch's DataLoader."""
+
+from importlib.util import find_spec
+
+from stager.errors import UsageError
+
+if find_spec("torch") is None:
+    raise UsageError("stager.adapters.torch needs PyTorch. Install stager's extra `torch`.")
+
+from stager.adapters.torch.dataset import Dataset
+from stager.adapters.torch.sampler import Sampler
+from stager.adapters.torch.timing import Step, TimedLoader
+
+__all__ = ["Dataset", "Sampler", "Step", "TimedLoader"]

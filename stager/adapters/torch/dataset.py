@@ -1,0 +1,96 @@
+"""The map-style dataset."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex, Unpack
+
+import torch.utils.data
+
+from stager.adapters.files import Files, Span, warn_left_out
+from stager.adapters.torch.folders import LocalFolder
+from stager.adapters.torch.labels import Labels, paired
+from stager.adapters.torch.order import Lookahead
+from stager.aio.options import Place
+from stager.aio.reading import ReadOptions
+from stager.errors import UsageError
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """The selected files of a staged folder, a mount or any other source.
+
+    An item is `transform(the file's bytes)`, or with `labels` a pair of that and its label.
+    `labels` is a column beside the column in `files`, or a function of a file's name. Names that
+    cannot be read are left out, with their labels, and listed in `failures`. The other options
+    are named after the flags of `stager mount`.
+    """
+
+    def __init__(
+        self,
+        source: Place,
+        *,
+        labels: Iterable[Any] | Callable[[str], Any] | None = None,
+        transform: Callable[[bytes], Any] | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> None:
+        by_row: list[Any] = []
+        if labels is not None and not callable(labels):
+            options["files"], by_row = paired(options.get("files"), labels)
+        # A worker that guessed from the order of the names would fetch the other workers' files.
+        self._files, self.failures = Files.open(source, options, guess=False)
+        index, route = self._files.index, self._files.route
+        self._folder = LocalFolder(route.url) if route.is_plain_folder else None
+        held = self._folder and self._folder.shard
+        if held and options.get("shard") is not None:
+            raise UsageError(f"{route.url} holds only shard {held} already. Leave out `shard`.")
+        if not held:  # else the other nodes have the rest
+            warn_left_out(self.failures, route.url)
+        self._labels = None
+        if labels is not None:
+            entries = map(index.__getitem__, range(len(index)))
+            values = (
+                labels(entry.path) if callable(labels) else by_row[(entry.row or 0) - 1]
+                for entry in entries
+            )
+            self._labels = Labels.of(values, len(index))
+        self.transform = transform
+        self._lookaheads: dict[int | None, Lookahead] = {}  # by worker: a fork copies its parent's
+
+    def __len__(self) -> int:
+        return len(self._files.index)
+
+    def path(self, index: SupportsIndex) -> str:
+        """The name of an item's file."""
+        return self._files.index.path(self._position(index))
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indexes: Sequence[SupportsIndex]) -> list[Any]:
+        """A DataLoader asks for a whole batch, whose files are fetched together."""
+        positions = list(map(self._position, indexes))
+        samples: list[Any]
+        if self._folder is not None:
+            samples = self._folder.read(list(map(self._files.index.path, positions)))
+        else:
+            samples = self._files.read(list(map(Span, positions)), self._next_files(indexes))
+        if self.transform is not None:
+            samples = list(map(self.transform, samples))
+        if self._labels is None:
+            return samples
+        return list(zip(samples, map(self._labels.__getitem__, positions), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lookaheads": {}}
+
+    def _position(self, index: SupportsIndex) -> int:
+        position, count = operator.index(index), len(self)
+        if not -count <= position < count:
+            raise IndexError(f"There is no item {position} in a dataset of {count:,}.")
+        return position % count
+
+    def _next_files(self, batch: Sequence[SupportsIndex]) -> list[int]:
+        worker = torch.utils.data.get_worker_info()
+        who, workers = (worker.id, worker.num_workers) if worker else (None, 1)
+        if who not in self._lookaheads:
+            self._lookaheads[who] = Lookahead(self._files.index.size)
+        return self._lookaheads[who].after(batch, workers) if len(batch) else []

@@ -1,0 +1,86 @@
+"""Each file's label, tied to it by the row that named it."""
+
+import mmap
+import pickle
+import struct
+from array import array
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, BinaryIO, Self
+
+import torch
+
+from stager.adapters.shared_file import SharedFile
+from stager.errors import UsageError
+from stager.manifests.lists import ListBase, read_names
+
+_BOUNDS = struct.Struct("=2Q")
+
+
+def paired(files: Any, labels: Any) -> tuple[list[Any], list[Any]]:
+    """Names and labels as lists of one length. Refuses whatever could pair them wrongly."""
+    if not _is_column(files) or not _is_column(labels):
+        raise UsageError(
+            "`files` and `labels` must be two columns in the same order, such as "
+            'files=table["path"], labels=table["label"]. Or give `labels` as a function of a name.'
+        )
+    indexes = [getattr(column, "index", None) for column in (files, labels)]
+    if all(hasattr(index, "equals") for index in indexes) and not files.index.equals(labels.index):
+        raise UsageError(
+            "`files` and `labels` have different pandas indexes, so their rows may not match. "
+            "Take both from one table, after any sorting or filtering."
+        )
+    names, values = list(files), list(labels)
+    if len(names) != len(values):
+        raise UsageError(
+            f"There are {len(names):,} names and {len(values):,} labels. Give one label a name."
+        )
+    first_rows: dict[str, int] = {}
+    for batch in read_names(names, ListBase()):
+        for entry in batch:
+            row = entry.row or 0
+            first = first_rows.setdefault(entry.path, row)
+            if first != row and _plain(values[first - 1]) != _plain(values[row - 1]):
+                raise UsageError(
+                    f"Items {first} and {row} of `files` both name {entry.path!r}, with different "
+                    "labels. A file is one sample: drop a row, or group its labels into one."
+                )
+    return names, values
+
+
+def _is_column(column: object) -> bool:
+    """A table and a dict give their keys when iterated, and a set has no order."""
+    is_other = isinstance(column, str | bytes | Mapping | Set) or hasattr(type(column), "columns")
+    return isinstance(column, Iterable) and not is_other
+
+
+def _plain(label: Any) -> str:
+    """Text that is equal for equal labels, arrays and NaN included."""
+    return repr(label.tolist() if hasattr(label, "tolist") else label)
+
+
+class Labels:
+    """Pickled end to end in a file. Workers would copy a list of objects just by reading it."""
+
+    def __init__(self, saved: SharedFile) -> None:
+        self._saved = saved
+        self._bytes = mmap.mmap(saved.file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @classmethod
+    def of(cls, labels: Iterable[Any], count: int) -> Self:
+        def write(file: BinaryIO) -> None:
+            starts = array("Q", [file.seek(8 * (count + 1))])
+            for label in labels:
+                # The pickle of a tensor's row would hold the whole tensor.
+                alone = label.clone() if isinstance(label, torch.Tensor) else label
+                starts.append(starts[-1] + file.write(pickle.dumps(alone)))
+            file.seek(0)
+            file.write(starts)
+
+        return cls(SharedFile.written_by(write))
+
+    def __getitem__(self, position: int) -> Any:
+        start, end = _BOUNDS.unpack_from(self._bytes, 8 * position)
+        return pickle.loads(self._bytes[start:end])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._saved,)

@@ -1,0 +1,122 @@
+"""An epoch's order, and how a DataLoader's worker learns its part of it.
+
+The order is a formula, so it takes no memory. Every index that the sampler gives out carries the
+formula and its own place in it. So a worker needs no channel but the one its indexes come by,
+whether it was forked or spawned, and however many epochs it has lived through.
+"""
+
+import hashlib
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, takewhile
+from typing import Any, Self
+
+from stager.read.reader import DEFAULT_MEMORY
+
+_WORD = (1 << 64) - 1
+_BYTES_AHEAD = DEFAULT_MEMORY // 4
+_FILES_AHEAD = 512
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The `samples` turns of one of the `ranks` that share `files`."""
+
+    files: int
+    key: str | None  # of the shuffle
+    rank: int
+    ranks: int
+    samples: int
+
+    def position(self, turn: int) -> int:
+        """Past the end of the files, the order starts again."""
+        place = (turn * self.ranks + self.rank) % self.files
+        return place if self.key is None else self._shuffled(place)
+
+    @cached_property
+    def _round_keys(self) -> tuple[int, ...]:
+        return struct.unpack("<4Q", hashlib.sha256(str(self.key).encode()).digest())
+
+    def _shuffled(self, place: int) -> int:
+        """A Feistel network permutes a power of four. Repeat it until the result is a file."""
+        bits = max(3, ((self.files - 1).bit_length() + 1) // 2)
+        mask = (1 << bits) - 1
+        while True:
+            left, right = place >> bits, place & mask
+            for key in self._round_keys:
+                mixed = (right + key) * 0x9E3779B97F4A7C15 & _WORD
+                mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _WORD
+                left, right = right, left ^ mixed >> 64 - bits
+            if (place := left << bits | right) < self.files:
+                return place
+
+
+class Turn(int):
+    """An index into the dataset that knows which come after it."""
+
+    epoch: Epoch
+    number: int
+
+    def __new__(cls, position: int, epoch: Epoch, number: int) -> Self:
+        turn = super().__new__(cls, position)
+        turn.epoch, turn.number = epoch, number
+        return turn
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Turn, (int(self), self.epoch, self.number)
+
+
+class Lookahead:
+    """Names the files of the batches that one worker will be given next."""
+
+    def __init__(self, size_of: Callable[[int], int | None]) -> None:
+        self._size_of = size_of
+        self._epoch: Epoch | None = None
+        self._start = self._stride = 0
+        self._restart(iter(()))
+
+    def _restart(self, upcoming: Iterator[int]) -> None:
+        self._upcoming = upcoming
+        self._named: deque[tuple[int, int]] = deque()  # turns and sizes
+        self._bytes = 0
+
+    def after(self, batch: Sequence[object], workers: int) -> list[int]:
+        """The positions to start fetching, now that this batch has come."""
+        first, last = batch[0], batch[-1]
+        if not (isinstance(first, Turn) and isinstance(last, Turn)):
+            return []
+        epoch, start, stride = first.epoch, first.number, first.number - self._start
+        if epoch != self._epoch or stride <= 0:
+            # A DataLoader deals batches to its workers in turn.
+            self._epoch, self._stride = epoch, len(batch) * workers
+            self._restart(_turns(start, len(batch), self._stride, epoch.samples))
+        elif stride != self._stride:
+            # Something else deals them. Guess again only once its pace repeats.
+            self._stride = stride
+            self._restart(iter(()))
+        elif not self._named:
+            self._restart(_turns(start, len(batch), stride, epoch.samples))
+        self._start = start
+        while self._named and self._named[0][0] <= last.number:
+            self._bytes -= self._named.popleft()[1]
+        return list(self._top_up(epoch, last.number))
+
+    def _top_up(self, epoch: Epoch, reached: int) -> Iterator[int]:
+        while self._bytes < _BYTES_AHEAD and len(self._named) < _FILES_AHEAD:
+            if (turn := next(self._upcoming, None)) is None:
+                return
+            if turn > reached:
+                position = epoch.position(turn)
+                size = self._size_of(position) or 0
+                self._named.append((turn, size))
+                self._bytes += size
+                yield position
+
+
+def _turns(start: int, batch_size: int, stride: int, end: int) -> Iterator[int]:
+    """Those of every batch that is a whole number of strides after the one at `start`."""
+    turns = (at + offset for at in count(start + stride, stride) for offset in range(batch_size))
+    return takewhile(lambda turn: turn < end, turns)
