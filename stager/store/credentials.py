@@ -76,7 +76,8 @@ class SasFileCredential(Credential):
         since = self._first_refused.setdefault(refused, now)
         # A token that was bad from the start is a mistake; one that lapsed may be replaced soon.
         assert isinstance(refused, Sas)
-        lapsed = since - self._started > _START_SECONDS or self._started < refused.expiry() <= now
+        ran_out = self._started < refused.expiry() <= (server_time or now) + 1
+        lapsed = ran_out or since - self._started > _START_SECONDS
         return self.signer != refused or (lapsed and now - since < _SAS_ROTATION_GRACE)
 
 
