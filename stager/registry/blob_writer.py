@@ -11,6 +11,7 @@ from stager.registry.content import Content
 from stager.registry.uploads import Uploads, md5_of
 from stager.store.base import Cause, RequestError
 from stager.store.blob import BlobStore
+from stager.store.signers import Signer
 from stager.units import MIB
 
 if TYPE_CHECKING:
@@ -53,21 +54,22 @@ class BlobWriter:
         return True
 
     async def _put(self, name: str, content: Content, *, replace: bool) -> None:
-        async with self._memory.held(content.size):
+        async def attempt(signer: Signer) -> None:
             data = await asyncio.to_thread(content.read_block, 0)
-            await self._call(self._uploads.put, name, data, content.md5, replace, size=len(data))
+            await self._uploads.put(signer, name, data, content.md5, replace)
+
+        await self._send(attempt, content.size)
 
     async def _put_blocks(
         self, fan_out: "FanOut", name: str, content: Content, *, replace: bool
     ) -> None:
-        def read(index: int) -> tuple[bytes, str]:
-            data = content.read_block(index)
-            return data, md5_of(data)
-
         async def put_block(block_id: str, index: int) -> None:
-            async with self._memory.held(content.block_length(index)):
-                data, md5 = await asyncio.to_thread(read, index)
-                await self._call(self._uploads.put_block, name, block_id, data, md5, size=len(data))
+            async def attempt(signer: Signer) -> None:
+                data = await asyncio.to_thread(content.read_block, index)
+                md5 = await asyncio.to_thread(md5_of, data)
+                await self._uploads.put_block(signer, name, block_id, data, md5)
+
+            await self._send(attempt, content.block_length(index))
 
         # An id fixes a block's bytes, so those that an earlier run left serve this one.
         ids = [mark.hexdigest()[:32] for mark in content.marks]
@@ -75,9 +77,14 @@ class BlobWriter:
         await fan_out(partial(put_block, id_, n) for n, id_ in enumerate(ids) if id_ not in left)
         await self._call(self._uploads.commit, name, ids, content.md5, replace)
 
+    async def _send(self, attempt: Callable[[Signer], Awaitable[None]], size: int) -> None:
+        """`attempt` reads the file itself: the pacer widens only while all its slots are taken."""
+        async with self._memory.held(size):
+            await self._call(attempt, size=size)
+        self.sent += size
+
     async def _call(self, attempt: Callable[..., Awaitable[T]], *args: Any, size: int = 0) -> T:
         result: T = await self._engine.call(self._store.signed, attempt, *args, size=size)
-        self.sent += size
         return result
 
     async def close(self) -> None:

@@ -1,9 +1,9 @@
 """Keeping the list that chose a version's files."""
 
 import gzip
+import os
 import posixpath
 import re
-import shutil
 import zlib
 from typing import BinaryIO
 from urllib.parse import unquote
@@ -13,9 +13,10 @@ from stager.manifests.names import path_problem
 from stager.registry.content import Content, hash_file
 from stager.registry.versions import SECRET
 from stager.store.urls import scheme_of
-from stager.units import MIB
+from stager.units import GIB, MIB
 
 _NAMELESS = "labels.txt"
+_MAX_BYTES = 4 * GIB
 
 
 def labels_name(place: str) -> str:
@@ -29,7 +30,12 @@ def labels_name(place: str) -> str:
 def snapshot(stream: BinaryIO, path: str) -> Content:
     """Copy the list, so that the bytes which choose the files are the bytes which are kept."""
     with open(path, "wb") as copy:
-        shutil.copyfileobj(stream, copy)
+        while block := stream.read(MIB):
+            copy.write(block)
+            if max(copy.tell(), os.fstat(stream.fileno()).st_size) > _MAX_BYTES:
+                raise UsageError(
+                    "The list is over 4 GiB, too large to keep. Compress it with gzip."
+                )
     if _holds_secret(path):
         raise UsageError(
             "The list holds a SAS or a key. It would be kept in the registry, where every reader "

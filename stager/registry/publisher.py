@@ -50,6 +50,7 @@ class Publisher:
             bytes=min(self._writer.sent, self._bytes_needed),  # the manifest is not counted
             total_bytes=self._bytes_needed if self._all_hashed else None,
             state="throttled" if self._engine.is_throttled else "running",
+            detail="" if self._all_hashed else "still hashing",
         )
 
     async def store_folder(

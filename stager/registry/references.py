@@ -32,9 +32,10 @@ def is_reference(text: str, registry: object = None) -> bool:
     if not re.fullmatch(rf"[^/:]+:[^/:]*({_LABELS})?", text):
         return False
     well_formed = re.fullmatch(rf"{NAME}:({NUMBER}|latest)({_LABELS})?", text)
-    if well_formed and (registry or os.environ.get(REGISTRY_VARIABLE)):
+    has_registry = registry or os.environ.get(REGISTRY_VARIABLE)
+    if well_formed and has_registry:
         return True
-    return not os.path.exists(text)
+    return bool(well_formed or has_registry) and not os.path.exists(text)
 
 
 def is_name(name: object) -> bool:

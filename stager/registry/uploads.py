@@ -3,21 +3,21 @@
 import hashlib
 from base64 import b64decode, b64encode
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote
 
+from azure.core.exceptions import AzureError
 from azure.core.pipeline import AsyncPipeline
-from azure.core.pipeline.policies import ContentDecodePolicy
 from azure.core.pipeline.transport import AsyncHttpResponse, AsyncHttpTransport
 from azure.storage.blob import BlobBlock, ContentSettings
-from azure.storage.blob.aio import BlobClient, ContainerClient
+from azure.storage.blob.aio import BlobClient
 
 from stager.store.base import Cause, RequestError
 from stager.store.general_http import GeneralTransport
 from stager.store.http import proxy_for
 from stager.store.refusals import classify
-from stager.store.replies import MAX_LISTING_BYTES, Reply
+from stager.store.replies import MAX_LISTING_BYTES, Reply, unexpected
 from stager.store.signers import Signer
-from stager.store.urls import Endpoint, Location
+from stager.store.urls import Location
 
 _API_VERSION = "2023-11-03"
 _CREATE_ONLY = {"If-None-Match": "*"}
@@ -31,48 +31,52 @@ class Uploads:
     """Storage checks each body against its MD5. A name that is taken fails as `CHANGED`."""
 
     def __init__(self, location: Location) -> None:
-        self._prefix = location.prefix
-        self._transport = _SigningTransport(location.endpoint)
-        self._container = ContainerClient(
+        self._transport = _SigningTransport(location)
+        # One client serves every blob, and the transport puts in the name: building a client for
+        # each would be a quarter of a small file's cost.
+        self._client = BlobClient(
             location.endpoint.url,
             location.container,
+            "any",
             api_version=_API_VERSION,
             # Without the SDK's usual policies, which retry, follow redirects and log URLs.
-            _pipeline=AsyncPipeline(self._transport, [ContentDecodePolicy()]),
+            _pipeline=AsyncPipeline(self._transport),
         )
 
-    def _blob(self, name: str) -> BlobClient:
-        return self._container.get_blob_client(self._prefix + name)
-
     async def put(self, signer: Signer, name: str, data: bytes, md5: str, replace: bool) -> None:
-        headers = {"Content-MD5": md5} | ({} if replace else _CREATE_ONLY)
-        await self._blob(name).upload_blob(
-            data, overwrite=True, content_settings=_stored(md5), headers=headers, signer=signer
+        await self._client.upload_blob(
+            data,
+            overwrite=True,
+            content_settings=_stored(md5),
+            headers={"Content-MD5": md5} | ({} if replace else _CREATE_ONLY),
+            route=(signer, name),
         )
 
     async def put_block(
         self, signer: Signer, name: str, block_id: str, data: bytes, md5: str
     ) -> None:
         headers = {"Content-MD5": md5}
-        await self._blob(name).stage_block(block_id, data, headers=headers, signer=signer)
+        await self._client.stage_block(block_id, data, headers=headers, route=(signer, name))
 
     async def uncommitted(self, signer: Signer, name: str) -> set[str]:
         try:
-            _, blocks = await self._blob(name).get_block_list("uncommitted", signer=signer)
+            _, blocks = await self._client.get_block_list("uncommitted", route=(signer, name))
         except RequestError as error:
             if error.cause is Cause.NOT_FOUND:
                 return set()
             raise
+        except AzureError:
+            raise unexpected("a block list that cannot be read") from None
         return {block.id for block in blocks}
 
     async def commit(
         self, signer: Signer, name: str, block_ids: list[str], md5: str, replace: bool
     ) -> None:
-        await self._blob(name).commit_block_list(
+        await self._client.commit_block_list(
             list(map(BlobBlock, block_ids)),
             content_settings=_stored(md5),
             headers={} if replace else dict(_CREATE_ONLY),
-            signer=signer,
+            route=(signer, name),
         )
 
     async def close(self) -> None:
@@ -86,18 +90,20 @@ def _stored(md5: str) -> ContentSettings:
 class _SigningTransport(AsyncHttpTransport[Any, AsyncHttpResponse]):
     """Sends the SDK's requests with stager's signer, and raises refusals as the engine's errors."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, location: Location) -> None:
+        endpoint = location.endpoint
+        self._root = location.url.removeprefix(endpoint.origin)
         self._http = GeneralTransport(endpoint, proxy_for(endpoint))
 
     async def send(self, request: Any, **options: Any) -> AsyncHttpResponse:
-        signer: Signer = options["signer"]
-        url = urlsplit(request.url)
+        signer, blob = options["route"]
+        path, query = self._root + quote(blob), request.url.partition("?")[2]
         body = request.body.encode() if isinstance(request.body, str) else request.body
         fields = {name.lower(): value for name, value in request.headers.items()}
         if not body:  # a length of zero is signed as no length
             fields.pop("content-length", None)
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        target, lines = signer.sign(request.method, url.path, url.query, lines)
+        target, lines = signer.sign(request.method, path, query, lines)
         reply = Reply(MAX_LISTING_BYTES)
         await self._http.request(request.method, target, lines, reply, body)
         if reply.status == (201 if request.method == "PUT" else 200):

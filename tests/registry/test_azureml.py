@@ -6,6 +6,9 @@ import pickle
 import pytest
 
 import stager as library
+from stager.aio.session import Session
+from stager.blocking import run
+from stager.store.signers import Withheld
 from tests.registry.management import CONFIG, GROUP, JOB, LONG, SUBSCRIPTION
 from tests.support import tree
 
@@ -146,10 +149,6 @@ def test_passing_refusals_are_retried_and_a_missing_role_is_not(management):
 
 
 def test_a_host_that_a_datastore_names_gets_no_credential_of_the_users(management, sim):
-    from stager.aio.session import Session
-    from stager.blocking import run
-    from stager.store.signers import Withheld
-
     async def signer_for(url):
         async with Session({}) as session:
             return (await session.open_source(url)).credential.signer

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import pytest
 
@@ -68,6 +69,12 @@ def test_a_list_with_a_sas_in_it_is_not_kept(registry, sim, labels, save):
     with pytest.raises(library.UsageError, match="holds a SAS"):
         library.register(sim.url("raw"), "kill", files=labels)
     assert not sim.names("reg/")
+
+
+def test_a_list_too_large_to_keep_is_refused_unread(registry, sim, labels):
+    os.truncate(labels, 5 << 30)
+    with pytest.raises(library.UsageError, match="over 4 GiB"):
+        library.register(sim.url("raw"), "kill", files=labels)
 
 
 def test_a_subset_of_a_published_version_keeps_its_bytes(any_registry, write, tmp_path):
