@@ -16,15 +16,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.server import Server, serving
+from bench.server import TMPFS, Server, serving
 from bench.tables import markdown, number, ratio
-from bench.timing import ONE_CORE, Figures, environment, medians, pinned, time_process
+from bench.timing import ONE_CORE, Figures, environment, pinned, time_process
 from bench.workloads import Workload
 from tests.support import wait_until
 
 STAGER = Path(sys.executable).with_name("stager")
 SHARDS = 200
-RERUNS = 3
 
 
 def name(index: int) -> str:
@@ -104,9 +103,7 @@ class Bench:
         figures = self._run("manifest", self._server.url, manifest, *self._listed(count))
         yield Trial("Pin a list", count, figures)
         self._run("download", manifest, dest)
-        reruns = [self._run("download", manifest, dest) for _ in range(RERUNS)]
-        requests = max(run["requests"] for run in reruns)
-        yield Trial("Rerun a finished manifest", count, medians(reruns) | {"requests": requests})
+        yield Trial("Rerun a finished manifest", count, self._run("download", manifest, dest))
 
 
 def _expect(dest: Path, files: int) -> None:
@@ -118,7 +115,7 @@ def _expect(dest: Path, files: int) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiply the number of names")
-    parser.add_argument("--dest", help="where files land; needs 6 GiB and 1.5M inodes")
+    parser.add_argument("--dest", default=TMPFS, help="where 7 GiB of files land (default: memory)")
     args = parser.parse_args(argv)
     small, large, huge = (
         SHARDS * max(1, round(count * args.scale / SHARDS))
