@@ -69,6 +69,9 @@ def _build(arguments: list[str]) -> Typer:
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() != "utf-8" and os.environ.get("PYTHONUTF8") != "1":
+        # Blob names are UTF-8, whatever the locale.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     gc.set_threshold(50_000, 20, 20)  # entries hold no cycles, and there are millions
     with contextlib.suppress(ValueError, OSError):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

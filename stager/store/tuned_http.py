@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         elif status >= 200:
             self._in_body = True
             self._receiver.head(status, headers)
-        elif status < 100:
+        elif not 100 <= status <= 103:
             self.abort(http.broken("the reply is not valid HTTP"))
 
     def on_body(self, chunk: bytes) -> None:
