@@ -67,7 +67,7 @@ def parse_datastore_url(url: str) -> DatastorePath:
 
 def ambient_workspace() -> Workspace:
     """The job's workspace, or else the one in the nearest config.json."""
-    if workspace := _valid([os.environ.get(name, "").strip() for name in _JOB_VARIABLES]):
+    if workspace := _valid([os.environ.get(name) for name in _JOB_VARIABLES]):
         return workspace
     here = Path.cwd()
     for folder in (here, *here.parents):
@@ -98,7 +98,8 @@ def _read_config(path: Path) -> Workspace | None:
     except (ValueError, AttributeError, RecursionError):
         workspace = None
     # Passing over a broken one could lead to another workspace's datastore of the same name.
-    if workspace is None and (path.parent.name in _CONFIG_FOLDERS[:2] or b"workspace_name" in data):
+    named = re.search(rb"workspace_name|resource_group", data.replace(b"\0", b""))
+    if workspace is None and (named or path.parent.name in _CONFIG_FOLDERS[:2]):
         raise UsageError(
             f"{path} must be JSON with {', '.join(_CONFIG_KEYS)}. "
             "Download it again from the workspace's page."
@@ -107,5 +108,5 @@ def _read_config(path: Path) -> Workspace | None:
 
 
 def _valid(parts: list[object]) -> Workspace | None:
-    texts = [part for part in parts if isinstance(part, str) and re.fullmatch(_PART, part)]
-    return Workspace(*texts) if len(texts) == len(parts) else None
+    texts = [part.strip() if isinstance(part, str) else "" for part in parts]
+    return Workspace(*texts) if all(re.fullmatch(_PART, text) for text in texts) else None

@@ -97,8 +97,9 @@ def test_a_jobs_workspace_wins_over_a_config(management, in_job, write):
     assert library.download(SHORT, "out").downloaded == 3
 
 
-def test_a_broken_config_is_not_passed_over(management, write):
-    write({"config.json": b'{"workspace_name": "lab",'}, ".")
+@pytest.mark.parametrize("text", [b'{"workspace_name": "lab",', b'{"resource_group": "vision"}'])
+def test_a_broken_config_is_not_passed_over(management, write, text):
+    write({"config.json": text}, ".")
     with pytest.raises(library.UsageError, match=r"config\.json must be JSON"):
         library.download(SHORT, "out")
 
