@@ -16,6 +16,7 @@ from stager.fuse.running import RunningMount, Settings
 from stager.fuse.status import MountStatus
 from stager.manifests.entry import Entry
 from stager.manifests.lists import Pattern
+from stager.read.blocks import BLOCK_SIZE
 from stager.read.cache import BlockCache, default_cache_dir
 from stager.read.indexing import build_index, warn_left_out
 from stager.read.reader import Reader
@@ -49,6 +50,7 @@ async def serve(request: MountRequest, on_ready: Callable[[MountStatus], None]) 
                 return on_ready(found)
             running.attach()
         await in_thread(os.statvfs, settings.mountpoint)  # it answers
+        kernel.widen_reads(settings.mountpoint, BLOCK_SIZE)
         on_ready(running.status())
         await running.wait()
 

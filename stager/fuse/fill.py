@@ -63,17 +63,17 @@ class Fill:
         """Fit the copy within the cache's size, at the cost of blocks. Sizes must be resolved."""
         index = self._reader.index
         size = await in_thread(sum, filter(None, map(index.size, range(len(index)))))
-        if size <= cache.size:
-            size += await in_thread(self._copy.trim_others, cache.size - size)
-        if size > cache.size:
+        limit = cache.size
+        others = await in_thread(self._copy.trim_others, limit - size if size <= limit else 0)
+        fits = size + others <= limit
+        await in_thread(cache.resize, max(0, limit - others - size * fits))
+        if not fits:
             log.warning(
-                "Not filling: that takes %s, with what other mounts have filled, and --cache-size "
+                "Not filling: that takes %s beside the %s that other mounts use, and --cache-size "
                 "is %s. Files are fetched as they are read.",
-                *map(format_size, (size, cache.size)),
+                *map(format_size, (size, others, limit)),
             )
-            return False
-        await in_thread(cache.resize, cache.size - size)
-        return True
+        return fits
 
     async def run(self) -> bool:
         """Whether the copy now holds every file, each in the version that the mount shows."""

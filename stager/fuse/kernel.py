@@ -1,14 +1,18 @@
 """The connection to the kernel, through pyfuse3. A process can have only one."""
 
 import asyncio
+import contextlib
 import os
 import select
 import shutil
+import sys
 import tempfile
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from stager.errors import CredentialError, UsageError
 from stager.fuse import mount_table
+from stager.units import KIB
 
 if TYPE_CHECKING:
     from stager.fuse.operations import Operations
@@ -17,6 +21,7 @@ _DEVICE = "/dev/fuse"
 _INSTEAD = "`stager download` needs neither FUSE nor any privilege."
 # pyfuse3 starts tasks as it needs them, and never frees one that it has ended: so let none end.
 _TASKS = 1 << 20
+_LONGEST_STREAK = 16
 
 
 def require_fuse() -> None:
@@ -34,12 +39,24 @@ def require_fuse() -> None:
             f"this user or container to read and write it. {_INSTEAD}"
         ) from None
     try:
-        import pyfuse3  # noqa: F401
+        _import_pyfuse3()
     except ImportError as error:
         raise UsageError(
             f"Cannot mount: {error}. Install the system packages fuse3, libfuse3-dev, pkg-config "
             f"and gcc, then `pip install 'stager[mount]'`. {_INSTEAD}"
         ) from None
+
+
+def _import_pyfuse3() -> None:
+    """Without trio, which it would load and never use, at the cost of a quarter of our start."""
+    stand_in = ModuleType("trio")
+    sys.modules.setdefault("trio", stand_in)
+    try:
+        import pyfuse3.asyncio
+    finally:
+        if sys.modules["trio"] is stand_in:
+            del sys.modules["trio"]
+    pyfuse3.asyncio.enable()
 
 
 def attach(operations: "Operations", mountpoint: str, *, allow_other: bool) -> None:
@@ -77,26 +94,47 @@ async def answer_requests() -> None:
     import pyfuse3
     import pyfuse3.asyncio
 
-    pyfuse3.asyncio.enable()
+    pyfuse3.asyncio.Lock = contextlib.nullcontext  # type: ignore[misc, assignment]
     pyfuse3.asyncio.wait_readable = _Doorbell().wait
     await pyfuse3.main(_TASKS, _TASKS)
 
 
 class _Doorbell:
-    """Stands in for pyfuse3's wait, which registers with the loop anew for every request.
+    """Where pyfuse3's idle tasks wait for a request.
 
-    It also looks again just before the read, since a caller that is killed takes its request back.
+    Its own way, a lock and a new registration with the loop each time, costs more than most
+    answers do. Nothing runs between our last look at the device and its read, so none is needed.
     """
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._idle: list[asyncio.Future[None]] = []
         self._poll: select.poll | None = None
+        self._streak = 0
 
     async def wait(self, fd: int) -> None:
+        loop = asyncio.get_running_loop()
         if self._poll is None:
             self._poll = select.poll()
             self._poll.register(fd, select.POLLIN)
-            asyncio.get_running_loop().add_reader(fd, self._rung.set)
-        while not self._poll.poll(0):
-            self._rung.clear()
-            await self._rung.wait()
+            loop.add_reader(fd, self._ring)
+        self._streak += 1
+        if self._streak % _LONGEST_STREAK == 0:
+            await asyncio.sleep(0)  # the network's turn
+        while not (events := self._poll.poll(0)):
+            self._idle.append(turn := loop.create_future())
+            await turn
+        while events[0][1] & select.POLLERR and self._idle:  # unmounted: all are to end
+            self._ring()
+
+    def _ring(self) -> None:
+        if self._idle:
+            self._idle.pop().set_result(None)
+
+
+def widen_reads(mountpoint: str, size: int) -> None:
+    """Let the kernel ask for more of this mount's files at a time. Only root can."""
+    for layer in mount_table.own_layers(mountpoint):
+        if layer.device == mount_table.device_name():
+            setting = f"/sys/class/bdi/{layer.number}/read_ahead_kb"
+            with contextlib.suppress(OSError), open(setting, "w") as file:
+                file.write(str(size // KIB))

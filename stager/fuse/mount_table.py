@@ -23,6 +23,7 @@ _DETACH, _NOFOLLOW = 2, 8
 class Layer(NamedTuple):
     """One line of the table."""
 
+    number: str  # the device's, as "major:minor"
     root: str
     mountpoint: str
     filesystem: str
@@ -40,7 +41,7 @@ class Layer(NamedTuple):
 def table() -> list[Layer]:
     with open("/proc/self/mountinfo", "rb") as file:
         lines = [line.rstrip(b"\n").split(b" ") for line in file]
-    return [Layer(*map(_unescape, (*line[3:5], *line[-3:-1]))) for line in lines]
+    return [Layer(*map(_unescape, (*line[2:5], *line[-3:-1]))) for line in lines]
 
 
 def _unescape(field: bytes) -> str:

@@ -14,20 +14,20 @@ _NOWHERE = -1
 class Run:
     """Reading within one file. Offsets are in bytes."""
 
-    def __init__(self, slack: int, largest_step: int) -> None:
+    def __init__(self, block: int, largest_step: int) -> None:
         self.length = 0  # read since the last distant seek
-        self._slack = slack  # the kernel's own reads arrive a little out of order
+        self._block = block
         self._largest_step = largest_step
         self._end = self._frontier = 0
 
     def advance(self, start: int, end: int, most: int) -> range:
         """The bytes to fetch ahead after this read: up to `most`, more the longer the run."""
-        if abs(start - self._end) > self._slack:
+        if abs(start - self._end) > 2 * self._block:  # the kernel's reads come a little mixed
             self.length, self._end, self._frontier = 0, start, start
         proven = self.length
         self.length += max(0, end - self._end)
         self._end = max(self._end, end)
-        window = min(most, 4 * proven) if proven >= self._slack else 0
+        window = min(most, 4 * proven) if proven >= self._block else 0
         ahead = range(max(self._frontier, self._end), self._end + window)
         if len(ahead) < min(window // 2, self._largest_step):
             return range(0)  # wait until one request can bring more

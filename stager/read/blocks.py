@@ -14,7 +14,7 @@ from stager.manifests.entry import Entry
 from stager.read.cache import BlockCache
 from stager.read.index import Index
 from stager.read.memory import Key, Memory
-from stager.store.base import Cause, MemorySink, Properties, Read, RequestError, Store
+from stager.store.base import Cause, Properties, Read, RequestError, Store
 from stager.threads import cancel_and_wait
 from stager.units import KIB, MIB
 
@@ -40,9 +40,34 @@ def changed() -> RequestError:
     return RequestError(Cause.CHANGED, "The blob has changed since it was pinned or first seen.")
 
 
+class _BlockSink:
+    """Cuts a reply into blocks as it arrives."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._pieces: list[memoryview] = []
+        self._room = BLOCK_SIZE
+
+    def begin(self, properties: Properties) -> None:
+        pass
+
+    def write(self, chunk: bytes) -> None:
+        rest = memoryview(chunk)
+        while len(rest) >= self._room:
+            self._blocks.append(b"".join([*self._pieces, rest[: self._room]]))
+            rest, self._pieces, self._room = rest[self._room :], [], BLOCK_SIZE
+        if rest:
+            self._pieces.append(rest)
+            self._room -= len(rest)
+
+    def finish(self) -> list[bytes]:
+        return [*self._blocks, b"".join(self._pieces)] if self._pieces else self._blocks
+
+
 @dataclass(eq=False)
 class _Fetch:
     position: int
+    entry: Entry
     numbers: range
     urgent: bool
     task: asyncio.Task[None] = field(init=False)
@@ -99,7 +124,8 @@ class Blocks:
                 most = min(LARGEST_REQUEST, range_size(self._engine.gate.pacer))
                 step = max(1, most // BLOCK_SIZE)
                 for first in run[::step]:
-                    self._start(position, range(first, min(first + step, run[-1] + 1)), urgent)
+                    part = range(first, min(first + step, run[-1] + 1))
+                    self._start(position, entry, part, urgent)
 
     async def resolve(self, position: int) -> None:
         """Learn a file's size with the request that brings its first block."""
@@ -126,7 +152,7 @@ class Blocks:
         """None if storage only confirmed what is on the disk."""
         fetch = self._fetches.get((position, number))
         if fetch is None:
-            fetch = self._start(position, range(number, number + 1), urgent=True)
+            fetch = self._start(position, self._index[position], range(number, number + 1), True)
         elif not (fetch.urgent or fetch.sent or fetch.ended.is_set()):
             fetch.task.cancel()  # it is queued among the prefetches, and now has a reader waiting
             fetch.urgent = True
@@ -136,8 +162,8 @@ class Blocks:
             raise fetch.error.with_traceback(None)
         return fetch.blocks[number - fetch.numbers.start] if fetch.blocks else None
 
-    def _start(self, position: int, numbers: range, urgent: bool) -> _Fetch:
-        fetch = _Fetch(position, numbers, urgent)
+    def _start(self, position: int, entry: Entry, numbers: range, urgent: bool) -> _Fetch:
+        fetch = _Fetch(position, entry, numbers, urgent)
         fetch.task = asyncio.create_task(self._run(fetch))
         self.running.add(fetch)
         for number in numbers:
@@ -169,12 +195,12 @@ class Blocks:
             del self._fetches[fetch.position, number]
 
     def _keep(self, fetch: _Fetch) -> None:
-        entry = self._index[fetch.position]
+        entry = fetch.entry
         for number, block in zip(fetch.numbers, fetch.blocks, strict=False):
             self._cache.put(self._key(entry, number), _stamp(entry), block)
 
     async def _download(self, fetch: _Fetch) -> list[bytes]:
-        entry = self._index[fetch.position]
+        entry = fetch.entry
         offset, length = fetch.numbers.start * BLOCK_SIZE, len(fetch.numbers) * BLOCK_SIZE
         held = None
         if entry.size is None:
@@ -183,37 +209,41 @@ class Blocks:
             length = min(length, entry.size - offset)
         read = Read(entry.blob or entry.path, offset, length, entry.etag, held and held.etag)
 
-        async def attempt(read: Read) -> bytes | None:
-            fetch.sent, sink = True, MemorySink()
-            properties = await self._store.get(read, sink)
-            data = None if properties is None else b"".join(sink.chunks)
-            if found := properties or held:
-                self._accept(fetch.position, found, data)
-            return data
+        async def attempt(read: Read) -> list[bytes]:
+            fetch.sent, sink = True, _BlockSink()
+            found = await self._store.get(read, sink) or held
+            assert found is not None
+            blocks = sink.finish()
+            self._accept(fetch, found, blocks)
+            return blocks
 
-        async def call(read: Read) -> bytes | None:
+        async def call(read: Read) -> list[bytes]:
             size = None if entry.size is None else length
             return await self._engine.call(
-                attempt, read, size=size, measure=lambda data: len(data or b""), urgent=fetch.urgent
+                attempt, read, size=size, measure=_length, urgent=fetch.urgent
             )
 
-        data = await read_pinned(call, read, entry) or b""
-        return [data[start : start + BLOCK_SIZE] for start in range(0, len(data), BLOCK_SIZE)]
+        return await read_pinned(call, read, entry)
 
-    def _accept(self, position: int, found: Properties, data: bytes | None) -> None:
+    def _accept(self, fetch: _Fetch, found: Properties, blocks: list[bytes]) -> None:
         """Raise unless this is the version that the index has, and as whole as can be told."""
-        self._index.learn(position, found)
-        entry = self._index[position]
+        if fetch.entry.size is None:
+            self._index.learn(fetch.position, found)
+            fetch.entry = self._index[fetch.position]
+        entry = fetch.entry
         same = found.etag == entry.etag if entry.etag else found.md5 in (None, entry.md5)
         if not same or found.size != entry.size:
             raise changed()
-        md5 = entry.md5 or found.md5
-        if self._checksum and md5 and data is not None and len(data) == found.size:
-            check_md5(hashlib.md5(data, usedforsecurity=False).digest(), md5)
+        if self._checksum and (md5 := entry.md5 or found.md5) and _length(blocks) == found.size:
+            check_md5(hashlib.md5(b"".join(blocks), usedforsecurity=False).digest(), md5)
 
     def _key(self, entry: Entry, number: int) -> str:
         """Unchecked blocks are kept apart from checked ones."""
         return f"{self._checksum:d} {number} {self._store.url}{entry.blob or entry.path}"
+
+
+def _length(blocks: list[bytes]) -> int:
+    return sum(map(len, blocks))
 
 
 def _stamp(entry: Entry) -> bytes:

@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from time import monotonic
 
 from stager.engine.engine import Engine
 from stager.engine.reads import read_bytes
@@ -26,6 +27,7 @@ _MOST_FILES_AHEAD = 1024
 _REMEMBERED_FILES = 4096
 _BUSY_FILES = 32
 _RETRY_SECONDS = 5.0
+_BUSY_SECONDS = 1.0
 
 
 class _File:
@@ -51,7 +53,10 @@ class Reader:
         *,
         checksum: bool = True,
         memory: int = DEFAULT_MEMORY,
+        guess: bool = True,
     ) -> None:
+        """Without `guess`, reads are not followed across files: only `prefetch` fetches others."""
+        self._guess = guess
         self.index = index
         self.failures = Failures(index)
         self._engine = engine
@@ -71,6 +76,7 @@ class Reader:
         self._orders = [Order(in_place, in_place), Order(index.positions, index.ranks)]
         self._wanted: deque[int] = deque()
         self._corrupt: dict[int, RequestError] = {}
+        self._busy_until = 0.0
         self._copy_folder = ""
         self._copied = bytearray(len(index))
 
@@ -111,7 +117,7 @@ class Reader:
     async def read(self, position: int, offset: int = 0, length: int | None = None) -> bytes:
         """Up to `length` bytes, or all, from `offset`. Fewer only at the end of the file."""
         self.check(position)
-        if offset == 0 or position not in self._files:
+        if self._guess and (offset == 0 or position not in self._files):
             self._note_opened(position)
         size = await self.size(position)
         end = size if length is None else min(size, offset + length)
@@ -219,6 +225,7 @@ class Reader:
                 blocks.request(position, entry, blocks_of(0, length), urgent=False)
 
     def _ended(self, position: int, error: Exception | None) -> None:
+        self._busy_until = monotonic() + _BUSY_SECONDS
         if corrupt := self._corrupt.get(position):
             self._blocks.discard(position, self.index[position])
         self.failures.note(position, corrupt or error)
@@ -233,8 +240,8 @@ class Reader:
 
     async def _resolve(self, positions: Iterator[int]) -> None:
         for position in positions:
-            while self._blocks.running and self._engine.gate.cpu_share > 0.5:
-                await asyncio.sleep(0.2)  # reads come first, and they learn sizes too
+            if self.index.size(position) is None and monotonic() < self._busy_until:
+                await asyncio.sleep(_BUSY_SECONDS)  # reads come first, and they learn sizes too
             while self.index.size(position) is None and position not in self.failures.by_position:
                 try:
                     await self.probe(position)

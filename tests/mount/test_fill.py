@@ -108,3 +108,15 @@ def test_a_fill_obeys_the_cache_size(sim, mount, mnt, cache, list_of):
     assert disk_use(cache) < 700 * KIB
     with open(status["log"]) as log:
         assert "Not filling" in log.read()
+
+
+def test_a_copy_that_cannot_be_bound_is_served_through_fuse(sim, mount, mnt, cache):
+    cache.mkdir()
+    subprocess.run(["mount", "-t", "ramfs", "none", cache], check=True)  # it has no attributes
+    try:
+        mount(sim.url(), "--fill")
+        assert fill_ended(mnt) == "complete"
+        sim.stop_listening()
+        assert tree(mnt) == FILES
+    finally:
+        subprocess.run(["umount", "--lazy", cache], check=True)
