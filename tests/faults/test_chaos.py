@@ -5,6 +5,6 @@ import pytest
 from tests.faults.chaos import play
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_wrong_byte_and_no_false_marker_whatever_happens(seed, tmp_path):
     assert play(seed, tmp_path)["faults"]

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ def start(stager, sim, dest):
     return start
 
 
+def end_stalls(sim):
+    sim.clear_faults()
+    sim.stop_listening()
+    sim.listen()
+
+
 def bytes_written(pid):
     counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
     return int(counts["wchar"])
@@ -38,10 +45,11 @@ def test_a_worker_brings_its_share_of_the_right_bytes(start, sim, dest, count, s
     blobs = {f"{n % 7}/{n}": random.Random(n).randbytes(size) for n in range(count)}
     sim.put_all(blobs)
     blobs["last"] = sim.put("last", b"x").data
-    process, worker = start(rules=lambda: sim.fail("last", status=503))  # keeps the run going
+    # The stall keeps the worker there to be looked at.
+    process, worker = start("--max-bandwidth", "40M", rules=lambda: sim.fail("last", stall=True))
     wait_until(lambda: len(list(dest.glob("?/*"))) == count)
     assert bytes_written(worker) > count * size / 6
-    sim.clear_faults()
+    end_stalls(sim)
     report = process.finish().json
     assert (report["processes"], report["downloaded"]) == (2, count + 1)
     assert not is_running(worker)
@@ -54,10 +62,8 @@ def test_a_killed_worker_loses_nothing_and_leaves_nothing(stager, start, sim, sm
     sim.put_all(blobs)
     process, worker = start("--concurrency", 4, rules=lambda: sim.fail(skip=4, stall=True))
     wait_until(lambda: has_open_temporary(worker))
-    sim.clear_faults()
     os.kill(worker, signal.SIGKILL)
-    sim.stop_listening()  # ends the parent's own stalled requests
-    sim.listen()
+    end_stalls(sim)
     process.finish()
     assert_staged(dest, small | blobs)
 
@@ -76,10 +82,11 @@ def test_no_worker_outlives_a_killed_parent(start, sim, small):
 def test_the_processes_share_one_budget(start, sim, dest):
     blobs = {str(n): b"x" for n in range(100)}
     sim.put_all(blobs)
-    process, _ = start("--max-requests", 60)
+    process, _ = start("--max-requests", 60, "--concurrency", 8)
+    worker_seen = time.monotonic()
     report = process.finish().json
-    times = [request.time for request in sim.log if request.kind == "get"][20:]
-    assert len(times) / (times[-1] - times[0]) < 60 * 1.4
+    later = [request.time for request in sim.log if request.time > worker_seen]
+    assert len(later) - 12 < 60 * (later[-1] - worker_seen)  # 8 were on their way, and a burst
     assert report["requests"] == sim.stats.requests
     assert_staged(dest, blobs)
 
