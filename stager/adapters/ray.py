@@ -17,7 +17,9 @@ from stager.aio.options import (
 )
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.progress import ProgressOption, log
-from stager.staging.report import Failure, Report
+from stager.registry.references import REGISTRY_VARIABLE, is_reference
+from stager.sources.failures import Failure
+from stager.staging.report import Report
 from stager.store.settings import read_settings
 from stager.store.urls import BLOB_SCHEMES, parse_location, scheme_of
 
@@ -122,13 +124,13 @@ def _connection(source: Place, options: SourceOptions) -> dict[str, Any]:
     }
     storage = dict(given.get("storage_options") or {})
     url = os.fspath(source)
-    if not scheme_of(url):
-        url = os.fspath(given.get("registry") or os.environ.get("STAGER_REGISTRY", ""))
-        url = url if not os.path.exists(source) else ""
+    if is_reference(url, given.get("registry")):
+        url = os.fspath(given.get("registry") or os.environ.get(REGISTRY_VARIABLE, ""))
     if scheme_of(url) in BLOB_SCHEMES:
         location = parse_location(url, read_settings(storage).endpoint)
         storage.setdefault("endpoint", location.endpoint.url)
         if location.sas:
+            given.pop("sas_file", None)
             storage = {
                 "account_name": location.endpoint.account,
                 "endpoint": location.endpoint.url,

@@ -29,7 +29,7 @@ def refuse_secret(what: str, text: str) -> None:
 
 
 def as_toml(config: Config) -> str:
-    settings = {"version": VERSION} | config.settings
+    settings: dict[str, Any] = {"version": VERSION} | config.settings
     storage = settings.pop("storage_options", {})
     if hidden := storage.keys() - set(_PUBLIC_STORAGE_OPTIONS):
         raise UsageError(f"{config.path}: storage_options has {redact(min(hidden))}. {_ADVICE}")

@@ -52,16 +52,20 @@ class HookReport:
         }
 
 
+def _reported(name: str) -> Callable[[DatasetOutcome], float | None]:
+    return lambda dataset: getattr(dataset.report, name) if dataset.report else None
+
+
 _METRICS: dict[str, tuple[str, Callable[[DatasetOutcome], float | None]]] = {
     "ready": ("Whether the dataset is ready.", lambda d: int(d.state == "ready")),
     "running": ("Whether the hook is working on it.", lambda d: int(d.state == "running")),
     "exit_code": ("How its run ended.", lambda d: d.exit_code),
     "files": ("Files staged, skipped or failed.", lambda d: d.files),
     "transferred_bytes": ("Bytes that the run transferred.", lambda d: d.bytes),
-    "failed_files": ("Files that failed.", lambda d: d.report and d.report.failed),
-    "requests": ("Requests that the run made.", lambda d: d.report and d.report.requests),
-    "throttled_requests": ("Requests throttled.", lambda d: d.report and d.report.throttled),
-    "duration_seconds": ("How long the run took.", lambda d: d.report and d.report.seconds),
+    "failed_files": ("Files that failed.", _reported("failed")),
+    "requests": ("Requests that the run made.", _reported("requests")),
+    "throttled_requests": ("Requests throttled.", _reported("throttled")),
+    "duration_seconds": ("How long the run took.", _reported("seconds")),
     "updated_timestamp_seconds": ("When this was written.", lambda _: round(time.time())),
 }
 

@@ -15,7 +15,7 @@ _ADVICE = "Pass --shard K/N, or set STAGER_SHARD=K/N: K is this node's index, fr
 
 class _Launcher(NamedTuple):
     name: str
-    index: str
+    rank: str
     counts: tuple[str, ...]  # the first that is set
 
 
@@ -40,9 +40,9 @@ def detect_shard(environ: Mapping[str, str]) -> Shard:
     """The shard that `--shard auto` means here. It never guesses."""
     if given := environ.get("STAGER_SHARD"):
         return Shard.parse(given)
-    if environ.get(_TORCHRUN.index):  # it runs inside the others, and numbers the nodes anew
+    if environ.get(_TORCHRUN.rank):  # it runs inside the others, and numbers the nodes anew
         return _read(_TORCHRUN, environ)
-    present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.index)]
+    present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.rank)]
     if not present:
         raise UsageError(
             "--shard auto found no sign of torchrun, Slurm, AzureML or a Kubernetes indexed Job. "
@@ -67,22 +67,22 @@ def _read(launcher: _Launcher, environ: Mapping[str, str]) -> Shard:
         )
     if count is None:
         raise UsageError(
-            f"--shard auto found {launcher.index}, but not how many nodes there are. "
+            f"--shard auto found {launcher.rank}, but not how many nodes there are. "
             f"Set {launcher.counts[0]}. {_ADVICE}"
         )
     try:
-        return Shard.parse(f"{environ[launcher.index]}/{environ[count]}")
+        return Shard.parse(f"{environ[launcher.rank]}/{environ[count]}")
     except UsageError:
         raise UsageError(
-            f"--shard auto cannot use {launcher.index}={environ[launcher.index][:40]!r} with "
+            f"--shard auto cannot use {launcher.rank}={environ[launcher.rank][:40]!r} with "
             f"{count}={environ[count][:40]!r}. {_ADVICE}"
         ) from None
 
 
-def launch_of(environ: Mapping[str, str]) -> tuple[str, str] | None:
-    """A name for the launch that this process is a rank of, and its rank on the node."""
+def launch_of(environ: Mapping[str, str]) -> tuple[str | None, str]:
+    """A name for the launch that this process is a rank of, if any, and its rank on the node."""
     rank = next(filter(None, map(environ.get, _LOCAL_RANKS)), None)
     # torchrun's run id is often "none", but each attempt has a new folder of one folder a rank.
     attempt = os.path.dirname(os.path.dirname(environ.get("TORCHELASTIC_ERROR_FILE", "")))
     names = [attempt, *(environ.get(name, "") for name in _LAUNCH_NAMES)]
-    return (":".join(names), rank) if rank and any(names) else None
+    return (":".join(names), rank) if rank and any(names) else (None, "")

@@ -31,7 +31,7 @@ class Turn:
         self._dest = dest
         self._arguments = arguments
         self._arrived = time.monotonic()
-        self._launch, self._rank = launch_of(os.environ) or (None, "")
+        self._launch, self._rank = launch_of(os.environ)
         self._boot = this_boot()
         self._opened = False
         self._past: list[Status] = []

@@ -1,0 +1,186 @@
+import json
+import socket
+import stat
+import tempfile
+from contextlib import closing
+from itertools import islice
+from time import monotonic
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import stager as library
+from stager.node import boot
+from tests.node.data import BLOBS, status
+from tests.support import tree, wait_until
+
+
+@pytest.fixture
+def systemd(monkeypatch):
+    """Listens where NOTIFY_SOCKET says. Calling it gives the lines sent so far."""
+    with (
+        tempfile.TemporaryDirectory() as folder,  # a socket's path must be short
+        closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as listener,
+    ):
+        listener.bind(f"{folder}/notify")
+        listener.setblocking(False)
+        monkeypatch.setenv("NOTIFY_SOCKET", f"{folder}/notify")
+
+        def lines():
+            try:
+                return listener.recv(4096).decode().splitlines() + lines()
+            except BlockingIOError:
+                return []
+
+        yield lines
+
+
+def test_a_boot(stager, photos, tmp_path, write_config, systemd):
+    first, second = tmp_path / "nvme/a", tmp_path / 'nvme/b "é" \\'
+    (tmp_path / "labels.csv").write_text("file,label\ncam0/00.jpg,fox\ncam0/02.jpg,deer\n")
+    config = write_config(
+        {"source": photos.url(), "dest": first, "files": "labels.csv", "shard": "auto"},
+        {"source": photos.url("cam1"), "dest": second},
+        status_file="out/status.json",
+        prometheus_file="out/stager.prom",
+    )
+    node = {"JOB_COMPLETION_INDEX": 1, "STAGER_NODE_COUNT": 2}
+    result = stager("hook", config, "--json", env=node, umask=0o077).json
+
+    assert (len(tree(first)), len(tree(second))) == (1, 6)
+    assert json.loads((first / ".stager-ready").read_text())["shard"] == "1/2"
+    assert systemd()[-1] == "READY=1"
+    for path in [*tmp_path.glob("nvme/**/*"), tmp_path / "nvme", *tmp_path.glob("out/*")]:
+        needed = stat.S_IROTH | stat.S_IXOTH * path.is_dir()
+        assert path.stat().st_mode & needed == needed, path
+    assert (result["ready"], result["exit_code"]) == (True, 0)
+    assert json.loads((tmp_path / "out/status.json").read_text()).items() > result.items()
+    metrics = {
+        (sample.name, sample.labels["dest"]): sample.value
+        for family in text_string_to_metric_families((tmp_path / "out/stager.prom").read_text())
+        for sample in family.samples
+    }
+    assert metrics["stager_ready", str(second)] == 1
+    assert metrics["stager_files", str(second)] == 6
+
+    again = stager("hook", config, "--json", env=node).json
+    assert [dataset["report"]["skipped"] for dataset in again["datasets"]] == [1, 6]
+
+
+def test_all_datasets_share_one_pacer(photos, tmp_path, write_config):
+    photos.configure(latency=0.03)
+    datasets = [{"source": photos.url(), "dest": tmp_path / name} for name in "abc"]
+    assert library.hook(write_config(*datasets, concurrency=2)).ready
+    assert photos.stats.peak_in_flight <= 2
+
+
+def test_one_datasets_error_spares_the_others(stager, photos, dest, write_config, systemd):
+    bad = {"source": photos.url(lifetime=-60), "dest": f"{dest}-bad"}
+    config = write_config(bad, {"source": photos.url(), "dest": dest}, retry_for=0)
+    result = stager("hook", config, "--json", code=3)
+    assert [dataset["exit_code"] for dataset in result.json["datasets"]] == [3, 0]
+    assert f"{dest}-bad: " in result.stderr
+    assert "sig=" not in result.stdout + result.stderr
+    assert tree(dest) == BLOBS
+    assert "READY=1" not in systemd()
+
+
+def test_it_waits_out_a_late_identity(stager, photos, dest, write_config):
+    faults = [
+        photos.fail(on="token", status=400, times=2),
+        photos.fail(on="token", status=410, times=1),
+    ]
+    config = write_config({"source": photos.url(sas=False), "dest": dest}, timeout=100)
+    result = stager("hook", config, env=photos.identity_env("imds"))
+    assert [fault.hits for fault in faults] == [2, 1]
+    assert "trying again" in result.stderr
+    assert tree(dest) == BLOBS
+
+
+@pytest.mark.parametrize("name", ["*", "cam0/00.jpg"])
+def test_it_waits_out_a_late_role(photos, dest, write_config, name):
+    refusal = {"status": 403, "code": "AuthorizationPermissionMismatch"}
+    photos.fail(name, times=1, per_name=True, **refusal)
+    assert library.hook(write_config({"source": photos.url(), "dest": dest})).ready
+    assert tree(dest) == BLOBS
+
+
+def test_it_waits_out_a_host_that_cannot_be_reached(photos, dest, write_config, monkeypatch):
+    """As with late DNS, and for longer than a plain download would bear."""
+    monkeypatch.setattr("stager.engine.retries._FIRST_CONTACT_SECONDS", 0)
+    url = photos.url()
+    photos.stop_listening()
+
+    def come_up(message, *_):
+        assert "trying again" in message
+        photos.listen()
+
+    monkeypatch.setattr("stager.aio.hook_jobs.log.warning", come_up)
+    assert library.hook(write_config({"source": url, "dest": dest}, retry_for=20)).ready
+
+
+def test_the_deadline_ends_the_waiting_and_names_the_cause(photos, dest, write_config):
+    config = write_config({"source": photos.url(lifetime=-60), "dest": dest}, retry_for=600)
+    with pytest.raises(library.UnavailableError, match=r"timeout of 1\.5 s.*AuthenticationFailed"):
+        library.hook(config, timeout=1.5)
+    assert status(dest)["exit_code"] == 5
+
+
+def test_storage_that_is_down_holds_back_training(stager, photos, dest, write_config, systemd):
+    photos.put("l.txt", b"cam0/00.jpg")
+    dataset = {"source": photos.url(), "dest": dest}
+    library.hook(write_config(dataset))
+    assert "READY=1" in systemd()
+    photos.stop_listening()
+    stager("hook", write_config(dataset | {"files": photos.url("l.txt")}, timeout=1), code=5)
+    assert "READY=1" not in systemd()
+    assert not (dest / ".stager-ready").exists()
+    stager("wait", dest, "--timeout", 0, code=5)
+
+
+def test_a_missing_blob_is_not_waited_for(photos, dest, tmp_path, write_config):
+    (tmp_path / "l.txt").write_text("cam0/00.jpg\nabsent.jpg\n")
+    report = library.hook(write_config({"source": photos.url(), "dest": dest, "files": "l.txt"}))
+    assert (report.exit_code, report.datasets[0].report.failed) == (1, 1)
+
+
+def test_require_mount_keeps_data_off_the_os_disk(photos, dest, write_config):
+    config = write_config({"source": photos.url(), "dest": dest, "require_mount": dest.parent})
+    with pytest.raises(library.DiskError, match="No volume is mounted"):
+        library.hook(config)
+    assert (photos.stats.requests, tree(dest)) == (0, {})
+    with pytest.raises(library.DiskError, match="No volume is mounted"):
+        library.wait(dest, timeout=0)
+    with pytest.raises(library.DiskError, match="on the OS disk"):
+        boot.require_mount("/no such folder/photos", True)
+
+
+@pytest.mark.parametrize("volume", [True, "/dev/shm"])
+def test_require_mount_accepts_a_volume(photos, write_config, volume):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        dataset = {"source": photos.url(), "dest": f"{folder}/a", "require_mount": volume}
+        assert library.hook(write_config(dataset)).ready
+
+
+def test_the_first_request_waits_for_the_jitter(photos, dest, write_config, monkeypatch):
+    monkeypatch.setattr("random.uniform", lambda low, high: high)
+    started = monotonic()
+    library.hook(write_config({"source": photos.url(), "dest": dest}, jitter=0.5))
+    assert photos.log[0].time - started >= 0.49
+
+
+def test_pauses_grow_to_a_limit_and_end_with_the_deadline():
+    pauses = list(islice(boot.pauses(monotonic() + 1000), 9))
+    assert pauses[0] <= 1 < 15 <= pauses[-1] <= 30
+    assert list(boot.pauses(monotonic())) == []
+
+
+def test_a_stopped_hook_says_so(stager, photos, dest, tmp_path, write_config):
+    stall = photos.fail(stall=True)
+    config = write_config({"source": photos.url(), "dest": dest}, status_file="status.json")
+    hook = stager.start("hook", config)
+    wait_until(lambda: stall.hits)
+    assert json.loads((tmp_path / "status.json").read_text())["exit_code"] is None
+    hook.terminate()
+    hook.finish(code=143)
+    assert json.loads((tmp_path / "status.json").read_text())["datasets"][0]["state"] == "stopped"

@@ -1,0 +1,97 @@
+"""A real Ray cluster on this machine: a head and two nodes, each with a folder for a disk."""
+
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stager
+from tests.node.data import BLOBS, gets
+from tests.support import tree, wait_until
+
+SMALL = {"object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+QUICK_TO_NOTICE = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 3,
+    "enable_metrics_collection": False,
+}
+
+
+def test_a_cluster(photos, tmp_path, ray, cluster):
+    """One test, because a cluster is slow to start."""
+    from stager.adapters.ray import download
+
+    def disks(name):
+        root = tmp_path / name
+        return lambda: root / ray.get_runtime_context().get_node_id()
+
+    # Sharded, with a name that no blob has.
+    result = download(photos.url(), disks("sharded"), files=[*BLOBS, "absent.jpg"])
+    first, second = (tree(node.report.dest) for node in result.nodes)
+    assert [node.report.shard for node in result.nodes] == ["0/2", "1/2"]
+    assert (len(first), len(second), first | second) == (6, 6, BLOBS)
+    assert gets(photos) == dict.fromkeys(BLOBS, 1)
+    assert [failure.path for failure in result.failures] == ["absent.jpg"]
+    assert {node["report"]["digest"] for node in result.as_dict()["nodes"]} == {result.digest}
+
+    # Replicated. The selection is resolved once, so a blob that comes later reaches no node.
+    photos.fail(times=1, callback=lambda _: photos.put("late.jpg", b"x"))
+    result = download(photos.url(), disks("replicated"), replicate=True)
+    assert [tree(node.report.dest) for node in result.nodes] == [BLOBS, BLOBS]
+    photos.delete("late.jpg")
+
+    # A node's error keeps its kind, and a node that never comes is not awaited for ever.
+    with pytest.raises(stager.UsageError, match=r"Share \d, on .* is not a folder"):
+        download(photos.url(), "/dev/null")
+    with pytest.raises(stager.UnavailableError, match="No node came for share 2 of 3"):
+        download(photos.url(), disks("few"), nodes=3, node_timeout=0.1)
+
+    # A node is killed in mid-download.
+    photos.fail(stall=True)
+    lost = next(iter(cluster.worker_nodes))
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(download, photos.url(), disks("lost"), timeout=100, node_timeout=100)
+        wait_until(lambda: len(list(tmp_path.glob("lost/*/.stager-status"))) == 2)
+        cluster.remove_node(lost, allow_graceful=False)
+        replacement = cluster.add_node(num_cpus=1, wait=False, **SMALL)
+        wait_until(lambda: not any(n["Alive"] for n in ray.nodes() if n["NodeID"] == lost.node_id))
+        photos.clear_faults()
+        photos.stop_listening()  # drops the stalled replies
+        photos.listen()
+        result = call.result()
+    first, second = (tree(node.report.dest) for node in result.nodes)
+    assert (len(first), len(second), first | second) == (6, 6, BLOBS)
+    assert replacement.node_id in [node.node_id for node in result.nodes]
+    assert lost.node_id not in [node.node_id for node in result.nodes]
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    folder = tempfile.mkdtemp()  # Ray's sockets need a short path
+    monkeypatch.setenv("RAY_TMPDIR", folder)
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # stay on 127.0.0.1
+    import ray
+
+    yield ray
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def cluster(ray):
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    try:
+        cluster.add_node(
+            num_cpus=0, include_dashboard=False, _system_config=QUICK_TO_NOTICE, **SMALL
+        )
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, **SMALL)
+        ray.init(address=cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+        yield cluster
+    finally:
+        ray.shutdown()
+        cluster.shutdown()

@@ -1,0 +1,103 @@
+import asyncio
+import json
+
+import pytest
+
+import stager as library
+from stager.node.readiness import GRACE_SECONDS, Watch
+from tests.node.data import BLOBS, status
+from tests.support import tree, wait_until
+
+
+def fail(photos, dest):
+    with pytest.raises(library.CredentialError):
+        library.download(photos.url(lifetime=-60), dest)
+
+
+def wait_while(dest, work):
+    """What a wait that began just before `work` ends with."""
+
+    async def both():
+        waiting = asyncio.create_task(library.aio.wait(dest, timeout=60))
+        await asyncio.sleep(0.3)
+        assert not waiting.done()
+        return (await asyncio.gather(waiting, work, return_exceptions=True))[0]
+
+    return asyncio.run(both())
+
+
+def test_it_blocks_until_ready_and_is_a_probe(stager, photos, dest):
+    assert "not ready" in stager("wait", dest, "--timeout", 0, code=5).stderr
+    assert not dest.exists()
+    waiting = stager.start("wait", dest, "--json")
+    report = library.download(photos.url(), dest, shard="1/2")
+    ready = waiting.finish().json
+    assert (ready["digest"], ready["shard"], ready["files"]) == (report.digest, "1/2", 6)
+    assert ready["bytes"] == sum(map(len, tree(dest).values()))
+    stager("wait", dest, "--timeout", 0)
+
+
+def test_its_timeout_passes(dest):
+    with pytest.raises(library.UnavailableError, match=r"not ready after 0\.2 s"):
+        library.wait(dest, timeout=0.2)
+    with pytest.raises(library.UsageError, match="--timeout"):
+        library.wait(dest, timeout=-1)
+
+
+@pytest.mark.parametrize(
+    ("lifetime", "files", "code", "said"),
+    [
+        (-60, None, 3, "AuthenticationFailed"),
+        (60, "/absent/list.csv", 2, "Cannot read /absent/list.csv"),
+        (60, [*BLOBS, "absent.jpg"], 1, "1 of 13 files failed"),
+    ],
+)
+def test_it_ends_as_the_run_fails(photos, dest, lifetime, files, code, said):
+    error = wait_while(dest, library.aio.download(photos.url(lifetime=lifetime), dest, files=files))
+    assert (error.exit_code, said in str(error)) == (code, True)
+    assert not (dest / ".stager-ready").exists()
+    assert "sig=" not in (dest / ".stager-status").read_text()
+
+
+def test_an_earlier_failure_leaves_time_for_a_new_run(photos, dest):
+    fail(photos, dest)
+    assert wait_while(dest, library.aio.download(photos.url(), dest)).files == len(BLOBS)
+
+
+def test_an_earlier_failure_stands_if_no_run_follows(photos, dest):
+    fail(photos, dest)
+    watch = Watch(dest)
+    assert watch.look(0) is watch.look(GRACE_SECONDS - 1) is None
+    with pytest.raises(library.CredentialError):
+        watch.look(GRACE_SECONDS)
+    with pytest.raises(library.CredentialError):
+        library.wait(dest, timeout=0)
+
+
+def test_a_failure_of_an_earlier_boot_is_no_verdict(photos, dest):
+    fail(photos, dest)
+    (dest / ".stager-status").write_text(json.dumps(status(dest) | {"boot": "another"}))
+    watch = Watch(dest)
+    assert watch.look(0) is watch.look(1e6) is None
+
+
+def test_old_content_is_not_ready_once_other_content_was_asked_for(photos, dest):
+    library.download(photos.url(), dest)
+    with pytest.raises(library.UsageError):
+        library.download(photos.url(), dest, files="/absent/list.csv")
+    with pytest.raises(library.UsageError, match="Cannot read"):
+        library.wait(dest, timeout=0)
+
+
+def test_a_run_under_way_is_waited_for_and_a_dead_one_is_not(stager, photos, dest):
+    library.download(photos.url(), dest, shard="0/2")
+    stall = photos.fail(stall=True)
+    worker = stager.start("download", photos.url(), dest, "--shard", "1/2")
+    wait_until(lambda: stall.hits)
+    assert not (dest / ".stager-ready").exists()
+    watch = Watch(dest)
+    assert watch.look(0) is watch.look(1000) is None
+    worker.kill_group()
+    wait_until(lambda: watch.look(1000) or watch.trouble)
+    with pytest.raises(library.StagerError, match="was stopped"):
+        watch.look(1000 + GRACE_SECONDS)
