@@ -73,13 +73,6 @@ class _Pinned(Dataset):
         return True
 
 
-class _ToldReader(Reader):
-    """Fetches ahead only what it is told to."""
-
-    def _note_opened(self, position: int) -> None:
-        pass
-
-
 async def open_index(source: Place, options: ReadOptions) -> tuple[Index, list[Failure], Route]:
     """The selected files, the names that were left out, and the way to the bytes."""
     refuse_unknown(options, ReadOptions)
@@ -136,8 +129,7 @@ async def open_reader(index: Index, route: Route, *, guess: bool) -> tuple[Reade
             )
         cache = await in_thread(BlockCache, route.cache_dir, route.cache_size)
         session.callback(cache.close)
-        kind = Reader if guess else _ToldReader
-        reader = kind(index, engine, store, cache, checksum=route.checksum)
+        reader = Reader(index, engine, store, cache, checksum=route.checksum, guess=guess)
         session.push_async_callback(reader.aclose)
     except BaseException:
         await session.aclose()
