@@ -94,7 +94,7 @@ async def answer_requests() -> None:
     import pyfuse3
     import pyfuse3.asyncio
 
-    pyfuse3.asyncio.Lock = contextlib.nullcontext  # type: ignore[misc, assignment]
+    pyfuse3.asyncio.Lock = contextlib.nullcontext  # type: ignore[assignment]
     pyfuse3.asyncio.wait_readable = _Doorbell().wait
     await pyfuse3.main(_TASKS, _TASKS)
 

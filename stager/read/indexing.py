@@ -101,7 +101,7 @@ class _Builder:
         # A name that carries its position takes half the memory of a sort with a key.
         names = self._names
         tagged = [
-            b"%b\0%b" % (names[start:end], position.to_bytes(4))
+            b"\0".join((names[start:end], position.to_bytes(4)))
             for position, (start, end) in enumerate(pairwise(self._name_starts))
         ]
         tagged.sort()
