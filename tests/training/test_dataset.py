@@ -175,8 +175,11 @@ def test_eight_workers_are_forked_after_the_library_was_used(photos, tmp_path):
 def test_a_file_that_fails_in_a_worker_is_named(photos):
     dataset = Dataset(photos.url(), take=4)
     photos.delete(NAMES[2])
+    batches = iter(DataLoader(dataset, 2, num_workers=1))
+    next(batches)
     with pytest.raises(OSError, match=NAMES[2]):
-        list(DataLoader(dataset, 2, num_workers=1))
+        next(batches)
+    assert not list(batches)  # which also ends the worker
 
 
 def test_the_sampler_tells_a_mount_its_order(photos):
