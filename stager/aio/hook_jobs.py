@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from stager.aio.downloading import DownloadJob, staging_options
+from stager.aio.downloading import DownloadJob, arguments_key, staging_options
+from stager.aio.mounting import start_daemon
 from stager.aio.options import deadline
 from stager.aio.session import Session
 from stager.errors import StagerError, UnavailableError
+from stager.fuse import mount_table
 from stager.node import boot
-from stager.node.config import SELECTION, Config, pick
+from stager.node.config import MODES, SELECTION, Config, pick
 from stager.node.outcome import DatasetOutcome
 from stager.node.turns import Turn
 from stager.progress import Progress, log
@@ -30,7 +32,10 @@ class Schedule:
 
 
 def hook_jobs(config: Config, session: Session, schedule: Schedule) -> list["HookJob"]:
-    jobs: list[HookJob] = [_Download(table, session, schedule) for table in config.datasets]
+    jobs: list[HookJob] = [
+        (_Mount if table["mode"] == "mount" else _Download)(table, session, schedule)
+        for table in config.datasets
+    ]
     # Folders are taken in one order, so that one rank gets them all and none can deadlock.
     in_order = sorted(jobs, key=lambda job: os.path.realpath(job.dest))
     for before, job in pairwise(in_order):
@@ -90,13 +95,16 @@ class HookJob(abc.ABC):
     @abc.abstractmethod
     async def _attempt(self) -> None: ...
 
+    async def _take_turn(self) -> None:
+        await self.turn.take()
+
     async def _take_turn_and_persist(self, disk: str) -> None:
         """`disk` is the folder that the data goes to."""
         try:
             async with deadline(self._schedule.timeout):
                 if self.may_take:
                     await self.may_take.wait()
-                await self.turn.take()
+                await self._take_turn()
                 self.has_taken.set()
                 boot.require_mount(disk, self._table.get("require_mount", False))
                 await boot.sleep_until(self._schedule.start_at)
@@ -157,3 +165,39 @@ class _Download(HookJob):
     async def _attempt(self) -> None:
         source = self._table["source"]
         await self._job.attempt(lambda: self._session.open_dataset(source, self._selection))
+
+
+class _Mount(HookJob):
+    """Ranks take turns in the folder that the mount is going to cover."""
+
+    def __init__(self, table: dict[str, Any], session: Session, schedule: Schedule) -> None:
+        super().__init__(table, session, schedule)
+        self.turn = Turn(self.dest, arguments_key(table["source"], pick(table, SELECTION)))
+
+    async def _run(self) -> None:
+        try:
+            await self._take_turn_and_persist(self._table.get("cache_dir", self.dest))
+        except BaseException as error:
+            self.turn.finish(None, error)
+            raise
+        self.turn.finish(None, None)
+
+    async def _take_turn(self) -> None:
+        try:
+            if not self._is_covered():
+                await self.turn.take()
+        except StagerError:
+            if not self._is_covered():  # or else another rank has mounted it just now
+                raise
+
+    def _is_covered(self) -> bool:
+        return bool(mount_table.own_layers(mount_table.real_path(self.dest)))
+
+    async def _attempt(self) -> None:
+        if self.turn.adopted:
+            raise self.turn.adopted.as_error()
+        options = pick(self._table, SELECTION | MODES["mount"] | {"checksum": None})
+        options = {"allow_other": os.geteuid() == 0, **self._session.options, **options}
+        status = await start_daemon(self._table["source"], self.dest, replace=True, **options)
+        if status.failed:
+            raise StagerError(f"The mount lacks {status.failed} of its names: see {status.log}.")

@@ -89,7 +89,14 @@ MODES = {
             '"auto" or a number above zero', lambda value: value == "auto" or _COUNT.accepts(value)
         ),
     },
-    "mount": {"fill": _SWITCH, "cache_dir": _TEXT, "cache_size": _SIZE},
+    "mount": {
+        "fill": _SWITCH,
+        "cache_dir": _TEXT,
+        "cache_size": _SIZE,
+        "order": _TEXT,
+        "allow_other": _SWITCH,
+        "read_timeout": _POSITIVE,
+    },
 }
 _DATASET = {
     "source": _TEXT,
@@ -107,6 +114,7 @@ _PLACES = (
     "source",
     "dest",
     "files",
+    "order",
     "cache_dir",
     "require_mount",
     "sas_file",
@@ -217,9 +225,9 @@ def _absolute(key: str, place: str, folder: str, registry: str | None) -> str:
         if key in _LOCAL_PLACES:
             raise UsageError(f"{key} takes a local path, not a URL.")
         return place
-    if key == "files" and place == "-":
-        raise UsageError("files takes a path or a URL, since a hook has no input.")
-    if key in ("source", "files") and is_reference(place, registry):
+    if key in ("files", "order") and place == "-":
+        raise UsageError(f"{key} takes a path or a URL, since a hook has no input.")
+    if key in ("source", "files", "order") and is_reference(place, registry):
         return place
     return os.path.normpath(os.path.join(folder, os.path.expanduser(place)))
 

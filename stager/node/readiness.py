@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from stager.errors import DiskError, StagerError
+from stager.fuse.status import read_status as read_mount
 from stager.node.status import Status, read_statuses, this_boot
 from stager.staging import markers
 from stager.staging.folder import LOCK, Folder
 
 GRACE_SECONDS = 10.0
+_FACTS = ("source", "dataset", "digest", "shard", "files", "bytes")
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,13 @@ class Watch:
 
     def look(self, now: float) -> Ready | None:
         """Raises the run's own error once it has failed."""
+        if mount := read_mount(self._dest):
+            return self._ready_mount(mount.as_dict())
         status, marker, alive = self._read()
         if not self._looked:
             self._looked, self._found = True, status
         if marker is not None and (status is None or status.state == "ready"):
-            names = ("source", "dataset", "digest", "shard", "files", "bytes")
-            return Ready(self._dest, *map(marker.get, names))
+            return Ready(self._dest, *map(marker.get, _FACTS))
         is_news = status is not None and (self._found is None or status[:2] != self._found[:2])
         if status is not None and status.state == "failed" and is_news:
             raise status.as_error()
@@ -68,6 +71,11 @@ class Watch:
         if now - self._troubled_since >= GRACE_SECONDS:
             raise self.trouble
         return None
+
+    def _ready_mount(self, facts: dict[str, Any]) -> Ready:
+        if facts["failed"]:
+            raise StagerError(f"The mount at {self._dest} lacks {facts['failed']} of its names.")
+        return Ready(self._dest, *map(facts.get, _FACTS))
 
     def _read(self) -> tuple[Status | None, dict[str, Any] | None, bool]:
         # Opened anew each time, since a disk may be mounted over it.

@@ -184,3 +184,21 @@ def test_a_stopped_hook_says_so(stager, photos, dest, tmp_path, write_config):
     hook.terminate()
     hook.finish(code=143)
     assert json.loads((tmp_path / "status.json").read_text())["datasets"][0]["state"] == "stopped"
+
+
+def test_ranks_mount_once_and_a_failure_to_mount_reaches_wait(stager, photos, dest, write_config):
+    dataset = {"source": photos.url(lifetime=-60), "dest": dest, "mode": "mount"}
+    stager("hook", write_config(dataset, retry_for=0), code=3)
+    with pytest.raises(library.CredentialError):
+        library.wait(dest, timeout=0)
+    config = write_config(dataset | {"source": photos.url()})
+    try:
+        for rank in [stager.start("hook", config) for _ in range(2)]:
+            rank.finish()
+        assert library.hook(config).ready
+        assert library.wait(dest, timeout=0).files == len(BLOBS)
+        assert tree(dest) == BLOBS
+    finally:
+        library.unmount(dest)
+    with pytest.raises(library.UnavailableError, match="not ready"):
+        library.wait(dest, timeout=0)
