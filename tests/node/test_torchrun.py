@@ -28,7 +28,8 @@ def test_two_nodes_of_two_ranks_fetch_each_blob_once(photos, tmp_path):
             running.callback(launchers[-1].wait, 60)
             running.callback(launchers[-1].terminate)  # it ends its ranks, which a kill would not
         for launcher in launchers:
-            launcher.finish()
+            # Not finish(): torchrun may log a harmless traceback as its launchers part.
+            assert launcher.wait(120) == 0, launcher.stderr_so_far()
 
     first, second = (tree(folder / "data") for folder in folders)
     assert len(list(tmp_path.glob("node*/done*"))) == 4
