@@ -55,7 +55,8 @@ def test_a_mistake_is_named(tmp_path, text, said):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_the_file_may_come_from_any_editor(tmp_path, encoding, newline):
-    text = 'version = 1\nmax-requests = 5\n[[dataset]]\nsource = "photos:3"\ndest = "é"\nfiles = "l.csv"'
+    text = "version = 1\nmax-requests = 5\n[[dataset]]\n"
+    text += 'source = "photos:3"\ndest = "é"\nfiles = "l.csv"'
     (tmp_path / "node.toml").write_text(text, encoding, newline=newline)
     config = read_config(tmp_path / "node.toml")
     assert config.settings == {"version": 1, "max_requests": 5}
