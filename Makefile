@@ -11,7 +11,7 @@ AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 AZCOPY := .tools/azcopy/node_modules/@azure-tools/azcopy-linux/dist/bin/azcopy_linux_amd64
 RCLONE := $(if $(shell command -v micromamba),.tools/rclone/bin/rclone)
 
-.PHONY: help demo lint test bench bench-tools test-packages bench-packages
+.PHONY: help bytecode demo lint test bench bench-tools test-packages bench-packages
 .NOTPARALLEL:
 
 help:
@@ -29,13 +29,17 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint $(AZURITE)
+test: lint bytecode $(AZURITE)
 	scripts/isolated $(BIN)/pytest -n 3 $(ARGS)
 
-bench: bench-tools
+bench: bench-tools bytecode
 	scripts/isolated $(BIN)/python -m bench $(ARGS)
 
-bench-tools: bench-packages .venv/.core .venv/.bench $(AZCOPY) $(RCLONE)
+# As pip leaves an installed package, also where PYTHONDONTWRITEBYTECODE is set.
+bytecode: .venv/.core
+	$(BIN)/python -m compileall -q stager
+
+bench-tools: bench-packages .venv/.dev .venv/.bench $(AZCOPY) $(RCLONE)
 
 test-packages bench-packages: %-packages:
 	@scripts/install-system-packages $*

@@ -62,7 +62,7 @@ def simulate(
     events: list[tuple[float, int, int, tuple[float, float, bool] | None]] = []
     wakes_at = [0.0] * len(pacers)
     for node, pacer in enumerate(pacers):
-        pacer.cpu_is_spare = True
+        pacer.probe.useful = pacer.concurrency  # the model has no CPU
         heapq.heappush(events, (node * stagger, next(order), node, None))
     while events[0][0] < seconds:
         now, _, node, reply = heapq.heappop(events)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -50,3 +51,12 @@ async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def busy_seconds(task: int | str = "thread-self") -> float:
+    """How long a process's main thread, or this thread, has run or waited for a core."""
+    try:
+        with open(f"/proc/{task}/schedstat", "rb", buffering=0) as file:
+            return sum(map(int, file.read().split()[:2])) / 1e9 or time.thread_time()
+    except (OSError, ValueError):
+        return time.thread_time()

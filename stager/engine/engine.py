@@ -23,6 +23,7 @@ class Engine:
 
     def __init__(self, gate: Gate, patience: float = PATIENCE_SECONDS) -> None:
         self.gate = gate
+        self._loop = asyncio.get_running_loop()  # looking it up costs a system call
         self.policy = RetryPolicy(patience)
         self.requests = 0
         self.throttled = 0
@@ -42,16 +43,16 @@ class Engine:
         attempt: Callable[..., Awaitable[T]],
         *args: Any,
         size: int | None = 0,
-        measure: Callable[[T], int] | None = None,
+        measure: Callable[..., int] | None = None,
         urgent: bool = False,
     ) -> T:
         """Await `attempt(*args)` under the pacer until it succeeds or is given up.
 
-        `size` is the bytes it will move, or None if unknown; `measure` tells from the result how
+        `size` is the bytes it will move, or None if unknown; `measure(result, *args)` tells how
         many it did. An urgent call goes ahead of all waiting ordinary ones. Raises `RequestError`
         when this request is lost, and `StagerError` when the whole operation is.
         """
-        gate, policy, task = self.gate, self.policy, asyncio.current_task()
+        gate, policy, task = self.gate, self.policy, asyncio.current_task(self._loop)
         pacer = gate.pacer
         history: History | None = None
         reissues = 0
@@ -82,7 +83,7 @@ class Engine:
                 now = policy.answered_at = monotonic()
                 policy.streak = 0
                 self.latencies.append(now - sent_at)
-                pacer.succeeded(guess, measure(result) if measure else size or 0)
+                pacer.succeeded(guess, measure(result, *args) if measure else size or 0)
                 gate.left(now)
                 return result
             finally:

@@ -8,9 +8,9 @@ from collections import deque
 from time import monotonic, thread_time
 
 from stager.engine.pacer import Pacer
+from stager.threads import busy_seconds
 
 _CPU_SAMPLE_SECONDS = 0.04
-_BUSY = 0.85
 _RESERVED_FILES = 24
 _FILES_PER_REQUEST = 3  # a socket on each HTTP path, and the file being written
 
@@ -34,11 +34,13 @@ class Gate:
         self._urgent: deque[tuple[asyncio.Future[None], float]] = deque()
         self._ordinary: deque[tuple[asyncio.Future[None], float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
-        self._sampled = monotonic(), thread_time()
+        self._sampled_at, self._cpu, self._busy = monotonic(), thread_time(), busy_seconds()
 
     def try_enter(self, now: float, size: float) -> bool:
         pacer = self.pacer
-        if pacer.in_flight >= pacer.window or self._ordinary or self._urgent or pacer.free_at > now:
+        if pacer.in_flight >= pacer.window or self._ordinary or self._urgent:
+            return False
+        if pacer.requests.free_at > now or pacer.bytes.free_at > now:
             return False
         pacer.start(now, size)
         return True
@@ -57,13 +59,17 @@ class Gate:
 
     def left(self, now: float) -> None:
         """Call after telling the pacer how a request ended."""
-        wall, cpu = self._sampled
-        if now - wall > _CPU_SAMPLE_SECONDS:
-            self._sampled = now, thread_time()
-            self.cpu_share = (self._sampled[1] - cpu) / (now - wall)
-            self.pacer.cpu_is_spare = self.cpu_share < _BUSY
+        if now - self._sampled_at > _CPU_SAMPLE_SECONDS:
+            self._sample_cpu(now)
         if self._ordinary or self._urgent:
             self._admit()
+
+    def _sample_cpu(self, now: float) -> None:
+        cpu, busy, elapsed = thread_time(), busy_seconds(), now - self._sampled_at
+        self.cpu_share = (cpu - self._cpu) / elapsed
+        # A loop that waits for a core has no time to spare either.
+        self.pacer.loop_was_busy(now, max(self.cpu_share, (busy - self._busy) / elapsed))
+        self._sampled_at, self._cpu, self._busy = now, cpu, busy
 
     def _admit(self) -> None:
         pacer, now = self.pacer, monotonic()

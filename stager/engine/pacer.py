@@ -6,12 +6,13 @@ Plain code that is handed the time, so it runs the same on a virtual clock.
 import math
 
 from stager.engine.rate_finder import RateFinder
+from stager.engine.window import WindowProbe
 from stager.store.base import Limit
 from stager.units import KIB
 
 DEFAULT_CONCURRENCY = 256  # fits the SNAT ports that a VM gets in a pool of up to 200
 _FIRST_WINDOW = 4
-_EASY_WINDOW = 32  # up to here the window opens without looking at the CPU
+_REQUEST_WEIGHT = 128 * KIB  # a request counts as much work as this many bytes
 
 
 class Pacer:
@@ -24,7 +25,8 @@ class Pacer:
         self.concurrency = concurrency
         self.window = min(_FIRST_WINDOW, concurrency)
         self.in_flight = 0
-        self.cpu_is_spare = False
+        self.probe = WindowProbe()
+        self._successes = self._bytes_moved = 0
         self.requests = RateFinder(max_requests or math.inf)
         self.bytes = RateFinder(max_bandwidth or math.inf)
         self.typical_size = 64.0 * KIB
@@ -34,6 +36,10 @@ class Pacer:
         """When the rates let the next request start."""
         return max(self.requests.free_at, self.bytes.free_at)
 
+    def loop_was_busy(self, now: float, share: float) -> None:
+        work = self._bytes_moved + self._successes * _REQUEST_WEIGHT
+        self.probe.observe(now, share, self.window, work, self._successes)
+
     def start(self, now: float, size: float) -> None:
         self.in_flight += 1
         self.requests.spend(now, 1)
@@ -41,11 +47,11 @@ class Pacer:
 
     def succeeded(self, guessed: float, size: int) -> None:
         window = self.window
-        if self.in_flight >= window and (window < _EASY_WINDOW or self.cpu_is_spare):
+        if window <= self.in_flight and window < self.probe.useful:
             self.window = min(window + 1, self.concurrency)
         self.in_flight -= 1
-        self.requests.noise.successes += 1
-        self.bytes.noise.successes += 1
+        self._successes += 1
+        self._bytes_moved += size
         if size != guessed:
             self.bytes.correct(size - guessed)
         self.typical_size += (size - self.typical_size) / 4
@@ -55,6 +61,7 @@ class Pacer:
 
     def throttled(self, now: float, sent_at: float, limit: Limit) -> None:
         """Call after `failed`."""
+        self.requests.noise.successes = self.bytes.noise.successes = self._successes
         if limit is Limit.BANDWIDTH:
             self.bytes.refused(now, sent_at, self.typical_size, certain=True)
         else:

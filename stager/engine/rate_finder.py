@@ -60,6 +60,7 @@ class RateFinder:
         calm = (now - self._cut_at) / (2 * regain_seconds)
         gap = min(self.rate, (self._refused_rate - self._cut_rate) / 2)
         slope = max(gap, self.rate * (1 - _CUT) * min(1 + calm**4, 30)) / regain_seconds
+        self._searching |= pace <= 1.5 * _FEWEST_REQUESTS  # as after an outage
         if self._searching:
             slope = _SEARCH_GROWTH * self.rate
         self.rate = min(self._ceiling, self.rate + slope * min(1, now - self._grown_at))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-from binascii import b2a_base64
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -15,6 +14,7 @@ from stager.read.cache import BlockCache
 from stager.read.index import Index
 from stager.read.memory import Key, Memory
 from stager.store.base import Cause, Properties, Read, RequestError, Store
+from stager.store.checksums import check_md5
 from stager.threads import cancel_and_wait
 from stager.units import KIB, MIB
 
@@ -26,14 +26,6 @@ _FAILURE_KEPT_SECONDS = 1.0
 
 def blocks_of(start: int, end: int) -> range:
     return range(start // BLOCK_SIZE, -(-end // BLOCK_SIZE)) if start < end else range(0)
-
-
-def check_md5(digest: bytes, stored: str) -> None:
-    if b2a_base64(digest, newline=False).decode() != stored:
-        raise RequestError(
-            Cause.CHECKSUM,
-            "The bytes do not match the stored MD5. If that is what is wrong, pass --no-checksum.",
-        )
 
 
 def changed() -> RequestError:
@@ -242,7 +234,7 @@ class Blocks:
         return f"{self._checksum:d} {number} {self._store.url}{entry.blob or entry.path}"
 
 
-def _length(blocks: list[bytes]) -> int:
+def _length(blocks: list[bytes], *_: object) -> int:
     return sum(map(len, blocks))
 
 

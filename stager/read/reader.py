@@ -13,12 +13,13 @@ from stager.engine.reads import read_bytes
 from stager.errors import StagerError
 from stager.manifests.entry import Entry
 from stager.read.ahead import GivenOrder, Order, Run
-from stager.read.blocks import BLOCK_SIZE, LARGEST_REQUEST, Blocks, blocks_of, check_md5
+from stager.read.blocks import BLOCK_SIZE, LARGEST_REQUEST, Blocks, blocks_of
 from stager.read.cache import BlockCache
 from stager.read.failures import Failures
 from stager.read.index import Index
 from stager.read.memory import Memory
 from stager.store.base import Read, RequestError, Store
+from stager.store.checksums import check_md5
 from stager.units import MIB
 
 DEFAULT_MEMORY = 256 * MIB

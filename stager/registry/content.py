@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stager.errors import UsageError
+from stager.store.checksums import encode_md5
 from stager.units import MIB
 
 BLOCK_SIZE = 8 * MIB
@@ -61,7 +61,7 @@ def hash_file(path: str) -> Content:
         after = os.fstat(fd)
     if (seen, size, before.st_mtime_ns) != (size, after.st_size, after.st_mtime_ns):
         raise _changed(path)
-    return Content(path, size, b64encode(md5.digest()).decode(), marks)
+    return Content(path, size, encode_md5(md5.digest()), marks)
 
 
 def _block_size(size: int) -> int:

@@ -1,7 +1,7 @@
 """Blob writes through Microsoft's SDK. Every call is one attempt, signed like a read."""
 
 import hashlib
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +12,7 @@ from azure.storage.blob import BlobBlock, ContentSettings
 from azure.storage.blob.aio import BlobClient
 
 from stager.store.base import Cause, RequestError
+from stager.store.checksums import encode_md5
 from stager.store.general_http import GeneralTransport
 from stager.store.http import proxy_for
 from stager.store.refusals import classify
@@ -24,7 +25,7 @@ _CREATE_ONLY = {"If-None-Match": "*"}
 
 
 def md5_of(data: bytes) -> str:
-    return b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+    return encode_md5(hashlib.md5(data, usedforsecurity=False).digest())
 
 
 class Uploads:

@@ -3,13 +3,13 @@
 import hashlib
 import shutil
 import tempfile
-from base64 import b64encode
 from typing import BinaryIO
 
 from stager.engine.engine import Engine
 from stager.engine.reads import RANGE_SIZE, read_bytes
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.store.base import Cause, Read, RequestError, Store
+from stager.store.checksums import encode_md5
 from stager.store.urls import redact, scheme_of
 from stager.threads import in_thread
 
@@ -34,7 +34,7 @@ async def copy_blob(engine: Engine, store: Store, name: str, out: BinaryIO) -> N
         raise error.ending(f"read {store.url}{name}") from None
     except OSError as error:
         raise DiskError(f"Cannot copy {name}: {error.strerror}. Set TMPDIR elsewhere.") from None
-    if properties.md5 not in (None, b64encode(digest.digest()).decode()):
+    if properties.md5 not in (None, encode_md5(digest.digest())):
         raise UnavailableError(f"{store.url}{name} does not match its stored MD5. Try again.")
 
 

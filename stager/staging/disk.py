@@ -1,6 +1,7 @@
 """Runs disk work on the event loop while that is cheapest, and on threads when it is not."""
 
 import asyncio
+import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
@@ -13,7 +14,9 @@ _WORTH_A_THREAD = 256 * KIB
 _FAST_SECONDS = 0.0005  # what a call may take, beside its bytes, and not count as slow
 _FAST_BYTES_PER_SECOND = 200 * MIB
 _TOLERATED_SECONDS = 0.03
+_SLOW_ON_A_THREAD_SECONDS = 0.25  # more, since a thread also waits for the interpreter
 _SLOW_SPELL_SECONDS = 2.0
+_WATCHED_CALLS = 8  # after a slow one; watching costs two system calls
 
 
 class Disk:
@@ -24,23 +27,33 @@ class Disk:
         self._spare_cores = usable_cores() > 1
         self._overrun = 0.0
         self._slow_until = 0.0
+        self._watched_calls = _WATCHED_CALLS
 
-    def run(self, work: Callable[[], None], size: int) -> asyncio.Future[None] | None:
+    def run(
+        self, size: int, work: Callable[..., None], *args: object
+    ) -> asyncio.Future[None] | None:
         """Do `work`, which writes `size` bytes. Returns None if it is already done."""
         start = monotonic()
         if start < self._slow_until or (self._spare_cores and size >= _WORTH_A_THREAD):
-            return self.on_thread(work, size)
-        work()
+            return self.on_thread(size, work, *args)
+        sleeps = _sleeps() if self._watched_calls else None
+        work(*args)
         took = monotonic() - start
-        if took > _FAST_SECONDS or self._overrun:
-            self._judge(took, size)
+        if sleeps is not None:
+            self._watched_calls -= 1
+            # A call that never slept only lost its core, and a thread would fare no better.
+            self._judge(took if _sleeps() > sleeps else 0, size)
+        if took > _FAST_SECONDS + size / _FAST_BYTES_PER_SECOND:
+            self._watched_calls = _WATCHED_CALLS
         return None
 
-    def on_thread(self, work: Callable[[], None], size: int) -> asyncio.Future[None]:
+    def on_thread(
+        self, size: int, work: Callable[..., None], *args: object
+    ) -> asyncio.Future[None]:
         def timed() -> None:
             start = monotonic()
-            work()
-            if (took := monotonic() - start) > _TOLERATED_SECONDS:
+            work(*args)
+            if (took := monotonic() - start) > _SLOW_ON_A_THREAD_SECONDS:
                 self._judge(took, size)
 
         if self._threads is None:
@@ -57,3 +70,7 @@ class Disk:
     def close(self) -> None:
         if self._threads is not None:
             self._threads.shutdown(wait=False)
+
+
+def _sleeps() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

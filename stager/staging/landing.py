@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import os
-from binascii import b2a_base64
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,11 +14,12 @@ from stager.staging.journal import TRUSTED, UNCHECKED, JournalWriter
 from stager.staging.partial import partial_name
 from stager.store.base import Cause, Properties, Read, RequestError, Sink
 from stager.store.blob_rest import BlobRest
+from stager.store.checksums import check_md5
 from stager.store.signers import Signer
 from stager.store.urls import Location
 from stager.units import KIB
 
-_WRITE_SIZE = 128 * KIB
+_WRITE_SIZE = 96 * KIB
 _MAX_BACKLOG = 512 * KIB  # of one reply, waiting for a write that is under way
 _MAX_CHUNKS = 512  # in one write; the system allows 1,024
 
@@ -33,17 +33,6 @@ class Piece(NamedTuple):
     opening: bool  # the first request for its file; if that holds the whole blob, the file lands
     size: int | None = None  # as pinned
     md5: str | None = None
-
-
-def md5_mismatch() -> RequestError:
-    return RequestError(
-        Cause.CHECKSUM,
-        "The bytes do not match the stored MD5. If that is what is wrong, pass --no-checksum.",
-    )
-
-
-def encode_md5(digest: bytes) -> str:
-    return b2a_base64(digest, newline=False).decode()
 
 
 class Lander:
@@ -62,8 +51,10 @@ class Lander:
             if properties is not None:
                 if sink.writing is not None:
                     await sink.settle()
-                if sink.finish(properties) is not None:
-                    await sink.settle()
+                sink.start_write(properties)
+                # Even with nothing to wait for, let the other replies of this turn land first:
+                # Python runs much faster when system calls do not keep cooling the CPU's caches.
+                await (asyncio.sleep(0) if sink.writing is None else sink.settle())
         except BaseException:
             await sink.abandon()
             raise
@@ -132,27 +123,22 @@ class _FileSink:
             if not self.writing.done():
                 return self.writing if self._held > _MAX_BACKLOG else None
             self.writing.result()
-        self._start_write(None)
+        self.start_write(None)
         return None
 
-    def finish(self, properties: Properties) -> asyncio.Future[None] | None:
-        self._start_write(properties)
-        return self.writing
-
-    def _start_write(self, final: Properties | None) -> None:
+    def start_write(self, final: Properties | None) -> None:
+        """With `final`, the reply has ended, and a whole file lands."""
         chunks, size, offset = self._chunks, self._held, self._offset
         self._chunks, self._held, self._offset = [], 0, offset + size
-        self.writing = self._lander.disk.run(
-            partial(self._write, chunks, size, offset, final), size
-        )
+        self.writing = self._lander.disk.run(size, self._write, chunks, size, offset, final)
 
     def _write(self, chunks: list[bytes], size: int, offset: int, final: Properties | None) -> None:
         lander, piece = self._lander, self._piece
         if self._hash is not None:
             for chunk in chunks:
                 self._hash.update(chunk)
-            if final and encode_md5(self._hash.digest()) != (piece.md5 or final.md5):
-                raise md5_mismatch()
+            if final:
+                check_md5(self._hash.digest(), piece.md5 or final.md5)
         try:
             if (fd := self._fd) is None:
                 fresh = os.O_CREAT | (os.O_EXCL if self._whole else os.O_TRUNC)

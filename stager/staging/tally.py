@@ -9,6 +9,7 @@ from stager.staging.journal import Record
 from stager.store.base import Cause
 
 OnStaged = Callable[[str, int, str], None]  # path, size and ETag of a file that is in its place
+_FOLD_EVERY = 500  # lines, which cost half as much to hash in a tight loop
 
 
 class Tally:
@@ -20,6 +21,7 @@ class Tally:
         self._digesting = digesting
         self._on_staged = on_staged
         self._sum = 0
+        self._lines: list[str] = []
 
     @property
     def staged(self) -> int:
@@ -28,6 +30,7 @@ class Tally:
     @property
     def digest(self) -> str:
         """Of the staged files' names, sizes and ETags. A sum, so their order does not matter."""
+        self._fold()
         return f"{self._sum % (1 << 256):064x}"
 
     def add(self, path: str, size: int, etag: str) -> None:
@@ -35,8 +38,14 @@ class Tally:
         if self._on_staged is not None:
             self._on_staged(path, size, etag)
         if self._digesting:
-            line = f"{size} {etag}\0{path}".encode()
-            self._sum += int.from_bytes(blake2b(line, digest_size=32).digest())
+            self._lines.append(f"{size} {etag}\0{path}")
+            if len(self._lines) >= _FOLD_EVERY:
+                self._fold()
+
+    def _fold(self) -> None:
+        hashes = [blake2b(line.encode(), digest_size=32).digest() for line in self._lines]
+        self._sum += sum(map(int.from_bytes, hashes))
+        self._lines.clear()
 
     def skip(self, records: list[Record]) -> None:
         self.skipped += len(records)

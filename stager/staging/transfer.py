@@ -10,13 +10,15 @@ from stager.engine.engine import Engine
 from stager.engine.reads import gaps, range_size, read_pinned
 from stager.engine.scheduler import Job
 from stager.manifests.entry import Entry
-from stager.staging.landing import Lander, Piece, encode_md5, md5_mismatch
+from stager.staging.landing import Lander, Piece
 from stager.staging.partial import RANGES, Partial, discard_partial, partial_name
 from stager.staging.plan import Plan
 from stager.staging.tally import Tally
 from stager.store.base import Cause, Properties, Read, RequestError
+from stager.store.checksums import check_md5
 
 _MAX_STARTS = 3
+_UNPINNED = Entry("")
 
 Attempt = Callable[[Piece], Awaitable[Properties | None]]
 
@@ -32,6 +34,7 @@ class Transfer:
         tally: Tally,
     ) -> None:
         self._engine = engine
+        self._pacer = engine.gate.pacer
         self._attempt = attempt
         self._fan_out = fan_out
         self._lander = lander
@@ -49,12 +52,12 @@ class Transfer:
                 if plan.leftovers and starts == 1:
                     partial = self._resume(entry, origin)
                 if partial is None:
-                    length = range_size(self._engine.gate.pacer)
-                    if entry.size == 0 and starts == 1:
-                        length = 0
-                    etag = entry.etag if plan.pinned else None
-                    read = Read(entry.blob or entry.path, 0, length, etag, have_etag)
-                    properties = await self._request(entry, origin, read, None)
+                    size = entry.size
+                    length = 0 if size == 0 and starts == 1 else range_size(self._pacer)
+                    pin = entry if plan.pinned else _UNPINNED
+                    read = Read(entry.blob or entry.path, 0, length, pin.etag, have_etag)
+                    piece = Piece(entry.path, origin, read, True, pin.size, pin.md5)
+                    properties = await self._request(entry, piece, size and min(size, length))
                     if properties is None or properties.size <= length:
                         return properties
                     partial = self._begin(entry, origin, properties, length)
@@ -76,29 +79,24 @@ class Transfer:
                     raise
 
     def _request(
-        self, entry: Entry, origin: str, read: Read, partial: Partial | None
+        self, entry: Entry, piece: Piece, size: int | None
     ) -> Awaitable[Properties | None]:
-        pinned = self._plan.pinned
-        size, md5 = (entry.size, entry.md5) if pinned else (None, None)
-        opening, expected = partial is None, entry.size
-        if partial is not None:
-            size, expected = partial.properties.size, read.length
-        tally = self._tally
+        if entry.version_id and self._plan.pinned:
+            return self._request_pinned(entry, piece, size)
+        return self._engine.call(self._attempt, piece, size=size, measure=self._measure)
 
-        def measure(properties: Properties | None) -> int:
-            moved = min(read.length, properties.size - read.offset) if properties else 0
-            tally.bytes += moved
-            return moved
+    def _request_pinned(
+        self, entry: Entry, piece: Piece, size: int | None
+    ) -> Awaitable[Properties | None]:
+        current = entry._replace(version_id=None)
+        return read_pinned(
+            lambda read: self._request(current, piece._replace(read=read), size), piece.read, entry
+        )
 
-        def fetch(read: Read) -> Awaitable[Properties | None]:
-            return self._engine.call(
-                self._attempt,
-                Piece(entry.path, origin, read, opening, size, md5),
-                size=expected and min(expected, read.length),
-                measure=measure,
-            )
-
-        return read_pinned(fetch, read, entry) if pinned and entry.version_id else fetch(read)
+    def _measure(self, properties: Properties | None, piece: Piece) -> int:
+        moved = min(piece.read.length, properties.size - piece.read.offset) if properties else 0
+        self._tally.bytes += moved
+        return moved
 
     def _resume(self, entry: Entry, origin: str) -> Partial | None:
         if partial_name(entry.path) not in self._plan.leftovers:
@@ -128,9 +126,10 @@ class Transfer:
 
         async def fetch_range(start: int, end: int) -> None:
             read = Read(name, start, end - start, properties.etag)
-            await self._request(entry, origin, read, partial)
+            piece = Piece(entry.path, origin, read, False, properties.size)
+            await self._request(entry, piece, read.length)
             try:
-                if noting := lander.disk.run(bind(partial.add, start, end), 0):
+                if noting := lander.disk.run(0, partial.add, start, end):
                     await noting
                 if md5:
                     await hasher.catch_up()
@@ -140,7 +139,7 @@ class Transfer:
         def jobs() -> Iterator[Job]:
             for start, gap_end in gaps(properties.size, partial.done):
                 while start < gap_end:
-                    end = min(gap_end, start + range_size(self._engine.gate.pacer))
+                    end = min(gap_end, start + range_size(self._pacer))
                     yield bind(fetch_range, start, end)
                     start = end
 
@@ -151,9 +150,9 @@ class Transfer:
             lander.folder.remove(partial.name + RANGES)
 
         await self._fan_out(jobs())
-        if md5 and await hasher.result() != md5:
-            raise md5_mismatch()
-        await lander.disk.on_thread(commit, 0)
+        if md5:
+            check_md5(await hasher.result(), md5)
+        await lander.disk.on_thread(0, commit)
 
 
 class _TrailingHasher:
@@ -170,13 +169,13 @@ class _TrailingHasher:
         if not self._busy.locked():
             async with self._busy:
                 while end := self._partial.done.get(self._position):
-                    await self._disk.on_thread(bind(self._advance, end), end - self._position)
+                    await self._disk.on_thread(end - self._position, self._advance, end)
 
     def _advance(self, end: int) -> None:
         for chunk in self._partial.read(self._position, end):
             self._hash.update(chunk)
         self._position = end
 
-    async def result(self) -> str:
+    async def result(self) -> bytes:
         await self.catch_up()
-        return encode_md5(self._hash.digest())
+        return self._hash.digest()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import hashlib
 import os
-from base64 import b64encode
 from collections.abc import Iterator
 
 from stager.progress import Progress
@@ -14,6 +13,7 @@ from stager.staging.folder import Folder
 from stager.staging.journal import UNTRUSTED, Record
 from stager.staging.state import STATE, State
 from stager.store.base import Cause
+from stager.store.checksums import encode_md5
 from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
 from stager.units import MIB, plural
 
@@ -110,7 +110,7 @@ class Verification:
                 digest.update(chunk)
         finally:
             os.close(fd)
-        return b64encode(digest.digest()).decode()
+        return encode_md5(digest.digest())
 
 
 def _jobs(batches: Iterator[list[Record]]) -> Iterator[list[Record]]:

@@ -12,14 +12,23 @@ from stager.store.urls import Endpoint
 
 _MAX_HEAD_BYTES = 1 << 20
 _REQUEST_BUFFER = 17 << 10  # one TLS record; the default would cost 256 KiB a connection
+_READ_SIZE = 256 << 10
 
 
-class Connection(asyncio.Protocol):
+def _keep_large_blocks() -> None:
+    """Having freed one large block, glibc reuses such blocks instead of mapping each afresh."""
+    bytes(16 << 20)
+
+
+class Connection(asyncio.BufferedProtocol):
     """One request at a time. The `on_*` methods are the parser's callbacks."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffer: memoryview) -> None:
+        self._buffer = buffer
         self._headers: dict[bytes, bytes] = {}
         self.on_header = self._headers.__setitem__  # no Python frame for each header
+        self._names: list[bytes] = []
+        self._lower_names: list[bytes] = []
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
         self._in_body = False
@@ -29,12 +38,15 @@ class Connection(asyncio.Protocol):
         self._quiet_seconds = 0
         self.open = True
 
-    def send(self, request: bytes, receiver: Receiver) -> asyncio.Future[None]:
+    def expect(self, receiver: Receiver) -> asyncio.Future[None]:
         self._receiver = receiver
         self._head_bytes = self._quiet_seconds = 0
-        self._done = self._loop.create_future()
-        self._transport.write(request)
+        self._done = self.loop.create_future()
         return self._done
+
+    def send(self, request: bytes) -> None:
+        if self.open:
+            self._transport.write(request)
 
     def abort(self, error: BaseException | None = None) -> None:
         if self._receiver is not None and error is not None and not self._done.done():
@@ -54,7 +66,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = False
@@ -63,24 +75,30 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> None:
         self.connection_lost(None)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._receiver is None:
             self.abort()  # nobody asked
             return
-        self._recent_bytes += len(data)
+        self._recent_bytes += nbytes
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(self._buffer[:nbytes])
         except httptools.HttpParserCallbackError as error:
             self.abort(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort(http.broken("the reply is not valid HTTP"))
         if self._receiver is not None and not self._in_body:
-            self._head_bytes += len(data)
+            self._head_bytes += nbytes
             if self._head_bytes > _MAX_HEAD_BYTES:
                 self.abort(http.broken("the reply's headers never end"))
 
     def on_headers_complete(self) -> None:
-        headers = {name.lower(): value for name, value in self._headers.items()}
+        # Replies repeat the same names, so they are put in lower case only when they differ.
+        if (names := list(self._headers)) != self._names:
+            self._names, self._lower_names = names, [name.lower() for name in names]
+        headers = dict(zip(self._lower_names, self._headers.values()))  # noqa: B905
         self._headers.clear()
         status = self._parser.get_status_code()
         if self._receiver is None:
@@ -121,7 +139,11 @@ class TunedTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._common = f"HTTP/1.1\r\nhost: {endpoint.authority}\r\nuser-agent: stager\r\n"
+        # Each read is parsed at once, so one buffer serves all and stays in the CPU's cache.
+        self._buffer = memoryview(bytearray(_READ_SIZE))
+        _keep_large_blocks()
         self._idle: list[Connection] = []
+        self._outbox: list[tuple[Connection, bytes]] = []
         self._all: list[Connection] = []
         self._watch: asyncio.Task[None] | None = None
 
@@ -133,14 +155,21 @@ class TunedTransport:
                 break
         else:
             connection = await self._connect()
+        if not self._outbox:
+            connection.loop.call_soon(self._send_all)
+        self._outbox.append((connection, f"{method} {target} {self._common}{headers}\r\n".encode()))
         try:
-            await connection.send(
-                f"{method} {target} {self._common}{headers}\r\n".encode(), receiver
-            )
+            await connection.expect(receiver)
         except BaseException:
             connection.abort()
             raise
         idle.append(connection)
+
+    def _send_all(self) -> None:
+        """Together, since Python runs much faster when no system call has just cooled the CPU."""
+        outbox, self._outbox = self._outbox, []
+        for connection, request in outbox:
+            connection.send(request)
 
     async def _connect(self) -> Connection:
         endpoint = self._endpoint
@@ -148,7 +177,7 @@ class TunedTransport:
             async with asyncio.timeout(http.CONNECT_SECONDS):
                 _, connection = await aiofastnet.create_connection(
                     asyncio.get_running_loop(),
-                    Connection,
+                    lambda: Connection(self._buffer),
                     endpoint.host,
                     endpoint.port,
                     ssl=http.tls_context() if endpoint.secure else None,

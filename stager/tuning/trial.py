@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
-from time import monotonic, thread_time
+from time import monotonic
 from typing import NamedTuple
 
 from stager.engine.engine import Engine
@@ -25,7 +25,7 @@ from stager.store.blob import BlobStore
 from stager.store.blob_rest import BlobRest
 from stager.store.signers import Signer
 from stager.store.urls import Location
-from stager.threads import in_thread
+from stager.threads import busy_seconds, in_thread
 from stager.tuning.results import Trial
 from stager.tuning.sample import Sample
 from stager.units import MIB
@@ -214,11 +214,7 @@ def _discarding_handler(
 
 def _busy_seconds(pids: list[int]) -> float:
     """How long this loop and the workers' have run, or waited for a core."""
-    total = 0.0
-    for task in ("thread-self", *pids):
-        with contextlib.suppress(OSError), open(f"/proc/{task}/schedstat") as file:
-            total += sum(map(int, file.read().split()[:2])) / 1e9
-    return total or thread_time()
+    return busy_seconds() + sum(map(busy_seconds, pids))
 
 
 def _summarize(

@@ -165,8 +165,8 @@ def test_a_failed_attempt_outlasts_its_write_even_if_it_is_cancelled(dest):
         raise RequestError(Cause.NETWORK, "cut")
 
     async def play(lander):
-        lander.disk.run = lambda work, size: lander.disk.on_thread(
-            lambda: (disk_answers.wait(30), work()), size
+        lander.disk.run = lambda size, work, *args: lander.disk.on_thread(
+            size, lambda: (disk_answers.wait(30), work(*args))
         )
         attempt = asyncio.create_task(lander.land(get, Piece("a", "", Read("a", 0, 8 * MIB), True)))
         await asyncio.sleep(0)
