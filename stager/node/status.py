@@ -25,11 +25,12 @@ class Status(NamedTuple):
     report: dict[str, Any] | None = None
     # The rest tells another rank whether this outcome is its own too.
     boot: str = ""
-    ended: float = 0.0  # on that boot's monotonic clock
+    began: float = 0.0  # on that boot's monotonic clock
+    ended: float = 0.0
     arguments: str = ""
     request: str | None = None  # None until the source has been opened
     launch: str | None = None
-    ranks: Sequence[str] = ()  # those of the launch that have had this outcome
+    rank: str = ""
 
     def as_error(self) -> errors.StagerError:
         kind = next((e for e in _ERRORS if e.exit_code == self.exit_code), errors.StagerError)
@@ -63,7 +64,7 @@ def _parse(fields: dict[str, Any]) -> Status:
     status = Status(*(fields[name] for name in Status._fields))
     if not (
         isinstance(status.ended, int | float)
-        and isinstance(status.ranks, list)
+        and isinstance(status.began, int | float)
         and isinstance(status.report, dict | None)
     ):
         raise ValueError

@@ -7,17 +7,30 @@ hands the work on when the worker dies.
 import asyncio
 import contextlib
 import os
+import resource
+import sys
 import time
 from typing import Any
 
-from stager.errors import StagerError
+from stager.errors import CredentialError, StagerError
 from stager.node.ranks import launch_of
 from stager.node.status import STATUS, Status, read_statuses, this_boot, write_statuses
 from stager.staging.folder import READY, Folder
 
 _POLL_SECONDS = 0.1
-_LATE_SECONDS = 600.0  # how long after a run's end a rank of the same launch may still take it
 _KEPT = 7  # ranks that stage several lists in one folder do not keep step
+
+
+def _asked_at() -> float:
+    """Now; or for the command, when its process began, since ranks load at different speeds."""
+    now = time.monotonic()
+    # A process that has had children may be a shell that ran other commands, then became this one.
+    if "stager.cli.main" in sys.modules and not any(resource.getrusage(resource.RUSAGE_CHILDREN)):
+        with contextlib.suppress(OSError), open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19]) + 1  # rounded up
+            age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+            return now - max(0, age)
+    return now
 
 
 class Turn:
@@ -30,7 +43,7 @@ class Turn:
         self.adopted: Status | None = None
         self._dest = dest
         self._arguments = arguments
-        self._arrived = time.monotonic()
+        self._asked = _asked_at()
         self._launch, self._rank = launch_of(os.environ)
         self._boot = this_boot()
         self._opened = False
@@ -53,9 +66,10 @@ class Turn:
             "running",
             time.time(),
             boot=self._boot,
+            began=time.monotonic(),
             arguments=self._arguments,
             launch=self._launch,
-            ranks=[self._rank],
+            rank=self._rank,
         )
         if not any(map(self._is_shared, self._past)):
             self._publish(self._own)
@@ -99,35 +113,26 @@ class Turn:
             self.folder.close()
 
     def _is_shared(self, status: Status) -> bool:
-        """It ended while this caller waited, or it is from its launch and news to its rank."""
+        """Whether the outcome cannot predate something that this caller changed before asking."""
         if status.state not in ("ready", "failed") or status.boot != self._boot:
             return False
-        return self._arrived <= status.ended <= time.monotonic() or (
-            self._launch is not None
-            and status.launch == self._launch
-            and self._rank not in status.ranks
-            and self._arrived - status.ended < _LATE_SECONDS
-        )
+        if not self._asked <= status.ended <= time.monotonic():
+            return False
+        if self._launch is not None and status.launch == self._launch and status.rank != self._rank:
+            return True
+        # Anyone else may hold a better credential than the run did.
+        return self._asked <= status.began and status.exit_code != CredentialError.exit_code
 
     def _adopt(self, request: str | None) -> bool:
-        for place, status in enumerate(self._past):
+        for status in self._past:
             if status.request != request or not self._is_shared(status):
                 continue
             if status.state == "ready" and not self.folder.status(READY):
                 continue
             self.adopted = status
-            if self._launch is not None and status.launch == self._launch:
-                self._past[place] = status._replace(ranks=[*status.ranks, self._rank])
-                write_statuses(self.folder, self._past)
             return True
         return False
 
     def _publish(self, status: Status) -> bool:
-        earlier = [
-            past
-            for past in self._past
-            if past.state == "ready"
-            and past.boot == self._boot
-            and self._arrived - past.ended < _LATE_SECONDS
-        ]
+        earlier = [past for past in self._past if past.state == "ready" and past.boot == self._boot]
         return write_statuses(self.folder, [status, *earlier[:_KEPT]])

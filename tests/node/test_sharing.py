@@ -2,20 +2,36 @@
 
 import asyncio
 import json
+import os
+import shlex
 import signal
+import subprocess
+from unittest import mock
 
 import pytest
 
 import stager as library
 from tests.node.data import BLOBS, gets, status
 from tests.support import tree, wait_until
+from tests.support.command import EXECUTABLE
 
 ONCE = dict.fromkeys(BLOBS, 1)
 
 
+async def as_rank(rank, *args, **options):
+    os.environ.update(SLURM_JOB_ID="7", SLURM_LOCALID=str(rank))  # read before the first pause
+    return await library.aio.download(*args, **options)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
 def together(count, source, dest, **options):
     async def ranks():
-        calls = (library.aio.download(source, dest, **options) for _ in range(count))
+        calls = (as_rank(rank, source, dest, **options) for rank in range(count))
         return await asyncio.gather(*calls, return_exceptions=True)
 
     return asyncio.run(ranks())
@@ -50,7 +66,9 @@ def test_the_workers_timeout_reaches_ranks_that_have_none(photos, dest):
     photos.fail(stall=True)
 
     async def ranks():
-        calls = (library.aio.download(photos.url(), dest, timeout=limit) for limit in (0.5, None))
+        calls = (
+            as_rank(n, photos.url(), dest, timeout=limit) for n, limit in enumerate((0.5, None))
+        )
         return await asyncio.gather(*calls, return_exceptions=True)
 
     assert [type(error) for error in asyncio.run(ranks())] == [library.UnavailableError] * 2
@@ -65,24 +83,52 @@ def test_another_request_runs_afterwards(photos, dest):
     assert tree(dest) == BLOBS
 
 
-def test_a_late_rank_adopts_and_a_rerun_rechecks(photos, dest, monkeypatch):
-    def requests_of(job, rank, names=tuple(BLOBS)):
-        monkeypatch.setenv("SLURM_JOB_ID", job)
-        monkeypatch.setenv("SLURM_LOCALID", rank)
-        photos.reset_stats()
-        assert not library.download(photos.url(), dest, files=names).failed
-        return photos.stats.requests
+def test_a_rank_that_comes_after_the_end_sees_what_has_changed(photos, dest):
+    names = [*BLOBS, "late.jpg"]
+    assert asyncio.run(as_rank(0, photos.url(), dest, files=names)).failed
+    photos.put("late.jpg", b"old")
+    assert not asyncio.run(as_rank(1, photos.url(), dest, files=names)).failed
+    photos.put("late.jpg", b"new")
+    asyncio.run(as_rank(2, photos.url(), dest, files=names))
+    assert tree(dest) == BLOBS | {"late.jpg": b"new"}
 
-    assert requests_of("7", "0")
-    assert requests_of("7", "0", ["cam0/00.jpg"])  # the first rank has gone on to another list
-    assert not requests_of("7", "1")
-    assert not requests_of("7", "1", ["cam0/00.jpg"])
-    assert requests_of("7", "1")  # the same rank again
-    assert requests_of("8", "2")  # another launch
-    (dest / ".stager-ready").unlink()
-    assert requests_of("8", "3")
-    assert requests_of("", "")
-    assert requests_of("", "")
+
+def test_a_rerun_that_overlaps_the_run_sees_what_has_changed(photos, dest):
+    async def runs():
+        photos.fail("cam1/11.jpg", times=1, delay=1)
+        first = asyncio.create_task(library.aio.download(photos.url(), dest))
+        while not (dest / "cam0/00.jpg").exists():
+            await asyncio.sleep(0.01)
+        photos.put("cam0/00.jpg", b"new")
+        await asyncio.gather(first, *(library.aio.download(photos.url(), dest) for _ in range(4)))
+
+    asyncio.run(runs())
+    assert tree(dest) == BLOBS | {"cam0/00.jpg": b"new"}
+    assert photos.stats.list == 2  # the four that waited share one recheck
+
+
+def test_a_good_credential_is_not_handed_a_bad_ones_failure(photos, dest):
+    async def runs():
+        urls = [photos.url(lifetime=-60), photos.url(lifetime=-60), photos.url()]
+        calls = (library.aio.download(url, dest) for url in urls)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert asyncio.run(runs())[-1].downloaded == len(BLOBS)
+
+
+def test_a_shell_that_becomes_the_second_download_rechecks(photos, dest):
+    download = shlex.join([str(EXECUTABLE), "download", photos.url(), str(dest)])
+    script = f"{download} && rm {shlex.quote(str(dest))}/cam0/00.jpg && exec {download}"
+    subprocess.run(["sh", "-c", script], check=True, capture_output=True, timeout=120)
+    assert tree(dest) == BLOBS
+
+
+def test_commands_that_start_together_share_a_run_without_a_launcher(stager, photos, dest):
+    ranks = [stager.start("download", photos.url(), dest, "--json") for _ in range(3)]
+    for rank in ranks:
+        rank.finish()
+    assert gets(photos) == ONCE
+    assert photos.stats.list <= 2
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])

@@ -9,17 +9,14 @@ from tests.support.command import EXECUTABLE, Background
 
 def test_two_nodes_of_two_ranks_fetch_each_blob_once(photos, tmp_path):
     (tmp_path / "list.txt").write_text("\n".join(BLOBS))
+    photos.configure(latency=0.3)
     port, folders = free_port(), [tmp_path / "node0", tmp_path / "node1"]
     with ExitStack() as running:
         launchers = []
         for node, folder in enumerate(folders):
             folder.mkdir()
             download = shlex.join([str(EXECUTABLE), "download", photos.url(), "data"])
-            # On the second node, one rank comes only when the other has finished.
-            script = f"""
-                if [ "$RANK" = 3 ]; then until [ -e done2 ]; do sleep 0.1; done; fi
-                {download} --files ../list.txt --shard auto && touch "done$RANK"
-            """
+            script = f'{download} --files ../list.txt --shard auto && touch "done$RANK"'
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
             torchrun += ["--nproc-per-node=2", f"--node-rank={node}", f"--master-port={port}"]
             torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
