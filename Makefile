@@ -62,6 +62,7 @@ $(BIN)/pip:
 
 .venv/.bench: bench/requirements.txt | $(BIN)/pip
 	$(PIP) install --requirement $<
+	$(PIP) install --no-deps azstoragetorch==0.2.0  # its own pins would downgrade the Azure SDK
 	@touch $@
 
 $(AZURITE): | test-packages

@@ -1,26 +1,41 @@
-"""Run every benchmark. Tables go to stdout; the runs and the chart go to .tools/results/."""
+"""Run the benchmarks. Tables go to stdout; the runs and the charts go to .tools/results/."""
 
 import argparse
 
-from bench import chart, race
+from bench import chart, loader, mount, pacing, publish, race, scale
 from bench.results import Results
 from tests.support import ROOT
 
 OUT = ROOT / ".tools/results"
-RACES = {
-    "race": ("Download to memory", []),
-    "md5": ("With stored MD5s checked", ["--md5"]),
-    "disk": ("Download to disk", ["--dest", str(OUT)]),
-    "processes": ("One and two processes, on two cores", ["--who", "stager-1,stager-2"]),
+
+
+def _race(name: str, *flags: str) -> None:
+    race.main([*flags, *sized, f"--json={OUT / name}.json"])
+    chart.draw(Results.load(OUT / f"{name}.json"), OUT / f"{name}.svg")
+
+
+PARTS = {
+    "race": lambda: _race("race"),
+    "md5": lambda: _race("md5", "--md5"),
+    "disk": lambda: _race("disk", "--dest", str(OUT)),
+    "processes": lambda: _race("processes", "--who", "stager-1,stager-2"),
+    "pacing": lambda: pacing.main([f"--chart={OUT / 'cluster.svg'}"]),
+    "scale": lambda: scale.main(["--scale", args.scale]),
+    "mount": lambda: mount.main(sized),
+    "loader": lambda: loader.main(sized),
+    "publish": lambda: publish.main(sized),
 }
 
 parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
 parser.add_argument("--rounds", default="5", help="turns for each contender (default: 5)")
 parser.add_argument("--scale", default="1", help="multiply the number of files")
 args = parser.parse_args()
+if unknown := set(args.parts) - PARTS.keys():
+    parser.error(f"{min(unknown)!r} is not one of {', '.join(PARTS)}")
+sized = ["--rounds", args.rounds, "--scale", args.scale]
 
 OUT.mkdir(parents=True, exist_ok=True)
-for name, (title, flags) in RACES.items():
-    print(f"\n## {title}\n", flush=True)
-    race.main([*flags, "--rounds", args.rounds, "--scale", args.scale, f"--json={OUT / name}.json"])
-chart.draw(Results.load(OUT / "race.json"), OUT / "race.svg")
+for part in args.parts or PARTS:
+    print(f"\n## {part}\n", flush=True)
+    PARTS[part]()

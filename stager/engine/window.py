@@ -4,7 +4,7 @@ import math
 
 EASY_WINDOW = 32  # up to here the window opens without a test
 _BUSY = 0.94
-_WORTHWHILE = 0.3  # of a step's relative size, which throughput must gain
+_WORTHWHILE = 0.15  # of a step's relative size, which throughput must gain
 _FIRST_REST = 0.5
 _LONGEST_REST = 10.0
 
@@ -44,4 +44,4 @@ class WindowProbe:
                 self._rest = min(_LONGEST_REST, 2 * self._rest)
         if busy < _BUSY and now >= self._rest_until:
             self._before_step = throughput, window
-            self.useful = math.ceil(window * min(2, max(1.2, 1 / max(busy, 0.01))))
+            self.useful = math.ceil(window * min(2, max(1.5, 1 / max(busy, 0.01))))

@@ -28,10 +28,11 @@ from stager.store.urls import Location
 from stager.threads import busy_seconds, in_thread
 from stager.tuning.results import Trial
 from stager.tuning.sample import Sample
-from stager.units import MIB
+from stager.units import KIB, MIB
 
 _WARM_UP = 0.3  # of a trial, spent on opening connections and finding any limit
-_MOST_OVERRUN = 2.0  # seconds that a trial may go on for its first replies
+_SHORTEST_RANGE = 256 * KIB
+_MOST_OVERRUN = 15.0  # seconds that a trial may go on for its first replies
 
 Land = Callable[[Get, Piece], Awaitable[Properties | None]]
 
@@ -63,6 +64,7 @@ class Bench:
 
     def __post_init__(self) -> None:
         self._numbers = count()
+        self._speed = 64.0 * MIB  # a second, as last measured
 
     async def run(self, setting: Setting, seconds: float, most_bytes: int) -> Trial:
         engine = Engine(self.dataset.engine.gate)
@@ -96,7 +98,10 @@ class Bench:
             pids = pool.pids if pool else []
             started, busy = monotonic(), _busy_seconds(pids)
             scheduler = Scheduler(engine, fetch)
-            work = asyncio.create_task(scheduler.run(self._batches(most_bytes, scheduler)))
+            # Ranges short enough for several rounds of them, in the time and in the bytes.
+            in_time = max(_SHORTEST_RANGE, int(self._speed * seconds / (4 * setting.concurrency)))
+            pieces = self._pieces(most_bytes, min(in_time, max(1, most_bytes // 16)))
+            work = asyncio.create_task(scheduler.run(_in_batches(pieces, scheduler)))
             try:
                 await asyncio.wait([work], timeout=seconds)
                 while not (
@@ -121,19 +126,13 @@ class Bench:
             )
         # A long download is written out while it fetches, so the slower of the two sets the pace.
         stretch = max(1, flushing / (ended - started))
-        return _summarize(setting, arrivals, started, stretch, engine, min(1, cpu_share / stretch))
+        trial = _summarize(setting, arrivals, started, stretch, engine, min(1, cpu_share / stretch))
+        self._speed = trial.mib_per_second * MIB
+        return trial
 
-    async def _batches(self, most: int, scheduler: Scheduler[Piece]) -> AsyncIterator[list[Piece]]:
-        pieces = self._pieces(most)
-        while batch := list(islice(pieces, 500)):
-            yield batch
-            while scheduler.waiting > 2000:
-                await asyncio.sleep(0.01)
-
-    def _pieces(self, most: int) -> Iterator[Piece]:
+    def _pieces(self, most: int, longest: int) -> Iterator[Piece]:
         """The sample again and again; of a large file, another range each time round."""
         entries, pacer = self.sample.entries, self.dataset.engine.gate.pacer
-        longest = max(1, most // 16)
         for number in self._numbers:
             lap, place = divmod(number, len(entries))
             entry, step = entries[place], min(range_size(pacer), longest)
@@ -185,6 +184,15 @@ class Bench:
                 break
             await asyncio.sleep(0.02)
         return partial(store.signed, pool.call), pool
+
+
+async def _in_batches(
+    pieces: Iterator[Piece], scheduler: Scheduler[Piece]
+) -> AsyncIterator[list[Piece]]:
+    while batch := list(islice(pieces, 500)):
+        yield batch
+        while scheduler.waiting > 2000:
+            await asyncio.sleep(0.01)
 
 
 class _HashingSink:

@@ -65,6 +65,9 @@ class SlowDisk(pyfuse3.Operations):
     async def release(self, fd):
         os.close(fd)
 
+    async def rmdir(self, parent, name, ctx):
+        _call(os.rmdir, self._path(parent, name))
+
     async def rename(self, old_parent, old, new_parent, new, flags, ctx):
         _call(os.rename, self._path(old_parent, old), self._path(new_parent, new))
 
