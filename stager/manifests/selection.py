@@ -76,6 +76,7 @@ class Selector:
 
     def __init__(self, selection: Selection, *, unique: bool = False, sized: bool = False) -> None:
         self.done = False
+        self.matched = False  # some name has passed the globs, whichever shard it went to
         self._resources = ExitStack()
         self._deduper = None if unique else self._resources.enter_context(closing(Deduper()))
         self._included = matcher(selection.include) if selection.include else None
@@ -98,6 +99,7 @@ class Selector:
             batch = [entry for entry in batch if included(entry.path)]
         if excluded := self._excluded:
             batch = [entry for entry in batch if not excluded(entry.path)]
+        self.matched = self.matched or bool(batch)
         if self._deduper:
             batch = self._deduper.feed(batch)
         if self._sampler:

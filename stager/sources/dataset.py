@@ -2,8 +2,9 @@
 
 import abc
 import hashlib
+from collections.abc import Iterator
 from contextlib import aclosing, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stager.engine.engine import Engine
 from stager.errors import UsageError
@@ -55,11 +56,6 @@ class Dataset(abc.ABC):
                     self.selected += len(batch)
                     yield batch
         self.complete = True
-        if not self.selected and not self._may_be_empty():
-            raise UsageError(
-                f"Nothing under {self.store.url} is selected. Check the prefix, which must be a "
-                "folder, and any --include and --exclude; names are case-sensitive."
-            )
 
     def expected_files(self) -> int | None:
         """Exact once `complete`, and until then an estimate where one can be made."""
@@ -88,9 +84,12 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def _select(self, spread: bool) -> Batches: ...
 
-    def _may_be_empty(self) -> bool:
-        """More nodes than files leave some with nothing; that is no mistake."""
-        return self.selection.shard is not None and self.selection.shard.count > 1
+    def _nothing_selected(self) -> UsageError:
+        """For a selection that is empty on all nodes. One empty shard is no mistake."""
+        return UsageError(
+            f"Nothing under {self.store.url} is selected. Check the prefix, which must be a "
+            "folder, and any --include and --exclude; names are case-sensitive."
+        )
 
     async def _apply_selection(self, batches: Batches, *, unique: bool) -> Batches:
         with closing(Selector(self.selection, unique=unique)) as selector:
@@ -111,6 +110,8 @@ class Dataset(abc.ABC):
                     f"Found no files under {self.store.url}. Check the prefix, which must be a "
                     "folder, and any --include; names are case-sensitive."
                 )
+            if not selector.matched:
+                raise self._nothing_selected()
             async for batch in iterate_in_thread(selector.finish()):
                 yield batch
 
@@ -178,8 +179,17 @@ class PinnedDataset(Dataset):
 
     def _select(self, spread: bool) -> Batches:
         if self.names is None:
-            return iterate_in_thread(self.manifest.select(self.selection, spread=spread))
+            return iterate_in_thread(self._from_manifest(spread))
         return self._apply_selection(self._pick(self.names), unique=False)
+
+    def _from_manifest(self, spread: bool) -> Iterator[list[Entry]]:
+        found = False
+        for batch in self.manifest.select(self.selection, spread=spread):
+            found = found or bool(batch)
+            yield batch
+        first_of_any_shard = replace(self.selection, shard=None, sample=None, take=1)
+        if not found and not any(self.manifest.select(first_of_any_shard)):
+            raise self._nothing_selected()
 
     async def _pick(self, names: NameList) -> Batches:
         if self._picked is None:

@@ -68,3 +68,22 @@ def test_a_listing_that_breaks_off_removes_nothing(simulate, tmp_path):
     with pytest.raises(library.StagerError):
         library.download(sim.url(), tmp_path, prune=True)
     assert set(tree(tmp_path)) == {"a.jpg", "b.jpg"}
+
+
+@pytest.mark.parametrize("kind", ["prefix", "list", "manifest"])
+def test_a_glob_that_matches_nothing_is_refused_with_a_shard_too(tmp_path, kind):
+    folder, dest = tmp_path / "source", tmp_path / "dest"
+    folder.mkdir()
+    (folder / "a.jpg").write_bytes(b"a")
+    source, options = folder, {"files": ["a.jpg"]} if kind == "list" else {}
+    if kind == "manifest":
+        source = library.manifest(folder, tmp_path / "m.stager").path
+    library.download(source, dest, **options)
+    shares = []
+    for shard in ("0/2", "1/2"):
+        with pytest.raises(library.UsageError, match="is selected"):
+            library.download(source, dest, include="*.JPG", shard=shard, prune=True, **options)
+        assert tree(dest) == {"a.jpg": b"a"}
+        assert not (dest / ".stager-ready").exists()
+        shares.append(library.inspect(source, include="*.jpg", shard=shard, **options).files)
+    assert sorted(shares) == [0, 1]
