@@ -1,6 +1,7 @@
 """`manifest`."""
 
 import glob
+import logging
 import os
 from dataclasses import dataclass, field, fields, replace
 from time import monotonic
@@ -10,10 +11,12 @@ from stager.aio.options import Place, SourceOptions, deadline, positive, refuse_
 from stager.aio.out_files import TEMPORARY, OutFile
 from stager.aio.session import Session
 from stager.manifests.manifest_file import looks_like_manifest
-from stager.progress import ProgressOption, log, reporting
+from stager.progress import ProgressOption, reporting
 from stager.sources.dataset import Dataset, ListedDataset
 from stager.sources.failures import Failure
 from stager.sources.pinning import Pinning
+
+summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +68,9 @@ async def manifest(
                 info = await pinning.write(file, slice_size)
             target.wanted = bool(info.files or not pinning.failures)
     if pinning.failures:
-        log.warning("%d of %d names could not be pinned", len(pinning.failures), dataset.selected)
+        summary_log.warning(
+            "%d of %d names could not be pinned", len(pinning.failures), dataset.selected
+        )
     return ManifestReport(
         source=info.source,
         path=target.path if target.wanted else None,

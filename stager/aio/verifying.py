@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from dataclasses import dataclass, field, fields
 from time import monotonic
@@ -9,10 +10,12 @@ from typing import Any
 
 from stager.aio.options import Place, deadline
 from stager.errors import UsageError
-from stager.progress import Progress, ProgressOption, log, reporting
+from stager.progress import Progress, ProgressOption, reporting
 from stager.sources.failures import Failure
 from stager.staging.folder import Folder
 from stager.staging.verification import Verification
+
+summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ async def verify(
     if not (verification.files or verification.failures or verification.ready):
         raise UsageError(f"stager has no record of any file in {folder.path}. Download first.")
     if verification.failures:
-        log.warning("%d of %d files failed", len(verification.failures), verification.files)
+        summary_log.warning("%d of %d files failed", len(verification.failures), verification.files)
     return VerifyReport(
         dest=folder.path,
         files=verification.files,

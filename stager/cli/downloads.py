@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option, Typer
 
 import stager
 from stager.cli import flags
-from stager.cli.output import print_json, reported_errors, say
+from stager.cli.output import mute_summary_log, print_json, reported_errors, say
 from stager.cli.summaries import download_summary
 
 app = Typer()
@@ -33,9 +33,7 @@ def download(
 
     Running the same command again finishes the job, and skips what is already right.
     """
-    import logging
-
-    logging.getLogger("stager.summary").disabled = True  # the summary below says it all
+    mute_summary_log()
     options |= {"prune": prune, "checksum": checksum, "timeout": timeout, "processes": processes}
     with reported_errors(as_json):
         report = stager.download(source, dest, **options)

@@ -1,12 +1,13 @@
 """Flags that several commands share. Each becomes the library's keyword of the same name."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Command = Callable[..., None]
 
 Source = Annotated[
     str,
@@ -30,9 +31,7 @@ def _flag(name: str, kind: Any, metavar: str | None, text: str, default: object 
 
 
 SELECTION = [
-    _flag(
-        "files", str | None, "LIST", "Only the names in this list: a path, a URL, or - for stdin."
-    ),
+    _flag("files", list[str] | None, "LIST", "Only names in this list: a path, URL or - (stdin)."),
     _flag("column", str | None, "NAME", "The list's column that holds the names."),
     _flag("include", list[str] | None, "GLOB", "Only names that match. Can be repeated."),
     _flag("exclude", list[str] | None, "GLOB", "No names that match. Can be repeated."),
@@ -55,11 +54,20 @@ def with_flags(*groups: list[inspect.Parameter]) -> Callable[[Command], Command]
     """Show the groups' flags to Typer in place of the command's `**options`."""
 
     def add(command: Command) -> Command:
+        @functools.wraps(command)
+        def call(**values: Any) -> None:
+            if lists := values.get("files"):  # taken as repeatable, so that none is dropped unseen
+                if len(lists) > 1:
+                    advice = "give one list. To join several: cat a.txt b.txt | stager ..."
+                    raise BadParameter(f"{advice} --files -", param_hint="'--files'")
+                values["files"] = lists[0]
+            command(**values)
+
         signature = inspect.signature(command)
         own = [item for item in signature.parameters.values() if item.kind is not item.VAR_KEYWORD]
         shared = [flag for group in groups for flag in group]
-        command.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
-        command.__annotations__ = {item.name: item.annotation for item in own + shared}
-        return command
+        call.__signature__ = signature.replace(parameters=own + shared)  # type: ignore[attr-defined]
+        call.__annotations__ = {item.name: item.annotation for item in own + shared}
+        return call
 
     return add

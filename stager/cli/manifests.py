@@ -12,7 +12,14 @@ from stager.cli.manifest_summaries import (
     manifest_summary,
     verify_summary,
 )
-from stager.cli.output import print_json, printable, reported_errors, say
+from stager.cli.output import (
+    mute_summary_log,
+    print_json,
+    print_result,
+    printable,
+    reported_errors,
+    say,
+)
 
 app = Typer()
 
@@ -33,6 +40,7 @@ def manifest(
 
     Names that cannot be pinned are reported and left out, and the exit code is 1.
     """
+    mute_summary_log()
     with reported_errors(as_json):
         report = stager.manifest(source, out, slice_size=slice_size, timeout=timeout, **options)
     say(manifest_summary(report))
@@ -61,7 +69,7 @@ def inspect(
     if as_json:
         print_json(report.as_dict())
     else:
-        print(printable(inspect_summary(report)), flush=True)
+        print_result(printable(inspect_summary(report)))
     if report.html:
         say(f"Wrote {report.html}.")
     if report.failed:
@@ -79,6 +87,7 @@ def verify(
 
     The next download repairs whatever is found wrong.
     """
+    mute_summary_log()
     with reported_errors(as_json):
         report = stager.verify(dest, timeout=timeout)
     say(verify_summary(report))

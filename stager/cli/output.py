@@ -1,12 +1,16 @@
-"""How commands speak: messages on stderr, `--json` on stdout, and the exit code."""
+"""How commands speak: messages on stderr, results on stdout, and the exit code."""
 
 import contextlib
+import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping
 
 from typer import Exit
 
-from stager.errors import StagerError
+from stager.errors import DiskError, StagerError
+
+_DEFECT = 70  # not 1, which says that all but the reported files are staged
 
 
 def printable(text: str) -> str:
@@ -19,20 +23,68 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
+def print_result(text: str, end: str = "\n") -> None:
+    """Write to stdout, which may be a full disk, or a pipe whose reader has left."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
+    except BrokenPipeError:
+        raise Exit(128 + signal.SIGPIPE) from None
+    except OSError as error:
+        say(f"stager: error: Cannot write to standard output: {error.strerror}.")
+        raise Exit(DiskError.exit_code) from None
+
+
 def print_json(result: Mapping[str, object]) -> None:
     import json
 
-    print(json.dumps(result), flush=True)
+    print_result(json.dumps(result))
+
+
+def mute_summary_log() -> None:
+    """For a command whose own summary says how many files failed."""
+    import logging
+
+    logging.getLogger("stager.summary").disabled = True
 
 
 @contextlib.contextmanager
 def reported_errors(as_json: bool = False) -> Iterator[None]:
-    """Turn stager's errors into a message and an exit code."""
+    """Turn any error into a message and an exit code."""
+    _fill_closed_streams()
     try:
         yield
-    except StagerError as error:
-        say(f"stager: error: {error}")
+    except Exit:
+        raise
+    except Exception as error:
+        message, code = _explain(error)
+        say(f"stager: error: {message}")
         if as_json:
-            done = error.report.as_dict() if error.report else {}
-            print_json(done | {"error": str(error), "exit_code": error.exit_code})
-        raise Exit(error.exit_code) from None
+            report = error.report if isinstance(error, StagerError) else None
+            done = report.as_dict() if report else {}
+            with contextlib.suppress(Exit):
+                print_json(done | {"error": message, "exit_code": code})
+        raise Exit(code) from None
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    from stager.store.urls import hide_signatures, redact
+
+    if isinstance(error, StagerError):  # it may quote a path that was really a SAS
+        return hide_signatures(str(error)), error.exit_code
+    if isinstance(error, OSError):
+        advice = "Check the disks and folders in use, the current folder and TMPDIR among them."
+        return f"{redact(str(error))}. {advice}", DiskError.exit_code
+    import traceback
+
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    what = f"{type(error).__name__} at {os.path.basename(last.filename)}:{last.lineno}"
+    return f"A defect in stager ended the command: {what}: {redact(str(error))[:500]}", _DEFECT
+
+
+def _fill_closed_streams() -> None:
+    """Or the next file opened would take a stream's number, and the event loop would abort."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)

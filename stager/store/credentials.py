@@ -54,6 +54,11 @@ class SasFileCredential(Credential):
             super().__init__(self._read())
         except (OSError, ValueError) as error:
             reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"
+            if "sig=" in path:
+                raise CredentialError(
+                    "A SAS was given in place of the file that holds it. "
+                    "Give the file's path, or set AZURE_STORAGE_SAS_TOKEN."
+                ) from None
             raise CredentialError(f"Cannot use the SAS file {path}: {reason}.") from None
 
     def _read(self) -> Sas:

@@ -24,10 +24,14 @@ def scheme_of(text: str) -> str:
     return match[1].lower() if match else ""
 
 
+def hide_signatures(text: str) -> str:
+    """Text without the secret of any SAS or connection string, and otherwise unchanged."""
+    return re.sub(r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\"]+", r"\1=…", text)
+
+
 def redact(text: str) -> str:
     """Text without the parts of URLs and connection strings that can hold a secret."""
-    text = re.sub(r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\"]+", r"\1=…", text)
-    text = re.sub(r"(://[^/\s:@]*):[^/\s@]*@", r"\1@", text)
+    text = re.sub(r"(://[^/\s:@]*):[^/\s@]*@", r"\1@", hide_signatures(text))
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 

@@ -29,6 +29,7 @@ def _checked(result, code):
     __tracebackhide__ = True
     output = f"\n--- stdout\n{result.stdout}\n--- stderr\n{result.stderr}"
     assert "Traceback (most recent call last)" not in result.stderr, f"a traceback{output}"
+    assert "A defect in stager" not in result.stderr, f"an unexpected error{output}"
     assert code is None or result.code == code, f"exit code {result.code}, not {code}{output}"
     return result
 

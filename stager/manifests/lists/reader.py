@@ -36,11 +36,13 @@ def read_list(
     `label` names the file in messages and hints at its format; "-" is standard input.
     """
     label = without_secrets(label) if "://" in label else label
+    name = "on standard input" if label == "-" else label
     try:
         yield from _not_empty(_read(stream, label, base, column))
     except UsageError as error:
-        name = "on standard input" if label == "-" else label
         raise UsageError(f"Cannot use the list {name}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read the list {name}: {error.strerror or error}.") from None
 
 
 def read_names(names: Iterable[object], base: ListBase) -> Iterator[list[Entry]]:
