@@ -1,6 +1,7 @@
 """The files in version1/ were written by the first release. They must open for ever."""
 
 import contextlib
+import hashlib
 import json
 import os
 import sqlite3
@@ -23,7 +24,7 @@ STORED = {
 }
 RANGES = next(name for name in STORED if name.endswith(".ranges"))
 ORIGIN = json.loads(STORED[RANGES].splitlines()[0])["origin"]
-PORT = 18431  # the records hold a hash of the source's URL
+SOURCE = "http://127.0.0.1:18431/simulated/data/"  # the records hold its hash
 WRITTEN_AT = 1_700_000_000_123_456_789
 SMALL = ["in state/é 1.txt", "unchecked.txt", "flushed.txt", "unflushed.txt"]
 BLOBS = {name: name.encode() for name in SMALL} | {"large": b"a" * 1000 + b"b" * 1000 + b"c" * 1000}
@@ -48,9 +49,15 @@ def serve(sim):
     return sim
 
 
-def test_a_version_1_destination_is_resumed(stager, simulate, old):
-    sim = serve(simulate(port=PORT))
-    stager("download", sim.url(), old)
+def origin(url):
+    return hashlib.blake2b(url.encode(), digest_size=8).hexdigest().encode()
+
+
+def test_a_version_1_destination_is_resumed(stager, sim, old):
+    here = SOURCE.replace("18431", str(sim.port))
+    for path in map(old.joinpath, STORED):
+        path.write_bytes(path.read_bytes().replace(origin(SOURCE), origin(here)))
+    stager("download", serve(sim).url(), old)
     fetched = {name: gets(sim, name) for name in BLOBS if gets(sim, name)}
     assert fetched == {"unchecked.txt": [0], "unflushed.txt": [0], "large": [1000]}
     assert_staged(old, BLOBS)
