@@ -123,7 +123,9 @@ class DownloadJob:
         dataset = await open_dataset()
         if dataset.store.url.startswith("/"):
             self._refuse_dest_inside(dataset.store.url)
+        # Two versions may have the same files, and the report names one.
         request = f"{await dataset.fingerprint()}-{options.prune:d}{options.checksum:d}"
+        request += dataset.version or ""
         if adopted := turn.claim(request, undoes_others=options.prune):
             return self._adopt(adopted, dataset.base)
         self._staging = Staging(dataset, turn.folder, options)

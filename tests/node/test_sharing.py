@@ -83,6 +83,22 @@ def test_another_request_runs_afterwards(photos, dest):
     assert tree(dest) == BLOBS
 
 
+def test_versions_with_the_same_files_keep_their_own_numbers(dest, tmp_path):
+    folder, registry = tmp_path / "folder", tmp_path / "registry"
+    folder.mkdir()
+    for text in "aba":
+        (folder / "file").write_text(text)
+        library.publish(folder, "notes", registry=registry)
+
+    async def ranks():
+        return await asyncio.gather(
+            *(as_rank(n, f"notes:{n}", dest, registry=registry) for n in (1, 3))
+        )
+
+    assert [report.dataset for report in asyncio.run(ranks())] == ["notes:1", "notes:3"]
+    assert library.wait(dest, timeout=0).dataset == "notes:3"
+
+
 def test_a_rank_that_comes_after_the_end_sees_what_has_changed(photos, dest):
     names = [*BLOBS, "late.jpg"]
     assert asyncio.run(as_rank(0, photos.url(), dest, files=names)).failed

@@ -2,15 +2,19 @@
 
 import json
 import pickle
+import re
 
 import pytest
 
 import stager as library
+from stager.aio.assets import AssetRecorder
 from stager.aio.session import Session
 from stager.blocking import run
+from stager.engine.engine import Engine
+from stager.node.ranks import detect_shard
 from stager.store.signers import Withheld
 from tests.registry.management import CONFIG, GROUP, JOB, LONG, SUBSCRIPTION
-from tests.support import tree
+from tests.support import ROOT, tree
 
 pytestmark = pytest.mark.filterwarnings("ignore::marshmallow.warnings.Marshmallow4Warning")
 
@@ -185,6 +189,34 @@ def test_an_asset_that_failed_is_recorded_by_running_again(management, in_job, r
     assert management.asset("kill", "1").path == again.manifest
     assert again.source == f"{SOURCE}/"
     assert library.download("kill:1", "out").downloaded == 3
+
+
+def test_an_asset_outside_a_datastore_has_a_wasbs_url(management, in_job, registry, sim, write):
+    made = library.publish(write(FILES), "photos")
+    in_azure = f"https://{sim.account}.blob.core.windows.net/{sim.container}/reg"
+
+    async def record():
+        async with Session({}) as session:
+            catalog = await session.open_catalog(Engine(session.gate))
+            recorder = await AssetRecorder.open(session, session.open_store(in_azure))
+            await recorder.record(await catalog.latest("photos"))
+
+    run(record())
+    path = management.asset("photos", "1").path
+    assert path.startswith("wasbs://data@simulated.blob.core.windows.net/reg/manifests/photos/")
+    assert library.download(path, "out").digest == made.digest  # at the configured endpoint
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_documented_job_loads_and_knows_its_shard(tmp_path):
+    from azure.ai.ml import load_job
+
+    page = (ROOT / "docs/azureml.md").read_text()
+    (tmp_path / "job.yml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    job = load_job(tmp_path / "job.yml")
+    assert job.distribution.type == "pytorch"  # which sets NODE_RANK
+    shard = detect_shard(job.environment_variables | {"NODE_RANK": "1"})
+    assert shard.count == job.resources.instance_count
 
 
 def test_someone_elses_asset_is_left_alone(management, in_job, registry, write):
