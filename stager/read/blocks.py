@@ -22,6 +22,7 @@ BLOCK_SIZE = 512 * KIB
 LARGEST_REQUEST = 4 * MIB
 # The kernel asks again at once for what has failed, and must not wait out an outage twice.
 _FAILURE_KEPT_SECONDS = 1.0
+_MOST_WRITES = 8  # replies that may wait for the disk; behind them, readers wait too
 
 
 def blocks_of(start: int, end: int) -> range:
@@ -90,6 +91,7 @@ class Blocks:
         self._checksum = checksum
         self._on_end = on_end
         self._fetches: dict[Key, _Fetch] = {}
+        self._writes = asyncio.Semaphore(_MOST_WRITES)
 
     async def close(self) -> None:
         running = list(self.running)
@@ -163,7 +165,6 @@ class Blocks:
         return fetch
 
     async def _run(self, fetch: _Fetch) -> None:
-        position = fetch.position
         try:
             fetch.blocks = await self._download(fetch)
         except Exception as error:
@@ -171,16 +172,21 @@ class Blocks:
             fetch.ended.set()
             asyncio.get_running_loop().call_later(_FAILURE_KEPT_SECONDS, self._forget, fetch)
         else:
-            for number, block in zip(fetch.numbers, fetch.blocks, strict=False):
-                self._memory.add((position, number), block)
-            self._forget(fetch)
-            fetch.ended.set()
             if len(fetch.blocks) > 1:
-                await asyncio.to_thread(self._keep, fetch)
+                async with self._writes:
+                    self._deliver(fetch)
+                    await asyncio.to_thread(self._keep, fetch)
             else:  # a thread would cost more than the write
+                self._deliver(fetch)
                 self._keep(fetch)
         self.running.remove(fetch)
-        self._on_end(position, fetch.error)
+        self._on_end(fetch.position, fetch.error)
+
+    def _deliver(self, fetch: _Fetch) -> None:
+        for number, block in zip(fetch.numbers, fetch.blocks, strict=False):
+            self._memory.add((fetch.position, number), block)
+        self._forget(fetch)
+        fetch.ended.set()
 
     def _forget(self, fetch: _Fetch) -> None:
         for number in fetch.numbers:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import threading
 
 import pytest
 
@@ -62,6 +63,23 @@ def test_a_long_read_runs_ahead_and_stays_under_the_cap(sim, reading, cache):
     assert sim.stats.bytes_sent == 100 * MIB
     assert sim.stats.get < 50
     assert 8 * MIB < disk_use(cache) <= 10 * MIB
+
+
+def test_a_slow_disk_holds_back_the_reader_instead_of_filling_memory(sim, reading, monkeypatch):
+    sim.generate(GeneratedBlobs(1, size=100 * MIB))
+    disk_works = threading.Event()
+    monkeypatch.setattr(BlockCache, "put", lambda *_: disk_works.wait(60))
+
+    async def scan(reader):
+        whole = asyncio.create_task(reader.read(0))
+        await until(lambda: sim.stats.bytes_sent >= 32 * MIB)
+        await asyncio.wait([whole], timeout=1)
+        sent = sim.stats.bytes_sent
+        disk_works.set()
+        assert len(await whole) == 100 * MIB
+        return sent
+
+    assert reading(scan) < 70 * MIB
 
 
 @pytest.mark.parametrize("order", ["list", "name", "given"])
