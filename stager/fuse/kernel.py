@@ -107,21 +107,21 @@ class _Doorbell:
     """
 
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()  # looking it up costs a system call
         self._idle: list[asyncio.Future[None]] = []
         self._poll: select.poll | None = None
         self._streak = 0
 
     async def wait(self, fd: int) -> None:
-        loop = asyncio.get_running_loop()
         if self._poll is None:
             self._poll = select.poll()
             self._poll.register(fd, select.POLLIN)
-            loop.add_reader(fd, self._ring)
+            self._loop.add_reader(fd, self._ring)
         self._streak += 1
         if self._streak % _LONGEST_STREAK == 0:
             await asyncio.sleep(0)  # the network's turn
         while not (events := self._poll.poll(0)):
-            self._idle.append(turn := loop.create_future())
+            self._idle.append(turn := self._loop.create_future())
             await turn
         while events[0][1] & select.POLLERR and self._idle:  # unmounted: all are to end
             self._ring()

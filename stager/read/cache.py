@@ -53,6 +53,7 @@ class BlockCache:
         self._turned_away: OrderedDict[str, int] = OrderedDict()
         self._turned_away_bytes = 0
         self._has_warned = False
+        self._recorded: int | None = None  # what the ledger says, while it is held
         try:
             with open("/proc/sys/kernel/random/boot_id", "rb") as file:
                 self._boot = file.read(36)
@@ -137,6 +138,7 @@ class BlockCache:
                 if boot != self._boot:  # a power cut may have lost the last entries
                     found = (self._scan(bucket) for bucket in range(_BUCKETS))
                     self._used = sum(_cost(s.st_size) for files in found for _, s in files)
+                self._recorded = self._used if boot == self._boot else None
                 try:
                     yield
                 finally:
@@ -145,24 +147,19 @@ class BlockCache:
                 fcntl.flock(self._ledger, fcntl.LOCK_UN)
 
     def _record(self) -> None:
-        os.pwrite(self._ledger, _LEDGER.pack(max(0, self._used), self._boot), 0)
+        if self._recorded != self._used:
+            os.pwrite(self._ledger, _LEDGER.pack(max(0, self._used), self._boot), 0)
+            self._recorded = self._used
 
     def _create(self, path: str, length: int) -> int:
         """A file of its final length, so that whoever removes it gives back what was charged."""
         self._used += _cost(length)
         self._record()  # first, so that a crash can only leave the count too high
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with contextlib.ExitStack() as undo:
-            undo.callback(setattr, self, "_used", self._used - _cost(length))
-            try:
-                fd = os.open(path, flags, 0o600)
-            except FileNotFoundError:
-                os.mkdir(os.path.dirname(path), 0o700)
-                fd = os.open(path, flags, 0o600)
-            undo.callback(os.close, fd)
-            os.ftruncate(fd, length)
-            undo.pop_all()
-        return fd
+        try:
+            return _new_file(path, length)
+        except OSError:
+            self._used -= _cost(length)
+            raise
 
     def _remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -218,6 +215,21 @@ class BlockCache:
                 return [(file.path, file.stat()) for file in files]
         except FileNotFoundError:
             return []
+
+
+def _new_file(path: str, length: int) -> int:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        fd = os.open(path, flags, 0o600)
+    except FileNotFoundError:
+        os.mkdir(os.path.dirname(path), 0o700)
+        fd = os.open(path, flags, 0o600)
+    try:
+        os.ftruncate(fd, length)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def _head(key: str, stamp: bytes, block: bytes) -> bytes:

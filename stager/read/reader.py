@@ -203,8 +203,10 @@ class Reader:
         if len(self._opened) > self._remembered:
             self._opened.popitem(last=False)
         most = self._files_ahead()
-        for order in self._orders:
-            self._wanted.extend(order.opened(position, most))
+        for order in reversed(self._orders):  # no guessing while a given order is followed
+            if following := order.opened(position, most):
+                self._wanted.extend(following)
+                break
         self._fetch_wanted()
 
     def _files_ahead(self) -> int:
