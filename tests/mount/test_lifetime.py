@@ -52,6 +52,15 @@ def test_a_daemon_lets_go_and_unmount_ends_it(sim, stager, mount, mnt):
         library.unmount(mnt)
 
 
+def test_a_daemon_takes_its_lists_from_the_shell_s_pipes(sim, mnt):
+    script = '"$@" --files <(printf "d/1.jpg\\nd/2.jpg") --order <(echo d/2.jpg)'
+    argv = ["bash", "-c", script, "-", EXECUTABLE, "mount", sim.url(), mnt, "--daemon"]
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    wait_until(lambda: fetched(sim) == {"d/2.jpg"})
+    assert tree(mnt) == {name: FILES[name] for name in ("d/1.jpg", "d/2.jpg")}
+
+
 def test_another_request_can_replace_a_mount(sim, mnt):
     first = asyncio.run(start_daemon(sim.url(), mnt))
     asyncio.run(start_daemon(sim.url(), mnt, take=1, replace=True))
@@ -75,7 +84,7 @@ def test_after_a_kill_the_stale_mount_is_cleared_and_the_cache_reused(sim, mount
     read_status(mnt)  # answered after the last block was written
     os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not is_running(pid))
-    assert error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN
+    wait_until(lambda: error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN)  # threads end last
     assert read_status(mnt) is None
     sim.put("d/3.jpg", b"newer")
     sim.reset_stats()

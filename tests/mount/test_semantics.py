@@ -31,6 +31,13 @@ def pinned(sim, tmp_path):
     return tmp_path / "m.stager"
 
 
+def read_if_possible(path):
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
 def test_azurite_serves_a_mount_that_is_read_only_and_can_be_mapped(container, mount, mnt):
     container.upload(FILES)
     status = mount(container.sas_url()).json
@@ -58,14 +65,7 @@ def test_a_manifest_lists_with_storage_down_and_reads_recover(sim, pinned, signe
     with open(status["log"]) as log:
         assert "Cannot read 'a.txt': Storage served nothing" in log.read()
     sim.listen()
-
-    def read_again():
-        try:
-            return (mnt / "a.txt").read_bytes()
-        except OSError:
-            return None
-
-    assert wait_until(read_again) == b"one"
+    assert wait_until(lambda: read_if_possible(mnt / "a.txt")) == b"one"
 
 
 def test_a_changed_or_corrupt_blob_is_never_served(sim, pinned, signed, mount, mnt):
@@ -168,3 +168,17 @@ def test_random_trees_and_reads_match_a_plain_folder(sim, mount, mnt, tmp_path, 
 
     compare()
     assert tree(mnt) == blobs
+
+
+def test_refused_credentials_deny_reads_until_they_are_renewed(sim, mount, mnt, tmp_path):
+    sim.put_all(FILES)
+    (sas_file := tmp_path / "sas").write_text(sim.sas(lifetime=1000))
+    status = mount(sim.url(sas=False), "--sas-file", sas_file, "--read-timeout", 0.3).json
+    sim.configure(clock_offset=2000)
+    assert error_of((mnt / "a.txt").read_bytes) == errno.EACCES
+    with open(status["log"]) as file:
+        log = file.read()
+    assert "Cannot read 'a.txt'" in log
+    assert "sig=" not in log
+    sas_file.write_text(sim.sas(lifetime=9000))
+    assert wait_until(lambda: read_if_possible(mnt / "a.txt")) == b"one"
