@@ -14,6 +14,7 @@ from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.journal import TRUSTED, UNCHECKED, Record
 from stager.staging.state import State, is_unchanged
 from stager.staging.tally import Tally
+from stager.store.base import Cause
 from stager.threads import in_thread
 from stager.units import format_size
 
@@ -39,6 +40,7 @@ class Plan:
         self._least_trust = TRUSTED if checksum else UNCHECKED
         self._room_is_checked = False
         self._source = _short_hash(dataset.store.url)
+        self._source_within = _prefix_within(dataset.store.url, folder.path)
 
     def clear_leftovers(self) -> None:
         """Remove what dead runs left, but for large files, which may resume."""
@@ -89,6 +91,11 @@ class Plan:
         usable = [entry for entry in batch if entry.problem is None]
         if len(usable) < len(batch):
             self._tally.failures += [unusable(e) for e in batch if e.problem is not None]
+        if within := self._source_within:
+            for entry in usable:
+                if entry.path.startswith(within):
+                    self._tally.fail(entry, Cause.COLLISION, "It would land inside SOURCE.")
+            usable = [entry for entry in usable if not entry.path.startswith(within)]
         tasks: list[Task]
         if self._state.is_empty:
             tasks, freed = [(entry, None) for entry in usable], 0
@@ -190,6 +197,14 @@ class Room:
             f"{self._path} needs at least {need} free. "
             "Free some, choose a larger disk, or select fewer files (--shard, --take)."
         )
+
+
+def _prefix_within(source: str, dest: str) -> str | None:
+    """How names in `dest` start if they lie in `source`, where that is a folder under `dest`."""
+    if not source.startswith("/"):
+        return None
+    prefix = os.path.relpath(os.path.realpath(source), os.path.realpath(dest)) + "/"
+    return None if prefix.startswith("../") else prefix
 
 
 def _short_hash(text: str) -> str:

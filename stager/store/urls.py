@@ -26,7 +26,8 @@ def scheme_of(text: str) -> str:
 
 def hide_signatures(text: str) -> str:
     """Text without the secret of any SAS or connection string, and otherwise unchanged."""
-    return re.sub(r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\"]+", r"\1=…", text)
+    secret = r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\")]+(?<!:)"
+    return re.sub(secret, r"\1=…", text)
 
 
 def redact(text: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 from typer import Exit
 
 from stager.cli.output import reported_errors
+from tests.support import tree
 from tests.support.command import EXECUTABLE
 
 
@@ -33,7 +34,8 @@ def shell(tmp_path):
         ("stager download source dest --files - 0>written", 2, "Cannot read the list"),
         ("stager download source dest --files a --files b", 2, "give one list"),
         ("mkdir x; cd x; rmdir ../x; stager download $OLDPWD/source d", 4, "current folder"),
-        ("stager inspect source --files 'host/c/l.csv?sig=SECRET'", 2, "Cannot read host/c"),
+        ("stager inspect source --files 'host/c/l.csv?sig=SECRET'", 2, "…: No such file"),
+        ("stager inspect 'http://127.0.0.1:1/a/c?sv=1'", 3, "signature (sig=), so"),
     ],
 )
 def test_a_mishap_is_explained(shell, line, code, words):
@@ -42,6 +44,15 @@ def test_a_mishap_is_explained(shell, line, code, words):
     assert words in result.stderr
     assert "Traceback" not in result.stderr
     assert "SECRET" not in result.stderr
+
+
+def test_a_source_inside_dest_is_never_overwritten(stager, tmp_path):
+    source = tmp_path / "photos"
+    (source / "photos").mkdir(parents=True)
+    (source / "a").write_bytes(b"outer")
+    (source / "photos/a").write_bytes(b"inner")
+    assert "inside SOURCE" in stager("download", source, tmp_path, code=1).stderr
+    assert tree(tmp_path) == {"a": b"outer", "photos/a": b"outer", "photos/photos/a": b"inner"}
 
 
 def test_a_sas_given_for_its_file_is_not_repeated(stager, sim, tmp_path):
