@@ -35,7 +35,7 @@ async def build_index(dataset: Dataset, left_out: Callable[[Entry], None] = warn
                         left_out(entry)
             builder.add(usable)
     index = await in_thread(builder.finish)
-    shadowed = await in_thread(_shadowed, index)
+    shadowed = await in_thread(_shadowed, index) if builder.may_clash else set()
     for position in sorted(shadowed):
         left_out(index[position]._replace(problem="a folder has the same name"))
     # A listing's pages arrive in no fixed order.
@@ -67,7 +67,8 @@ def _shadowed(index: Index) -> set[int]:
 class _Builder:
     def __init__(self) -> None:
         self.in_name_order = True
-        self._last = b""
+        self.may_clash = False  # in name order, only if a name begins with the one before it
+        self._last = b"\0"  # before every name, and the start of none
         self._names, self._name_starts = bytearray(), array("Q", [0])
         self._pins, self._pin_starts = bytearray(), array("Q", [0])
         self._sizes, self._rows = array("q"), array("I")
@@ -76,7 +77,11 @@ class _Builder:
         if not batch:
             return
         names = [entry.path.encode() for entry in batch]
-        self.in_name_order = self.in_name_order and all(map(le, [self._last, *names], names))
+        before = [self._last, *names]
+        self.in_name_order = self.in_name_order and all(map(le, before, names))
+        self.may_clash = (
+            self.may_clash or not self.in_name_order or any(map(bytes.startswith, names, before))
+        )
         self._last = names[-1]
         pins = [
             f"{etag or ''}\0{md5 or ''}\0{version_id or ''}\0{blob or ''}".encode()
@@ -84,8 +89,8 @@ class _Builder:
         ]
         _append(self._names, self._name_starts, names)
         _append(self._pins, self._pin_starts, pins)
-        self._sizes.extend([UNKNOWN if entry.size is None else entry.size for entry in batch])
-        self._rows.extend([entry.row or 0 for entry in batch])
+        self._sizes.fromlist([UNKNOWN if entry.size is None else entry.size for entry in batch])
+        self._rows.fromlist([entry.row or 0 for entry in batch])
 
     def finish(self) -> Index:
         positions = ranks = array("I", range(len(self._sizes)))
@@ -109,5 +114,5 @@ class _Builder:
 
 
 def _append(text: bytearray, starts: "array[int]", pieces: list[bytes]) -> None:
-    starts.extend(accumulate(map(len, pieces), initial=starts.pop()))
+    starts.fromlist(list(accumulate(map(len, pieces), initial=starts.pop())))
     text += b"".join(pieces)

@@ -65,6 +65,13 @@ def test_a_long_read_runs_ahead_and_stays_under_the_cap(sim, reading, cache):
     assert 8 * MIB < disk_use(cache) <= 10 * MIB
 
 
+def test_a_file_gives_way_to_a_folder_of_its_name_in_a_sorted_list(sim, reading):
+    async def paths(reader):
+        return [entry.path for entry in reader.index]
+
+    assert reading(paths, files=["a", "a.txt", "a/b", "c"]) == ["a.txt", "a/b", "c"]
+
+
 def test_a_slow_disk_holds_back_the_reader_instead_of_filling_memory(sim, reading, monkeypatch):
     sim.generate(GeneratedBlobs(1, size=100 * MIB))
     disk_works = threading.Event()
