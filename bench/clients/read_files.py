@@ -22,7 +22,8 @@ def main(folder: str, list_file: str, readers: int, size: int) -> None:
         if not os.fork():
             share = names[reader::readers]
             os._exit(read_all(folder, share) != size * len(share))
-    if any([os.wait()[1] for _ in range(readers)]):
+    statuses = [os.wait()[1] for _ in range(readers)]
+    if any(statuses):
         sys.exit("a reader failed, or got too few bytes")
     print(time.perf_counter() - started)
 

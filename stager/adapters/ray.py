@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
 import stager
+from stager.aio.downloading import stage, staging_options
 from stager.aio.options import (
     ConnectionOptions,
     Place,
@@ -15,11 +16,13 @@ from stager.aio.options import (
     positive,
     refuse_unknown,
 )
+from stager.blocking import run
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.progress import ProgressOption, log
 from stager.registry.references import REGISTRY_VARIABLE, is_reference
 from stager.sources.failures import Failure
 from stager.staging.report import Report
+from stager.staging.run import StagingOptions
 from stager.store.settings import read_settings
 from stager.store.urls import BLOB_SCHEMES, parse_location, scheme_of
 
@@ -83,6 +86,7 @@ def download(
     refuse_unknown(options, SourceOptions)
     positive(nodes, "nodes", whole=True)
     positive(node_timeout, "node_timeout")
+    staging = staging_options(prune, checksum, processes)
     if options.get("shard") is not None:
         raise UsageError("Each node is given its shard, so leave out `shard`.")
     if not ray.is_initialized():
@@ -98,19 +102,15 @@ def download(
             return ClusterReport(None, [], pinned.failures)
         with open(path, "rb") as file:
             manifest = ray.put(file.read())
-    shared = _connection(source, options) | {
-        "group_by_stem": options.get("group_by_stem", False),
-        "prune": prune,
-        "checksum": checksum,
-        "timeout": timeout,
-        "processes": processes,
-    }
+    shared = _connection(source, options) | {"group_by_stem": options.get("group_by_stem", False)}
     task = ray.remote(num_cpus=0, max_retries=0)(_stage_here)
 
     def start(index: int, node_id: str) -> Any:
         here = NodeAffinitySchedulingStrategy(node_id, soft=False)
         shard = None if replicate else f"{index}/{count}"
-        return task.options(scheduling_strategy=here).remote(manifest, dest, shard, shared)
+        return task.options(scheduling_strategy=here).remote(
+            manifest, pinned.dataset, dest, shared | {"shard": shard}, staging, timeout
+        )
 
     reports = _Cluster(count, resource, node_timeout, start).run()
     failed = (failure for node in reports for failure in node.report.failures)
@@ -140,14 +140,19 @@ def _connection(source: Place, options: SourceOptions) -> dict[str, Any]:
 
 
 def _stage_here(
-    manifest: bytes, dest: Place | Callable[[], Place], shard: str | None, options: dict[str, Any]
+    manifest: bytes,
+    version: str | None,
+    dest: Place | Callable[[], Place],
+    options: Any,
+    staging: StagingOptions,
+    timeout: float | None,
 ) -> Report | StagerError:
     with tempfile.NamedTemporaryFile(prefix="stager-", suffix=".stager") as file:
         file.write(manifest)
         file.flush()
         folder = dest() if callable(dest) else dest
         try:
-            return stager.download(file.name, folder, shard=shard, progress=False, **options)
+            return run(stage(file.name, folder, options, staging, timeout, False, version))
         except StagerError as error:
             return error  # raised, it would reach the caller wrapped in a traceback
 

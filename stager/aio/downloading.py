@@ -52,7 +52,27 @@ async def download(
     """
     refuse_unknown(options, SourceOptions)
     selection_of(options)  # a mistyped flag is refused before DEST is touched
-    job = DownloadJob(source, dest, options, staging_options(prune, checksum, processes))
+    staging = staging_options(prune, checksum, processes)
+    return await stage(source, dest, options, staging, timeout, progress)
+
+
+async def stage(
+    source: Place,
+    dest: Place,
+    options: SourceOptions,
+    staging: StagingOptions,
+    timeout: float | None,
+    progress: ProgressOption,
+    version: str | None = None,
+) -> Report:
+    """`version` names the registered dataset that a manifest given as `source` was made from."""
+
+    async def open_dataset() -> Dataset:
+        dataset = await session.open_dataset(source, options)
+        dataset.version = dataset.version or version
+        return dataset
+
+    job = DownloadJob(source, dest, options, staging)
     async with (
         job,
         deadline(timeout),
@@ -60,7 +80,7 @@ async def download(
         Session(options) as session,
     ):
         await job.turn.take()
-        report = await job.attempt(lambda: session.open_dataset(source, options))
+        report = await job.attempt(open_dataset)
     if report.failed:
         summary_log.warning(
             "%d of %d files failed: see %s", report.failed, report.files, report.failures_file

@@ -24,6 +24,7 @@ class ManifestReport:
     """What was pinned. `files` and `bytes` are the manifest's, so they leave out the failures."""
 
     source: str
+    dataset: str | None  # "NAME:3", where the source was a registered one
     path: str | None  # None if every name failed, and nothing was written
     digest: str | None
     files: int
@@ -73,6 +74,7 @@ async def manifest(
         )
     return ManifestReport(
         source=info.source,
+        dataset=dataset.version,
         path=target.path if target.wanted else None,
         digest=info.digest if target.wanted else None,
         files=info.files,

@@ -148,7 +148,9 @@ class Session(contextlib.AsyncExitStack):
                 return self.enter_context(open(place, "rb"))
             except (OSError, ValueError) as error:
                 reason = getattr(error, "strerror", error)
-                raise UsageError(f"Cannot read {place}: {reason}. Check the path.") from None
+                raise UsageError(
+                    f"Cannot read {redact(place)}: {reason}. Check the path."
+                ) from None
         from stager.sources import remote_files
 
         copy = self.enter_context(remote_files.scratch_file())

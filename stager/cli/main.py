@@ -12,6 +12,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from stager.cli.output import say
+from stager.cli.usage import Commands
 
 # Each module has an `app`. A command loads only its own, which keeps start-up short.
 _GROUPS = {
@@ -55,6 +56,7 @@ def _root(
 
 def _build(arguments: list[str]) -> Typer:
     app = Typer(
+        cls=Commands,
         callback=_root,
         no_args_is_help=True,
         add_completion=False,

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option, Typer
 
 import stager
 from stager.cli import flags
-from stager.cli.output import print_json, reported_errors, say
+from stager.cli.output import print_json, print_result, reported_errors, say
 from stager.cli.summaries import download_summary
 
 if TYPE_CHECKING:
@@ -101,4 +101,4 @@ def recipe(
     if as_json:
         print_json(made.as_dict())
     else:
-        print(made.text, end="")
+        print_result(made.text, end="")

@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 import stager
 from stager.cli import flags, registry_summaries
-from stager.cli.output import print_json, printable, reported_errors, say
+from stager.cli.output import print_json, print_result, printable, reported_errors, say
 from stager.errors import UsageError
 
 app = Typer()
@@ -136,4 +136,4 @@ def _print(result: dict[str, Any], text: str, as_json: bool) -> None:
     if as_json:
         print_json(result)
     elif text:
-        print(printable(text), flush=True)
+        print_result(printable(text))

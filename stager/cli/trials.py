@@ -6,7 +6,7 @@ from typer import Argument, Option, Typer
 
 import stager
 from stager.cli import flags
-from stager.cli.output import print_json, reported_errors, say
+from stager.cli.output import print_json, print_result, reported_errors, say
 from stager.cli.summaries import bench_summary, download_summary
 
 app = Typer()
@@ -38,7 +38,7 @@ def bench(
     if as_json:
         print_json(report.as_dict())
     else:
-        print(bench_summary(report))
+        print_result(bench_summary(report))
 
 
 @app.command()

@@ -68,7 +68,8 @@ class ManifestReader:
             files, total, largest = files + len(sizes), total + sum(sizes), max(largest, *sizes)
             if files > record.files:
                 break
-            yield list(map(Entry, *columns))
+            rows = zip(*columns, repeat(None), repeat(None), strict=False)  # no row, no problem
+            yield list(map(tuple.__new__, repeat(Entry), rows))  # Entry() itself is Python code
         if (files, total, largest) != (record.files, record.bytes, record.largest):
             raise self.damaged("a slice does not agree with the index")
 

@@ -132,7 +132,8 @@ def _split_endpoint(url: str) -> tuple[Endpoint, str]:
     path = parts.path.removeprefix("/")
     if (blob_host := host.replace(".dfs.", ".blob.", 1)).endswith(_AZURE_HOSTS):
         host = blob_host
-    by_address = "." not in host or host.replace(".", "").isdigit()
+    # An emulator has the account in its path. A custom domain has a name, and the usual port.
+    by_address = "." not in host or host.replace(".", "").isdigit() or port not in (80, 443)
     if ".blob." not in host and (by_address or path.startswith("devstoreaccount")):
         account, _, path = path.partition("/")
         return Endpoint(secure, host, port, f"/{quote(account, errors='replace')}", account), path

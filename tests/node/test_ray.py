@@ -42,6 +42,12 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     assert [tree(node.report.dest) for node in result.nodes] == [BLOBS, BLOBS]
     photos.delete("late.jpg")
 
+    # A registered version keeps its name on every node.
+    registry = tmp_path / "registry"
+    stager.publish(result.nodes[0].report.dest, "photos", registry=registry, progress=False)
+    result = download("photos:latest", disks("version"), registry=registry)
+    assert [stager.wait(node.report.dest).dataset for node in result.nodes] == ["photos:1"] * 2
+
     # A node's error keeps its kind, and a node that never comes is not awaited for ever.
     with pytest.raises(stager.UsageError, match=r"Share \d, on .* is not a folder"):
         download(photos.url(), "/dev/null")

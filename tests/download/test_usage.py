@@ -1,0 +1,16 @@
+"""What is printed about the command line itself."""
+
+import pytest
+
+URL = "https://account.example/c?sp=r&sig=SECRET"
+
+
+@pytest.mark.parametrize("words", [[URL], ["verify", "d", URL], ["inspect", "s", "--take", URL]])
+def test_a_misplaced_url_is_quoted_without_its_signature(stager, words):
+    message = stager(*words, code=2).stderr
+    assert "account.example" in message
+    assert "SECRET" not in message
+
+
+def test_arguments_are_named_plainly(stager):
+    assert "stager download [OPTIONS] SOURCE DEST\n" in stager("download", "--help").stdout
