@@ -51,8 +51,9 @@ local function list_blobs(query)
         first_at_or_after(query.marker or ""),
         first_at_or_after(query.startFrom or ""))
     local stop = first_at_or_after(prefix .. "\255")
-    local items = {}
-    while at < stop and #items < limit do
+    local items, count = {}, 0
+    while at < stop and count < limit do
+        count = count + 1
         local name = names[at]
         local _, cut = name:find(delimiter, #prefix + 1, true)
         if delimiter ~= "" and cut then
@@ -61,7 +62,10 @@ local function list_blobs(query)
             at = first_at_or_after(folder .. "\255")
         else
             local properties = settings.properties[name:sub(-5, -5)]
-            items[#items + 1] = "<Blob><Name>" .. name .. "</Name>" .. properties .. "</Blob>"
+            -- In pieces: LuaJIT hashes long strings by a few bytes, and near twins all collide.
+            for _, piece in ipairs { "<Blob><Name>", name, "</Name>", properties, "</Blob>" } do
+                items[#items + 1] = piece
+            end
             at = at + 1
         end
     end
