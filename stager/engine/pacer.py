@@ -5,7 +5,7 @@ Plain code that is handed the time, so it runs the same on a virtual clock.
 
 import math
 
-from stager.engine.rate_finder import RateFinder
+from stager.engine.rate_finder import RECENT_SECONDS, RateFinder
 from stager.engine.window import WindowProbe
 from stager.store.base import Limit
 from stager.units import KIB
@@ -30,6 +30,9 @@ class Pacer:
         self.requests = RateFinder(max_requests or math.inf)
         self.bytes = RateFinder(max_bandwidth or math.inf)
         self.typical_size = 64.0 * KIB
+        # Most runs never meet a limit. Until one does, recent starts are only counted.
+        self._paced = bool(max_requests or max_bandwidth)
+        self._counted_since, self._counted = -math.inf, 0
 
     @property
     def free_at(self) -> float:
@@ -42,8 +45,13 @@ class Pacer:
 
     def start(self, now: float, size: float) -> None:
         self.in_flight += 1
-        self.requests.spend(now, 1)
-        self.bytes.spend(now, size)
+        if self._paced:
+            self.requests.spend(now, 1)
+            self.bytes.spend(now, size)
+        elif now < self._counted_since + RECENT_SECONDS:
+            self._counted += 1
+        else:
+            self._counted_since, self._counted = now, 1
 
     def succeeded(self, guessed: float, size: int) -> None:
         window = self.window
@@ -52,7 +60,7 @@ class Pacer:
         self.in_flight -= 1
         self._successes += 1
         self._bytes_moved += size
-        if size != guessed:
+        if self._paced and size != guessed:
             self.bytes.correct(size - guessed)
         self.typical_size += (size - self.typical_size) / 4
 
@@ -61,6 +69,10 @@ class Pacer:
 
     def throttled(self, now: float, sent_at: float, limit: Limit) -> None:
         """Call after `failed`."""
+        if not self._paced:
+            self._paced = True
+            self.requests.recall(self._counted_since, self._counted, 1)
+            self.bytes.recall(self._counted_since, self._counted, self.typical_size)
         self.requests.noise.successes = self.bytes.noise.successes = self._successes
         if limit is Limit.BANDWIDTH:
             self.bytes.refused(now, sent_at, self.typical_size, certain=True)

@@ -4,6 +4,7 @@ import math
 
 from stager.engine.noise import NoiseFilter
 
+RECENT_SECONDS = 2.0  # what a first estimate is based on
 _BURST_SECONDS = 0.02  # timers are coarse, so starts may catch up by this much
 _CUT = 0.95
 _DEEPEST_CUT = 0.25
@@ -35,7 +36,7 @@ class RateFinder:
 
     def spend(self, now: float, units: float) -> None:
         span = self._span
-        if now - span.start > 2 and self._cut_at < 0:
+        if now - span.start > RECENT_SECONDS and self._cut_at < 0:
             span = self._span = _Span(now)
         span.sent += units
         span.requests += 1
@@ -45,6 +46,11 @@ class RateFinder:
             self._grown_at = now
             self.rate = min(self._ceiling, max(self.rate, _FEWEST_REQUESTS * units))
             self.free_at = max(self.free_at, now - _BURST_SECONDS) + units / self.rate
+
+    def recall(self, since: float, requests: int, units_each: float) -> None:
+        """Take in requests that started without `spend`."""
+        span = self._span = _Span(since)
+        span.requests, span.sent = requests, requests * units_each
 
     def correct(self, units: float) -> None:
         """Settle the difference between a request's guessed and real cost."""

@@ -15,6 +15,7 @@ from stager.staging.partial import partial_name
 from stager.store.base import Cause, Properties, Read, RequestError, Sink
 from stager.store.blob_rest import BlobRest
 from stager.store.checksums import check_md5
+from stager.store.http import TINY_BODY
 from stager.store.signers import Signer
 from stager.store.urls import Location
 from stager.units import KIB
@@ -52,9 +53,10 @@ class Lander:
                 if sink.writing is not None:
                     await sink.settle()
                 sink.start_write(properties)
-                # Even with nothing to wait for, let the other replies of this turn land first:
-                # Python runs much faster when system calls do not keep cooling the CPU's caches.
-                await (asyncio.sleep(0) if sink.writing is None else sink.settle())
+                if sink.writing is not None:
+                    await sink.settle()
+                elif properties.size <= TINY_BODY:
+                    await asyncio.sleep(0)  # the other replies of this turn land first
         except BaseException:
             await sink.abandon()
             raise

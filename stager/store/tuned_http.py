@@ -33,14 +33,14 @@ class Connection(asyncio.BufferedProtocol):
         self._receiver: Receiver | None = None
         self._in_body = False
         self._paused = False
-        self._head_bytes = 0
+        self._reply_bytes = self.last_reply_bytes = 0
         self._recent_bytes = 0
         self._quiet_seconds = 0
         self.open = True
 
     def expect(self, receiver: Receiver) -> asyncio.Future[None]:
         self._receiver = receiver
-        self._head_bytes = self._quiet_seconds = 0
+        self.last_reply_bytes, self._reply_bytes, self._quiet_seconds = self._reply_bytes, 0, 0
         self._done = self.loop.create_future()
         return self._done
 
@@ -83,16 +83,15 @@ class Connection(asyncio.BufferedProtocol):
             self.abort()  # nobody asked
             return
         self._recent_bytes += nbytes
+        self._reply_bytes += nbytes
         try:
             self._parser.feed_data(self._buffer[:nbytes])
         except httptools.HttpParserCallbackError as error:
             self.abort(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort(http.broken("the reply is not valid HTTP"))
-        if self._receiver is not None and not self._in_body:
-            self._head_bytes += nbytes
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self.abort(http.broken("the reply's headers never end"))
+        if self._reply_bytes > _MAX_HEAD_BYTES and self._receiver is not None and not self._in_body:
+            self.abort(http.broken("the reply's headers never end"))
 
     def on_headers_complete(self) -> None:
         # Replies repeat the same names, so they are put in lower case only when they differ.
@@ -155,18 +154,22 @@ class TunedTransport:
                 break
         else:
             connection = await self._connect()
-        if not self._outbox:
-            connection.loop.call_soon(self._send_all)
-        self._outbox.append((connection, f"{method} {target} {self._common}{headers}\r\n".encode()))
+        request = f"{method} {target} {self._common}{headers}\r\n".encode()
+        reply = connection.expect(receiver)
+        if connection.last_reply_bytes > http.TINY_BODY:
+            connection.send(request)
+        else:
+            if not self._outbox:
+                connection.loop.call_soon(self._send_all)
+            self._outbox.append((connection, request))
         try:
-            await connection.expect(receiver)
+            await reply
         except BaseException:
             connection.abort()
             raise
         idle.append(connection)
 
     def _send_all(self) -> None:
-        """Together, since Python runs much faster when no system call has just cooled the CPU."""
         outbox, self._outbox = self._outbox, []
         for connection, request in outbox:
             connection.send(request)

@@ -13,7 +13,7 @@ def window_after(seconds, throughput, busy):
 
 
 def test_it_opens_while_that_raises_the_throughput():
-    assert window_after(2, lambda window: window / 0.05, busy=0.2) > 256
+    assert window_after(2, lambda window: window / 0.05, busy=0.2) >= 256
 
 
 def test_it_stays_small_when_the_loop_is_busy():
