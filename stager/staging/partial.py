@@ -11,6 +11,7 @@ from stager.store.base import Properties
 
 RANGES = ".ranges"
 VERSION = 1
+_KEEP_SIZE = 1  # a flag of fallocate(2), with which the file's length still tells what was written
 
 
 def partial_name(path: str) -> str:
@@ -64,6 +65,18 @@ class Partial:
         fd = self._folder.open(self.name + RANGES, os.O_WRONLY | os.O_APPEND | flags)
         with open(fd, "w") as file:
             file.write(json.dumps(value) + "\n")
+
+    def unallocated(self) -> int:
+        status = self._folder.status(self.name)
+        return self.properties.size - (status.st_blocks * 512 if status else 0)
+
+    def reserve(self, start: int, length: int) -> None:
+        """Allocate ahead, which makes writes cheaper. A failure is left for them to report."""
+        import ctypes
+
+        fd = self._folder.open(self.name, os.O_WRONLY)
+        ctypes.CDLL(None).fallocate(fd, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(length))
+        os.close(fd)
 
     def read(self, start: int, end: int) -> Iterator[bytes]:
         with open(self._folder.open(self.name, os.O_RDONLY), "rb", buffering=0) as file:

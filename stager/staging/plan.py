@@ -131,12 +131,12 @@ class Plan:
                 files += there is None
         return size, files
 
-    def found_size(self, entry: Entry, to_transfer: int, written: int) -> None:
+    def found_size(self, entry: Entry, to_transfer: int, to_allocate: int) -> None:
         """A large file has shown how much of it there is to fetch."""
         self.known_bytes += to_transfer - (entry.size or 0)
         if entry.size is None:
             self.unsized -= 1
-            Room(self._folder).require(to_transfer - written, 0)
+            Room(self._folder).require(to_allocate, 0)
 
     def _sort_out(self, entries: list[Entry]) -> tuple[list[Task], list[Record], int]:
         """Entries to fetch, records of those already right, and bytes that will be replaced."""

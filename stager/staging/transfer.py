@@ -16,8 +16,10 @@ from stager.staging.plan import Plan
 from stager.staging.tally import Tally
 from stager.store.base import Cause, Properties, Read, RequestError
 from stager.store.checksums import check_md5
+from stager.units import MIB
 
 _MAX_STARTS = 3
+_RESERVE_STEP = 256 * MIB  # so that a run can be stopped between two
 _UNPINNED = Entry("")
 
 Attempt = Callable[[Piece], Awaitable[Properties | None]]
@@ -108,13 +110,14 @@ class Transfer:
             return None
         while not (missing := gaps(partial.properties.size, partial.done)):
             del partial.done[max(partial.done)]  # a request must show that the blob is the same
-        self._plan.found_size(entry, sum(end - start for start, end in missing), 0)
+        to_transfer = sum(end - start for start, end in missing)
+        self._plan.found_size(entry, to_transfer, partial.unallocated())
         return partial
 
     def _begin(self, entry: Entry, origin: str, properties: Properties, have: int) -> Partial:
         partial = Partial.begin(self._lander.folder, entry.path, origin, properties)
         partial.add(0, have)
-        self._plan.found_size(entry, properties.size, have)
+        self._plan.found_size(entry, properties.size, partial.unallocated())
         return partial
 
     async def _complete(self, entry: Entry, origin: str, partial: Partial) -> None:
@@ -149,6 +152,9 @@ class Transfer:
             lander.commit(piece, partial.name, fd, properties)
             lander.folder.remove(partial.name + RANGES)
 
+        for start in range(0, properties.size, _RESERVE_STEP):
+            length = min(_RESERVE_STEP, properties.size - start)
+            await lander.disk.on_thread(length, partial.reserve, start, length)
         await self._fan_out(jobs())
         if md5:
             check_md5(await hasher.result(), md5)

@@ -61,6 +61,21 @@ def test_after_a_kill_only_missing_files_are_fetched(stager, sim, small, dest):
     assert_staged(dest, small)
 
 
+def test_a_large_file_resumes_in_the_room_that_it_reserved(stager, sim, large, tmpfs, tmp_path):
+    disk = tmpfs("size=40m")
+    command = "download", sim.url(), disk, "--files", write_list(tmp_path / "list", ["large"])
+    sim.fail("large", offset=32 * MIB, stall=True)
+    process = stager.start(*command)
+    wait_until(lambda: finished_ranges(disk) == 4)
+    process.kill_group()
+    (ranges,) = disk.glob(".stager-part-*.ranges")
+    status = ranges.with_suffix("").stat()
+    assert (status.st_size < len(large), status.st_blocks * 512) == (True, len(large))
+    sim.clear_faults()
+    assert stager(*command, "--json").json["bytes"] == 7 * MIB
+    assert_staged(disk, {"large": large})
+
+
 @pytest.mark.usefixtures("kill_at_80_percent")
 class TestALargeFileKilledAt80Percent:
     def test_needs_only_its_unfinished_range(self, stager, sim, large, dest):
