@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -51,6 +52,11 @@ async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def times_slept() -> int:
+    """How often this thread has given up its core to wait for something."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def busy_seconds(task: int | str = "thread-self") -> float:

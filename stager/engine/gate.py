@@ -8,7 +8,7 @@ from collections import deque
 from time import monotonic, thread_time
 
 from stager.engine.pacer import Pacer
-from stager.threads import busy_seconds
+from stager.threads import busy_seconds, times_slept
 
 _CPU_SAMPLE_SECONDS = 0.04
 _RESERVED_FILES = 24
@@ -35,6 +35,7 @@ class Gate:
         self._ordinary: deque[tuple[asyncio.Future[None], float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._sampled_at, self._cpu, self._busy = monotonic(), thread_time(), busy_seconds()
+        self._slept = times_slept()
 
     def try_enter(self, now: float, size: float) -> bool:
         pacer = self.pacer
@@ -67,9 +68,12 @@ class Gate:
     def _sample_cpu(self, now: float) -> None:
         cpu, busy, elapsed = thread_time(), busy_seconds(), now - self._sampled_at
         self.cpu_share = (cpu - self._cpu) / elapsed
-        # A loop that waits for a core has no time to spare either.
-        self.pacer.loop_was_busy(now, max(self.cpu_share, (busy - self._busy) / elapsed))
-        self._sampled_at, self._cpu, self._busy = now, cpu, busy
+        # A loop that waits for a core has no time to spare either. Time that a hypervisor took is
+        # counted nowhere, but a loop that never slept was not idle.
+        slept = times_slept()
+        share = max(self.cpu_share, (busy - self._busy) / elapsed) if slept > self._slept else 1
+        self.pacer.loop_was_busy(now, share)
+        self._sampled_at, self._cpu, self._busy, self._slept = now, cpu, busy, slept
 
     def _admit(self) -> None:
         pacer, now = self.pacer, monotonic()

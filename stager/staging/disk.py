@@ -1,12 +1,11 @@
 """Runs disk work on the event loop while that is cheapest, and on threads when it is not."""
 
 import asyncio
-import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
-from stager.threads import usable_cores
+from stager.threads import times_slept, usable_cores
 from stager.units import KIB, MIB
 
 _THREADS = 16
@@ -36,13 +35,13 @@ class Disk:
         start = monotonic()
         if start < self._slow_until or (self._spare_cores and size >= _WORTH_A_THREAD):
             return self.on_thread(size, work, *args)
-        sleeps = _sleeps() if self._watched_calls else None
+        sleeps = times_slept() if self._watched_calls else None
         work(*args)
         took = monotonic() - start
         if sleeps is not None:
             self._watched_calls -= 1
             # A call that never slept only lost its core, and a thread would fare no better.
-            self._judge(took if _sleeps() > sleeps else 0, size)
+            self._judge(took if times_slept() > sleeps else 0, size)
         if took > _FAST_SECONDS + size / _FAST_BYTES_PER_SECOND:
             self._watched_calls = _WATCHED_CALLS
         return None
@@ -70,7 +69,3 @@ class Disk:
     def close(self) -> None:
         if self._threads is not None:
             self._threads.shutdown(wait=False)
-
-
-def _sleeps() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw

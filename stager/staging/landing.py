@@ -15,7 +15,6 @@ from stager.staging.partial import partial_name
 from stager.store.base import Cause, Properties, Read, RequestError, Sink
 from stager.store.blob_rest import BlobRest
 from stager.store.checksums import check_md5
-from stager.store.http import TINY_BODY
 from stager.store.signers import Signer
 from stager.store.urls import Location
 from stager.units import KIB
@@ -55,8 +54,6 @@ class Lander:
                 sink.start_write(properties)
                 if sink.writing is not None:
                     await sink.settle()
-                elif properties.size <= TINY_BODY:
-                    await asyncio.sleep(0)  # the other replies of this turn land first
         except BaseException:
             await sink.abandon()
             raise

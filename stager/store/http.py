@@ -17,9 +17,6 @@ CONNECT_SECONDS = 10
 STALL_SECONDS = 15
 STALL_BYTES = 1024
 IDLE_SECONDS = 60
-# Replies this small are handled in batches, step by step, since Python runs faster when system
-# calls do not keep cooling the CPU's caches. Batches of larger ones would leave the link idle.
-TINY_BODY = 32 << 10
 
 Headers = dict[bytes, bytes]  # names in lower case
 

@@ -11,8 +11,10 @@ from stager.store.http import Receiver
 from stager.store.urls import Endpoint
 
 _MAX_HEAD_BYTES = 1 << 20
-_REQUEST_BUFFER = 17 << 10  # one TLS record; the default would cost 256 KiB a connection
+_TLS_RECORD = 17 << 10  # the default buffers, 16 records each way, cost memory and are no faster
 _READ_SIZE = 256 << 10
+# Requests sent back to back cost a tenth less. After larger replies, waiting would idle the link.
+_TINY_REPLY = 32 << 10
 
 
 def _keep_large_blocks() -> None:
@@ -156,7 +158,7 @@ class TunedTransport:
             connection = await self._connect()
         request = f"{method} {target} {self._common}{headers}\r\n".encode()
         reply = connection.expect(receiver)
-        if connection.last_reply_bytes > http.TINY_BODY:
+        if connection.last_reply_bytes > _TINY_REPLY:
             connection.send(request)
         else:
             if not self._outbox:
@@ -184,7 +186,8 @@ class TunedTransport:
                     endpoint.host,
                     endpoint.port,
                     ssl=http.tls_context() if endpoint.secure else None,
-                    ssl_outgoing_bio_size=_REQUEST_BUFFER if endpoint.secure else None,
+                    ssl_incoming_bio_size=8 * _TLS_RECORD if endpoint.secure else None,
+                    ssl_outgoing_bio_size=_TLS_RECORD if endpoint.secure else None,
                 )
         except (OSError, UnicodeError) as error:
             raise http.connect_failure(endpoint, error) from None
