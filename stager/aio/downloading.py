@@ -12,6 +12,7 @@ from stager.aio.options import (
     SelectionOptions,
     SourceOptions,
     deadline,
+    local_path,
     refuse_unknown,
     selection_of,
 )
@@ -110,9 +111,7 @@ class DownloadJob:
     def __init__(
         self, source: Place, dest: Place, selection: SelectionOptions, options: StagingOptions
     ) -> None:
-        if not isinstance(dest, str | os.PathLike) or not os.fspath(dest) or "://" in str(dest):
-            raise UsageError("DEST must be a local folder. SOURCE comes first, then DEST.")
-        self._dest = os.path.expanduser(dest)
+        self._dest = local_path(dest, "DEST must be a local folder. SOURCE comes first, then DEST.")
         if isinstance(source, str | os.PathLike) and os.path.isdir(os.path.expanduser(source)):
             self._refuse_dest_inside(os.path.expanduser(source))
         self.turn = Turn(self._dest, arguments_key(source, selection))

@@ -2,13 +2,12 @@
 
 import asyncio
 import math
-import os
 import random
 from dataclasses import replace
 from time import monotonic
 
-from stager.aio.options import Place, positive
-from stager.errors import UnavailableError, UsageError
+from stager.aio.options import Place, local_path, positive
+from stager.errors import UnavailableError
 from stager.node import boot
 from stager.node.config import CONNECTION, pick, read_config
 from stager.node.outcome import HookReport, StatusFiles
@@ -104,9 +103,7 @@ async def wait(dest: Place, *, timeout: float | None = None) -> Ready:
     """
     if timeout != 0:
         positive(timeout, "--timeout")
-    if not isinstance(dest, str | os.PathLike) or not os.fspath(dest) or "://" in str(dest):
-        raise UsageError("DEST must be a local folder.")
-    watch = Watch(os.path.expanduser(dest))
+    watch = Watch(local_path(dest, "DEST must be a local folder."))
     ends_at = monotonic() + (math.inf if timeout is None else timeout)
     while not (ready := await in_thread(watch.look, monotonic())):
         if (left := ends_at - monotonic()) <= 0:

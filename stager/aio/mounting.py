@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from stager.aio.options import Place, SourceOptions, positive, refuse_unknown
+from stager.aio.options import Place, SourceOptions, local_path, positive, refuse_unknown
 from stager.errors import StagerError, UsageError
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
@@ -56,10 +56,8 @@ def request_of(source: Place, mountpoint: Place, options: MountOptions) -> Mount
 
 
 def _folder(mountpoint: Place) -> str:
-    text = os.fspath(mountpoint) if isinstance(mountpoint, str | os.PathLike) else ""
-    if not text or "://" in text or "\0" in text:
-        raise UsageError("MOUNTPOINT must be a local folder. SOURCE comes first, then MOUNTPOINT.")
-    return mount_table.real_path(text)
+    complaint = "MOUNTPOINT must be a local folder. SOURCE comes first, then MOUNTPOINT."
+    return mount_table.real_path(local_path(mountpoint, complaint))
 
 
 def mount(

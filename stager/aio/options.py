@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import re
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -50,6 +51,14 @@ def refuse_unknown(options: Mapping[str, object], known: type) -> None:
         near = get_close_matches(min(unknown), known.__annotations__, 1)
         hint = f" Did you mean {near[0]!r}?" if near else ""
         raise UsageError(f"There is no option {min(unknown)!r}.{hint}")
+
+
+def local_path(place: object, complaint: str) -> str:
+    """Refuses a URL, also one without its scheme, whose SAS would become a folder's name."""
+    text = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
+    if not text or re.search(r"://|[?&]sig=|\0", text):
+        raise UsageError(complaint)
+    return os.path.expanduser(text)
 
 
 def positive(value: object, flag: str, *, whole: bool = False) -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
-from stager.aio.options import Place
+from stager.aio.options import Place, local_path
 from stager.errors import DiskError, UsageError
 
 TEMPORARY = ".stager-out-"
@@ -15,10 +15,10 @@ class OutFile:
     """Written whole or not at all, and never over a file of another kind."""
 
     def __init__(self, place: Place, kind: str, is_same_kind: Callable[[bytes], bool]) -> None:
-        text = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
-        if text in ("", "-") or "://" in text or "\0" in text:
-            raise UsageError(f"The {kind} is written to a local file. Give its path.")
-        self.path = os.path.realpath(os.path.expanduser(text))
+        complaint = f"The {kind} is written to a local file. Give its path."
+        if (text := local_path(place, complaint)) == "-":
+            raise UsageError(complaint)
+        self.path = os.path.realpath(text)
         self.wanted = True  # clear it while writing, and nothing is left
         if text.endswith("/") or (os.path.exists(self.path) and not os.path.isfile(self.path)):
             raise UsageError(f"{text} is not a file. Give a name for the {kind}.")

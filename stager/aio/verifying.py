@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import os
 from dataclasses import dataclass, field, fields
 from time import monotonic
 from typing import Any
 
-from stager.aio.options import Place, deadline
+from stager.aio.options import Place, deadline, local_path
 from stager.errors import UsageError
 from stager.progress import Progress, ProgressOption, reporting
 from stager.sources.failures import Failure
@@ -45,10 +44,9 @@ async def verify(
     Those that fail are in the report. The folder is then no longer ready, and the next download
     fetches them again.
     """
-    if not isinstance(dest, str | os.PathLike) or not os.fspath(dest) or "://" in os.fspath(dest):
-        raise UsageError("DEST must be the local folder that a download filled.")
+    path = local_path(dest, "DEST must be the local folder that a download filled.")
     started, locked = monotonic(), False
-    with contextlib.closing(Folder(os.path.expanduser(dest), create=False)) as folder:
+    with contextlib.closing(Folder(path, create=False)) as folder:
         if not folder.own_files():
             raise UsageError(f"stager has put nothing in {folder.path}. Give a download's DEST.")
         verification = Verification(folder)
