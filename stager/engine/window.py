@@ -3,8 +3,9 @@
 import math
 
 EASY_WINDOW = 32  # up to here the window opens without a test
-_BUSY = 0.94
-_HANDSHAKE_SECONDS = 0.005  # of CPU, as measured with OpenSSL 3.0
+_BUSY = 0.92
+_HEADROOM = 1.2  # replies come in bunches, so a window that is just enough leaves gaps
+_LARGEST_GROWTH = 3
 _WORTHWHILE = 0.15  # of a step's relative size, which throughput must gain
 _FIRST_REST = 0.5
 _LONGEST_REST = 10.0
@@ -13,8 +14,8 @@ _LONGEST_REST = 10.0
 class WindowProbe:
     """Each connection costs a TLS handshake and a port, so the window opens in tested steps.
 
-    It takes one once the event loop has idled for as long as the step's handshakes will take, and
-    rests after one that gained little.
+    A step is as large as would fill the event loop's idle time. One that gained little is followed
+    by a rest.
     """
 
     def __init__(self) -> None:
@@ -23,13 +24,11 @@ class WindowProbe:
         self._before_step: tuple[float, int] | None = None  # throughput, and the window
         self._settled = False
         self._rest = _FIRST_REST
-        self._rest_until = self._idle = self._observed_at = 0.0
+        self._rest_until = 0.0
+        self._busy = 0.0
 
     def observe(self, now: float, busy: float, window: int, work: float, successes: int) -> None:
         """`busy` is the loop's share of time lately; `work` and `successes` are running totals."""
-        elapsed, self._observed_at = now - self._observed_at, now
-        if self._start is not None and busy < _BUSY:
-            self._idle += (1 - busy) * elapsed
         if self._start is None or window < self.useful:
             self._start, self._settled = (now, work, successes), False
             return
@@ -38,8 +37,9 @@ class WindowProbe:
             return
         self._start = now, work, successes
         if not self._settled:  # the new connections were still being opened
-            self._settled = True
+            self._settled, self._busy = True, busy
             return
+        self._busy += (busy - self._busy) / 3
         throughput = (work - work_then) / (now - since)
         if self._before_step is not None:
             earlier, narrower = self._before_step
@@ -47,8 +47,7 @@ class WindowProbe:
             if throughput < earlier * (1 + _WORTHWHILE * (window / narrower - 1)):
                 self._rest_until = now + self._rest
                 self._rest = min(_LONGEST_REST, 2 * self._rest)
-        step = window if busy < 0.5 else math.ceil(window / 2)
-        if busy < _BUSY and now >= self._rest_until and self._idle > step * _HANDSHAKE_SECONDS:
+        busy = max(busy, self._busy)
+        if busy < _BUSY and now >= self._rest_until:
             self._before_step = throughput, window
-            self._idle = 0
-            self.useful = window + step
+            self.useful = math.ceil(window * min(_LARGEST_GROWTH, _HEADROOM / max(busy, 0.01)))
