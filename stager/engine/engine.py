@@ -60,8 +60,7 @@ class Engine:
             guess = pacer.typical_size if size is None else size
             sent_at = monotonic()
             if not gate.try_enter(sent_at, guess):
-                await gate.enter(guess, urgent)
-                sent_at = monotonic()
+                sent_at = await gate.enter(guess, urgent)
             self.requests += 1
             self._may_reissue[task] = sent_at, reissues
             try:

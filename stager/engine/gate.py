@@ -31,8 +31,8 @@ class Gate:
     def __init__(self, pacer: Pacer) -> None:
         self.pacer = pacer
         self.cpu_share = 0.0  # of the loop's thread, lately
-        self._urgent: deque[tuple[asyncio.Future[None], float]] = deque()
-        self._ordinary: deque[tuple[asyncio.Future[None], float]] = deque()
+        self._urgent: deque[tuple[asyncio.Future[float], float]] = deque()
+        self._ordinary: deque[tuple[asyncio.Future[float], float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._sampled_at, self._cpu, self._busy = monotonic(), thread_time(), busy_seconds()
         self._slept = times_slept()
@@ -46,12 +46,13 @@ class Gate:
         pacer.start(now, size)
         return True
 
-    async def enter(self, size: float, urgent: bool) -> None:
-        turn = asyncio.get_running_loop().create_future()
+    async def enter(self, size: float, urgent: bool) -> float:
+        """Returns when the pacer let it start. A refusal may arrive before the caller resumes."""
+        turn: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         (self._urgent if urgent else self._ordinary).append((turn, size))
         self._admit()
         try:
-            await turn
+            return await turn
         except asyncio.CancelledError:
             if not turn.cancelled():  # admitted and cancelled in the same turn of the loop
                 self.pacer.failed(size)
@@ -87,7 +88,7 @@ class Gate:
             turn, size = queue.popleft()
             if not turn.done():
                 pacer.start(now, size)
-                turn.set_result(None)
+                turn.set_result(now)
 
     def _wake(self) -> None:
         self._timer = None

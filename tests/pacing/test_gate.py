@@ -4,6 +4,7 @@ from stager.engine.engine import Engine
 from stager.engine.gate import Gate
 from stager.engine.pacer import Pacer
 from stager.store.base import Cause, RequestError
+from stager.threads import cancel_and_wait
 
 
 def test_an_urgent_call_goes_first_and_a_cancelled_one_frees_its_place():
@@ -40,3 +41,25 @@ def test_a_sleeping_request_holds_no_slot():
         return result, engine.sleeping, sleeper.cancel()
 
     assert asyncio.run(main()) == ("passed", 1, True)
+
+
+def test_requests_let_in_together_are_refused_as_one_burst():
+    async def main():
+        pacer, release, refusals = Pacer(2), asyncio.Event(), []
+        engine = Engine(Gate(pacer))
+
+        async def refused():
+            raise RequestError(Cause.THROTTLED, "busy", retry_after=100)
+
+        pacer.throttled = lambda now, sent_at, _: refusals.append((sent_at, now))
+        jobs = release.wait, release.wait, refused, refused
+        calls = [asyncio.create_task(engine.call(job)) for job in jobs]
+        await asyncio.sleep(0)
+        release.set()
+        while len(refusals) < 2:
+            await asyncio.sleep(0)
+        await cancel_and_wait(*calls)
+        return refusals
+
+    (_, first_refused_at), (second_sent_at, _) = asyncio.run(main())
+    assert second_sent_at < first_refused_at
