@@ -15,6 +15,7 @@ from itertools import count
 from time import monotonic, thread_time
 from typing import Any
 
+from stager.engine.idle_cores import IdleCores
 from stager.store.base import Cause, RequestError
 from stager.threads import in_thread, usable_cores
 
@@ -145,6 +146,7 @@ class WorkerPool:
         self._keep_fds = keep_fds
         self._most = (processes or min(usable_cores(), _MOST_AUTOMATIC)) - 1
         self._wanted = self._most if processes else 0
+        self._idle_cores = IdleCores()
         self._workers: list[Worker] = []
         self._ready: list[Worker] = []
         self._local_calls = 0
@@ -184,7 +186,9 @@ class WorkerPool:
             if worker.silent_looks > _FROZEN_LOOKS:  # it cannot notice its own stalls
                 worker.process.kill()
         shares = [worker.cpu_share for worker in self._ready] if self._wanted else [cpu_share]
-        self._wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
+        if self._wanted < self._most:
+            most = min(self._most, self._wanted + self._idle_cores.lately())
+            self._wanted = workers_wanted(self._wanted, most, shares, seconds_left)
         if len(self._workers) - len(alive) < _MOST_DEATHS:
             for _ in range(self._wanted - len(alive)):
                 worker = Worker()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from stager.engine.idle_cores import IdleCores
 from stager.engine.workers import WorkerPool, workers_wanted
 from stager.store.base import RequestError
 from stager.units import KIB, MIB
@@ -112,6 +113,36 @@ def test_a_small_job_stays_in_one_process(stager, sim, small, dest, tmp_path):
 )
 def test_when_auto_adds_workers(wanted, most, cpu_shares, seconds_left, next_wanted):
     assert workers_wanted(wanted, most, cpu_shares, seconds_left) == next_wanted
+
+
+@pytest.mark.parametrize(
+    ("idle_ticks", "free"),
+    [([0, 100, 100, 100], 2), ([0, 80, 0, 100], 1), ([0, 40, 10, 100], 0), ([], 3)],
+    ids=["idle", "nearly idle", "busy, but for one that is not ours", "unknown"],
+)
+def test_which_cores_are_free(tmp_path, monkeypatch, idle_ticks, free):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    statistics = tmp_path / "stat"
+    statistics.write_text("")
+    cores = IdleCores(statistics)
+    rows = [f"cpu{n} {100 - idle} 0 0 {idle} 0 0 0 0 0 0\n" for n, idle in enumerate(idle_ticks)]
+    statistics.write_text("".join(["cpu  9 0 0 999 0 0 0 0 0 0\n", *rows, "intr 5 0\n"]))
+    assert cores.lately() == free
+
+
+@pytest.mark.parametrize("idle", [0, 1])
+def test_a_busy_loop_gets_a_worker_only_for_an_idle_core(monkeypatch, idle):
+    monkeypatch.setattr("stager.engine.workers.usable_cores", lambda: 8)
+    monkeypatch.setattr(IdleCores, "lately", lambda _: idle)
+
+    async def play():
+        pool = WorkerPool(own_pid, make_handler, None)
+        await pool.adjust(0.99, 60)
+        processes = pool.processes
+        await pool.close()
+        return processes
+
+    assert asyncio.run(play()) == 1 + idle
 
 
 async def own_pid():
