@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -15,11 +16,17 @@ from stager.engine.pacer import Pacer
 from stager.simulator import GeneratedBlobs, SimulatorProcess
 from stager.units import KIB, MIB
 
-HEADER = ["Limit", "Processes", "Limit used", "Refused", "Slowest process", "Fastest process"]
+HEADER = ["Limit", "Processes", "Limit used", "Refused", "Least share", "Most", "CPU stolen"]
 # The limit, and how many processes share it.
 REQUEST_CASES = [(300, 1), (1000, 1), (3000, 1), (300, 8), (500, 8), (1000, 8), (3000, 8)]
 BANDWIDTH_CASES = [(50, 1), (50, 8)]
 NODES, CLUSTER_LIMIT = 256, 20_000
+
+
+def _stolen_seconds() -> float:
+    """What a hypervisor has withheld from the average core. A starved run says little."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()
 
 
 def share_account(limit: dict[str, int], size: int, processes: int, seconds: float) -> list[str]:
@@ -44,9 +51,10 @@ def share_account(limit: dict[str, int], size: int, processes: int, seconds: flo
         ]
         while not service.stats.requests:
             time.sleep(0.01)
-        first = time.monotonic()
+        first, stolen = time.monotonic(), _stolen_seconds()
         reports = [json.loads(run.communicate()[0]) for run in runs]
         elapsed, stats = time.monotonic() - first, service.stats
+        stolen = _stolen_seconds() - stolen
     if any(report["failed"] or "timeout" not in report["error"] for report in reports):
         raise SystemExit(f"a process did not run until its timeout without failures: {reports}")
     done = sorted(report["downloaded"] for report in reports)
@@ -56,6 +64,7 @@ def share_account(limit: dict[str, int], size: int, processes: int, seconds: flo
         f"{sum(done) / (per_second * elapsed):.1%}",
         f"{stats.throttled / stats.requests:.1%}",
         *(shares if processes > 1 else ["", ""]),
+        f"{stolen / elapsed:.0%}",
     ]
 
 
