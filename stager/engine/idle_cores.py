@@ -10,7 +10,7 @@ class IdleCores:
         self._idle, self._total = self._ticks()
 
     def lately(self) -> int:
-        """Since the last call. Where the kernel does not tell, as in some sandboxes, all of them."""
+        """Since the last call. All of them where the kernel does not tell, as in a sandbox."""
         idle_then, total_then = self._idle, self._total
         self._idle, self._total = self._ticks()
         if self._total <= total_then:
