@@ -13,6 +13,7 @@ import time
 from collections import Counter
 
 from stager.simulator import Simulator
+from stager.staging.folder import LOCK
 from stager.staging.tally import Tally
 from stager.units import KIB, MIB
 from tests.faults import helpers
@@ -114,6 +115,8 @@ class Round:
         process = self.start(processes)
         if wait:
             wait.process = process
+        # A request left over from the last run can bring the moment before Python has started.
+        wait_until(lambda: helpers.has_open(process.pid, LOCK) or process.poll() is not None)
         wait_until(lambda: moment.wait(0.05) or process.poll() is not None, 120)
         time.sleep(lag)
         workers = helpers.workers_of(process.pid)
