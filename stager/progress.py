@@ -14,6 +14,7 @@ from stager.threads import cancel_and_wait
 from stager.units import format_duration, format_size
 
 log = logging.getLogger("stager")
+summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 _REFRESH_SECONDS = 0.2
 _LINE_SECONDS = 3.0

@@ -1,7 +1,6 @@
 """`download`."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import fields
@@ -21,7 +20,7 @@ from stager.errors import StagerError, UsageError
 from stager.manifests.lists import ListBase
 from stager.node.status import Status
 from stager.node.turns import Turn
-from stager.progress import Progress, ProgressOption, reporting
+from stager.progress import Progress, ProgressOption, reporting, summary_log
 from stager.sources.dataset import Dataset
 from stager.staging import markers
 from stager.staging.report import Report
@@ -29,8 +28,6 @@ from stager.staging.run import Staging, StagingOptions
 from stager.store.urls import redact
 
 _MAX_PROCESSES = 256
-
-summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 async def download(

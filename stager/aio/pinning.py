@@ -1,7 +1,6 @@
 """`manifest`."""
 
 import glob
-import logging
 import os
 from dataclasses import dataclass, field, fields, replace
 from time import monotonic
@@ -11,12 +10,10 @@ from stager.aio.options import Place, SourceOptions, deadline, positive, refuse_
 from stager.aio.out_files import TEMPORARY, OutFile
 from stager.aio.session import Session
 from stager.manifests.manifest_file import looks_like_manifest
-from stager.progress import ProgressOption, reporting
+from stager.progress import ProgressOption, reporting, summary_log
 from stager.sources.dataset import Dataset, ListedDataset
 from stager.sources.failures import Failure
 from stager.sources.pinning import Pinning
-
-summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,19 +2,16 @@
 
 import asyncio
 import contextlib
-import logging
 from dataclasses import dataclass, field, fields
 from time import monotonic
 from typing import Any
 
 from stager.aio.options import Place, deadline, local_path
 from stager.errors import UsageError
-from stager.progress import Progress, ProgressOption, reporting
+from stager.progress import Progress, ProgressOption, reporting, summary_log
 from stager.sources.failures import Failure
 from stager.staging.folder import Folder
 from stager.staging.verification import Verification
-
-summary_log = logging.getLogger("stager.summary")  # apart, as the command prints its own
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,9 +43,9 @@ def print_json(result: Mapping[str, object]) -> None:
 
 def mute_summary_log() -> None:
     """For a command whose own summary says how many files failed."""
-    import logging
+    from stager.progress import summary_log
 
-    logging.getLogger("stager.summary").disabled = True
+    summary_log.disabled = True
 
 
 @contextlib.contextmanager
