@@ -1,6 +1,5 @@
 """The `paths:` of an AzureML MLTable file."""
 
-import glob
 import re
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ import yaml
 from stager.errors import UsageError
 from stager.lists import limits
 from stager.lists.names import URL, ListBase, Pattern, relative, to_entry
+from stager.manifests import globs
 from stager.manifests.entry import Entry
 
 _MAX_DEPTH = 32
@@ -119,4 +119,4 @@ def _pattern(kind: str, path: str, row: int, base: ListBase) -> Entry | Pattern:
     inside = to_entry(folder + "_", row, base)
     if inside.problem:
         return inside._replace(path=to_entry(path, row, ListBase()).path)
-    return Pattern(glob.escape(inside.path[:-1]) + rest, row)
+    return Pattern(globs.escape(inside.path[:-1]) + rest, row)

@@ -1,12 +1,12 @@
 """A request's options as a folder records them, and the local files that they name."""
 
-import glob
 import io
 import json
 import os
 from collections.abc import Iterable
 from typing import Any
 
+from stager.manifests import globs
 from stager.manifests.shards import Shard
 from stager.option_parsing import Options, declared
 from stager.options import ListFiles, SelectionOptions
@@ -68,5 +68,5 @@ def local_inputs(places: Iterable[object]) -> list[str]:
             if path == "-":
                 found.append("/dev/stdin")  # it leads to the file that the shell opened
             elif path and not scheme_of(path):
-                found += [path] if os.path.exists(path) else glob.glob(path, recursive=True)
+                found += [path] if os.path.exists(path) else globs.local_matches(path)
     return found

@@ -49,7 +49,7 @@ async def copy_parts(engine: Engine, store: Store, name: str, folder: str) -> li
 
 async def _find_parts(engine: Engine, store: Store, name: str) -> list[str]:
     """The blobs that a glob matches, or the parts of a list in the folder `name`."""
-    is_glob = "*" in name
+    is_glob = "*" in name or globs.BRACES.search(name)
     folder = name if is_glob or not name else name + "/"
     prefix = globs.literal_prefix(f"/{name}") if is_glob else folder
     try:

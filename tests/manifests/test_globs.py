@@ -32,7 +32,15 @@ from stager.manifests.globs import literal_prefix, matcher
         ("[[&&~]", ["[", "&"], ["a"]),
         ("a[1", ["a[1"], ["a1"]),
         ("[]", ["[]"], ["]"]),
-        ("a+(b){c,d}\\e$", ["a+(b){c,d}\\e$"], ["aabc"]),
+        ("a+(b)[{]c,d}\\e$", ["a+(b){c,d}\\e$"], ["aabc", "a+(b)c\\e$"]),
+        ("*.{pem,key}", ["a.pem", "x/a.key"], ["a.{pem,key}", "a.pemkey"]),
+        ("{a,b/{c,d*}}/", ["a/1", "b/c/1", "b/dd/1"], ["b/1", "x/a/1"]),
+        ("a{,.bak}", ["a", "a.bak"], ["a."]),
+        ("{[,}],x}", [",", "}", "x"], ["[", "]"]),
+        ("s-{08..10}", ["s-08", "s-10"], ["s-8", "s-11"]),
+        ("s-{0..10}", ["s-0", "s-10"], ["s-00"]),
+        ("*.{pem}", ["a.pem", "a.{pem}"], ["a."]),
+        ("a{},}", ["a{},}"], ["a,}"]),
     ],
 )
 def test_meaning(glob, matched, missed):
@@ -61,7 +69,9 @@ def test_literal_prefix(glob, prefix):
     assert literal_prefix(glob) == prefix
 
 
-@pytest.mark.parametrize("glob", ["", "[z-a]", "a" * 5000])
+@pytest.mark.parametrize(
+    "glob", ["", "[z-a]", "a" * 5000, "*.{pem,key", "{,}", "{a,b}" * 20, "{0..999999999999}"]
+)
 def test_bad_globs_are_refused(glob):
     with pytest.raises(UsageError):
         matcher([glob])
