@@ -9,6 +9,7 @@ import errno
 import os
 import signal
 import stat
+import time
 from collections.abc import Awaitable, Callable
 
 import pyfuse3
@@ -23,7 +24,6 @@ _DEPTH_BITS = 10
 _FILE = (1 << _DEPTH_BITS) - 1  # in place of a depth; no name of 1,024 characters is so deep
 _FOR_GOOD = 10 * 365 * 86400
 _PAGE = 4 * KIB
-_FIRST_DATE, _DATES = 946_684_800, 20 * 365 * 86400  # twenty years from 2000 on
 _SIGNAL_POLL_SECONDS = 0.2
 
 
@@ -78,13 +78,15 @@ class Operations(pyfuse3.Operations):
         # pyfuse3 copies an answer before anything else runs, so these two serve for all.
         self._file = _blank(stat.S_IFREG | 0o444)
         self._folder = _blank(stat.S_IFDIR | 0o555)
-        _date(self._folder, self._index.version_number(None))
+        # Where a blob's own time is unknown, this one is later than that of any copy made before.
+        self._started = time.time()
+        _date(self._folder, self._started)
 
     def _describe(self, rank: int, depth: int) -> EntryAttributes:
         if depth == _FILE:
             position = self._index.positions[rank]
             answer, size = self._file, self._index.size(position)
-            _date(answer, self._index.version_number(position))
+            _date(answer, self._index.modified(position) or self._started)
             # Without a size, the kernel must come back through `getattr` before it trusts this.
             answer.attr_timeout = 0 if size is None else _FOR_GOOD
             answer.st_size = size = size or 0
@@ -167,10 +169,8 @@ class Operations(pyfuse3.Operations):
         return answer
 
 
-def _date(answer: EntryAttributes, version: int) -> None:
-    """Programs that cache by a file's time then see a change just when the blob has changed."""
-    seconds = _FIRST_DATE + version % _DATES
-    answer.st_atime_ns = answer.st_ctime_ns = answer.st_mtime_ns = seconds * 1_000_000_000
+def _date(answer: EntryAttributes, seconds: float) -> None:
+    answer.st_atime_ns = answer.st_ctime_ns = answer.st_mtime_ns = int(seconds * 1e9)
 
 
 def _blank(mode: int) -> EntryAttributes:

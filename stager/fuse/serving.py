@@ -99,7 +99,9 @@ async def _assemble(
             f"Cannot keep a cache in {options.cache_dir}: {error.strerror}. "
             "Choose another --cache-dir."
         ) from None
-    index = await build_index(subset.entries().batches(), leave_out, by_name=subset.is_listed)
+    modified = subset.lister.modified if subset.is_listed else None
+    batches = subset.entries().batches()
+    index = await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
     reader = await open_reader(session, subset.engine, subset.store, index, options, guess=True)
     await _check_storage(subset, reader, options.allow_missing or Allowance())
     running = RunningMount(request, wanted, subset, reader, left_out)

@@ -7,7 +7,6 @@ A folder is the run of ranks whose paths share its prefix.
 
 import mmap
 import struct
-import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -17,9 +16,9 @@ from stager.formats import refuse_newer
 from stager.manifests.entry import Entry, name_bytes
 from stager.store.base import Properties
 
-_FORMAT, _VERSION = b"stagerix", 2
-_HEADER = struct.Struct("=8s11Q")
-_ITEM_TYPES = "BQBQqIIIII"
+_FORMAT, _VERSION = b"stagerix", 3
+_HEADER = struct.Struct("=8s12Q")
+_ITEM_TYPES = "BQBQqdIIIII"
 UNKNOWN = -1
 
 
@@ -29,6 +28,7 @@ class Columns(NamedTuple):
     pins: memoryview  # ETag, MD5, version id, blob and any offset and CRC-32, with NULs between
     pin_starts: memoryview
     sizes: memoryview
+    times: memoryview  # 0 where unknown; empty unless the files were listed
     rows: memoryview
     positions: memoryview  # by rank
     ranks: memoryview  # by position
@@ -60,7 +60,7 @@ class Index:
         etag, md5, version_id, blob, *packed = str(self._pins(position), "utf-8").split("\0")
         size = columns.sizes[position]
         if size == UNKNOWN and (learned := self._recall(position)):
-            size, (etag, md5, version_id) = int(learned[0]), learned[1:]
+            size, (etag, md5, version_id) = int(learned[0]), learned[1:4]
         return Entry(
             self.path(position),
             None if size == UNKNOWN else size,
@@ -77,13 +77,12 @@ class Index:
         starts = self._columns.pin_starts
         return self._columns.pins[starts[position] : starts[position + 1]]
 
-    def version_number(self, position: int | None) -> int:
-        """Stands for one version of a file or, with None, of them all."""
-        if position is None:
-            return zlib.crc32(self._columns.pins, zlib.crc32(self._columns.names))
-        if self._columns.sizes[position] == UNKNOWN:
-            return zlib.crc32("".join(self._recall(position) or ()).encode())
-        return zlib.crc32(self._pins(position))
+    def modified(self, position: int) -> float | None:
+        """The blob's own time, if storage has told it. A manifest holds no times."""
+        columns = self._columns
+        if columns.sizes[position] == UNKNOWN:
+            return (float(learned[4]) or None) if (learned := self._recall(position)) else None
+        return (columns.times[position] or None) if columns.times else None
 
     def path(self, position: int) -> str:
         starts = self._columns.name_starts
@@ -111,8 +110,9 @@ class Index:
         if self.size(position) is None:
             self._learned_at = self._learned_at or array("q", [UNKNOWN]) * len(self)
             self._learned_at[position] = len(self._learned)
-            size, etag, md5, version_id = properties[:4]
-            self._learned += f"{size}\0{etag}\0{md5 or ''}\0{version_id or ''}\n".encode()
+            size, etag, md5, version_id, modified = properties[:5]
+            fields = str(size), etag, md5 or "", version_id or "", str(modified or 0)
+            self._learned += "\0".join(fields).encode() + b"\n"
 
     def _recall(self, position: int) -> list[str] | None:
         if not self._learned_at or (start := self._learned_at[position]) == UNKNOWN:

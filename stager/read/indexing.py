@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, filterfalse, islice, pairwise
 from operator import le
 
 from stager.manifests.entry import Entry
@@ -22,11 +22,16 @@ def warn_left_out(entry: Entry) -> None:
 
 
 async def build_index(
-    entries: Batches, left_out: Callable[[Entry], None] = warn_left_out, *, by_name: bool = False
+    entries: Batches,
+    left_out: Callable[[Entry], None] = warn_left_out,
+    *,
+    by_name: bool = False,
+    modified: Callable[[str], float | None] | None = None,
 ) -> Index:
     """Positions follow the stream or, with `by_name`, the names: the same on every node.
 
     `left_out` is given each entry that cannot be a file in a folder, with its `problem`.
+    `modified` gives the time of a name that has just arrived.
     """
     builder = _Builder()
     async with aclosing(entries) as batches:
@@ -37,6 +42,8 @@ async def build_index(
                     if entry.problem is not None:
                         left_out(entry)
             builder.add(usable)
+            if modified:
+                builder.times.fromlist([modified(entry.path) or 0 for entry in usable])
     index = await in_thread(builder.finish)
     shadowed = await in_thread(_shadowed, index) if builder.may_clash else set()
     for position in sorted(shadowed):
@@ -44,13 +51,16 @@ async def build_index(
     renumber = by_name and not builder.in_name_order
     if shadowed or renumber:
         order = index.positions if renumber else range(len(index))
-        return await in_thread(index_of, (index[at] for at in order if at not in shadowed))
+        kept = array("I", filterfalse(shadowed.__contains__, order))
+        times = map(builder.times.__getitem__, kept) if modified else ()
+        return await in_thread(index_of, map(index.__getitem__, kept), times)
     return index
 
 
-def index_of(entries: Iterable[Entry]) -> Index:
+def index_of(entries: Iterable[Entry], times: Iterable[float] = ()) -> Index:
     """The index of entries whose paths are valid and do not clash."""
     builder, rest = _Builder(), iter(entries)
+    builder.times.extend(times)
     while batch := list(islice(rest, _BATCH)):
         builder.add(batch)
     return builder.finish()
@@ -70,6 +80,7 @@ class _Builder:
     def __init__(self) -> None:
         self.in_name_order = True
         self.may_clash = False  # in name order, only if a name begins with the one before it
+        self.times = array("d")
         self._last = b"\0"  # before every name, and the start of none
         self._names, self._name_starts = bytearray(), array("Q", [0])
         self._pins, self._pin_starts = bytearray(), array("Q", [0])
@@ -104,7 +115,8 @@ class _Builder:
             positions = array("I", self._sorted_positions())
             ranks = _inverse(positions)
         texts = self._names, self._name_starts, self._pins, self._pin_starts
-        columns = *texts, self._sizes, self._rows, positions, ranks, stored, _inverse(stored)
+        orders = positions, ranks, stored, _inverse(stored)
+        columns = *texts, self._sizes, self.times, self._rows, *orders
         return Index(Columns._make(memoryview(column) for column in columns))
 
     def _sorted_positions(self) -> Iterator[int]:

@@ -68,11 +68,11 @@ class Names:
 
         def listed(name: Wanted, blob: Entry) -> None:
             size, etag = blob.size or 0, blob.etag or ""
-            self.found(name[1], Properties(size, etag, blob.md5, blob.version_id))
+            modified = dense.lister.modified(blob.path)
+            self.found(name[1], Properties(size, etag, blob.md5, blob.version_id, modified))
 
-        async with aclosing(
-            DenseNames(self._engine, self._store, listed).sift(by_name())
-        ) as sparse:
+        dense = DenseNames(self._engine, self._store, listed)
+        async with aclosing(dense.sift(by_name())) as sparse:
             async for _ in sparse:
                 pass
 

@@ -53,7 +53,7 @@ class DenseNames:
     def __init__(
         self, engine: Engine, store: Store, on_found: Callable[[Wanted, Entry], None]
     ) -> None:
-        self._lister = Lister(engine, store)
+        self.lister = Lister(engine, store)
         self._on_found = on_found
         self._may_list = store.lists_by_prefix
 
@@ -92,7 +92,7 @@ class DenseNames:
     async def _list(self, prefix: str, left: dict[str, Wanted]) -> bool:
         """Move what is found out of `left`. False if the listing was given up as too sparse."""
         allowance = min(PAGE, 2 * len(left))
-        async with aclosing(self._lister.pages(prefix, most=allowance)) as pages:
+        async with aclosing(self.lister.pages(prefix, most=allowance)) as pages:
             async for page in pages:
                 allowance -= max(len(page.entries), _SHORT_PAGE)
                 for entry in page.entries:

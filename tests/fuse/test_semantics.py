@@ -205,15 +205,22 @@ def test_refused_credentials_deny_reads_until_they_are_renewed(sim, mount, mnt, 
     assert wait_until(lambda: read_if_possible(mnt / "a.txt")) == b"one"
 
 
-def test_a_file_s_time_changes_only_with_its_blob(sim, mount, mnt):
-    def times():
-        mount(sim.url())
-        try:
-            return [(mnt / name).stat().st_mtime for name in ("a.txt", "a b.jpg", ".")]
-        finally:
-            library.unmount(mnt)
+@pytest.mark.parametrize("listed", [0, 2, 40])  # a few names are asked for, and many are listed
+def test_a_file_shows_its_blob_s_time(sim, mount, mnt, list_of, listed):
+    blobs = {f"d/{number}": sim.put(f"d/{number}", b"x") for number in range(listed or 2)}
+    for number, blob in enumerate(blobs.values()):
+        blob.modified -= 1000 * number
+    mount(sim.url(), *(["--files", list_of(blobs)] if listed else []))
+    wait_until(lambda: read_status(mnt).confirmed)
+    assert [(mnt / name).stat().st_mtime for name in blobs] == [b.modified for b in blobs.values()]
 
-    sim.put_all(FILES)
-    first = times()
-    sim.put("a.txt", b"two")
-    assert [was == now for was, now in zip(first, times(), strict=True)] == [False, True, False]
+
+def test_cp_u_takes_a_changed_file_from_a_manifest_s_mount(sim, signed, mount, mnt, tmp_path):
+    contents = b"one", b"two", b"six"
+    for content in contents:
+        sim.put("a.txt", content)
+        library.manifest(sim.url(), tmp_path / "m.stager", progress=False)
+        mount(tmp_path / "m.stager", env=signed)
+        subprocess.run(["cp", "-u", mnt / "a.txt", tmp_path], check=True)
+        assert (tmp_path / "a.txt").read_bytes() == content
+        library.unmount(mnt)

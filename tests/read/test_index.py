@@ -21,6 +21,6 @@ def test_an_index_is_the_same_once_saved_and_mapped(tmp_path):
         assert [index.find(path) for path in ("a", "b", "b/é")] == [1, None, 0]
         assert list(index.list_folder("")) == [("a", 1), ("b.c", 2), ("b", None)]
         assert (index.is_folder("b"), index.is_folder("a")) == (True, False)
-        os.pwrite(file.fileno(), b"\x03", 8)
+        os.pwrite(file.fileno(), b"\x63", 8)
         with pytest.raises(UsageError, match="Upgrade"):
             Index.load(file)
