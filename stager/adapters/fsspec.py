@@ -2,6 +2,9 @@
 
 The first part of a URL may name the source, as `NAME:3` or as `@` and a percent-encoded SOURCE. It
 may end with `~` and a file's key, and the URL then stands for that content and no other.
+
+Hugging Face and fsspec's caches keep copies by URL alone, so they get files only under such a URL.
+Nothing in their arguments tells them from other callers, so the call stack does.
 """
 
 import errno
@@ -10,6 +13,7 @@ import hashlib
 import os
 import pickle
 import re
+import sys
 import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn, Unpack
@@ -33,6 +37,7 @@ Bounds = Sequence[int | None] | int | None
 _ROOT = re.compile(rf"{NAME}:[\w.-]+|@.+")
 _NUMBERED = re.compile(rf"{NAME}:(?:{NUMBER})")
 _KEYED = re.compile(r"(.*)~([0-9a-f]{32})")
+_HUGGING_FACE, _FSSPEC_CACHES = "datasets.data_files", "fsspec.implementations.cached"
 _PICKLED = ("_files", "failures", "_identity", "_source", "_root")
 
 
@@ -72,6 +77,8 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         is_folder = source is not None and self._files.index.is_folder(root)
         self._root: str = root if named == self._source and not is_folder else ""
         self._identity = os.urandom(16).hex()
+        if _NUMBERED.fullmatch(self._root):
+            vars(self)["_strip_protocol"] = self._strip_version
         warn_left_out(self.failures, self._files.source.url)
 
     @property
@@ -91,6 +98,13 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _strip_protocol(cls, path: Any) -> Any:
         stripped = super()._strip_protocol(path)
         return stripped if isinstance(stripped, list) else stripped.lstrip("/")
+
+    def _strip_version(self, path: Any) -> Any:
+        """A cache files its copy under this. Two registries may each have a NAME:3."""
+        path = type(self)._strip_protocol(path)
+        if sys._getframe(1).f_globals["__name__"] != _FSSPEC_CACHES or not self.exists(path):
+            return path
+        return self._keyed(path, self.info(path))
 
     def _find(self, path: str) -> tuple[str, int | None]:
         """The name that `path` has in the selection, and its position unless it is a folder."""
@@ -139,7 +153,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def glob(self, path: str, maxdepth: int | None = None, **kwargs: Any) -> Any:
         found = super().glob(path, maxdepth, **kwargs)
-        if not isinstance(found, dict) or not _is_for_hugging_face():
+        if not isinstance(found, dict) or _HUGGING_FACE not in _callers():
             return found
         return {self._keyed(name, info): info for name, info in found.items()}
 
@@ -225,21 +239,18 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if mode != "rb":
             self._refuse(path)
         span = self._span(path)
-        # It opens a file this early only to look into an archive, and keeps that URL as it is.
-        if not self._names_content(path) and _is_for_hugging_face():
+        _, key = _without_key(self._strip_protocol(path).partition("/")[0])
+        if key is None and not _callers().isdisjoint((_HUGGING_FACE, _FSSPEC_CACHES)):
             raise UsageError(
-                "Hugging Face would keep this archive under a URL that does not name its content, "
-                "and use it for other data. Leave out `source`, and after the :: write "
+                "A cache would keep this file under a URL that does not name its content, and use "
+                "it for other data. stager:// has a cache of its own, so it needs no simplecache, "
+                "filecache or blockcache. Or leave out `source`, and after the :: write "
                 + self.url(path)
             )
         options = kwargs | {"size": span.length}
         file = _BufferedFile(self, path, mode, block_size or self.blocksize, **options)
         file.position = span.position
         return file
-
-    def _names_content(self, path: str) -> bool:
-        _, key = _without_key(self._strip_protocol(path).partition("/")[0])
-        return key is not None or _NUMBERED.fullmatch(self._root) is not None
 
     def _refuse(self, path: object = None, *_: object, **__: object) -> NoReturn:
         raise PermissionError(errno.EROFS, "stager:// is read-only", path)
@@ -255,13 +266,9 @@ class _BufferedFile(AbstractBufferedFile):  # type: ignore[misc]
         return files.read([Span(self.position, start, end - start)])[0]
 
 
-def _is_for_hugging_face() -> bool:
-    """Whether it is finding the URLs of a dataset's files, which are all that its cache goes by.
-
-    Nothing in its arguments tells it from other callers.
-    """
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "datasets.data_files" in callers
+def _callers() -> set[object]:
+    """The modules on the call stack."""
+    return {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
 
 
 def _without_key(first: str) -> tuple[str, str | None]:

@@ -86,11 +86,32 @@ def test_a_keyed_url_never_gives_later_content(tmp_path):
     assert caught.value.errno == errno.ESTALE
 
 
-def test_a_cache_that_checks_its_files_follows_the_source(tmp_path):
-    cache = {"cache_storage": str(tmp_path / "kept"), "check_files": True}
-    url = "filecache::stager://d/rows.jsonl"
-    found = [read(url, filecache=cache, stager={"source": source}) for source in ("one", "two")]
-    assert found == [b'{"n": 1}', b'{"n": 2}']
+@pytest.mark.parametrize("cache", ["simplecache", "filecache", "blockcache"])
+def test_a_cache_gets_files_only_under_urls_that_name_their_content(tmp_path, cache):
+    kept = {cache: {"cache_storage": str(tmp_path / "kept")}}
+
+    def read_as_advised(url, **options):
+        with pytest.raises(stager.UsageError, match="does not name its content") as refusal:
+            read(f"{cache}::{url}", **kept, stager=options)
+        return read(f"{cache}::{str(refusal.value).split()[-1]}", **kept)
+
+    assert read_as_advised("stager://d/rows.jsonl", source="one") == b'{"n": 1}'
+    assert read_as_advised("stager://d/rows.jsonl", source="two") == b'{"n": 2}'
+    assert read_as_advised("stager://rows:latest/d/rows.jsonl") == b'{"n": 2}'
+    (tmp_path / "one/d/rows.jsonl").write_text("edited")
+    with pytest.raises(stager.UsageError, match="does not name its content"):
+        read(f"{cache}::stager://d/rows.jsonl", **kept, stager={"source": "one"})
+    url = fsspec.filesystem("stager", source="one").url("d/rows.jsonl")
+    assert read(f"{cache}::{url}", **kept, skip_instance_cache=True) == b"edited"
+
+    wrapped = fsspec.filesystem(cache, fs=fsspec.filesystem("stager", source="two"), **kept[cache])
+    with pytest.raises(stager.UsageError, match="does not name its content"):
+        wrapped.cat("same.txt")
+
+    stager.publish("one", "rows", registry="other")
+    url = f"{cache}::stager://rows:1/d/rows.jsonl"
+    assert read(url, **kept) == read(url, **kept) == b'{"n": 1}'
+    assert read(url, **kept, stager={"registry": "other"}) == b"edited"
 
 
 def test_hugging_face_gets_each_sources_own_rows(tmp_path):
