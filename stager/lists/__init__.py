@@ -8,7 +8,7 @@ from stager.lists.formats import list_parts
 from stager.lists.names import ListBase, Pattern
 from stager.lists.naming import Labels
 from stager.lists.query import Query
-from stager.lists.reader import Part, read_list, read_lists, read_names
+from stager.lists.reader import Part, read_given, read_list, read_lists, read_names
 from stager.lists.rows import Account, cell_text, plain_value
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "cell_text",
     "list_parts",
     "plain_value",
+    "read_given",
     "read_list",
     "read_lists",
     "read_names",

@@ -34,6 +34,8 @@ def json_tables(
         yield table_of(top, query, base), query
         return
     document = _Document(top, base, is_row=suffix in LINES_SUFFIXES)
+    if not query.templates() and list(top.sample[0][1]) == ["files", "folders"]:
+        query = replace(query, columns=("files", "folders"))  # as `stager ls --json` prints them
     groups: dict[Path | None, Query] = {}
     none = replace(query, columns=(), names=())
     for text, template in zip((*query.columns, *query.names), query.templates(), strict=True):

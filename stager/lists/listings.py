@@ -63,12 +63,8 @@ class Filter(NamedTuple):
 _FOLDER_FLAGS = ("isdir", "isdirectory", "is_dir", "is_directory", "hdi_isfolder", "psiscontainer")
 
 
-def folder_filters(columns: Sequence[Column]) -> list[Filter]:
-    return [
-        Filter(FOLDERS, (column.path,), lambda flag: flag.lower() != "true")
-        for column in columns
-        if column.key.lower() in _FOLDER_FLAGS
-    ]
+def folder_flags(columns: Sequence[Column]) -> list[Path]:
+    return [column.path for column in columns if column.key.lower() in _FOLDER_FLAGS]
 
 
 _STATE_FIELDS = {"hdi_isfolder", "deleted", "snapshot", "versionid", "iscurrentversion"}

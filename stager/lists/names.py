@@ -33,10 +33,22 @@ class ListBase:
 
 
 class Pattern(NamedTuple):
-    """An MLTable `folder:` or `pattern:` entry, to be expanded by listing."""
+    """Files that only a listing can name: an MLTable's `folder:` or `pattern:`, or a folder row."""
 
     glob: str  # relative to SOURCE; `*` and `?` stay within a segment, `**` crosses them
     row: int
+    must_be_empty: bool = False  # a folder row, none of whose files the list names
+
+    def refusal(self, file: str) -> UsageError:
+        return UsageError(
+            f"Row {self.row} of the list is a folder, but the list does not name its files, such "
+            f"as {shown(file)}. List every file, as `stager ls -r` does, or remove the folder's "
+            "row. To choose whole folders, use --include 'FOLDER/**' without --files."
+        )
+
+
+def glob_escaped(name: str) -> str:
+    return re.sub(r"[*?\[{]", r"[\g<0>]", name)
 
 
 def without_secrets(text: str) -> str:

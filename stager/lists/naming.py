@@ -7,6 +7,7 @@ from itertools import compress, islice, repeat
 from typing import NamedTuple, cast
 
 from stager.lists import columns, limits, listings
+from stager.lists.folders import Folders
 from stager.lists.listings import FOLDERS
 from stager.lists.names import TOO_LONG, ListBase, plain_entries, shown, to_entry, unnamed
 from stager.lists.paths import Path, Step, Taken, walk
@@ -39,6 +40,7 @@ class Reading:
     found: set[str] = field(default_factory=set)  # the columns asked for that some list has
     missing: set[str] = field(default_factory=set)  # and those that some list lacks
     hint: str = ""  # why there may be no names
+    folders: Folders = field(default_factory=Folders)
 
 
 class Namer:
@@ -49,9 +51,8 @@ class Namer:
         self._root: str | None = None  # of names that a program took from storage
         self._conditions = [(self._find(c.column), c) for c in query.conditions()]
         asked = [path for path, _ in self._conditions]
-        self._filters = [
-            f for f in listings.folder_filters(table.columns) if f.paths[0] not in asked
-        ]
+        self._filters: list[listings.Filter] = []
+        self._folder_flags = listings.folder_flags(table.columns)
         self._templates = self._find_templates(query)
         self._name_paths = [path for _, paths in self._templates for path in paths]
         self._label_paths = self._find_labels()
@@ -75,6 +76,7 @@ class Namer:
     def batches(self) -> Iterator[list[Entry]]:
         others = [path for path, _ in self._conditions]
         others += [path for each in self._filters for path in each.paths]
+        others += self._folder_flags
         others += self._label_paths.values()
         self._account.filtered["above the header"] += self._table.titles
         for block in self._table.blocks(Wanted(self._name_paths, others)):
@@ -90,6 +92,7 @@ class Namer:
                 entries = map(to_entry, names, block.rows, repeat(self._base))
             else:
                 self._account.given += len(plain)
+                self._reading.folders.add_files(entry.path for entry in plain)
                 limits.check_rows(self._account.given + self._account.failed)
                 for start in range(0, len(plain), limits.BATCH_ROWS):
                     yield plain[start : start + limits.BATCH_ROWS]
@@ -179,6 +182,8 @@ class Namer:
     def _plain_names(self, block: Block) -> Sequence[str] | None:
         """The usual case in bulk: one column, with a name in every row."""
         (template, paths), *others = self._templates
+        if self._folder_flags:
+            return None
         if others or block.problems or self._reading.labels or self._root is not None:
             return None
         if not template.is_column or any(
@@ -203,7 +208,10 @@ class Namer:
                     if not self._holds(row, taken):
                         self._account.filtered[WHERE] += 1
                         continue
-                    if self._reading.labels and not entry.problem:
+                    flags = (cell for p in self._folder_flags for cell, _ in walk(row, p, taken))
+                    if "true" in map(str.lower, map(cell_text, flags)) and not entry.problem:
+                        entry = entry._replace(path=entry.path.rstrip("/") + "/")
+                    elif self._reading.labels and not entry.problem:
                         self._reading.labels.take(entry, self._labels(row, taken))
                     yield entry
             if not named and self._holds(row, {}):
@@ -241,6 +249,11 @@ class Namer:
         files = entries
         if self._root != "":  # in a failures file, what failed once is reported again
             files = [entry for entry in entries if entry.path[-1] != "/" or entry.problem]
+        if self._root is None:  # an inventory report has every file
+            self._reading.folders.add_files(entry.path for entry in files)
+            for entry in entries:
+                if entry.path[-1] == "/" and not entry.problem:
+                    self._reading.folders.add_folder(entry.path, entry.row or 0)
         account.filtered[FOLDERS] += len(entries) - len(files)
         failed = [entry for entry in files if entry.problem]
         account.failed += len(failed)

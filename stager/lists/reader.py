@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from itertools import compress, islice
 from typing import IO, NamedTuple
@@ -42,12 +42,15 @@ def read_lists(
                 yield from filter(None, read_file(stream, label, query, reading))
         name = "the lists" if len(parts) > 1 else name
         _check_end(reading, "it holds no names. Leave out --files to take all of SOURCE.")
+        yield from reading.folders.without_files()
     except UsageError as error:
         raise UsageError(f"Cannot use {name}: {error}") from None
     except RecursionError:
         raise UsageError(f"Cannot use {name}: it is nested too deeply.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror or error}.") from None
+    finally:
+        reading.folders.close()
 
 
 def read_list(
@@ -58,17 +61,19 @@ def read_list(
     return read_lists([Part(label, lambda: nullcontext(stream))], base, query)
 
 
-def read_names(
-    names: Iterable[object],
-    base: ListBase,
-    query: Query | None = None,
-    account: Account | None = None,
-) -> Iterator[list[Entry]]:
-    """Batches of entries for names that a program holds. To a query they are column 1."""
-    query = query or Query()
+def read_given(names: Iterable[object], base: ListBase, query: Query, account: Account) -> Found:
+    """`read_lists` for names that a program holds. To a query they are column 1."""
     reading = _reading(base, query, account, None, several=False)
-    yield from filter(None, Namer(_GivenNames(names), query, reading, "files").batches())
-    _check_end(reading, "files holds no names. Leave it out to take all of SOURCE.")
+    with closing(reading.folders):
+        yield from filter(None, Namer(_GivenNames(names), query, reading, "files").batches())
+        _check_end(reading, "files holds no names. Leave it out to take all of SOURCE.")
+        yield from reading.folders.without_files()
+
+
+def read_names(names: Iterable[object], base: ListBase) -> Iterator[list[Entry]]:
+    """Only the entries of `read_given`."""
+    found = read_given(names, base, Query(), Account())
+    return (batch for batch in found if isinstance(batch, list))
 
 
 def _reading(

@@ -20,8 +20,8 @@ from stager.lists import (
     Pattern,
     Query,
     list_parts,
+    read_given,
     read_lists,
-    read_names,
 )
 from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
@@ -163,8 +163,8 @@ class GivenNames(NameList):
         self._names = names
         self._query = query
 
-    def read(self, base: ListBase) -> Iterator[list[Entry]]:
-        return read_names(self._names, base, self._query, self.account)
+    def read(self, base: ListBase) -> Iterator[list[Entry] | Pattern]:
+        return read_given(self._names, base, self._query, self.account)
 
     def share_read(self) -> float | None:
         if not isinstance(self._names, Sized):

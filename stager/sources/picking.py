@@ -34,11 +34,14 @@ class PickedNames:
         self._in_patterns = ScratchTable(2)
         weakref.finalize(self, self._listed.close)
         weakref.finalize(self, self._in_patterns.close)
-        count, patterns = 0, []
+        count, patterns, folders = 0, [], []
         for item in items:
             if isinstance(item, Pattern):
                 patterns.append(f"/{item.glob}")
-                self._listed.add(_PATTERN, Entry(item.glob, row=item.row))
+                if item.must_be_empty:
+                    folders.append(item)
+                else:
+                    self._listed.add(_PATTERN, Entry(item.glob, row=item.row))
             else:
                 self._listed.extend(_NAME, item)
                 count += len(item)
@@ -50,6 +53,10 @@ class PickedNames:
             self._sort_entries(manifest, entries, maybe_listed, patterns)
             distinct = sum(self._match(names.read(n), entries.read(n)) for n in range(buckets))
         self.may_repeat = bool(patterns) or distinct < count
+        for folder in folders:
+            for entry in chain.from_iterable(self._expand(Entry(folder.glob))):
+                if entry.problem != NO_MATCH:
+                    raise folder.refusal(entry.path)
 
     def _sort_names(self, names: Buckets) -> bytearray:
         """Returns a filter by hash, which spares the buckets most of a large manifest."""

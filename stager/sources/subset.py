@@ -198,9 +198,11 @@ class NamedSubset(Subset):
             )
             async for listed in listing:
                 batch = [entry._replace(row=item.row) for entry in listed if matches(entry.path)]
+                if batch and item.must_be_empty:
+                    raise item.refusal(batch[0].path)
                 found = found or bool(batch)
                 yield batch
-            if not found:
+            if not found and not item.must_be_empty:
                 yield [Entry(item.glob, row=item.row, problem=NO_MATCH)]
 
 

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from stager.errors import UsageError
-from stager.lists import Account, Labels, Query, json_values, read_names
+from stager.lists import Account, Labels, Query, json_values, read_given
 from tests.lists.reading import BASE, SAS, SOURCE, counts, paths, read_all, refusal, rows
 
 PAIRS = "image,mask,split\na.png,m/a.png,train\nb.png,,val\n\n,,train\nc.png,m/c.png,test\n"
@@ -107,7 +107,8 @@ def test_a_leading_folder_is_taken_off(prefix, name, path):
 
 
 def test_the_flags_apply_to_names_from_a_program():
-    [batch] = read_names(["d/7", "d/8"], BASE, Query.of(name="{1}.tif", strip_prefix="d"))
+    query = Query.of(name="{1}.tif", strip_prefix="d")
+    [batch] = read_given(["d/7", "d/8"], BASE, query, Account())
     assert [entry.path for entry in batch] == ["7.tif", "8.tif"]
 
 

@@ -87,11 +87,34 @@ def test_a_hint_prints_the_flag_that_mends_the_mistake(source, write, tmp_path, 
 @pytest.mark.parametrize("form", [[], ["-l"], ["--json"]], ids=str)
 def test_what_ls_prints_is_a_list(stager, write, tmp_path, form):
     names = [" a.jpg", "LICENSE", "[1] b, c.jpg", 'd "e".txt']
-    folder = write(dict.fromkeys([*names, "sub/x.jpg"], b"x"))
-    printed = stager("ls", folder, *form).stdout
-    (tmp_path / "listed").write_text(printed)
-    assert not library.download(folder, tmp_path / "dest", files=tmp_path / "listed").failed
-    assert sorted(tree(tmp_path / "dest")) == names
+    folder, dest = write(dict.fromkeys([*names, "sub/x.jpg"], b"x")), tmp_path / "dest"
+    (tmp_path / "listed").write_text(stager("ls", "-r", folder, *form).stdout)
+    assert not library.download(folder, dest, files=tmp_path / "listed").failed
+    assert sorted(tree(dest)) == [*names, "sub/x.jpg"]
+    (tmp_path / "listed").write_text(stager("ls", folder, *form).stdout)
+    with pytest.raises(UsageError, match=r"is a folder.*'sub/x.jpg'.*ls -r"):
+        library.download(folder, dest, files=tmp_path / "listed", prune=True)
+    assert sorted(tree(dest)) == [*names, "sub/x.jpg"]
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("form", ["names", "flags"])
+def test_a_folder_row_is_harmless_unless_it_hides_files(simulate, tmp_path, pinned, form):
+    sim = simulate(anonymous=True)
+    sim.put_all(dict.fromkeys(["a/1", "a/b [1]/2", "ab/3"], b"x"))
+    source = library.manifest(sim.url(), tmp_path / "m.stager").path if pinned else sim.url()
+
+    def download(*files):
+        if form == "flags":
+            rows = [{"Path": name.rstrip("/"), "IsDir": name[-1] == "/"} for name in files]
+            (files := tmp_path / "listed.json").write_text(json.dumps(rows))
+        return library.download(source, tmp_path / "dest", files=files)
+
+    assert not download("a/", "a/b [1]/2", "a/b [1]/", "empty/", "a/1").failed
+    assert sorted(tree(tmp_path / "dest")) == ["a/1", "a/b [1]/2"]
+    for files in (["a/", "a/1", "a/b [1]/"], ["ab/3", "a/"]):
+        with pytest.raises(UsageError, match=f"Row {len(files)} of the list is a folder"):
+            download(*files)
 
 
 def test_a_sas_on_each_url_is_said_to_be_ignored(sim, source, write, tmp_path):
