@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise, repeat
 from operator import itemgetter
 
-from stager.lists.names import Pattern, glob_escaped
+from stager.lists.names import Pattern
+from stager.manifests import globs
 from stager.manifests.scratch import ScratchTable
 
 _IN_MEMORY = 20_000
@@ -37,7 +38,7 @@ class Folders:
             items = chain(chain.from_iterable(self._spill().by_key()), [("", 0)])
             for (path, row), (following, _) in pairwise(items):
                 if row and not following.startswith(path):
-                    yield Pattern(glob_escaped(path) + "**", row, must_be_empty=True)
+                    yield Pattern(globs.escape(path) + "**", row, must_be_empty=True)
 
     def close(self) -> None:
         if self._table:

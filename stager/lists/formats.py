@@ -109,7 +109,7 @@ def _read_mltable(content: ListBytes, query: Query, reading: Reading) -> Found:
 
     if query.used_columns() or (reading.labels and reading.labels.column):
         raise UsageError("an MLTable file has no columns. Leave out --column, --name and --where.")
-    for _, run in groupby(read_mltable(content.texts(last=True), reading.base), type):
+    for _, run in groupby(read_mltable(content, reading.base), type):
         while items := list(islice(run, limits.BATCH_ROWS)):
             entries = [item for item in items if isinstance(item, Entry)]
             failed = sum(entry.problem is not None for entry in entries)

@@ -7,12 +7,18 @@ import yaml
 
 from stager.errors import UsageError
 from stager.lists import limits
-from stager.lists.names import URL, ListBase, Pattern, relative, to_entry
+from stager.lists.names import URL, ListBase, Pattern, relative, shown, to_entry
+from stager.lists.text import ListBytes
 from stager.manifests import globs
 from stager.manifests.entry import Entry
 
 _MAX_DEPTH = 32
 _KINDS = ("file", "folder", "pattern")
+# These parse the files or reshape their columns. Any other step may change which files are meant.
+_HARMLESS = (
+    r"read_(delimited|parquet|json_lines)|(drop|keep)_columns|convert_column_types"
+    r"|extract_columns_from_partition_format"
+)
 
 
 class _TextStream:
@@ -32,9 +38,10 @@ class _TextStream:
         return text
 
 
-def read_mltable(texts: Iterator[str], base: ListBase) -> Iterator[Entry | Pattern]:
+def read_mltable(content: ListBytes, base: ListBase) -> Iterator[Entry | Pattern]:
     try:
-        for kind, path, row in _paths(_events(texts)):
+        _check_transformations(_events(content.texts()))
+        for kind, path, row in _paths(_events(content.texts(last=True))):
             if kind == "file" or not path:
                 yield to_entry(path, row, base)
             else:
@@ -58,6 +65,26 @@ def _events(texts: Iterator[str]) -> Iterator[tuple[int, yaml.Event]]:
         depth += isinstance(event, yaml.CollectionStartEvent)
         if depth > _MAX_DEPTH:
             raise UsageError(f"line {_line(event)} is nested too deeply for an MLTable file.")
+
+
+def _check_transformations(events: Iterator[tuple[int, yaml.Event]]) -> None:
+    """Before any file is named, though they stand below the paths."""
+    section, is_step = None, False
+    for depth, event in events:
+        if (text := _scalar(event)) is None:
+            is_step = depth == 2 and isinstance(event, yaml.MappingStartEvent)
+        elif depth == 1:
+            section = text
+        elif section == "transformations" and text:
+            # A stream_info column holds the names of further files.
+            is_choice = (is_step or depth == 2) and not re.fullmatch(_HARMLESS, text)
+            if is_choice or text == "stream_info":
+                raise UsageError(
+                    f"{shown(text)} on line {_line(event)} changes which files are meant, and "
+                    "stager applies no transformations. Remove it, and choose the files with "
+                    "--take, --sample or --include, or give --files the table that names them."
+                )
+            is_step = False
 
 
 def _paths(events: Iterator[tuple[int, yaml.Event]]) -> Iterator[tuple[str, str, int]]:

@@ -47,10 +47,6 @@ class Pattern(NamedTuple):
         )
 
 
-def glob_escaped(name: str) -> str:
-    return re.sub(r"[*?\[{]", r"[\g<0>]", name)
-
-
 def without_secrets(text: str) -> str:
     return re.sub(_PASSWORD, "", re.sub(_SECRET, "", text))
 

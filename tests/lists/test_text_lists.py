@@ -131,7 +131,6 @@ def test_too_many_rows_are_refused(monkeypatch):
         ("path,n\n", '"a/b.jpg",1\n'),
         ("[", '"a/b.jpg",'),
         ("", '{"path":"a/b.jpg"}\n'),
-        ("paths:\n", "- file: a/b.jpg\n"),
     ],
 )
 def test_the_first_batch_needs_only_the_top(start, row):

@@ -168,6 +168,29 @@ def test_an_mltable_lists_only_its_folders_and_patterns(stager, simulate, tmp_pa
     assert (again.files, again.failed) == (4, 1)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "take: 5",
+        "skip: 1",
+        "take_random_sample: {probability: 0.5, seed: 7}",
+        "filter: col('year') == '2020'",
+        "read_delta_lake",
+        "convert_column_types: [{columns: image_url, column_type: stream_info}]",
+    ],
+)
+def test_an_mltable_that_chooses_among_its_files_is_refused(sim, tmp_path, step):
+    sim.put_all(named("f/a.csv"))
+    table = tmp_path / "MLTable"
+    text = "paths:\n- folder: f\ntransformations:\n- read_parquet\n- keep_columns: [take]\n"
+    table.write_text(f"{text}- {step}\n")
+    with pytest.raises(library.UsageError, match="line 6 changes which files are meant"):
+        library.download(sim.url(), tmp_path / "dest", files=table)
+    assert sim.stats.get == 0
+    table.write_text(f"{text}- read_delimited: {{delimiter: ',', header: all_files_same_headers}}")
+    assert library.download(sim.url(), tmp_path / "dest", files=table).downloaded == 1
+
+
 def test_globs_list_only_the_prefixes_that_they_can_match(stager, simulate, tmp_path):
     blobs = GeneratedBlobs(2_000_000, per_folder=100)
     sim = simulate(blobs)
