@@ -13,18 +13,19 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 import uvloop
 
 from stager.blocking import run
-from stager.errors import DiskError
+from stager.errors import DiskError, UsageError
 from stager.files import Place
 from stager.option_parsing import Options
-from stager.options import ReadOptions
-from stager.progress import log
+from stager.options import MissingOptions, ReadOptions
 from stager.read.index import Index
 from stager.read.opening import cache_dir_of, open_index, reopen
 from stager.read.reader import Reader
 from stager.session import Session
 from stager.sources.failures import Failure
 from stager.sources.request import Source
+from stager.store.base import Cause
 from stager.store.shared_secrets import SharedSecrets
+from stager.units import Allowance
 
 T = TypeVar("T")
 
@@ -32,6 +33,10 @@ T = TypeVar("T")
 # so closing anything on it would take the parent's sockets out too.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _PIECE = 1 << 30  # one read gives less than 2 GiB
+
+
+class FilesOptions(MissingOptions, ReadOptions, total=False):
+    pass
 
 
 class SharedFile:
@@ -117,10 +122,10 @@ class Files:
 
     @classmethod
     def open(
-        cls, source: Place, keywords: ReadOptions, *, guess: bool
+        cls, source: Place, keywords: FilesOptions, *, guess: bool
     ) -> tuple[Self, list[Failure]]:
         """Also gives the names that were left out. `guess` looks for an order in the reads."""
-        options = Options(ReadOptions, keywords).replace(secrets=SharedSecrets())
+        options = Options(FilesOptions, keywords).replace(secrets=SharedSecrets())
         index, failures, resolved = run(open_index(source, options))
         # The rest of the options goes to other processes, which have other working folders.
         options = options.replace(files=None, progress=False, cache_dir=cache_dir_of(options))
@@ -181,9 +186,15 @@ def _close_soon(openings: _Openings) -> None:
         asyncio.run_coroutine_threadsafe(close(opening), _background_loop())
 
 
-def warn_left_out(failures: Sequence[Failure], url: str) -> None:
-    if failures:
-        log.warning(
-            "Left out %d of the names under %s: see `failures`. The first is %r: %s",
-            *(len(failures), url, failures[0].path, failures[0].detail),
+def refuse_left_out(failures: Sequence[Failure], found: int, allowed: object, url: str) -> None:
+    """No allowance covers a name that storage refused or did not answer for."""
+    allowance = Allowance() if allowed is None else Allowance.parse(allowed, "allow_missing")
+    names = found + len(failures)
+    failed = [each for each in failures if each.cause not in (Cause.NOT_FOUND, Cause.BAD_NAME)]
+    if failed or not allowance.covers(len(failures), names):
+        first = (failed or failures)[0]
+        fix = "" if failed else f" To go on without them, give allow_missing={len(failures)}."
+        raise UsageError(
+            f"{len(failures):,} of {names:,} names cannot be read from {url}. One is "
+            f"{first.path!r}{first.where}: {first.detail}{fix}"
         )

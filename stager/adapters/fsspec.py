@@ -21,10 +21,9 @@ from urllib.parse import quote, unquote
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from stager.adapters.files import Files, Span, warn_left_out
+from stager.adapters.files import Files, FilesOptions, Span, refuse_left_out
 from stager.errors import UsageError
 from stager.files import Place
-from stager.options import ReadOptions
 from stager.registry.layout import NAME, NUMBER
 from stager.store.urls import hide_signatures, redact
 from stager.units import KIB
@@ -45,8 +44,8 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     """The selected files of `source`, each at its name, as they are when this is made.
 
     Listing makes no request, and reads go through the cache that mounts use. The options are
-    named after the flags of `stager mount`. Names that cannot be read are in `failures`. A URL such
-    as `stager://photos:3/a.jpg` needs no `source`.
+    named after the flags of `stager mount`. The names that `allow_missing` let go are in
+    `failures`. A URL such as `stager://photos:3/a.jpg` needs no `source`.
     """
 
     protocol = "stager"
@@ -55,7 +54,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     # of names, and hide that a list file was edited or that NAME:latest has moved.
     cachable = False
 
-    def __init__(self, source: Place | None = None, **options: Unpack[ReadOptions]) -> None:
+    def __init__(self, source: Place | None = None, **options: Unpack[FilesOptions]) -> None:
         given: Any = dict(options)
         given.pop("hf", None)  # Hugging Face adds its own settings to every filesystem's
         root = given.pop("url_root", "")
@@ -73,13 +72,14 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         super().__init__()
         self._source = os.fspath(named if source is None else source)
         self._files, self.failures = Files.open(self._source, given, guess=True)
+        found, url = len(self._files.index), self._files.source.url
+        refuse_left_out(self.failures, found, options.get("allow_missing"), url)
         # Beside a `source`, what looks like a root may be just the name of a folder.
         is_folder = source is not None and self._files.index.is_folder(root)
         self._root: str = root if named == self._source and not is_folder else ""
         self._identity = os.urandom(16).hex()
         if _NUMBERED.fullmatch(self._root):
             vars(self)["_strip_protocol"] = self._strip_version
-        warn_left_out(self.failures, self._files.source.url)
 
     @property
     def _fs_token(self) -> str:

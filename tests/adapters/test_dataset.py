@@ -46,7 +46,12 @@ def test_every_kind_of_source_gives_the_same_items(source):
 
     paths = [NAMES[7].replace("/", "\\"), None, "absent.jpg", NAMES[1], NAMES[7], NAMES[4]]
     table = pandas.DataFrame({"path": paths, "label": [7, 0, 0, 1, 7, 4]}, index=[5, 3, 1, 0, 2, 4])
-    dataset = Dataset(source, files=table["path"], labels=table["label"], transform=bytes.hex)
+    columns = {"files": table["path"], "labels": table["label"]}
+    with pytest.raises(
+        stager.UsageError, match=r"1 of 4 .*'absent.jpg' \(row 3\).*allow_missing=1"
+    ):
+        Dataset(source, **columns)
+    dataset = Dataset(source, **columns, transform=bytes.hex, allow_missing=1)
     assert list(dataset) == [(PHOTOS.content(at).hex(), at) for at in (7, 1, 4)]
     assert [(failure.path, failure.row) for failure in dataset.failures] == [("absent.jpg", 3)]
 
@@ -71,6 +76,16 @@ def test_labels_follow_their_files_through_any_selection(photos, tmp_path, monke
     assert "Left out" not in caplog.text
     with pytest.raises(stager.UsageError, match="only shard 1/3 already"):
         Dataset(tmp_path / "node/cam", shard="1/3")
+
+
+def test_allow_missing_covers_only_so_many_and_no_failure_of_storage(photos):
+    absent = [f"absent{number}" for number in range(300)]
+    assert len(Dataset(photos.url(), files=[*NAMES, "../a", *absent], allow_missing="80%")) == 96
+    with pytest.raises(stager.UsageError, match="allow_missing=2"):
+        Dataset(photos.url(), files=[*NAMES, "absent", "../a"], allow_missing=1)
+    photos.fail(NAMES[1], on="head", status=403, code="AuthorizationPermissionMismatch")
+    with pytest.raises(stager.UsageError, match=NAMES[1]):
+        Dataset(photos.url(), files=NAMES[:2], allow_missing=1)
 
 
 COLUMN = pandas.Series(NAMES[:3])

@@ -80,7 +80,10 @@ def test_it_shares_the_cache_of_a_mount(photos, tmp_path):
 
 def test_what_cannot_be_read_says_so(photos):
     photos.put("changes", b"old")
-    fs = filesystem(photos.url(), files=[NAMES[0], "absent", "changes"])
+    names = [NAMES[0], "absent", "changes"]
+    with pytest.raises(stager.UsageError, match="allow_missing=1"):
+        filesystem(photos.url(), files=names)
+    fs = filesystem(photos.url(), files=names, allow_missing=1)
     photos.put("changes", b"new")
     assert [(failure.path, failure.row) for failure in fs.failures] == [("absent", 2)]
     for path, code in {

@@ -10,14 +10,13 @@ from typing import Any, SupportsIndex, Unpack
 
 import torch.utils.data
 
-from stager.adapters.files import Files, Span, warn_left_out
+from stager.adapters.files import Files, FilesOptions, Span, refuse_left_out
 from stager.adapters.torch.labels import LabelTable, from_column, paired
 from stager.adapters.torch.order import Lookahead, Relay
 from stager.errors import UsageError
 from stager.files import Place
 from stager.fuse import orders
 from stager.fuse.status import MountStatus, read_status
-from stager.options import ReadOptions
 from stager.progress import log
 from stager.staging.folder import READY
 
@@ -76,9 +75,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     An item is `transform(the file's bytes)`, or with `labels` a pair of that and its label.
     `labels` is the name of a column of the list file in `files`, a column beside the column of
-    names in `files`, or a function of a file's name. Names that
-    cannot be read are left out, with their labels, and listed in `failures`. The other options
-    are named after the flags of `stager mount`.
+    names in `files`, or a function of a file's name. A name that cannot be read is refused. With
+    `allow_missing` it is left out, with its label, and listed in `failures`. The other options are
+    named after the flags of `stager mount`.
     """
 
     def __init__(
@@ -87,7 +86,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         *,
         labels: str | Iterable[Any] | Callable[[str], Any] | None = None,
         transform: Callable[[bytes], Any] | None = None,
-        **options: Unpack[ReadOptions],
+        **options: Unpack[FilesOptions],
     ) -> None:
         by_row: list[Any] = []
         if isinstance(labels, str):
@@ -110,7 +109,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
                 *(url, self._folder.leftovers),
             )
         if not held:  # else the other nodes have the rest
-            warn_left_out(self.failures, url)
+            refuse_left_out(self.failures, len(index), options.get("allow_missing"), url)
         self._labels = None
         if labels is not None:
             entries = map(index.__getitem__, range(len(index)))
