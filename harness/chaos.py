@@ -17,9 +17,9 @@ from collections import Counter
 import stager as library
 from harness import folders, tree, wait_until
 from harness.command import Command
+from stager.destination.folder import LOCK
 from stager.manifests import tar_format
 from stager.simulator import Simulator
-from stager.staging.folder import LOCK
 from stager.staging.report import Tally
 from stager.units import KIB, MIB
 

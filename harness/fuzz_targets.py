@@ -14,6 +14,8 @@ import tarfile
 import zlib
 from contextlib import closing, suppress
 
+from stager.destination.folder import JOURNAL, READY, Folder
+from stager.destination.state import STATE, State, is_unchanged
 from stager.errors import StagerError, UsageError
 from stager.files import boot_id
 from stager.lists import ListBase, Pattern, Query, read_list
@@ -22,10 +24,8 @@ from stager.manifests.entry import Entry, mark_problems
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.selection import Selection
 from stager.manifests.shards import Shard
-from stager.staging.folder import JOURNAL, READY, Folder
 from stager.staging.markers import read_ready
 from stager.staging.partial import RANGES, Partial, partial_name
-from stager.staging.state import STATE, State, is_unchanged
 from stager.store.base import MemorySink, Read, RequestError
 from stager.store.blob_rest import BlobRest
 from stager.store.replies import parse_listing
@@ -161,7 +161,7 @@ def state(data, scratch):
         for batches, records in enumerate(known.records()):
             assert batches < 100, "the records never end"
             for record in records:
-                assert list(map(type, record)) == [str, int, int, str, str, str, int]
+                assert list(map(type, record)) == list(record.__annotations__.values())
                 if is_unchanged(folder, record):
                     check_safe([Entry(record.path)])
 

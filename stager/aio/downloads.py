@@ -3,12 +3,12 @@
 import contextlib
 from typing import Unpack
 
+from stager.destination.folder import Folder
 from stager.files import Place, local_path
 from stager.node.download_job import rehearse, stage
 from stager.option_parsing import Options
 from stager.options import DownloadOptions, RunOptions
 from stager.progress import reporting
-from stager.staging.folder import Folder
 from stager.staging.report import Report
 from stager.staging.verification import Verification, VerifyReport
 from stager.threads import deadline

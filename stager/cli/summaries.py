@@ -152,7 +152,7 @@ def verify_summary(report: "VerifyReport") -> str:
     ]
     if report.without_md5:
         lines.append(
-            f"{plural(report.without_md5, 'file')} had no stored MD5, "
+            f"{plural(report.without_md5, 'file')} had no checksum from an earlier release, "
             "and passed on size and modification time alone."
         )
     repair = "Run the download again to repair them."

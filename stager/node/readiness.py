@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from stager.destination.folder import LOCK, Folder
 from stager.errors import DiskError, StagerError
 from stager.files import boot_id, try_lock
 from stager.formats import Result
@@ -21,7 +22,6 @@ from stager.fuse.status import read_status as read_mount
 from stager.manifests.entry import RESERVED_PREFIX
 from stager.node.status import Status, read_statuses
 from stager.staging import markers
-from stager.staging.folder import LOCK, Folder
 
 GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")

@@ -8,6 +8,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from stager.destination.journal import UNTRUSTED
+from stager.destination.state import State, is_unchanged
 from stager.errors import StagerError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
@@ -24,11 +26,9 @@ from stager.sources.recording import local_inputs, selection_from
 from stager.sources.request import Requested, Source
 from stager.sources.subset import Subset
 from stager.staging import markers
-from stager.staging.journal import UNTRUSTED
 from stager.staging.markers import Unfinished
 from stager.staging.report import Tally, Totals
 from stager.staging.run import Terms
-from stager.staging.state import State, is_unchanged
 from stager.threads import in_thread, iterate_in_thread
 
 CANNOT_CONTINUE = (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stager import errors
+from stager.destination.folder import Folder
 from stager.formats import refuse_newer
-from stager.staging.folder import Folder
 
 STATUS = ".stager-status"
 VERSION = 1

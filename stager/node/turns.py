@@ -9,11 +9,11 @@ import os
 import time
 from typing import Any, NamedTuple
 
+from stager.destination.folder import LOCK, READY, Folder
 from stager.errors import CredentialError, DiskError, StagerError
 from stager.files import boot_id
 from stager.launchers import asked_at, launch_of
 from stager.node.status import STATUS, Status, read_statuses, write_statuses
-from stager.staging.folder import LOCK, READY, Folder
 from stager.staging.markers import read_ready
 
 _KEPT = 7  # ranks that stage several lists in one folder do not keep step

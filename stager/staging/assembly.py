@@ -31,9 +31,9 @@ class Assembly:
             length = min(_RESERVE_STEP, size - start)
             await self._writer.disk.on_thread(length, self._partial.reserve, start, length)
 
-    async def add(self, start: int, end: int) -> None:
+    async def add(self, start: int, end: int, crc32: int | None = None) -> None:
         try:
-            if noting := self._writer.disk.run(0, self._partial.add, start, end):
+            if noting := self._writer.disk.run(0, self._partial.add, start, end, crc32):
                 await noting
             if self._stored_md5 and not self._hashing.locked():
                 await self._hash_ranges()
@@ -61,6 +61,8 @@ class Assembly:
 
     def _commit(self) -> None:
         writer, partial = self._writer, self._partial
+        if not (self._entry.md5 or partial.properties.md5):
+            partial.properties = partial.properties._replace(crc32=partial.crc32())
         fd = writer.folder.open(partial.name, os.O_RDONLY)
         writer.commit(self._entry, self._origin, partial.properties, partial.name, fd)
         writer.folder.remove(partial.name + RANGES)

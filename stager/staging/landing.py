@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from stager.destination.flushing import start_writeback
+from stager.destination.folder import Folder
+from stager.destination.journal import NO_CRC, TRUSTED, UNCHECKED, Fields, JournalWriter
 from stager.manifests.entry import Entry
 from stager.staging.disk import Disk
-from stager.staging.flushing import start_writeback
-from stager.staging.folder import Folder
-from stager.staging.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
 from stager.staging.partial import partial_name
 from stager.staging.reuse import FolderCache
 from stager.store.base import (
@@ -24,7 +24,7 @@ from stager.store.base import (
     Read,
     RequestError,
 )
-from stager.store.checksums import check_md5
+from stager.store.checksums import check_md5, crc32_of
 from stager.units import KIB
 
 _WRITE_SIZE = 96 * KIB
@@ -94,7 +94,8 @@ class RangeWriter:
     ) -> None:
         """Record a whole file, give it its name, and keep it in any cache. Closes `fd`.
 
-        `entry` says where the bytes came from, and has their MD5 if that was pinned.
+        `entry` says where the bytes came from, and has their MD5 if that was pinned. Without
+        any MD5, the CRC-32 in `properties` is recorded for `verify`.
         """
         path, md5 = entry.path, entry.md5 or properties.md5 or ""
         try:
@@ -109,7 +110,8 @@ class RangeWriter:
                 status = os.lstat(temporary, dir_fd=self.folder.fd)
         finally:
             os.close(fd)
-        self.journal.add([self._record(path, status, origin, properties.etag, md5)])
+        crc32 = NO_CRC if md5 or properties.crc32 is None else properties.crc32
+        self.journal.add([self._record(path, status, origin, properties.etag, md5, crc32)])
         self.folder.place(temporary, path)
         if status.st_nlink > 2:  # renaming leaves it if both names are links to the cache's file
             self.folder.remove(temporary)
@@ -131,10 +133,11 @@ class RangeWriter:
                 fds.append(folder.open(name, _NEW_FILE))
             for fd, (_, chunks, *_) in zip(fds, files, strict=True):
                 os.writev(fd, chunks)
-            for fd, (path, _, size, origin, etag, md5) in zip(fds, files, strict=True):
+            for fd, (path, chunks, size, origin, etag, md5) in zip(fds, files, strict=True):
                 if (status := os.fstat(fd)).st_size != size:
                     return 0
-                records.append(self._record(path, status, origin, etag, md5))
+                crc32 = NO_CRC if md5 else crc32_of(chunks)
+                records.append(self._record(path, status, origin, etag, md5, crc32))
             while fds:
                 os.close(fds.pop())
             self.journal.add(records)
@@ -153,11 +156,11 @@ class RangeWriter:
         return landed
 
     def _record(
-        self, path: str, status: os.stat_result, origin: str, etag: str, md5: str
+        self, path: str, status: os.stat_result, origin: str, etag: str, md5: str, crc32: int
     ) -> Fields:
         trust = UNCHECKED if md5 and not self.checksum else TRUSTED
         md5 = md5 if md5.isprintable() else ""
-        return path, status.st_size, status.st_mtime_ns, origin, etag, md5, trust
+        return path, status.st_size, status.st_mtime_ns, origin, etag, md5, trust, crc32, 1
 
     def _backdate(self, fd: int, path: str, modified: float) -> os.stat_result:
         os.utime(fd, (modified, modified))
@@ -257,6 +260,7 @@ class DiskSink(abc.ABC):
 class FileSink(DiskSink, LendingSink):
     __slots__ = (
         "_buffer",
+        "_crc32",
         "_fd",
         "_file_range",
         "_filled",
@@ -273,6 +277,11 @@ class FileSink(DiskSink, LendingSink):
         self._whole = False
         self._buffer: memoryview | None = None
         self._has_lent = False
+        self._crc32: int | None = None
+
+    async def receive(self, get: Get, read: Read) -> Properties | None:
+        properties = await DiskSink.receive(self, get, read)
+        return properties and properties._replace(crc32=self._crc32)
 
     def space(self) -> memoryview:
         if self._buffer is None:
@@ -304,9 +313,12 @@ class FileSink(DiskSink, LendingSink):
         self._name = writer.folder.temporary_name() if whole else partial_name(file_range.path)
         checked = whole and writer.checksum and (file_range.md5 or properties.md5)
         self._hash = hashlib.md5(usedforsecurity=False) if checked else None
+        self._crc32 = None if file_range.md5 or properties.md5 else 0
 
     def _write(self, chunks: list[Any], size: int, offset: int, final: Properties | None) -> None:
         writer, file_range = self._writer, self._file_range
+        if self._crc32 is not None:
+            self._crc32 = crc32_of(chunks, self._crc32)
         if self._hash is not None:
             for chunk in chunks:
                 self._hash.update(chunk)
@@ -326,6 +338,7 @@ class FileSink(DiskSink, LendingSink):
             if final is not None:
                 self._fd = None
                 if self._whole:
+                    final = final._replace(crc32=self._crc32)
                     writer.commit(file_range.entry(), file_range.origin, final, self._name, fd)
                 else:
                     start = file_range.read.offset

@@ -5,9 +5,9 @@ import json
 import os
 from typing import Any, NamedTuple
 
+from stager.destination.folder import LOCK, READY, Folder
 from stager.formats import refuse_newer
 from stager.sources.failures import Failure, in_list_order
-from stager.staging.folder import LOCK, READY, Folder
 from stager.staging.report import Report, Totals
 
 FAILURES = ".stager-failures.jsonl"

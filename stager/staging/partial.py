@@ -5,11 +5,12 @@ import json
 import os
 from collections.abc import Iterator
 
+from stager.destination.folder import PARTIAL, Folder
 from stager.engine.reads import gaps
 from stager.files import boot_id
 from stager.formats import refuse_newer
-from stager.staging.folder import PARTIAL, Folder
 from stager.store.base import Properties
+from stager.store.checksums import combine_crc32, crc32_of
 
 RANGES = ".ranges"
 VERSION = 1
@@ -28,6 +29,7 @@ class Partial:
         self.name = partial_name(path)
         self.properties = properties
         self.done: dict[int, int] = {}
+        self._crcs: dict[int, int | None] = {}  # by the start of each range
 
     @classmethod
     def begin(cls, folder: Folder, path: str, origin: str, properties: Properties) -> "Partial":
@@ -69,9 +71,20 @@ class Partial:
             del partial.done[max(partial.done)]
         return partial
 
-    def add(self, start: int, end: int) -> None:
+    def add(self, start: int, end: int, crc32: int | None = None) -> None:
         self._append([start, end])
-        self.done[start] = end
+        self.done[start], self._crcs[start] = end, crc32
+
+    def crc32(self) -> int:
+        """Of the whole file. It reads only ranges that came without one, as from an earlier run."""
+        whole = position = 0
+        for start, end in sorted(self.done.items()):
+            if start == position and (known := self._crcs.get(start)) is not None:
+                whole = combine_crc32(whole, known, end - start)
+            else:
+                whole = crc32_of(self.read(position, end), whole)
+            position = max(position, end)
+        return whole
 
     def _append(self, value: object, flags: int = 0) -> None:
         fd = self._folder.open(self.name + RANGES, os.O_WRONLY | os.O_APPEND | flags)

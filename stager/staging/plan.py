@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from time import monotonic
 
+from stager.destination.folder import PARTIAL, TEMPORARY, Folder
+from stager.destination.journal import LABELS, TRUSTED, UNCHECKED, FileRecord
+from stager.destination.state import State, is_unchanged
 from stager.errors import DiskError
 from stager.manifests.entry import Entry, path_problem
 from stager.sources.failures import unusable
 from stager.sources.request import EntryStream, Source
-from stager.staging.folder import PARTIAL, TEMPORARY, Folder
-from stager.staging.journal import LABELS, TRUSTED, UNCHECKED, FileRecord
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import Reuse
-from stager.staging.state import State, is_unchanged
 from stager.store.base import Cause
 from stager.store.content import encode_md5
 from stager.threads import in_thread

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from stager.destination.folder import Folder
 from stager.engine.workers import Handler, WorkerPool
-from stager.staging.folder import Folder
 from stager.staging.landing import Delivery, RangeWriter
 from stager.staging.reuse import CacheAccess, FolderCache
 from stager.staging.small_files import SmallFiles

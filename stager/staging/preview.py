@@ -11,6 +11,8 @@ from time import monotonic
 from typing import Any
 
 from stager.cache.contents import cache_dir_at
+from stager.destination.folder import Folder
+from stager.destination.state import State, copy_of_state
 from stager.engine import reads
 from stager.files import nearest_existing
 from stager.manifests.entry import Entry
@@ -20,12 +22,10 @@ from stager.sources.failures import Failure, are_allowed, in_list_order
 from stager.sources.pinning import Pinning
 from stager.sources.request import EntryStream
 from stager.sources.subset import Subset
-from stager.staging.folder import Folder
 from stager.staging.plan import Plan
 from stager.staging.pruning import Leftovers
 from stager.staging.report import Report, Tally
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
-from stager.staging.state import State, copy_of_state
 from stager.threads import in_thread
 
 

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from stager.destination.folder import Folder
+from stager.destination.journal import FileRecord
+from stager.destination.state import State, is_unchanged
 from stager.manifests.entry import path_problem
 from stager.progress import log
-from stager.staging.folder import Folder
-from stager.staging.journal import FileRecord
-from stager.staging.state import State, is_unchanged
 from stager.units import plural
 
 
@@ -57,8 +57,10 @@ class Leftovers:
             ]
 
     def _is_removable(self, record: FileRecord) -> bool:
-        """A file that was edited or replaced since is somebody's work, and stays."""
-        return not path_problem(record.path) and is_unchanged(self._folder, record)
+        """A file that was adopted, or edited or replaced since, is somebody's work, and stays."""
+        if not record.written or path_problem(record.path):
+            return False
+        return is_unchanged(self._folder, record)
 
     def _remove(self, records: list[FileRecord]) -> None:
         with self._folder.writing():

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from stager.cache.contents import Cache
 from stager.cache.keys import Key, key_of
 from stager.cache.sharing import READ_ONLY, Sharing
+from stager.destination.folder import Folder
+from stager.destination.journal import NO_CRC, TRUSTED, UNCHECKED, JournalWriter
 from stager.engine.engine import Engine
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.sources.dense_names import with_properties
-from stager.staging.folder import Folder
-from stager.staging.journal import TRUSTED, UNCHECKED, JournalWriter
 from stager.staging.report import Tally
 from stager.store.base import Store
+from stager.store.checksums import crc32_of
 from stager.store.content import encode_md5
 from stager.threads import in_thread
 
@@ -145,15 +146,15 @@ class Reuse:
         return [entry for entry in bare if self._folder.status(entry.path)]
 
     def _stage(self, entry: Entry, origin: str, journal: JournalWriter) -> str | None:
-        def record(status: os.stat_result) -> None:
+        def record(status: os.stat_result, crc32: int = NO_CRC, *, written: bool = True) -> None:
             trust = self._trust if entry.md5 else TRUSTED
-            facts = entry.etag or "", entry.md5 or "", trust
+            facts = entry.etag or "", entry.md5 or "", trust, crc32, int(written)
             journal.add([(entry.path, status.st_size, status.st_mtime_ns, origin, *facts)])
 
         if entry.size is None or not (entry.md5 or "").isprintable():
             return None
         if self._may_adopt and (status := self._matching_file(entry)):
-            record(status)
+            record(status, written=False)
             return "adopted"
         if self._cache is None:
             return None
@@ -163,7 +164,8 @@ class Reuse:
                 os.close(folder.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
             elif not self._cache.give(entry, temporary):
                 return None
-            record(os.lstat(temporary, dir_fd=folder.fd))
+            crc32 = NO_CRC if entry.md5 else crc32_of(folder.chunks(temporary))
+            record(os.lstat(temporary, dir_fd=folder.fd), crc32)
             folder.place(temporary, entry.path)
         except OSError:
             return None  # an ordinary fetch meets the same trouble, and reports it

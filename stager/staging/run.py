@@ -9,6 +9,8 @@ from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
 from stager.cache.contents import cache_dir_at
+from stager.destination.folder import PARTIAL, TEMPORARY, Folder
+from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import WorkerPool
 from stager.errors import DiskError
@@ -19,14 +21,12 @@ from stager.sources.first_failures import FirstFailures
 from stager.sources.request import EntryStream, Requested
 from stager.staging import markers
 from stager.staging.fetching import fetch_tasks
-from stager.staging.folder import PARTIAL, TEMPORARY, Folder
 from stager.staging.landing import RangeWriter
 from stager.staging.plan import Plan, Task
 from stager.staging.pools import open_writing_pool
 from stager.staging.pruning import Leftovers, count_outdated
 from stager.staging.report import Report, Tally, Totals
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
-from stager.staging.state import State
 from stager.staging.transfer import Attempt
 from stager.store.base import Cause, RequestError, Store
 from stager.threads import cancel_and_wait, in_thread

@@ -52,7 +52,7 @@ class SmallFiles:
     def _checked(self, get: Gathered) -> WholeFile | None:
         """None if it is unsound, or is to land alone, where it is checked as it is written."""
         assert get.properties is not None
-        writer, (size, etag, stored_md5, _, _) = self._writer, get.properties
+        writer, (size, etag, stored_md5, *_) = self._writer, get.properties
         path, origin, _, _, pinned_size, pinned_md5 = get.traffic.args[1]
         writer.received += size
         if not writer.lands_batches or writer.disk.wants_thread(size):

@@ -136,7 +136,7 @@ class Transfer:
 
     def _begin(self, entry: Entry, origin: str, properties: Properties, have: int) -> Partial:
         partial = Partial.begin(self._writer.folder, entry.path, origin, properties)
-        partial.add(0, have)
+        partial.add(0, have, properties.crc32)
         self._plan.found_size(entry, properties.size, partial.unallocated())
         return partial
 
@@ -149,8 +149,8 @@ class Transfer:
             # Ranges that came from other nodes have no ETag if their file is pinned by its MD5.
             read = read_of(entry, start, end - start, properties.etag or None)
             file_range = FileRange(entry.path, origin, read, False, properties.size)
-            await self._request(entry, file_range, read.length)
-            await assembly.add(start, end)
+            landed = await self._request(entry, file_range, read.length)
+            await assembly.add(start, end, landed.crc32 if landed else None)
 
         await assembly.reserve()
         missing = ranges(gaps(properties.size, partial.done), self._pacer)

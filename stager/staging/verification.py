@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import hashlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 from time import monotonic
 
+from stager.destination.folder import Folder
+from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord
+from stager.destination.state import STATE, State, copy_of_state
 from stager.errors import UsageError
 from stager.formats import Result
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
 from stager.staging import markers
-from stager.staging.folder import Folder
-from stager.staging.journal import UNTRUSTED, FileRecord
-from stager.staging.state import STATE, State, copy_of_state
 from stager.store.base import Cause
+from stager.store.checksums import crc32_of
 from stager.store.content import encode_md5
 from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
 from stager.units import MIB, plural
@@ -34,7 +35,7 @@ class VerifyReport(Result):
     dest: str
     files: int
     bytes: int
-    without_md5: int  # passed on size and modification time alone
+    without_md5: int  # staged with no checksum by an earlier release, so passed on size and time
     failed: int
     ready: bool  # the last download finished, and nothing has been found wrong since
     read_only: bool = False  # this user cannot write there, so what failed is not marked
@@ -113,7 +114,7 @@ class Verification:
         for record, fault in zip(records, faults, strict=True):
             if fault:
                 failures.append(Failure(record.path, None, fault[0].value, fault[1]))
-            elif not record.md5:
+            elif not record.md5 and record.crc32 == NO_CRC:
                 self.without_md5 += 1
         if failures:
             self._fail(failures)
@@ -131,27 +132,26 @@ class Verification:
             return Cause.NOT_FOUND, "The file is gone."
         if status.st_size != record.size:
             return Cause.CHANGED, "Its size has changed."
-        if record.md5:
+        if record.md5 or record.crc32 != NO_CRC:
             try:
-                same = self._md5(record.path) == record.md5
+                same = self._has_checksum(record)
             except OSError as error:
                 return Cause.CHECKSUM, f"It cannot be read: {error.strerror}."
-            return None if same else (Cause.CHECKSUM, "Its content does not match its stored MD5.")
+            return None if same else (Cause.CHECKSUM, "Its content does not match its checksum.")
         if status.st_mtime_ns != record.mtime_ns:
             return Cause.CHANGED, "It was modified after it landed."
         if record.trust == UNTRUSTED:
             return Cause.CHANGED, "It failed an earlier check, or was being written in a crash."
         return None
 
-    def _md5(self, path: str) -> str:
+    def _has_checksum(self, record: FileRecord) -> bool:
+        chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
+        if not record.md5:
+            return crc32_of(chunks) == record.crc32
         digest = hashlib.md5(usedforsecurity=False)
-        fd = self._folder.open(path, os.O_RDONLY)
-        try:
-            while not self._ended and (chunk := os.read(fd, MIB)):
-                digest.update(chunk)
-        finally:
-            os.close(fd)
-        return encode_md5(digest.digest())
+        for chunk in chunks:
+            digest.update(chunk)
+        return encode_md5(digest.digest()) == record.md5
 
 
 def _jobs(batches: Iterator[list[FileRecord]]) -> Iterator[list[FileRecord]]:

@@ -105,6 +105,7 @@ class Properties(NamedTuple):
     md5: str | None = None
     version_id: str | None = None
     modified: float | None = None  # as a Unix time
+    crc32: int | None = None  # of only the range that was read, once it has been written
 
 
 class Page(NamedTuple):

@@ -13,6 +13,7 @@ from itertools import count, islice
 from time import monotonic
 from typing import NamedTuple
 
+from stager.destination.folder import Folder
 from stager.engine.engine import Engine
 from stager.engine.reads import SMALLEST_RANGE, probe, range_size, read_of
 from stager.engine.scheduler import Scheduler
@@ -20,7 +21,6 @@ from stager.engine.workers import WorkerPool
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.manifests.entry import Entry
 from stager.sources.subset import Subset
-from stager.staging.folder import Folder
 from stager.staging.landing import FileRange, RangeWriter
 from stager.staging.pools import open_pool, open_writing_pool
 from stager.store.base import Cause, Get, Properties, RequestError

@@ -10,9 +10,9 @@ import pytest
 
 from harness.folders import assert_staged, failures, gets, tree, write_list
 from stager import CredentialError, DiskError, aio, download, publish
+from stager.destination.folder import JOURNAL, Folder
 from stager.staging.direct import DirectFetcher
 from stager.staging.disk import Disk
-from stager.staging.folder import JOURNAL, Folder
 from stager.staging.landing import FileSink, RangeWriter
 from stager.staging.report import Tally
 from stager.staging.transfer import Transfer

@@ -16,10 +16,10 @@ import pytest
 import stager as library
 from harness import tree
 from harness.folders import assert_staged, failures, is_ready, key_of, pin, write_list
+from stager.destination import flushing
+from stager.destination.folder import LOCK, Folder
+from stager.destination.journal import JournalWriter
 from stager.files import try_lock
-from stager.staging import flushing
-from stager.staging.folder import LOCK, Folder
-from stager.staging.journal import JournalWriter
 from stager.staging.landing import FileRange, RangeWriter
 from stager.staging.partial import partial_name
 from stager.store.base import Cause, Properties, Read, RequestError
@@ -147,7 +147,7 @@ def test_a_thread_that_outlives_its_run_writes_nowhere_else(dest, tmp_path):
     reused = os.open(elsewhere, os.O_RDONLY), os.open(elsewhere / "log", os.O_WRONLY | os.O_CREAT)
     for late in (
         lambda: folder.replace("ready", b""),
-        lambda: journal.add([("a", 1, 1, "", "", "", 2)]),
+        lambda: journal.add([("a", 1, 1, "", "", "", 2, 0, 1)]),
     ):
         with pytest.raises(OSError, match="Bad file descriptor"):
             late()

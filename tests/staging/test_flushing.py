@@ -7,8 +7,8 @@ import os
 import pytest
 
 from stager import download
-from stager.staging import flushing
-from stager.staging.folder import JOURNAL, Folder
+from stager.destination import flushing
+from stager.destination.folder import JOURNAL, Folder
 from stager.units import MIB
 
 

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from harness import tree
 from harness.folders import ANOTHER_BOOT, assert_staged, gets, this_boot
+from stager.destination.folder import Folder
+from stager.destination.state import State
 from stager.errors import StagerError
-from stager.staging.folder import Folder
 from stager.staging.partial import Partial
-from stager.staging.state import State
 
 STORED = {
     f".stager-{path.name}": path.read_bytes()

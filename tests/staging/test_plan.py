@@ -2,8 +2,8 @@
 
 import pytest
 
+from stager.destination.journal import TRUSTED, UNCHECKED, UNTRUSTED, FileRecord
 from stager.manifests.entry import Entry
-from stager.staging.journal import TRUSTED, UNCHECKED, UNTRUSTED, FileRecord
 from stager.staging.plan import Need, decide
 
 ORIGIN = "here"

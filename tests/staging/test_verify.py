@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import random
 
 import pytest
 
@@ -29,22 +30,21 @@ def test_finds_damage_offline_and_the_next_download_repairs_it(stager, sim, tmp_
     library.download(source, dest)
     sim.reset_stats()
     sound = stager("verify", dest, "--json")
-    assert (sound.json["files"], sound.json["without_md5"], sound.json["ready"]) == (8, 3, True)
-    assert "3 files had no stored MD5" in sound.stderr
+    assert (sound.json["files"], sound.json["without_md5"], sound.json["ready"]) == (8, 0, True)
 
     overwrite_unnoticed(dest / "d/rotten")
     (dest / "d/gone").unlink()
     os.truncate(dest / "d/short", 3)
     (dest / "d/link").rename(tmp_path / "outside")
     (dest / "d/link").symlink_to(tmp_path / "outside")
-    os.utime(dest / "edited", (1, 1))
+    overwrite_unnoticed(dest / "edited")
     found = stager("verify", dest, "--json", code=1).json
     assert {failure["path"]: failure["cause"] for failure in found["failures"]} == {
         "d/rotten": "checksum",
         "d/gone": "not_found",
         "d/short": "changed",
         "d/link": "not_found",
-        "edited": "changed",
+        "edited": "checksum",
     }
     assert not (dest / ".stager-ready").exists()
     assert library.verify(dest).failed == 5
@@ -55,9 +55,18 @@ def test_finds_damage_offline_and_the_next_download_repairs_it(stager, sim, tmp_
     assert library.verify(dest).ready
 
 
-def test_checks_the_whole_of_a_file_that_came_in_ranges(sim, tmp_path):
-    sim.put("big.bin", bytes(9 << 20))
-    library.download(sim.url(), tmp_path)
+@pytest.mark.parametrize("way", ["md5", "no md5", "workers", "resumed", "cached"])
+def test_checks_the_whole_of_a_file_that_came_in_ranges(sim, tmp_path_factory, tmp_path, way):
+    sim.put("big.bin", random.Random(0).randbytes((25 << 20) + 7), md5=way == "md5")
+    options = {"processes": 2} if way == "workers" else {}
+    if way == "resumed":
+        sim.fail("big.bin", skip=2, status=400)
+        assert library.download(sim.url(), tmp_path).failed
+        sim.clear_faults()
+    elif way == "cached":
+        options = {"cache_dir": tmp_path_factory.mktemp("cache")}
+        library.download(sim.url(), tmp_path_factory.mktemp("first"), **options)
+    library.download(sim.url(), tmp_path, **options)
     assert library.verify(tmp_path).ready
     overwrite_unnoticed(tmp_path / "big.bin")
     assert library.verify(tmp_path).failed == 1

@@ -13,12 +13,12 @@ import torch.utils.data
 from stager.adapters.files import Files, FilesOptions, Span, refuse_left_out
 from stager.adapters.torch.labels import LabelTable, from_column, paired
 from stager.adapters.torch.order import Lookahead, Relay
+from stager.destination.folder import READY
 from stager.errors import UsageError
 from stager.files import Place
 from stager.fuse import orders
 from stager.fuse.status import MountStatus, read_status
 from stager.progress import log
-from stager.staging.folder import READY
 
 _THREADS = 16
 

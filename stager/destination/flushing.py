@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from stager.staging.folder import Folder
+from stager.destination.folder import Folder
 from stager.units import KIB, MIB
 
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE

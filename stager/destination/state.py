@@ -7,31 +7,48 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from stager.destination.folder import JOURNAL, Folder
+from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord, recover_records
 from stager.errors import DiskError
 from stager.formats import refuse_newer
 from stager.progress import log
-from stager.staging.folder import JOURNAL, Folder
-from stager.staging.journal import UNTRUSTED, FileRecord, read_journal
 
 if TYPE_CHECKING:
     import sqlite3
 
 STATE = ".stager-state"
-VERSION = 1
+VERSION = 2
 _BATCH = 900  # under every SQLite's limit on parameters
-_SCHEMA = f"""
+_FIRST_TABLE = """
 CREATE TABLE IF NOT EXISTS files (
     path TEXT PRIMARY KEY, size INTEGER, mtime_ns INTEGER, origin TEXT, etag TEXT, md5 TEXT,
     trust INTEGER
 ) WITHOUT ROWID;
+"""
+_UPGRADE = f"""
+BEGIN;
+{_FIRST_TABLE}
+ALTER TABLE files ADD crc32 INTEGER DEFAULT {NO_CRC};
+ALTER TABLE files ADD written INTEGER DEFAULT 1;
+ALTER TABLE files ADD share TEXT DEFAULT '';
+ALTER TABLE files ADD leftover INTEGER DEFAULT 0;
 PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+# A file that stager wrote stays its own when it is adopted again, as after a touch or a copy.
+_TAKE_IN = """
+REPLACE INTO files VALUES (
+    ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8,
+    CASE WHEN ?9 THEN 1 ELSE EXISTS (SELECT 1 FROM files WHERE path = ?1 AND md5 = ?6 AND written)
+    END,
+    ?10, ?11
+)
 """
 # SQLite has no checksums, and damage shows as values of another type.
-_SOUND_ROWS = """
-SELECT * FROM files WHERE typeof(path) = 'text' AND typeof(size) = 'integer'
-    AND typeof(mtime_ns) = 'integer' AND typeof(origin) = 'text' AND typeof(etag) = 'text'
-    AND typeof(md5) = 'text' AND typeof(trust) = 'integer'
-"""
+_SOUND_ROWS = "SELECT * FROM files WHERE " + " AND ".join(
+    f"typeof({name}) = '{'text' if kind is str else 'integer'}'"
+    for name, kind in FileRecord.__annotations__.items()
+)
 
 
 class State:
@@ -70,9 +87,7 @@ class State:
         database = self._connect()
         if has_journal:
             with database:
-                database.executemany(
-                    "REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?)", read_journal(self._folder)
-                )
+                database.executemany(_TAKE_IN, recover_records(self._folder))
 
     def _exists(self, name: str) -> bool:
         try:
@@ -95,7 +110,7 @@ class State:
             refuse_newer(path, version, VERSION)
             database.execute("PRAGMA cache_size = -16000")
             if version < VERSION:
-                database.executescript(_SCHEMA)
+                database.executescript(_UPGRADE)
             database.execute(
                 f"SELECT {', '.join(FileRecord._fields)} FROM files LIMIT 1"
             ).fetchall()

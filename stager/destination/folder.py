@@ -12,6 +12,7 @@ from itertools import count
 from stager.errors import DiskError, UsageError
 from stager.files import atomic_write, try_lock, wait_for_lock
 from stager.store.base import Cause, RequestError
+from stager.units import MIB
 
 READY = ".stager-ready"
 LOCK = ".stager-lock"
@@ -125,6 +126,11 @@ class Folder:
                 return file.read()
         except FileNotFoundError:
             return None
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        with open(self.open(path, os.O_RDONLY), "rb", buffering=0) as file:
+            while chunk := file.read(MIB):
+                yield chunk
 
     def replace(self, name: str, content: bytes | Iterable[bytes], *, flush: bool = True) -> None:
         """Write one of stager's own files, whole or not at all."""

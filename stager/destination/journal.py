@@ -1,0 +1,147 @@
+"""The log of files that have landed, appended to by every process of a run.
+
+A record is written before its file gets its name, so a kill at any moment loses track of nothing.
+Items end with NUL, which no name holds. The first is `stager-journal VERSION BOOT_ID SHARE`.
+`flushed N` says that the files in the first N bytes are on the disk. The others are records, split
+by tabs.
+"""
+
+import errno
+import math
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stager.destination.flushing import flush_one_by_one
+from stager.destination.folder import JOURNAL, Folder
+from stager.files import boot_id
+from stager.formats import refuse_newer
+
+VERSION = 2
+NO_CRC = -1
+_BLOCK = 1 << 20
+
+
+class FileRecord(NamedTuple):
+    """A file that stager put in the folder."""
+
+    path: str
+    size: int
+    mtime_ns: int
+    origin: str  # stands for the source and the blob's name, since ETags are not unique
+    etag: str
+    md5: str  # as stored with the blob, or ""
+    trust: int
+    crc32: int = NO_CRC  # of its bytes as they landed, where no MD5 is stored
+    written: int = 1  # 0 for a file of the user's that was found to be right
+    share: str = ""  # the shard whose run last selected it; see `pruning.share_of`
+    leftover: int = 0  # 1 if the latest request does not hold it
+
+    @property
+    def is_labels(self) -> bool:
+        return self.origin.startswith(LABELS)
+
+
+# A `FileRecord` as far as `written`. A plain tuple is quicker to make.
+Fields = tuple[str, int, int, str, str, str, int, int, int]
+LABELS = "labels-"  # starts the origin of a version's labels file
+UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
+
+
+class JournalWriter:
+    def __init__(self, folder: Folder, share: str = "") -> None:
+        """The writer that creates the journal gives the `share` of all its records."""
+        self._folder = folder
+        self._fd = folder.open(JOURNAL, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self._flushed = 0
+        self._is_torn = False
+        if not self.size():
+            self._append(f"stager-journal {VERSION} {boot_id() or 'unknown'} {share}\0")
+
+    def add(self, records: list[Fields]) -> None:
+        items = [
+            f"{size}\t{mtime_ns}\t{origin}\t{etag}\t{md5}\t{trust}\t{crc32}\t{written}\t{path}\0"
+            for path, size, mtime_ns, origin, etag, md5, trust, crc32, written in records
+        ]
+        self._append("".join(items))
+
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def flush(self) -> None:
+        """Make everything recorded so far survive a loss of power."""
+        size = self.size()
+        _flush_between(self._folder, self._flushed, size)
+        self._flushed = size
+        self._append(f"flushed {size}\0")
+        os.fsync(self._fd)
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1  # see `Folder.close`
+        os.close(fd)
+
+    def _append(self, item: str) -> None:
+        data = item.encode()
+        if self._is_torn or os.write(self._fd, data) < len(data):
+            self._is_torn = True  # the next item would be read as the rest of this one
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _flush_between(folder: Folder, start: int, end: float) -> None:
+    """The files whose records lie in this part of the journal."""
+    landed = (record[:3] for record in read_records(folder, start, end))
+    folder.flush(lambda: flush_one_by_one(folder, landed))
+
+
+def _items(folder: Folder, start: int = 0) -> Iterator[bytes]:
+    with open(folder.open(JOURNAL, os.O_RDONLY), "rb") as file:
+        file.seek(start)
+        rest = b""
+        while block := file.read(_BLOCK):
+            *items, rest = (rest[-_BLOCK:] + block).split(b"\0")
+            yield from items
+
+
+def _header(folder: Folder) -> tuple[int, str, str]:
+    """The version, which is 0 if the header is damaged, the boot and the share."""
+    header = next(_items(folder), b"").decode(errors="replace")
+    name, version, boot, share = [*header.split(" ", 3), "", "", ""][:4]
+    if name != "stager-journal" or not version.isdecimal() or len(version) > 9:
+        return 0, "", ""
+    refuse_newer(f"{folder.path}/{JOURNAL}", int(version), VERSION)
+    return int(version), boot, share
+
+
+def recover_records(folder: Folder) -> Iterator[FileRecord]:
+    """Flush what a dead run left. After a boot, what it had not flushed is untrusted instead."""
+    _, boot, _ = _header(folder)
+    marks = (item[8:] for item in _items(folder) if item.startswith(b"flushed "))
+    flushed = max((int(mark) for mark in marks if mark.isdigit() and len(mark) < 20), default=0)
+    if boot != boot_id():
+        return read_records(folder, flushed=flushed)
+    _flush_between(folder, flushed, math.inf)
+    return read_records(folder)
+
+
+def read_records(
+    folder: Folder, start: int = 0, end: float = math.inf, flushed: float = math.inf
+) -> Iterator[FileRecord]:
+    """Those in this part of the journal, in order. Skips damage."""
+    version, _, share = _header(folder)
+    position = start
+    for item in _items(folder, start) if version else ():
+        if position >= end:
+            return
+        position += len(item) + 1
+        try:
+            size, mtime_ns, origin, etag, md5, trust, path = item.decode().split("\t", 6)
+            crc32, written = NO_CRC, 1
+            if version > 1:
+                crc_text, written_text, path = path.split("\t", 2)
+                crc32, written = int(crc_text), int(written_text)
+            stamp = int(size), int(mtime_ns)
+            checks = int(trust) if position <= flushed else UNTRUSTED, crc32, written
+        except ValueError:
+            continue
+        if max(map(abs, stamp + checks)) < 1 << 63:
+            yield FileRecord(path, *stamp, origin, etag, md5, *checks, share)
