@@ -8,10 +8,12 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 import uvloop
 
+from stager.adapters.private import Private
 from stager.blocking import run
 from stager.errors import DiskError, UsageError
 from stager.files import Place
@@ -25,6 +27,7 @@ from stager.sources.failures import Failure
 from stager.sources.request import Source
 from stager.store.base import Cause
 from stager.store.shared_secrets import SharedSecrets
+from stager.store.urls import BLOB_SCHEMES, redact, scheme_of
 from stager.units import Allowance
 
 T = TypeVar("T")
@@ -132,7 +135,19 @@ class Files:
         return cls(SharedFile.written_by(index.save), resolved, options, guess), failures
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._saved, self.source, self._options, self._guess)
+        """Without the credentials, a process falls back on those of its own environment."""
+        address, options = self.source.address, self._options
+        private = Private.keep((address, options.storage_options, options.registry))
+        # Only `storage_options` may have said which account az:// stands for.
+        url = self.source.url if scheme_of(address.url) in BLOB_SCHEMES else None
+        address = address._replace(
+            url=url or redact(address.url),
+            folder="" if url else address.folder,
+            named_in=address.named_in and redact(address.named_in),
+        )
+        source = replace(self.source, address=address)
+        options = options.replace(storage_options=None, registry=None)
+        return _restore, (self._saved, source, options, self._guess, private)
 
     def read(self, spans: Sequence[Span], then: Iterable[int] = ()) -> list[bytes]:
         """Fetch these together. The files at the positions in `then` follow in the background."""
@@ -174,6 +189,16 @@ class Files:
             )
             self._openings[pid] = opening
         return (await asyncio.shield(opening))[0]
+
+
+def _restore(
+    saved: SharedFile, source: Source, options: Options, guess: bool, private: Private
+) -> Files:
+    if kept := private.get():
+        address, storage_options, registry = kept
+        source = replace(source, address=address)
+        options = options.replace(storage_options=storage_options, registry=registry)
+    return Files(saved, source, options, guess)
 
 
 def _close_soon(openings: _Openings) -> None:

@@ -70,13 +70,14 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 "Give the SAS with `sas_file`, or in the environment."
             )
         super().__init__()
-        self._source = os.fspath(named if source is None else source)
-        self._files, self.failures = Files.open(self._source, given, guess=True)
+        place = os.fspath(named if source is None else source)
+        self._files, self.failures = Files.open(place, given, guess=True)
+        self._source = os.path.abspath(place) if os.path.exists(place) else redact(place)
         found, url = len(self._files.index), self._files.source.url
         refuse_left_out(self.failures, found, options.get("allow_missing"), url)
         # Beside a `source`, what looks like a root may be just the name of a folder.
         is_folder = source is not None and self._files.index.is_folder(root)
-        self._root: str = root if named == self._source and not is_folder else ""
+        self._root: str = root if named == place and not is_folder else ""
         self._identity = os.urandom(16).hex()
         if _NUMBERED.fullmatch(self._root):
             vars(self)["_strip_protocol"] = self._strip_version
@@ -146,8 +147,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         name, position = self._find(path)
         root = self._files.source.dataset
         if root is None or self._files.source.is_labels:
-            place = os.path.abspath(self._source) if os.path.exists(self._source) else self._source
-            root = "@" + quote(root or redact(place), safe="")
+            root = "@" + quote(root or self._source, safe="")
         key = "" if position is None else f"~{self._key(position)}"
         return f"stager://{root}{key}/{name}"
 

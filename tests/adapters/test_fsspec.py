@@ -134,6 +134,31 @@ def test_a_pickle_shows_the_same_files_in_another_process(photos):
     assert (done.stderr, photos.stats.requests) == (b"", 1)
 
 
+SAVE = """
+import pickle, sys, fsspec
+url, sas, connection, registry = sys.argv[1:]
+options = {"connection_string": connection}
+opened = [
+    fsspec.filesystem("stager", source=f"{url}?{sas}"),
+    fsspec.filesystem("stager", source="az://data", storage_options=options),
+    fsspec.filesystem("stager", source="notes:1", registry=registry),
+]
+assert [fs.cat("a") for fs in pickle.loads(pickle.dumps(opened))] == [b"a"] * 3
+pickle.dump(opened, sys.stdout.buffer)
+"""
+
+
+def test_a_saved_pickle_holds_no_credential_and_uses_the_readers_own(sim, write, monkeypatch):
+    sim.put_all({"a": b"a", "b": b"b"})
+    registry = sim.url("registry", permissions="racwdl")
+    stager.publish(write({"a": b"a", "b": b"b"}), "notes", registry=registry)
+    secrets = [sim.url(sas=False), sim.sas(), sim.connection_string, registry]
+    saved = subprocess.check_output([sys.executable, "-c", SAVE, *secrets])
+    assert b"sig=" not in saved and sim.key.encode() not in saved
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    assert [fs.cat("b") for fs in pickle.loads(saved)] == [b"b"] * 3
+
+
 def test_a_registered_version_stays_the_one_that_was_opened(tmp_path):
     registry, folder = tmp_path / "registry", tmp_path / "folder"
     folder.mkdir()
