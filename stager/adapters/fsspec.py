@@ -16,6 +16,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any, NoReturn, Unpack
 from urllib.parse import quote, unquote
 
@@ -142,6 +143,16 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def checksum(self, path: str) -> int:
         return int(self.ukey(path), 16)
 
+    def modified(self, path: str) -> datetime:
+        """DuckDB reuses what it has read while this stays the same, so it follows the content.
+
+        The seconds are the blob's own where a listing gave them. A manifest holds no times.
+        """
+        position, key = self._find(path)[1], self.checksum(path)
+        known = None if position is None else self._files.index.modified(position)
+        seconds, microseconds = divmod(key % 10**15, 10**6)
+        return datetime.fromtimestamp(int(known or seconds), UTC).replace(microsecond=microseconds)
+
     def url(self, path: str) -> str:
         """A URL that names the file's source and content, and holds no secret."""
         name, position = self._find(path)
@@ -227,6 +238,14 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         paths = [name for name in paths if not self.isdir(name)]
         outcomes = zip(paths, self.cat_ranges(paths, start, end, on_error=on_error), strict=True)
         return {name: got for name, got in outcomes if on_error != "omit" or isinstance(got, bytes)}
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **kwargs: Any) -> None:
+        """fsspec misplaces the copy of a top-level name, unless a slash comes before it."""
+        super().get(rpath, lpath, *args, **kwargs, rooted=True)
+
+    def expand_path(self, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:
+        paths: list[str] = super().expand_path(*args, **kwargs)
+        return [f"/{path}" for path in paths] if rooted else paths
 
     def _open(
         self,

@@ -196,6 +196,29 @@ def test_pandas_and_pyarrow(sim):
     assert parts.to_table().to_pydict()["k"] == [1] * 100 + [2] * 100
 
 
+def test_duckdb_reads_each_sources_own_rows(sim, tmp_path, monkeypatch):
+    import duckdb
+
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    for number in (1, 2):  # of one size, and most likely from one second
+        sim.put(f"{number}/t/a.parquet", TABLE.assign(n=number).to_parquet())
+        sim.put(f"{number}/t.csv", b"n\n%d\n" % number)
+        stager.register(sim.url(f"{number}/"), "tables", registry=tmp_path)
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        for source, number in [(sim.url("1/"), 1), (sim.url("2/"), 2), ("tables:1", 1)]:
+            database.register_filesystem(filesystem(source, registry=tmp_path))
+            for url in ("stager://t/*.parquet", "stager://t.csv"):
+                assert database.sql(f"select max(n) from '{url}'").fetchall() == [(number,)]
+            database.unregister_filesystem("stager")
+
+
+def test_a_top_level_file_is_copied_into_a_folder(sim, tmp_path):
+    sim.put("a.txt", b"a")
+    for folder, asked in {"named": "a.txt", "matched": "*.txt"}.items():
+        filesystem(sim.url()).get(asked, f"{tmp_path}/{folder}/")
+        assert (tmp_path / folder / "a.txt").read_bytes() == b"a"
+
+
 def test_h5py_fetches_only_what_it_reads(sim):
     import h5py
     import numpy
@@ -216,7 +239,7 @@ class Scenery:
         self._sim = sim
 
     def pipe(self, path, value=b""):
-        self._sim.put(path, value)
+        self._sim.put(path.lstrip("/"), value)
 
     def mkdir(self, *_, **__):
         """Storage has no folders, and lasts for one test."""
@@ -234,9 +257,9 @@ class TestAbstractGet(abstract.AbstractGetTests, abstract.AbstractFixtures):
     def fs(self, sim):
         return Scenery(sim)
 
-    @pytest.fixture
-    def fs_path(self):
-        return "top"
+    @pytest.fixture(params=["", "top"])
+    def fs_path(self, request):
+        return request.param
 
     @pytest.fixture
     def supports_empty_directories(self):
