@@ -39,6 +39,8 @@ _SCHEDULERS = (
     _Launcher("AzureML", "NODE_RANK", ("STAGER_NODE_COUNT", "AZUREML_NODE_COUNT")),
     _Launcher("Kubernetes", "JOB_COMPLETION_INDEX", ("STAGER_NODE_COUNT",)),
 )
+# No launcher sets these together with the index, so one may be left over from another job.
+_STATED_COUNTS = ("STAGER_NODE_COUNT", "AZUREML_NODE_COUNT", "NNODES", "PET_NNODES")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 _LAUNCH_NAMES = (
     "SLURM_JOB_ID",
@@ -136,6 +138,15 @@ def _read(launcher: _Launcher, environ: Mapping[str, str]) -> Shard:
         raise _NoPlace(
             f"found {launcher.rank}, but not how many nodes there are. Set {launcher.counts[0]}."
         )
+    names = _STATED_COUNTS if count in _STATED_COUNTS else ()
+    claims = {
+        name: value.lstrip("0")
+        for name in names
+        if (value := environ.get(name, "").strip()).isdecimal()
+    }
+    if len(set(claims.values())) > 1:
+        told = " and ".join(f"{name}={value[:40]}" for name, value in claims.items())
+        raise _NoPlace(f"cannot choose between {told}. Unset the one that is wrong.")
     try:
         return Shard.parse(f"{environ[launcher.rank]}/{environ[count]}")
     except UsageError:

@@ -213,7 +213,10 @@ class _SharedSelectionOptions(ListOptions, GlobOptions, total=False):
         Option(_SHARD, "K/N|auto", "Only node K's share among N nodes, counting from 0."),
     ]
     group_by_stem: Annotated[
-        bool, Option(SWITCH, None, "Keep a.jpg and a.png in the same shard.", False)
+        bool, Option(SWITCH, None, "Keep a.jpg and a.txt together in a shard or a sample.", False)
+    ]
+    stable_shards: Annotated[
+        bool, Option(SWITCH, None, "Choose each file's node from its name alone.", False)
     ]
     everywhere: Annotated[
         str | Sequence[str] | None,
@@ -484,4 +487,5 @@ def selection_of(options: Options) -> "Selection":
         shard=detect_shard(os.environ) if options.shard == "auto" else options.shard,
         group_by_stem=options.group_by_stem,
         everywhere=options.everywhere or (),
+        stable_shards=options.stable_shards,
     )

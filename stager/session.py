@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, Self
 
 from stager.azureml.cells import CellLocator
-from stager.azureml.urls import DATASTORE_SCHEMES, is_asset
+from stager.azureml.urls import DATASTORE_SCHEMES, is_asset, parse_asset
 from stager.engine.engine import Engine
 from stager.engine.gate import Gate, affordable_concurrency
 from stager.engine.pacer import DEFAULT_CONCURRENCY, Pacer
@@ -137,6 +137,7 @@ class Session(contextlib.AsyncExitStack):
         subset = kind(resolved, engine, store, base, selection, manifest, names)
         if found and found.lister:
             subset.lister = found.lister
+        subset.moving_name = moving_name(source, options.files, self._registry)
         log.info("%s", subset)
         return subset
 
@@ -290,30 +291,33 @@ class Session(contextlib.AsyncExitStack):
         is_as_stored = not (query.names or query.strip_prefix or query.where or files.labels)
         if len(places) == 1 and self.is_version(places[0]) and is_as_stored:
             return await self._names_of_version(places[0], engine)
-        parts = [part for place in places for part in await self._list_parts(place, engine)]
-        return ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
+        found = [await self._list_parts(place, engine) for place in places]
+        parts = [part for some, _ in found for part in some]
+        names = ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
+        names.has_listed_parts = any(is_listed for _, is_listed in found)
+        return names
 
-    async def _list_parts(self, place: str, engine: Engine) -> list[Part]:
-        """The one file at `place`, or the parts that a folder or a glob stands for."""
+    async def _list_parts(self, place: str, engine: Engine) -> tuple[list[Part], bool]:
+        """The one file at `place`, or the parts of a folder or a glob, and whether it was one."""
         if is_asset(place):
             place = await self.workspaces().asset_url(place, as_list=True)
         if place == "-":
             # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
             stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
-            return [open_part(place, stdin)]
+            return [open_part(place, stdin)], False
         if self.is_version(place):
             names, file = await self._names_of_version(place, engine), self._scratch_file()
             await in_thread(names.write, file)
-            return [open_part(f"{place}.jsonl", file)]
+            return [open_part(f"{place}.jsonl", file)], False
         if _is_path(place) and (paths := await in_thread(local_parts, place)):
-            return [closed_part(path, path) for path in paths]
+            return [closed_part(path, path) for path in paths], True
         try:
-            return [open_part(redact(place), await self.open_file(place, engine))]
+            return [open_part(redact(place), await self.open_file(place, engine))], False
         except UsageError:
             if self._is_in_storage(place) and (
                 parts := await self._parts_in_storage(place, engine)
             ):
-                return parts
+                return parts, True
             raise
 
     async def _parts_in_storage(self, url: str, engine: Engine) -> list[Part]:
@@ -343,6 +347,18 @@ class Session(contextlib.AsyncExitStack):
         locate = CellLocator(location, source, self.workspaces)
         self.callback(locate.close)
         return ListBase(location.container, location.prefix, locate)
+
+
+def moving_name(source: Place, files: object, registry: object) -> str | None:
+    """The first of SOURCE and the lists that names a version without its number."""
+    for place in (source, *(files if isinstance(files, ListFiles) else [files])):
+        text = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
+        if is_asset(text):
+            if parse_asset(text)[1] is None:
+                return text
+        elif is_reference(text, registry) and not Reference.parse(text).version.isdecimal():
+            return text
+    return None
 
 
 def _mention_own_sas(account: Account, _kind: object, error: object, _traceback: object) -> None:

@@ -36,6 +36,11 @@ def test_auto_is_the_node_and_not_the_process(variables):
         ("NODE_RANK=1", "Set STAGER_NODE_COUNT"),
         ("SLURM_NODEID=0 SLURM_JOB_NUM_NODES=4", "start it with srun"),
         ("GROUP_RANK=4 GROUP_WORLD_SIZE=4", "GROUP_RANK='4'"),
+        (
+            "NODE_RANK=1 AZUREML_NODE_COUNT=2 STAGER_NODE_COUNT=4",
+            "COUNT=4 and AZUREML_NODE_COUNT=2",
+        ),
+        ("JOB_COMPLETION_INDEX=1 STAGER_NODE_COUNT=4 PET_NNODES=2", "and PET_NNODES=2"),
         ("GROUP_RANK=x GROUP_WORLD_SIZE=4", "GROUP_RANK='x'"),
         ("SLURM_NODEID=0 SLURM_STEP_NUM_NODES=2 NODE_RANK=1 AZUREML_NODE_COUNT=2", "cannot choose"),
     ],

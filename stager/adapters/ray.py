@@ -41,6 +41,7 @@ __all__ = ["ClusterReport", "NodeReport", "download"]
 
 _POLL_SECONDS = 0.5
 _MAX_STARTS = 8
+_DEAL_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
             manifest = ray.put(file.read())
     shared = _connection(source, options) | only(StagingOptions, options)
     shared |= only(TimeoutOptions, options)
-    shared |= {"group_by_stem": options.get("group_by_stem", False), "progress": False}
-    shared |= {"everywhere": options.get("everywhere")}
+    shared |= {key: value for key, value in options.items() if key in _DEAL_OPTIONS}
+    shared["progress"] = False
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
     shared |= only(ReplicationOptions, options)
     arguments = manifest, pinned.dataset, pinned.failed, dest

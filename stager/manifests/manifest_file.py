@@ -1,20 +1,32 @@
 """Manifests: pinned entries in slices, and what a selection means on them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
-from typing import BinaryIO, NamedTuple
+from itertools import chain, islice, pairwise, repeat
+from typing import BinaryIO, NamedTuple, TypeVar
 
-from stager.manifests.entry import Entry
+from stager.manifests.entry import Entry, mark_problems
 from stager.manifests.manifest_layout import SliceRecord
 from stager.manifests.manifest_reader import ManifestReader
-from stager.manifests.runs import RunDeal, is_scattered
-from stager.manifests.selection import Everywhere, Selection, Selector
-from stager.manifests.shards import CardTable, Shard, StemGroups, deal_all
+from stager.manifests.runs import is_scattered
+from stager.manifests.selection import EVERY_NODE, Dealer, Selection, Selector
+from stager.manifests.shards import CardTable, Deal, Dealt, Shard
 
-_EVERY_NODE = -1  # the pile that is in every hand
+T = TypeVar("T")
+
 # With fewer, a node would see too few parts of a sorted list.
 MIN_SLICES_PER_NODE = 32
+# Sorting this many packed files would hold up every node's first file, so slices are cut instead.
+_TOO_MANY_TO_SORT = 1_000_000
+
+
+class Span(NamedTuple):
+    """A slice, or some of its entries in a row."""
+
+    record: SliceRecord
+    start: int
+    stop: int
 
 
 class Manifest:
@@ -31,16 +43,19 @@ class Manifest:
         """
         slices = self._reader.slices
         shard = selection.shard or Shard(0, 1)
-        if hands := self.deal_slices(selection, shard.count):
-            slices, selection = [slices[number] for number in hands[shard.index]], Selection()
+        if dealt := self.deal_slices(selection, shard.count):
+            mine = [span for span, node in dealt if node == shard.index]
+            yield from self._spans(
+                _spread(mine, shard) if spread and not self.info.packed else mine
+            )
+            return
         for record in slices:
             self._reader.check(record)
-        dealt = selection.shard is not None and shard.count > 1
         # Jumping would cut the runs in packs, whose names are far apart anyway.
-        if spread and not dealt and selection.take is None and not self.info.packed:
+        if spread and shard.count == 1 and selection.take is None and not self.info.packed:
             slices = _spread(slices, shard)
-        selector = Selector(selection, unique=True, sized=True, packed=self.info.packed)
-        with closing(selector):
+        deal = self._dealer(selection, shard.count) if shard.count > 1 else None
+        with closing(Selector(selection, deal, unique=True)) as selector:
             for batch in self._entries(slices):
                 if selected := selector.feed(batch):
                     yield selected
@@ -48,20 +63,51 @@ class Manifest:
                     break
             yield from selector.finish()
 
-    def deal_slices(self, selection: Selection, nodes: int) -> list[list[int]] | None:
-        """Return the numbers of each node's slices, if whole slices give all an even share."""
+    def deal(self, selection: Selection, nodes: int) -> Deal:
+        """The deal that `select` makes, for all nodes. Feed it the whole selection, in order."""
+        dealt = self.deal_slices(selection, nodes)
+        return _SpanDeal(dealt) if dealt else self._dealer(selection, nodes)
+
+    def _dealer(self, selection: Selection, nodes: int) -> Dealer:
+        return Dealer(selection, nodes, sized=True, packed=self.info.packed)
+
+    def deal_slices(self, selection: Selection, nodes: int) -> list[tuple[Span, int]] | None:
+        """Each span and its node, if the index alone gives even shares. Nodes then read no more."""
         slices = self._reader.slices
-        if selection != Selection(shard=selection.shard, seed=selection.seed):
+        if nodes == 1 or selection != Selection(shard=selection.shard, seed=selection.seed):
             return None
-        if nodes == 1 or len(slices) < MIN_SLICES_PER_NODE * nodes:
-            return None
+        if len(slices) < MIN_SLICES_PER_NODE * nodes:
+            is_huge = self.info.packed and self.info.files >= _TOO_MANY_TO_SORT
+            return _deal_spans(self._cut(MIN_SLICES_PER_NODE * nodes), nodes) if is_huge else None
         if self.info.packed and self._is_scattered(slices[len(slices) // 2]):
             return None
-        hands = deal_all([record.bytes for record in slices], nodes)
-        files = [sum(slices[number].files for number in hand) for hand in hands]
-        totals = [sum(slices[number].bytes for number in hand) for hand in hands]
+        dealt = _deal_spans([Span(record, 0, record.files) for record in slices], nodes)
+        files, totals = [0] * nodes, [0] * nodes
+        for span, node in dealt:
+            files[node] += span.record.files
+            totals[node] += span.record.bytes
         even = _even(files, 1) and _even(totals, max(record.largest for record in slices))
-        return hands if even else None
+        return dealt if even else None
+
+    def _cut(self, parts: int) -> list[Span]:
+        """Spans that each hold at most about 1/`parts` of the files, and of the bytes."""
+        spans = []
+        for record in self._reader.slices:
+            by_files = -(-record.files * parts // self.info.files)
+            by_bytes = -(-record.bytes * parts // max(1, self.info.bytes))
+            count = min(record.files, max(by_files, by_bytes))
+            edges = (record.files * number // count for number in range(count + 1))
+            spans += [Span(record, start, stop) for start, stop in pairwise(edges)]
+        return spans
+
+    def _spans(self, spans: list[Span]) -> Iterator[list[Entry]]:
+        for record in {span.record for span in spans}:
+            self._reader.check(record)
+        for record, start, stop in spans:
+            for batch in self._reader.entries(record):
+                if wanted := batch[max(0, start) : max(0, stop)]:
+                    yield mark_problems(wanted)
+                start, stop = start - len(batch), stop - len(batch)
 
     def _is_scattered(self, record: SliceRecord) -> bool:
         """Whether neighbours by name lie apart in the packs, as after packing a shuffled list."""
@@ -78,11 +124,24 @@ class Manifest:
             raise self._reader.damaged("its entries do not match its digest")
 
 
+def _deal_spans(spans: list[Span], nodes: int) -> list[tuple[Span, int]]:
+    sizes = [record.bytes * (stop - start) // record.files for record, start, stop in spans]
+    return list(zip(spans, CardTable(nodes).deal_rounds(sizes), strict=True))
+
+
+class _SpanDeal(Deal):
+    def __init__(self, dealt: list[tuple[Span, int]]) -> None:
+        self._nodes = chain.from_iterable(repeat(n, span.stop - span.start) for span, n in dealt)
+
+    def feed(self, batch: list[Entry]) -> Dealt:
+        return batch, list(islice(self._nodes, len(batch)))
+
+
 def _even(shares: list[int], one_file: int) -> bool:
     return max(shares) - min(shares) <= max(one_file, min(shares) // 20)
 
 
-def _spread(slices: list[SliceRecord], shard: Shard) -> list[SliceRecord]:
+def _spread(slices: list[T], shard: Shard) -> list[T]:
     """Order slices by reversed bits (0, 4, 2, 6, 1...), each node starting somewhere else.
 
     Storage throttles by name range, so neighbours in time should be far apart in name.
@@ -99,71 +158,26 @@ class Share(NamedTuple):
 
 
 class Shares:
-    """Feed it the selection in order. An entry with a problem is dealt, and not counted.
+    """Adds up what a deal gives each node. An entry with a problem is dealt, and not counted."""
 
-    `manifest` is the one that the entries come straight from, if any.
-    """
-
-    def __init__(
-        self, nodes: int, selection: Selection, manifest: Manifest | None, *, packed: bool = False
-    ) -> None:
+    def __init__(self, deal: Deal, nodes: int) -> None:
+        self._deal = deal
         self._nodes = nodes
-        self._sized = manifest is not None
-        self._slices = manifest.deal_slices(selection, nodes) if manifest else None
-        self._slice_size = manifest.info.slice_size if manifest else 1
-        self._stems = StemGroups() if selection.group_by_stem else None
-        self._runs = RunDeal(selection.group_by_stem) if packed and not self._slices else None
-        self._everywhere = Everywhere(selection.everywhere) if selection.everywhere else None
-        self._table = CardTable(nodes)
-        self._waiting: list[Entry] = []
-        self._seen = 0
-        # By whatever is dealt whole: a slice, a group of stems, or else a node's own pile.
-        self._files: defaultdict[int, int] = defaultdict(int)
-        self._bytes: defaultdict[int, int] = defaultdict(int)
+        self._files: Counter[int] = Counter()
+        self._bytes: Counter[int] = Counter()
 
     def feed(self, batch: list[Entry]) -> None:
-        if self._everywhere:
-            batch, undealt = self._everywhere.split(batch)
-            self._count((_EVERY_NODE, entry) for entry in undealt)
-        if self._slices:
-            self._count((n // self._slice_size, entry) for n, entry in enumerate(batch, self._seen))
-            self._seen += len(batch)
-        elif self._runs:
-            self._runs.add(batch)
-        elif self._stems:
-            self._count((self._stems.add(entry), entry) for entry in batch)
-        else:
-            self._waiting += batch
-            whole = len(self._waiting) - len(self._waiting) % self._nodes
-            for start in range(0, whole, self._nodes):
-                self._deal_round(self._waiting[start : start + self._nodes])
-            del self._waiting[:whole]
+        self._count(self._deal.feed(batch))
 
     def finish(self) -> list[Share]:
-        self._deal_round(self._waiting)
-        hands = self._slices or [[node] for node in range(self._nodes)]
-        if self._runs:
-            with closing(self._runs):
-                for node, _, size in self._runs.deal(self._nodes):
-                    if size >= 0:
-                        self._files[node] += 1
-                        self._bytes[node] += size
-        elif self._stems:
-            hands = self._stems.deal(self._nodes, sized=self._sized)
-        if self._everywhere:
-            self._everywhere.warn_of_unmatched()
-            hands = [[*hand, _EVERY_NODE] for hand in hands]
-        return [
-            Share(sum(self._files[pile] for pile in hand), sum(self._bytes[pile] for pile in hand))
-            for hand in hands
-        ]
+        with closing(self._deal):
+            for dealt in self._deal.finish():
+                self._count(dealt)
+        files, size = self._files[EVERY_NODE], self._bytes[EVERY_NODE]
+        return [Share(files + self._files[n], size + self._bytes[n]) for n in range(self._nodes)]
 
-    def _deal_round(self, entries: list[Entry]) -> None:
-        positions = self._table.deal([entry.size or 0 for entry in entries] if self._sized else [])
-        self._count((node, entries[at]) for node, at in enumerate(positions) if at < len(entries))
-
-    def _count(self, piled: Iterable[tuple[int, Entry]]) -> None:
-        for pile, entry in piled:
+    def _count(self, dealt: Dealt) -> None:
+        for entry, node in zip(*dealt, strict=True):
             if entry.problem is None:
-                self._files[pile] += 1
-                self._bytes[pile] += entry.size or 0
+                self._files[node] += 1
+                self._bytes[node] += entry.size or 0

@@ -4,13 +4,14 @@ A *run* is a stretch of files that lie side by side in a pack. Nodes with differ
 agree on their shards, so the deal may never change.
 """
 
+from array import array
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 
 from stager.manifests.entry import Entry, name_bytes
 from stager.manifests.scratch import ScratchTable, Spool, from_cell, to_cell
-from stager.manifests.shards import CardTable, Shard, stem
+from stager.manifests.shards import CardTable, Deal, Dealt, stem
 
 _FEWEST_RUNS = 32  # for each node, so that it sees many parts of a sorted dataset
 _LONGEST_RUN = 1000
@@ -53,32 +54,34 @@ class StorageOrder:
         self._table.close()
 
 
-class RunDeal:
-    """Deals packed files in runs, and the others one by one. Add every entry, then deal.
+class RunDeal(Deal):
+    """Packed files in runs, and the others one by one. It holds everything back to sort it.
 
     What is dealt whole, a file or a group with one stem, is a *unit*. The nodes' counts of units
     differ by one at most.
     """
 
-    def __init__(self, group_by_stem: bool) -> None:
-        self.count = 0
+    def __init__(self, nodes: int, group_by_stem: bool) -> None:
+        self._nodes = nodes
         self._group_by_stem = group_by_stem
-        self._units = self._units_alone = 0
+        self._count = self._units = self._units_alone = 0
+        self._spool = Spool()
         self._by_place = ScratchTable(3)  # the unit's place, the entry's number, its size
         self._by_stem = ScratchTable(4)
 
-    def add(self, batch: list[Entry]) -> None:
-        """The size of an entry that has a problem is taken as -1."""
+    def feed(self, batch: list[Entry]) -> Dealt:
         rows = [
-            (_place(entry), number, -1 if entry.problem else entry.size or 0)
-            for number, entry in enumerate(batch, self.count)
+            (_place(entry), number, 0 if entry.problem else entry.size or 0)
+            for number, entry in enumerate(batch, self._count)
         ]
-        self.count += len(batch)
+        self._count += len(batch)
+        self._spool.extend(0, batch)
         if self._group_by_stem:
             stems = (name_bytes(stem(entry.path)) for entry in batch)
             self._by_stem.add((key, *row) for key, row in zip(stems, rows, strict=True))
         else:
             self._by_place.add(self._as_units(rows))
+        return [], []
 
     def _as_units(self, rows: Iterable[tuple[bytes, int, int]]) -> Iterator[tuple[bytes, int, int]]:
         for place, number, size in rows:
@@ -96,20 +99,26 @@ class RunDeal:
             place = self._new_unit(min(row[1] for row in members))
             yield from ((place, number, size) for _, _, number, size in members)
 
-    def deal(self, nodes: int) -> Iterator[tuple[int, int, int]]:
-        """Yield each entry's node, its number in the order of adding, and its size."""
+    def finish(self) -> Iterator[Dealt]:
         self._by_place.add(self._stem_units())
         units = groupby(chain.from_iterable(self._by_place.by_key()), itemgetter(0))
-        table = CardTable(nodes)
-        for length in _run_lengths(self._units, self._units_alone, nodes):
+        table, node_of = CardTable(self._nodes), array("I", [0]) * self._count
+        for length in _run_lengths(self._units, self._units_alone, self._nodes):
             runs = [
-                [row for _, rows in islice(units, length) for row in rows] for _ in range(nodes)
+                [row for _, rows in islice(units, length) for row in rows]
+                for _ in range(self._nodes)
             ]
-            sizes = [sum(max(0, size) for _, _, size in run) for run in runs]
-            for node, position in enumerate(table.deal(sizes)):
-                yield from ((node, number, size) for _, number, size in runs[position])
+            sizes = [sum(size for _, _, size in run) for run in runs]
+            for run, node in zip(runs, table.deal_rounds(sizes), strict=True):
+                for _, number, _ in run:
+                    node_of[number] = node
+        nodes = iter(node_of)
+        for block in self._spool.replay():
+            entries = [entry for _, entry in block]
+            yield entries, list(islice(nodes, len(entries)))
 
     def close(self) -> None:
+        self._spool.close()
         self._by_place.close()
         self._by_stem.close()
 
@@ -124,25 +133,3 @@ def _run_lengths(units: int, alone: int, nodes: int) -> Iterator[int]:
     for number in range(rounds):
         yield share * (number + 1) // rounds - share * number // rounds
     yield 1
-
-
-class RunDealer:
-    """One node's hand. It holds everything back, because the runs depend on how much there is."""
-
-    def __init__(self, shard: Shard, spool: Spool, deal: RunDeal) -> None:
-        self._shard = shard
-        self._spool = spool
-        self._deal = deal
-
-    def feed(self, batch: list[Entry]) -> list[Entry]:
-        for number, entry in enumerate(batch, self._deal.count):
-            self._spool.add(number, entry)
-        self._deal.add(batch)
-        return []
-
-    def finish(self) -> Iterator[list[Entry]]:
-        is_mine = bytearray(self._deal.count)
-        for node, number, _ in self._deal.deal(self._shard.count):
-            is_mine[number] = node == self._shard.index
-        for block in self._spool.replay():
-            yield [entry for number, entry in block if is_mine[number]]

@@ -1,11 +1,12 @@
-"""Dealing files to nodes. Every node runs the same deal and keeps its own hand.
+"""Dealing files to nodes. Every node runs the same deal and keeps its own share.
 
 Nodes with different releases must agree, so the deal may never change.
 """
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from hashlib import blake2b
 from operator import add
 from typing import NamedTuple
 
@@ -17,7 +18,10 @@ MAX_SHARDS = 100_000
 # Later stems join one of these groups by hash, which bounds memory.
 MAX_GROUPS = 1 << 17
 
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_NUMBERED_PART = re.compile(r"([0-9]+)\.[0-9]+\.[^0-9]")
+_UP_TO_EXTENSIONS = re.compile(r"(.+?)(?:\.[^0-9]|\.[^.]*\Z)", re.DOTALL)
+
+Dealt = tuple[list[Entry], list[int]]  # entries in their order, and the node of each
 
 
 class Shard(NamedTuple):
@@ -76,6 +80,8 @@ class CardTable:
         self._largest = max(self._largest, *sizes)
         turn = next(self._rotations)
         positions = [*range(turn, nodes), *range(turn)]
+        if not self._largest:
+            return positions
         loads = list(map(add, self.loads, sizes[turn:] + sizes[:turn]))
         lightest = min(loads)
         if max(loads) - lightest > max(self._largest, lightest // 100):
@@ -89,100 +95,93 @@ class CardTable:
         self.loads = loads
         return positions
 
-
-def deal_all(sizes: Sequence[int], nodes: int) -> list[list[int]]:
-    """Return, for each node, the positions of its items."""
-    table = CardTable(nodes)
-    hands: list[list[int]] = [[] for _ in range(nodes)]
-    for start in range(0, len(sizes), nodes):
-        positions = table.deal(list(sizes[start : start + nodes]))
-        for hand, position in zip(hands, positions, strict=True):
-            if start + position < len(sizes):
-                hand.append(start + position)
-    return hands
-
-
-class CountDealer:
-    """Keeps one entry of each round, and holds nothing back."""
-
-    def __init__(self, shard: Shard) -> None:
-        self._positions = (
-            number * shard.count + (shard.index + turn) % shard.count
-            for number, turn in enumerate(_rotations(shard.count))
-        )
-        self._next = next(self._positions)
-        self._seen = 0
-
-    def feed(self, batch: list[Entry]) -> list[Entry]:
-        start = self._seen
-        self._seen += len(batch)
-        kept = []
-        while self._next < self._seen:
-            kept.append(batch[self._next - start])
-            self._next = next(self._positions)
-        return kept
-
-    def finish(self) -> Iterator[list[Entry]]:
-        return iter(())
-
-
-class SizeDealer:
-    """Keeps one entry of each round, levelling bytes. It holds back an incomplete round."""
-
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-        self._table = CardTable(shard.count)
-        self._waiting: list[Entry] = []
-
-    def feed(self, batch: list[Entry]) -> list[Entry]:
-        entries = self._waiting + batch
-        whole = len(entries) - len(entries) % self._shard.count
-        self._waiting = entries[whole:]
-        return self._deal(entries[:whole])
-
-    def finish(self) -> Iterator[list[Entry]]:
-        entries, self._waiting = self._waiting, []
-        yield self._deal(entries)
-
-    def _deal(self, entries: list[Entry]) -> list[Entry]:
-        node, nodes = self._shard
-        sizes = [entry.size or 0 for entry in entries]
-        positions = [
-            start + self._table.deal(sizes[start : start + nodes])[node]
-            for start in range(0, len(entries), nodes)
-        ]
-        return [entries[position] for position in positions if position < len(entries)]
+    def deal_rounds(self, sizes: list[int]) -> list[int]:
+        """Return the node of each item. Only the last round of a deal may be short."""
+        nodes = len(self.loads)
+        owners = [0] * (len(sizes) + nodes)
+        for start in range(0, len(sizes), nodes):
+            for node, position in enumerate(self.deal(sizes[start : start + nodes])):
+                owners[start + position] = node
+        return owners[: len(sizes)]
 
 
 def stem(path: str) -> str:
-    """The name without its folders and its extension, where `.nii.gz` is one extension."""
+    """The name up to its first dot, as in WebDataset, and without its folders.
+
+    Numbers that tell samples apart stay in it: `cat.17.jpg`, or a scan such as `1.2.840.7.dcm`.
+    """
     name = path.rpartition("/")[2]
-    if name.endswith(_COMPRESSED):
-        name = name.rpartition(".")[0] or name
-    return name.rpartition(".")[0] or name
+    found = _NUMBERED_PART.match(name) or _UP_TO_EXTENSIONS.match(name)
+    return found[1] if found else name
 
 
-class StemGroups:
-    """Numbers the groups, and adds up their files and bytes."""
+class Deal:
+    """Gives each entry a node. Feed it every batch, drain `finish`, then `close`."""
 
-    def __init__(self) -> None:
+    def feed(self, batch: list[Entry]) -> Dealt:
+        raise NotImplementedError
+
+    def finish(self) -> Iterator[Dealt]:
+        """Yield whatever was held back."""
+        return iter(())
+
+    def close(self) -> None:
+        pass
+
+
+class NameDeal(Deal):
+    """By a hash of the name or the stem, so that a file that comes or goes moves no other."""
+
+    def __init__(self, nodes: int, group_by_stem: bool) -> None:
+        self._nodes = nodes
+        self._key = stem if group_by_stem else str
+
+    def feed(self, batch: list[Entry]) -> Dealt:
+        hashes = (blake2b(name_bytes(self._key(entry.path)), digest_size=8) for entry in batch)
+        return batch, [int.from_bytes(one.digest()) % self._nodes for one in hashes]
+
+
+class RoundDeal(Deal):
+    """One entry to each node in turn. If the entries are `sized`, it levels bytes too."""
+
+    def __init__(self, nodes: int, *, sized: bool) -> None:
+        self._nodes = nodes
+        self._sized = sized
+        self._table = CardTable(nodes)
+        self._waiting: list[Entry] = []  # an incomplete round
+
+    def feed(self, batch: list[Entry]) -> Dealt:
+        entries = self._waiting + batch
+        whole = len(entries) - len(entries) % self._nodes
+        self._waiting = entries[whole:]
+        return self._deal(entries[:whole])
+
+    def finish(self) -> Iterator[Dealt]:
+        yield self._deal(self._waiting)
+
+    def _deal(self, entries: list[Entry]) -> Dealt:
+        sizes = [entry.size or 0 for entry in entries] if self._sized else [0] * len(entries)
+        return entries, self._table.deal_rounds(sizes)
+
+
+class StemDeal(Deal):
+    """Whole groups in turn. It holds everything back, since a group's last file may come last."""
+
+    def __init__(self, nodes: int, *, sized: bool) -> None:
+        self._nodes = nodes
+        self._spool = Spool()
         self._groups: dict[str, int] = {}
         self._files = [0] * MAX_GROUPS
         self._bytes = [0] * MAX_GROUPS
+        self._weights = self._bytes if sized else self._files
 
-    def add(self, entry: Entry) -> int:
-        group = self._group(stem(entry.path))
-        self._files[group] += 1
-        self._bytes[group] += entry.size or 0
-        return group
-
-    def deal(self, nodes: int, *, sized: bool) -> list[list[int]]:
-        """Return each node's groups."""
-        # Groups in one round then have about as many files, whichever node gets which.
-        order = sorted(self._groups.values(), key=self._files.__getitem__, reverse=True)
-        weights = self._bytes if sized else self._files
-        hands = deal_all([weights[group] for group in order], nodes)
-        return [[order[position] for position in hand] for hand in hands]
+    def feed(self, batch: list[Entry]) -> Dealt:
+        for entry in batch:
+            group = self._group(stem(entry.path))
+            self._files[group] += 1
+            self._bytes[group] += entry.size or 0
+            self._spool.add(group, entry)
+        return [], []
 
     def _group(self, name: str) -> int:
         if len(self._groups) < MAX_GROUPS:
@@ -190,22 +189,13 @@ class StemGroups:
         group = self._groups.get(name)
         return zlib.crc32(name_bytes(name)) % MAX_GROUPS if group is None else group
 
+    def finish(self) -> Iterator[Dealt]:
+        # Groups in one round then have about as many files, whichever node gets which.
+        order = sorted(self._groups.values(), key=self._files.__getitem__, reverse=True)
+        nodes = CardTable(self._nodes).deal_rounds([self._weights[group] for group in order])
+        node_of = dict(zip(order, nodes, strict=True))
+        for block in map(list, self._spool.replay()):
+            yield [entry for _, entry in block], [node_of[group] for group, _ in block]
 
-class StemDealer:
-    """Holds everything back, because a group's last file may be the last of the input."""
-
-    def __init__(self, shard: Shard, spool: Spool, *, sized: bool) -> None:
-        self._shard = shard
-        self._spool = spool
-        self._sized = sized
-        self._groups = StemGroups()
-
-    def feed(self, batch: list[Entry]) -> list[Entry]:
-        for entry in batch:
-            self._spool.add(self._groups.add(entry), entry)
-        return []
-
-    def finish(self) -> Iterator[list[Entry]]:
-        mine = set(self._groups.deal(self._shard.count, sized=self._sized)[self._shard.index])
-        for block in self._spool.replay():
-            yield [entry for group, entry in block if group in mine]
+    def close(self) -> None:
+        self._spool.close()

@@ -1,6 +1,6 @@
 """Listing a prefix: in parallel where its folders allow, and in the same order on every node.
 
-Nothing here depends on timing or on where the service ends its pages, so shards agree.
+Nothing here depends on timing or on where the service ends its pages.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ from contextlib import aclosing
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError
 from stager.manifests.entry import Entry
+from stager.manifests.selection import Selection
 from stager.store.base import Cause, Page, RequestError, Store
 from stager.threads import cancel_and_wait
 
@@ -19,6 +20,11 @@ _PARALLEL = 6
 _SMALLEST_USEFUL_FOLDER = 500  # below this, a request per folder costs more than it gains
 
 Batches = AsyncGenerator[list[Entry], None]
+
+
+def first_page_for(selection: Selection) -> int:
+    """With --take, a little more than it needs, which shows whether it splits pairs."""
+    return min(PAGE, (selection.take or PAGE) + 500)
 
 
 class Lister:
@@ -47,9 +53,9 @@ class Lister:
         """The time of a name that was listed a moment ago."""
         return next((dates[name] for dates in reversed(self._dates) if name in dates), None)
 
-    async def may_be_folder(self, most: int | None) -> bool:
+    async def may_be_folder(self, most: int) -> bool:
         """List the first batch now. `in_order` then starts with it, or with its error."""
-        batches = self._batches("", min(most or PAGE, PAGE))
+        batches = self._batches("", most)
         try:
             first: list[Entry] = await anext(batches, [])
         except (RequestError, StagerError) as error:

@@ -35,6 +35,8 @@ PARTS_ADVICE = "Choose the parts with a glob, such as --files 'FOLDER/*.csv'."
 
 
 class NameList(abc.ABC):
+    has_listed_parts = False  # a folder or a glob stands for its files
+
     def __init__(self) -> None:
         self.account = Account()
 

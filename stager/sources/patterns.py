@@ -13,7 +13,7 @@ from stager.errors import CredentialError, UsageError
 from stager.lists import ListBase
 from stager.manifests.entry import Entry
 from stager.manifests.selection import Selection
-from stager.sources.listing import Lister
+from stager.sources.listing import Lister, first_page_for
 from stager.sources.name_lists import NameList
 from stager.store.base import RequestError, Store
 from stager.store.urls import redact, scheme_of
@@ -46,7 +46,7 @@ async def find_meaning(
         if not (file or glob):
             return as_folder
         assert as_folder.lister
-        if await as_folder.lister.may_be_folder(1 if has_list else selection.take):
+        if await as_folder.lister.may_be_folder(1 if has_list else first_page_for(selection)):
             return as_folder
     elif not os.path.isfile(source):
         file = None

@@ -17,9 +17,10 @@ from stager.manifests import globs
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest, Shares
 from stager.manifests.runs import StorageOrder, is_scattered
-from stager.manifests.selection import Selection, Selector
+from stager.manifests.selection import Dealer, Selection, Selector
+from stager.manifests.shards import Deal
 from stager.sources.failures import NO_MATCH
-from stager.sources.listing import PAGE, Batches, Lister, interleave
+from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList
 from stager.sources.picking import PickedNames
 from stager.sources.request import EntryStream, Requested, Source
@@ -32,8 +33,23 @@ async def fingerprint(
     url: str | None, digest: str | None, selection: Selection, names: NameList | None
 ) -> str:
     """Equal when the same files of the same source are asked for."""
+    if selection.nodes > 1 and _is_found_by_listing(digest, names):
+        selection = replace(selection, stable_shards=True)
     parts = url, selection, digest, await in_thread(names.fingerprint) if names else None
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def moving_name_error(name: str, now: str | None = None) -> UsageError:
+    example = f", such as {now}" if now and now.split(":")[0] == name.split(":")[0] else ""
+    return UsageError(
+        f"{name} may move to another version while the nodes start, and their shards would then "
+        f"miss files. Give the version's number{example}, or add --stable-shards."
+    )
+
+
+def _is_found_by_listing(digest: str | None, names: NameList | None) -> bool:
+    """Nodes that list at different moments may see different files, so these are dealt by name."""
+    return names.has_listed_parts if names else digest is None
 
 
 class Subset(abc.ABC):
@@ -57,6 +73,8 @@ class Subset(abc.ABC):
         self.manifest = manifest
         self.names = names
         self.lister = Lister(engine, store)
+        self.moving_name: str | None = None  # such as NAME:latest, as SOURCE or as the list
+        self._may_change = _is_found_by_listing(source.digest, names)
 
     @property
     def account(self) -> Account | None:
@@ -91,6 +109,10 @@ class Subset(abc.ABC):
 
     def entries(self, *, spread: bool = False) -> EntryStream:
         """With `spread`, they may come in an order that is kinder to storage."""
+        if self.moving_name and self.selection.nodes > 1:
+            is_listing = self._may_change and self.manifest is None
+            if not (self.selection.stable_shards or is_listing):
+                raise moving_name_error(self.moving_name, self.source.dataset)
         return EntryStream(partial(self._select, spread), self._estimate)
 
     def _estimate(self, count: int) -> int | None:
@@ -122,8 +144,14 @@ class Subset(abc.ABC):
 
     def shares(self, nodes: int) -> Shares:
         """Fed the whole selection, it tells what `--shard` would give each of `nodes`."""
-        manifest = None if self.names else self.manifest
-        return Shares(nodes, self.selection, manifest, packed=self.is_packed)
+        return Shares(self._deal(nodes), nodes)
+
+    def _deal(self, nodes: int) -> Deal:
+        if self.manifest and not self.names:
+            return self.manifest.deal(self.selection, nodes)
+        return Dealer(
+            self.selection, nodes, packed=self.is_packed, may_change=lambda: self._may_change
+        )
 
     @abc.abstractmethod
     def _select(self, spread: bool) -> Batches: ...
@@ -136,7 +164,8 @@ class Subset(abc.ABC):
         )
 
     async def _apply_selection(self, batches: Batches) -> Batches:
-        with closing(Selector(self.selection, unique=True, packed=self.is_packed)) as selector:
+        deal = self._deal(self.selection.nodes) if self.selection.nodes > 1 else None
+        with closing(Selector(self.selection, deal, unique=True)) as selector:
             seen = 0
             async with aclosing(batches):
                 async for batch in batches:
@@ -161,19 +190,19 @@ class Subset(abc.ABC):
 
 
 class ListedSubset(Subset):
-    by_name = False  # list in the order of the names, unless that would change the shard
+    by_name = False  # list in the order of the names
 
     def _select(self, spread: bool) -> Batches:
         return self._apply_selection(self._list())
 
     async def _list(self) -> Batches:
         lister, selection = self.lister, self.selection
-        if self.by_name and selection.shard is None and selection.take is None:
+        if self.by_name and selection.take is None:
             streams = [lister.in_order(prefix) for prefix in selection.prefixes()]
         elif selection.take is None:
             streams = [interleave([lister.in_parallel(prefix) for prefix in selection.prefixes()])]
         else:  # the first names in order, and no more listing than they need
-            first_page = min(selection.take, PAGE)
+            first_page = first_page_for(selection)
             streams = [lister.in_order(prefix, first_page) for prefix in selection.prefixes()]
         for stream in streams:
             async with aclosing(stream):
@@ -192,6 +221,7 @@ class NamedSubset(Subset):
             if not isinstance(item, Pattern):
                 yield item
                 continue
+            self._may_change = True
             matches, found = globs.matcher([f"/{item.glob}"]), False
             listing = Lister(self.engine, self.store).in_order(
                 globs.literal_prefix(f"/{item.glob}")
@@ -230,8 +260,8 @@ class PinnedSubset(Subset):
         for batch in self.manifest.select(self.selection, spread=spread):
             found = found or bool(batch)
             yield batch
-        first_of_any_shard = replace(self.selection, shard=None, sample=None, take=1)
-        if not found and not any(self.manifest.select(first_of_any_shard)):
+        unshared = Selection(self.selection.include, self.selection.exclude)
+        if not found and not any(self.manifest.select(unshared)):
             raise self._nothing_selected()
 
     def _may_repeat(self) -> bool:

@@ -25,7 +25,9 @@ def test_every_node_gets_them_beside_an_even_share(write, tmp_path, kind, group_
     for node in range(3):
         library.download(source, tmp_path / f"node{node}", shard=f"{node}/3", **options)
     nodes = [tree(tmp_path / f"node{node}") for node in range(3)]
-    assert all(COMMON.items() <= files.items() and len(files) == 6 for files in nodes)
+    assert all(COMMON.items() <= files.items() for files in nodes)
+    assert sum(map(len, nodes)) == 18
+    assert kind == "listing" or set(map(len, nodes)) == {6}
     assert nodes[0] | nodes[1] | nodes[2] == COMMON | PHOTOS
     told = library.inspect(source, nodes=3, **options).nodes
     assert told == [(len(files), sum(map(len, files.values()))) for files in nodes]

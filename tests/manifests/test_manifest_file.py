@@ -16,7 +16,7 @@ from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.manifest_reader import looks_like_manifest
 from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.selection import Selection, Selector
+from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Shard
 
 SOURCE = "https://account.blob.core.windows.net/photos/v1"
@@ -266,7 +266,8 @@ def test_unsafe_names_come_out_marked():
 )
 def test_selection_means_what_it_means_elsewhere(selection):
     entries = pinned(500)
-    selector = Selector(Selection(**selection), sized=True)
+    wanted = Selection(**selection)
+    selector = Selector(wanted, wanted.shard and Dealer(wanted, wanted.nodes, sized=True))
     expected = selector.feed(entries) + [e for batch in selector.finish() for e in batch]
     data = written(entries, 5)
     assert read(data, **selection) == expected

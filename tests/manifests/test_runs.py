@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stager.errors import UsageError
+from stager.manifests import manifest_file
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest, Shares
 from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.selection import Selection, Selector
+from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Shard
 
 
@@ -32,7 +33,7 @@ def packed(count, per_pack=500, name="{0:05}.jpg".format):
 def hands(entries, nodes, **options):
     def hand(node):
         selection = Selection(shard=Shard(node, nodes), **options)
-        with closing(Selector(selection, packed=True)) as selector:
+        with closing(Selector(selection, Dealer(selection, nodes, packed=True))) as selector:
             return selector.feed(entries) + list(chain.from_iterable(selector.finish()))
 
     return list(map(hand, range(nodes)))
@@ -54,7 +55,7 @@ def test_every_file_goes_to_one_node_and_inspect_agrees(small, large, nodes):
     assert max(map(len, dealt)) - min(map(len, dealt)) <= 1
     totals = [sum(entry.size for entry in hand) for hand in dealt]
     assert max(totals) - min(totals) <= 10**6 + 100
-    shares = Shares(nodes, Selection(), None, packed=True)
+    shares = Shares(Dealer(Selection(), nodes, packed=True), nodes)
     shares.feed(entries)
     assert shares.finish() == list(zip(map(len, dealt), totals, strict=True))
 
@@ -76,6 +77,26 @@ def test_a_manifest_with_many_slices_keeps_its_shards_local(shuffled):
     manifest, selection = Manifest(stream, "m"), Selection(shard=Shard(0, 2))
     assert (manifest.deal_slices(selection, 2) is None) == shuffled
     assert runs(chain.from_iterable(manifest.select(selection))) <= 48
+
+
+@pytest.mark.parametrize("nodes", [7, 50])
+def test_a_huge_manifest_is_dealt_from_its_index(monkeypatch, nodes):
+    monkeypatch.setattr(manifest_file, "_TOO_MANY_TO_SORT", 5000)
+    large = [Entry(f"video/{n}", 10**6, md5="m") for n in range(100)]
+    entries, stream = packed(6400) + large, io.BytesIO()
+    write_manifest(stream, "/source/", [entries], 100)
+    manifest = Manifest(stream, "m")
+    selections = [Selection(shard=Shard(node, nodes)) for node in range(nodes)]
+    dealt = [list(chain.from_iterable(manifest.select(one))) for one in selections]
+    assert sorted(chain.from_iterable(dealt)) == sorted(entries)
+    totals = [sum(entry.size for entry in hand) for hand in dealt]
+    assert max(totals) - min(totals) < 1.1 * 10**6
+    assert max(map(len, dealt)) < 1.1 * min(map(len, dealt))
+    shares = Shares(manifest.deal(Selection(), nodes), nodes)
+    shares.feed(entries)
+    assert shares.finish() == list(zip(map(len, dealt), totals, strict=True))
+    read = {span.record for span, node in manifest.deal_slices(Selection(), nodes) if node == 0}
+    assert len(read) < 40
 
 
 def test_files_of_one_stem_stay_together_in_runs():

@@ -10,12 +10,13 @@ import pytest
 from stager.errors import DiskError, UsageError
 from stager.manifests import dedupe, scratch
 from stager.manifests.entry import Entry
-from stager.manifests.selection import Selection, Selector
+from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Shard
 
 
 def select(entries, selection, batch_size=1000, **options):
-    with closing(Selector(selection, **options)) as selector:
+    deal = Dealer(selection, selection.nodes, **options) if selection.shard else None
+    with closing(Selector(selection, deal)) as selector:
         selected = []
         for start in range(0, len(entries), batch_size):
             selected += selector.feed(entries[start : start + batch_size])
@@ -72,7 +73,7 @@ def test_exclude_wins_and_take_counts_what_is_left():
 
 def test_take_ends_the_listing_even_on_a_node_that_gets_nothing():
     for index in range(8):
-        selector = Selector(Selection(take=3, shard=Shard(index, 8)))
+        selector = Selector(Selection(take=3, shard=Shard(index, 8)), Dealer(Selection(), 8))
         selector.feed(photos(2))
         assert not selector.done
         selector.feed(photos(3))

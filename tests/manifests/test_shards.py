@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from stager.errors import UsageError
 from stager.manifests import shards
 from stager.manifests.entry import Entry
-from stager.manifests.selection import Selection, Selector
+from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -20,7 +20,7 @@ def deal(entries, nodes, *, sized=False, group_by_stem=False):
     hands = []
     for index in range(nodes):
         selection = Selection(shard=Shard(index, nodes), group_by_stem=group_by_stem)
-        with closing(Selector(selection, unique=True, sized=sized)) as selector:
+        with closing(Selector(selection, Dealer(selection, nodes, sized=sized))) as selector:
             hands.append(selector.feed(entries) + [e for b in selector.finish() for e in b])
     assert sorted(e.path for hand in hands for e in hand) == sorted(e.path for e in entries)
     return hands
@@ -94,7 +94,7 @@ def test_every_node_sees_every_label(nodes, sized, period):
 
 @pytest.mark.parametrize("sized", [False, True])
 def test_the_first_entries_come_at_once(sized):
-    selector = Selector(Selection(shard=Shard(2, 4)), sized=sized)
+    selector = Selector(Selection(shard=Shard(2, 4)), Dealer(Selection(), 4, sized=sized))
     assert len(selector.feed([Entry(str(n), 1) for n in range(8)])) == 2
 
 
@@ -123,6 +123,10 @@ def test_the_deal_never_changes():
         ("x.y/a", "a"),
         ("scans/a.nii.gz", "a"),
         ("1.2.840.7.dcm", "1.2.840.7"),
+        ("0001.seg.png", "0001"),
+        ("0001.0.jpg", "0001"),
+        ("cat.17.jpg", "cat.17"),
+        ("a.7z", "a"),
         (".hidden", ".hidden"),
         (".gz", ".gz"),
     ],

@@ -33,7 +33,7 @@ def test_it_blocks_until_ready_and_is_a_probe(stager, photos, dest):
     waiting = stager.start("wait", dest, "--json")
     report = library.download(photos.url(), dest, shard="1/2")
     ready = waiting.finish().json
-    assert (ready["digest"], ready["shard"], ready["files"]) == (report.digest, "1/2", 6)
+    assert (ready["digest"], ready["shard"], ready["files"]) == (report.digest, "1/2", 3)
     assert ready["bytes"] == sum(map(len, tree(dest).values()))
     stager("wait", dest, "--timeout", 0)
 

@@ -88,7 +88,8 @@ def test_shards_are_disjoint_complete_and_even(stager, simulate, tmp_path, kind)
     for k in range(2):
         stager("download", source, tmp_path / str(k), "--shard", f"{k}/2", *flags, input=text)
     first, second = (tree(tmp_path / str(k)) for k in range(2))
-    assert len(first) == len(second) == 50
+    assert len(first) + len(second) == 100
+    assert abs(len(first) - 50) <= (10 if kind == "prefix" else 0)  # a listing is dealt by name
     assert first | second == {name: blobs.content(name) for name in blobs.names()}
     assert len({name.partition("/")[0] for name in first}) == 4
 
