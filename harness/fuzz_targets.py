@@ -15,6 +15,7 @@ import zlib
 from contextlib import closing, suppress
 
 from stager.destination.folder import JOURNAL, READY, Folder
+from stager.destination.ready import read_ready
 from stager.destination.state import STATE, State, is_unchanged
 from stager.errors import StagerError, UsageError
 from stager.files import boot_id
@@ -24,7 +25,6 @@ from stager.manifests.entry import Entry, mark_problems
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.selection import Selection
 from stager.manifests.shards import Shard
-from stager.staging.markers import read_ready
 from stager.staging.partial import RANGES, Partial, partial_name
 from stager.store.base import MemorySink, Read, RequestError
 from stager.store.blob_rest import BlobRest

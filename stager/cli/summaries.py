@@ -159,8 +159,6 @@ def verify_summary(report: "VerifyReport") -> str:
     if report.read_only:
         repair = "To repair them, run verify and then the download as a user who may write there."
     lines += failure_report(report.failures, repair)
-    if not report.ready and not report.failed:
-        lines.append("The folder is not ready, and may lack files. Run the download again.")
     return "\n".join(lines)
 
 

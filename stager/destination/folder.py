@@ -173,14 +173,21 @@ class Folder:
 
     def status(self, path: str) -> os.stat_result | None:
         """That of the regular file at `path`, if there is one."""
+        status = self.lstat(path)
+        return status if status and stat.S_ISREG(status.st_mode) else None
+
+    def lstat(self, path: str) -> os.stat_result | None:
         parent = path.rpartition("/")[0]
         try:
             if parent not in self._real_folders:
                 self._check_folder(parent, create=False)
-            status = os.lstat(path, dir_fd=self.fd)
+            return os.lstat(path, dir_fd=self.fd)
         except (OSError, ValueError):  # a damaged record's name may hold a NUL
             return None
-        return status if stat.S_ISREG(status.st_mode) else None
+
+    def ignores_case(self) -> bool:
+        """Whether `A` and `a` are one file here. It can be told once a run has taken the lock."""
+        return bool(self.status(LOCK) and self.status(LOCK.upper()))
 
     def remove_with_empty_parents(self, path: str) -> None:
         self.withdraw_ready()

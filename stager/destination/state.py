@@ -5,10 +5,18 @@ import os
 import stat
 import threading
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from stager.destination.folder import JOURNAL, Folder
-from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord, recover_records
+from stager.destination.journal import (
+    LABELS,
+    NO_CRC,
+    UNTRUSTED,
+    FileRecord,
+    read_records,
+    recover_records,
+)
 from stager.errors import DiskError
 from stager.formats import refuse_newer
 from stager.progress import log
@@ -19,6 +27,8 @@ if TYPE_CHECKING:
 STATE = ".stager-state"
 VERSION = 2
 _BATCH = 900  # under every SQLite's limit on parameters
+_BUSY_SECONDS = 60
+_FIRST_COLUMNS = 7  # those of version 1
 _FIRST_TABLE = """
 CREATE TABLE IF NOT EXISTS files (
     path TEXT PRIMARY KEY, size INTEGER, mtime_ns INTEGER, origin TEXT, etag TEXT, md5 TEXT,
@@ -44,11 +54,6 @@ REPLACE INTO files VALUES (
     ?10, ?11
 )
 """
-# SQLite has no checksums, and damage shows as values of another type.
-_SOUND_ROWS = "SELECT * FROM files WHERE " + " AND ".join(
-    f"typeof({name}) = '{'text' if kind is str else 'integer'}'"
-    for name, kind in FileRecord.__annotations__.items()
-)
 
 
 class State:
@@ -139,7 +144,7 @@ class State:
             with self._guarded():
                 for start in range(0, len(paths), _BATCH):
                     some = paths[start : start + _BATCH]
-                    query = f"{_SOUND_ROWS} AND path IN ({','.join('?' * len(some))})"
+                    query = f"{_sound_rows()} AND path IN ({','.join('?' * len(some))})"
                     rows = self._database.execute(query, some)
                     found |= {row[0]: tuple.__new__(FileRecord, row) for row in rows}
         return found
@@ -147,17 +152,15 @@ class State:
     def records(self, *, unselected: bool = False) -> Iterator[list[FileRecord]]:
         """All records in name order, or those that `select` has not been given."""
         condition = "AND path NOT IN selected" if unselected else ""
-        query = f"{_SOUND_ROWS} AND path > ? {condition} ORDER BY path LIMIT {_BATCH}"
-        last = ""
-        while self._database is not None:
+        if self._database is None:
+            return
+        batches = _batches(self._database, f"{_sound_rows()} {condition}")
+        while True:
             with self._guarded():
-                batch = list(map(FileRecord._make, self._database.execute(query, [last])))
-                if batch and batch[-1].path <= last:
-                    raise self._database.DatabaseError("its records are out of order")
-            if not batch:
+                batch = next(batches, None)
+            if batch is None:
                 return
             yield batch
-            last = batch[-1].path
 
     def select(self, paths: Iterable[str]) -> None:
         """Remember, until `close`, that this run's selection names these."""
@@ -169,6 +172,27 @@ class State:
     def distrust(self, paths: Iterable[str]) -> None:
         """The next download fetches these again."""
         self._change(f"UPDATE files SET trust = {UNTRUSTED} WHERE path = ?", paths)
+
+    def disown(self, paths: Iterable[str]) -> None:
+        """Pruning spares these."""
+        self._change("UPDATE files SET written = 0 WHERE path = ?", paths)
+
+    def mark_selected(self, share: str, failed: Iterable[str]) -> None:
+        """The selected files are part of the latest request, but for those that `failed`."""
+        self.select([])
+        self._change(
+            "UPDATE files SET leftover = 0, share = ?1 "
+            "WHERE (leftover OR share != ?1) AND path IN selected",
+            [share],
+        )
+        self._change("UPDATE files SET leftover = 1 WHERE path = ?", failed)
+
+    def mark_unselected(self, *, labels: bool) -> None:
+        """The others are no part of it. Labels and data leave each other as they are."""
+        self._change(
+            "UPDATE files SET leftover = 1 WHERE NOT leftover AND path NOT IN selected "
+            f"AND (origin LIKE '{LABELS}%') = {labels:d}"
+        )
 
     def forget(self, paths: Iterable[str]) -> None:
         self._change("DELETE FROM files WHERE path = ?", paths)
@@ -187,6 +211,55 @@ class State:
             with self._in_use:
                 self._database.close()
                 self._database = None
+
+
+def read_only_records(folder: Folder) -> Iterator[FileRecord]:
+    """Every record, for a reader that has no lock. Damaged ones are left out."""
+    import sqlite3
+    from urllib.parse import quote
+
+    path = f"{folder.path}/{STATE}"
+    # The journal first: a run that takes it in meanwhile puts its records in the database.
+    recent: dict[str, FileRecord] = {}
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            recent = {record.path: record for record in read_records(folder)}
+        yield from recent.values()
+        if not folder.status(STATE):
+            return
+        os.close(folder.open(STATE, os.O_RDONLY))  # SQLite would not say why it cannot
+    except OSError as error:
+        raise DiskError(
+            f"Cannot read stager's records in {folder.path}: {error.strerror}. "
+            "Check the permissions of its .stager files."
+        ) from None
+    uri = f"file:{quote(os.fsencode(path))}?mode=ro"
+    with (
+        contextlib.suppress(sqlite3.DatabaseError, UnicodeError),
+        contextlib.closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS)) as database,
+    ):
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        refuse_newer(path, version, VERSION)
+        query = _sound_rows(_FIRST_COLUMNS if version == 1 else None)
+        for batch in _batches(database, query):
+            yield from (record for record in batch if record.path not in recent)
+
+
+def _sound_rows(columns: int | None = None) -> str:
+    """SQLite has no checksums, and damage shows as values of another type."""
+    kinds = list(FileRecord.__annotations__.items())[:columns]
+    checks = (f"typeof({name}) = '{'text' if kind is str else 'integer'}'" for name, kind in kinds)
+    return f"SELECT * FROM files WHERE {' AND '.join(checks)}"
+
+
+def _batches(database: "sqlite3.Connection", query: str) -> Iterator[list[FileRecord]]:
+    """In name order. Each is a query of its own, so that no lock is held between two."""
+    query, last = f"{query} AND path > ? ORDER BY path LIMIT {_BATCH}", ""
+    while batch := list(starmap(FileRecord, database.execute(query, [last]))):
+        if batch[-1].path <= last:
+            raise database.DatabaseError("its records are out of order")
+        yield batch
+        last = batch[-1].path
 
 
 @contextlib.contextmanager

@@ -9,23 +9,21 @@ import fcntl
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, NamedTuple
 
 from stager.destination.folder import LOCK, Folder
+from stager.destination.ready import find_damage, read_ready
 from stager.errors import DiskError, StagerError
 from stager.files import boot_id, try_lock
 from stager.formats import Result
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
 from stager.fuse.status import read_status as read_mount
-from stager.manifests.entry import RESERVED_PREFIX
 from stager.node.status import Status, read_statuses
-from stager.staging import markers
 
 GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")
-_COUNTED = 128  # files, where a marker names none to look at
+_GLANCE = 200  # files
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,8 @@ class Standing(NamedTuple):
     is_under_way: bool = False
 
 
-def look(dest: str) -> Standing:
-    """It blocks, and makes no request to storage."""
+def look(dest: str, *, every_file: bool = False) -> Standing:
+    """It blocks, and makes no request to storage. Those who look often check only a few files."""
     if mount := read_mount(dest):
         return mount_standing(mount, dest)
     if layers := mount_table.own_layers(mount_table.real_path(dest)):
@@ -76,7 +74,7 @@ def look(dest: str) -> Standing:
         raise _unreadable(dest)
     # Opened anew each time, since a disk may be mounted over it.
     with contextlib.closing(Folder(dest, create=False)) as folder:
-        return _folder_standing(folder)
+        return _folder_standing(folder, None if every_file else _GLANCE)
 
 
 def mount_standing(mount: MountStatus, dest: str) -> Standing:
@@ -113,14 +111,17 @@ def _lost_mount(dest: str, top: mount_table.Layer) -> Standing:
     )
 
 
-def _folder_standing(folder: Folder) -> Standing:
+def _folder_standing(folder: Folder, most: int | None) -> Standing:
     status = next(iter(read_statuses(folder)), None)
-    marker = markers.read_ready(folder)
+    marker = read_ready(folder)
     if status is not None and status.state != "ready":
         return _run_standing(folder, status)
     if marker is None:
         return Standing(is_under_way=_is_locked(folder))
-    if damage := _damage(folder, marker):
+    damage = find_damage(folder, marker, most)
+    if read_ready(folder) != marker:  # a run began meanwhile
+        return Standing(is_under_way=True)
+    if damage:
         message = f"{folder.path} was ready, but {damage}. Run the download again."
         return Standing(trouble=StagerError(message))
     return Standing(_ready(folder.path, marker), marker.get("request"))
@@ -137,35 +138,6 @@ def _run_standing(folder: Folder, status: Status) -> Standing:
         return Standing(is_under_way=True)
     message = f"The run that was staging {folder.path} was stopped. Run it again."
     return Standing(trouble=StagerError(message))
-
-
-def _damage(folder: Folder, marker: Mapping[str, Any]) -> str | None:
-    """What is wrong with the few files that the marker names. `verify` looks at them all."""
-    sample = marker.get("sample")
-    if not isinstance(sample, dict):
-        return None if _holds_files(folder, marker.get("files")) else "its files are gone"
-    # A copy of the whole folder has other times throughout, also on the lock.
-    compared = 2 if markers.stamp(folder, LOCK)[1] == marker.get("lock_time") else 1
-    for path, then in sample.items():
-        if folder.status(path) is None:
-            return f"{path!r} is gone"
-        if (
-            isinstance(then, list)
-            and list(markers.stamp(folder, path))[:compared] != then[:compared]
-        ):
-            return f"{path!r} has changed"
-    return None
-
-
-def _holds_files(folder: Folder, expected: object) -> bool:
-    wanted = min(expected, _COUNTED) if isinstance(expected, int) and expected > 0 else 0
-    found = (
-        name
-        for parent, _, names in os.walk(folder.path)
-        for name in names
-        if parent != folder.path or not name.startswith(RESERVED_PREFIX)
-    )
-    return len(list(islice(found, wanted))) == wanted
 
 
 def _ready(dest: str, facts: Mapping[str, Any]) -> Ready:
@@ -204,7 +176,7 @@ class Watch:
 
     def look(self, now: float) -> Ready | None:
         """Raises the run's own error once it has failed."""
-        self.standing = standing = look(self.dest)
+        self.standing = standing = look(self.dest, every_file=True)
         self._first = self._first or standing
         if standing.trouble is None:
             self._troubled_since = None

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from stager.destination.journal import UNTRUSTED
-from stager.destination.state import State, is_unchanged
+from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
@@ -50,13 +50,14 @@ class Retry:
         self._folder = turn.folder
         self._previous = turn.previous
         self._work = work
+        self._listed: set[str] | None = None  # the list's names, if each is of a failure
         self._failures = markers.read_failures(turn.folder)
         self._first = markers.read_unfinished(turn.folder)
         if turn.marker and not self._failures:
             self._first = _from_marker(turn.marker, work.subset.source)
 
     def is_meant(self, options: Options) -> bool:
-        """Whether the list is of the request's failures, as they are or as they were.
+        """Whether the list is of some of the request's failures, as they are or as they were.
 
         Taken for a request of its own, it would make the folder ready with a few files, and prune
         all the others.
@@ -65,7 +66,9 @@ class Retry:
         if subset.names is None:
             return False
         lists = list(filter(os.path.isfile, local_inputs([options.files])))
+        failed = {failure.path for failure in self._failures}
         if any(map(self._has_only_failures, lists)):
+            self._listed = self._names_if(failed.__contains__)
             return True
         if first is None or first.request == request.fingerprint:
             return False
@@ -73,10 +76,12 @@ class Retry:
             return False
         if self._is_repeated():
             return True
-        failed = {failure.path for failure in self._failures}
         if any(map(_is_of_failures, lists)):
             return bool(self._names_if(lambda name: name in failed or self._folder.status(name)))
-        return 0 < len(failed) < first.files and self._names_if(failed.__contains__) == failed
+        if failed:
+            self._listed = self._names_if(failed.__contains__)
+        # All of the names of a request in which all failed are a request in themselves.
+        return bool(self._listed) and len(failed) < first.files
 
     def _is_repeated(self) -> bool:
         """Whether the last run staged files for this list, and yet left the request in place."""
@@ -99,14 +104,17 @@ class Retry:
             return None
         terms = replace(terms, selection=first.selection)
         if first.staged is not None:
-            subset.names, subset.selection = _FailedNames(self._failures), Selection()
+            listed = self._listed or {failure.path for failure in self._failures}
+            again = [failure for failure in self._failures if failure.path in listed]
+            unlisted = tuple(failure for failure in self._failures if failure.path not in listed)
+            subset.names, subset.selection = _FailedNames(again), Selection()
             if not self._failures:
                 parts = subset.source, subset.engine, subset.store, subset.base, subset.selection
                 subset = _Nothing(*parts, None, None)
             request = replace(
                 request, fingerprint=first.request, shard=first.shard, names_unconfirmed=False
             )
-            return Work(subset, request, replace(terms, earlier=first.staged))
+            return Work(subset, request, replace(terms, earlier=first.staged, unlisted=unlisted))
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):
             if (selection := selection_from(first.selection)) is not None:
@@ -129,14 +137,10 @@ class Retry:
         """Its `staged` is None unless the failures are all that it lacks."""
         failed = {failure.path for failure in self._failures}
         others, whole = Tally(digesting=True), True
-        with contextlib.closing(State(self._folder)) as state:
-            state.load()
-            for batch in state.records():
-                records = [r for r in batch if r.path not in failed and not r.is_labels]
-                whole = whole and all(
-                    r.trust != UNTRUSTED and is_unchanged(self._folder, r) for r in records
-                )
-                others.skip(records)
+        for record in read_only_records(self._folder):
+            if not (record.leftover or record.is_labels or record.path in failed):
+                whole = whole and record.trust != UNTRUSTED and is_unchanged(self._folder, record)
+                others.skip([record])
         first = self._first or _from_status(self._previous, others)
         if first is None or first.staged is None:
             return first
@@ -147,7 +151,7 @@ class Retry:
 
 
 def _from_status(status: Status | None, others: Tally) -> Unfinished | None:
-    """An older stager leaves only its report, and the records of the files that it staged."""
+    """A folder of the first release holds only its run's report, and the records of its files."""
     if status is None or status.error or not status.request or not (told := status.report):
         return None
     if status.state != "failed" or told.get("files") != others.staged + told.get("failed", 0):
@@ -164,12 +168,10 @@ def _from_status(status: Status | None, others: Tally) -> Unfinished | None:
 
 
 def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
-    """A request that lacks nothing. An older stager's marker does not tell enough."""
+    """A request that lacks nothing."""
     try:
         digest = "0" if source.manifest else marker["digest"]
-        staged = Totals(
-            marker["files"], marker["bytes"], digest, list(marker["sample"]), marker["leftovers"]
-        )
+        staged = Totals(marker["files"], marker["bytes"], digest, marker["leftovers"])
         return Unfinished(
             request=marker["request"],
             source=marker["source"],

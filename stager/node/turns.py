@@ -10,11 +10,11 @@ import time
 from typing import Any, NamedTuple
 
 from stager.destination.folder import LOCK, READY, Folder
+from stager.destination.ready import is_of_labels, read_ready
 from stager.errors import CredentialError, DiskError, StagerError
 from stager.files import boot_id
 from stager.launchers import asked_at, launch_of
 from stager.node.status import STATUS, Status, read_statuses, write_statuses
-from stager.staging.markers import read_ready
 
 _KEPT = 7  # ranks that stage several lists in one folder do not keep step
 
@@ -146,7 +146,7 @@ class Turn:
             return False
         else:
             told = self.previous.report or {}
-        return not str(told.get("dataset")).endswith("/labels")
+        return not is_of_labels(told)
 
     def _is_shared(self, status: Status) -> bool:
         return status.ended <= time.monotonic() and is_shared(status, self._caller)

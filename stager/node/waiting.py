@@ -61,7 +61,7 @@ class Expectation:
                 asked = (await subset.request()).fingerprint
                 # One file or a glob, as SOURCE, is a selection in itself.
                 is_exact = is_exact or bool(subset.source.file or subset.selection.include)
-        if is_exact and request not in (None, asked):
+        if is_exact and request != asked:
             return "holds another selection than is asked for"
         if self._table is None:
             return None

@@ -5,7 +5,8 @@ import json
 import os
 from typing import Any, NamedTuple
 
-from stager.destination.folder import LOCK, READY, Folder
+from stager.destination import ready
+from stager.destination.folder import READY, Folder
 from stager.formats import refuse_newer
 from stager.sources.failures import Failure, in_list_order
 from stager.staging.report import Report, Totals
@@ -28,22 +29,12 @@ class Unfinished(NamedTuple):
     staged: Totals | None  # None if fetching the failures would not be enough
 
 
-def read_ready(folder: Folder) -> dict[str, Any] | None:
-    """The marker, or None if there is none or it is damaged."""
-    try:
-        marker: dict[str, Any] = json.loads(folder.read(READY) or b"")
-        refuse_newer(f"{folder.path}/{READY}", marker["version"], VERSION)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
-    return marker
-
-
 def write_ready(
     folder: Folder, report: Report, staged: Totals, request: str, selection: dict[str, Any] | None
 ) -> None:
     """Only for a folder that is complete and flushed. `request` is the dataset's fingerprint."""
     marker = {
-        "version": VERSION,
+        "version": ready.VERSION,
         "source": report.source,
         "dataset": report.dataset,
         "digest": report.digest,
@@ -55,17 +46,10 @@ def write_ready(
         "leftovers": staged.leftovers,
         "request": request,
         "selection": selection,
-        "lock_time": stamp(folder, LOCK)[1],
-        "sample": {path: stamp(folder, path) for path in staged.sample},
+        "lock_time": ready.lock_time(folder),
     }
     folder.replace(READY, json.dumps(marker).encode() + b"\n")
     os.fsync(folder.fd)
-
-
-def stamp(folder: Folder, path: str) -> tuple[int, int]:
-    """A file's size and modification time, or -1 for both if it is not there."""
-    status = folder.status(path)
-    return (status.st_size, status.st_mtime_ns) if status else (-1, -1)
 
 
 def write_failures(folder: Folder, failures: list[Failure], request: Unfinished) -> None:
@@ -81,7 +65,10 @@ def read_unfinished(folder: Folder) -> Unfinished | None:
         fields = json.loads(folder.read(UNFINISHED) or b"")
         refuse_newer(f"{folder.path}/{UNFINISHED}", fields["version"], VERSION)
         found = Unfinished(*(fields[name] for name in Unfinished._fields))
-        return found._replace(staged=found.staged and Totals(*found.staged).plus(Totals()))
+        if found.staged is None:
+            return found
+        files, size, digest, *_, leftovers = fields["staged"]
+        return found._replace(staged=Totals(files, size, digest, leftovers).plus(Totals()))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 

@@ -14,6 +14,7 @@ from stager.errors import DiskError
 from stager.manifests.entry import Entry, path_problem
 from stager.sources.failures import unusable
 from stager.sources.request import EntryStream, Source
+from stager.staging.keeping import Keeper
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import Reuse
@@ -56,6 +57,7 @@ class Plan:
         *,
         checksum: bool,
         beside: bool = False,
+        keeper: Keeper | None = None,
     ) -> None:
         """With `beside`, the folder holds another request's files, which must stay as they are."""
         self.pinned = source.manifest is not None
@@ -73,6 +75,9 @@ class Plan:
         self._source = _short_hash(source.url)
         self._kind = LABELS if source.is_labels else ""
         self._beside = beside
+        self._keeper = keeper
+        self._ignores_case = folder.ignores_case()
+        self._spellings: dict[str, str] | None = None  # of each name, by its lower case
         self._local_source = source.local_path
         self._source_within = _prefix_within(source.local_path, folder.path)
 
@@ -139,6 +144,8 @@ class Plan:
                 if entry.path.startswith(within):
                     self._tally.fail(entry, Cause.COLLISION, "It would land inside SOURCE.")
             usable = [entry for entry in usable if not entry.path.startswith(within)]
+        if self._ignores_case:
+            usable = await in_thread(self._without_case_twins, usable)
         tasks: list[Task]
         if self._state.is_empty:
             tasks, freed = [(entry, None) for entry in usable], 0
@@ -148,6 +155,8 @@ class Plan:
                 usable = await in_thread(self._leave_data_alone, usable)
             tasks, right, freed = await in_thread(self._sort_out, usable)
             self._tally.skip(right)
+        if self._keeper and self._keeper.is_needed:
+            await in_thread(self._keeper.protect, [entry.path for entry, _ in tasks])
         if reuse.is_possible:
             left = await reuse.sift([entry for entry, had in tasks if had is None], self.origin)
             tasks = [(entry, None) for entry in left] + [task for task in tasks if task[1]]
@@ -161,6 +170,22 @@ class Plan:
                 await in_thread(self._room.widen, growth[0], reuse.make_room)
             self._room.claim(*growth)
         return tasks
+
+    def _without_case_twins(self, entries: list[Entry]) -> list[Entry]:
+        """Fails each entry whose name differs only in case from one that is taken."""
+        if self._spellings is None:
+            records = (record for batch in self._state.records() for record in batch)
+            self._spellings = {
+                r.path.lower(): r.path for r in records if is_unchanged(self._folder, r)
+            }
+        free = []
+        for entry in entries:
+            if (taken := self._spellings.setdefault(entry.path.lower(), entry.path)) == entry.path:
+                free.append(entry)
+            else:
+                detail = f"DEST ignores case, and has {taken!r}. Choose a disk that does not."
+                self._tally.fail(entry, Cause.COLLISION, detail)
+        return free
 
     def _select(self, entries: list[Entry], prune: bool) -> None:
         paths = [entry.path for entry in entries]

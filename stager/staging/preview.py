@@ -23,7 +23,7 @@ from stager.sources.pinning import Pinning
 from stager.sources.request import EntryStream
 from stager.sources.subset import Subset
 from stager.staging.plan import Plan
-from stager.staging.pruning import Leftovers
+from stager.staging.pruning import Leftovers, share_of
 from stager.staging.report import Report, Tally
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
 from stager.threads import in_thread
@@ -107,9 +107,10 @@ async def _preview(
     if are_allowed(failures, pinning.entries.count, options.allow_missing):
         failures, missing = [], failures
     await in_thread(state.select, [f.path for f in (*failures, *missing) if f.cause != "bad_name"])
-    leftovers = Leftovers(folder, state, inputs, source.is_labels)
-    to_prune = await in_thread(leftovers.removable) if options.prune and not failures else []
     request = await subset.request()
+    share = share_of(request.shard, is_automatic=options.shard == "auto")
+    leftovers = Leftovers(folder, state, inputs, source.is_labels, share)
+    to_prune = await in_thread(leftovers.removable) if options.prune and not failures else []
     return Preview(
         source=source.url,
         dest=dest,

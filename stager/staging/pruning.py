@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from urllib.parse import quote
 
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
@@ -14,7 +15,9 @@ from stager.units import plural
 class Leftovers:
     """Use it once `state.select` has had the whole selection. Every method blocks."""
 
-    def __init__(self, folder: Folder, state: State, inputs: Iterable[str], labels: bool) -> None:
+    def __init__(
+        self, folder: Folder, state: State, inputs: Iterable[str], labels: bool, share: str
+    ) -> None:
         """`inputs` are the files and folders that the run reads. They are never leftovers.
 
         Neither are a version's labels to its data, nor its data to a run for `labels`.
@@ -23,6 +26,7 @@ class Leftovers:
         self._folder = folder
         self._state = state
         self._labels = labels
+        self._share = share
         self._inputs = tuple(f"{name}/" for name in names_within(folder, inputs))
 
     def count(self) -> int:
@@ -34,8 +38,16 @@ class Leftovers:
         return [r.path for records in self._batches() for r in records if self._is_removable(r)]
 
     def prune(self) -> None:
+        others = 0
         for records in self._batches():
             self._remove(records)
+            others += sum(_are_siblings(record.share, self._share) for record in records)
+        if others:
+            log.warning(
+                "--prune left %s of other shards, since other nodes may share %s. If none does, "
+                "empty the folder when this node's shard changes.",
+                *(plural(others, "file"), self._folder.path),
+            )
 
     def make_way_for(self, paths: list[str]) -> None:
         """Remove only those that stand where one of `paths`, or one of its folders, belongs."""
@@ -58,9 +70,12 @@ class Leftovers:
 
     def _is_removable(self, record: FileRecord) -> bool:
         """A file that was adopted, or edited or replaced since, is somebody's work, and stays."""
-        if not record.written or path_problem(record.path):
+        if self._is_anothers(record) or path_problem(record.path):
             return False
         return is_unchanged(self._folder, record)
+
+    def _is_anothers(self, record: FileRecord) -> bool:
+        return not record.written or _are_siblings(record.share, self._share)
 
     def _remove(self, records: list[FileRecord]) -> None:
         with self._folder.writing():
@@ -68,7 +83,24 @@ class Leftovers:
                 if self._is_removable(record):
                     self._folder.remove_with_empty_parents(record.path)
                     self.removed += 1
-        self._state.forget(record.path for record in records)
+        self._state.forget(record.path for record in records if not self._is_anothers(record))
+
+
+def share_of(shard: str | None, *, is_automatic: bool) -> str:
+    """What a record says of the shard that selected its file: `K/N`, and perhaps the job.
+
+    A launcher deals shards anew in each job, so those of an earlier job are nobody's.
+    """
+    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("AZUREML_RUN_ID")
+    return f"{shard} {quote(job, errors='replace')}" if is_automatic and job else shard or ""
+
+
+def _are_siblings(one: str, other: str) -> bool:
+    """Whether two shares may be those of two nodes that fill one folder together."""
+    (shard, _, job), (other_shard, _, other_job) = one.partition(" "), other.partition(" ")
+    if shard == other_shard or (job and other_job and job != other_job):
+        return False
+    return shard.partition("/")[2] == other_shard.partition("/")[2]
 
 
 def count_outdated(folder: Folder, missing: list[str]) -> int:

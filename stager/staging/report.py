@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from hashlib import blake2b
 from pathlib import Path
@@ -16,8 +16,6 @@ from stager.sources.failures import Failure
 from stager.store.base import Cause
 
 _FOLD_EVERY = 500  # lines, which cost half as much to hash in a tight loop
-_SAMPLE = 128  # the most names that are kept evenly
-_SAMPLED_FOLDERS = 64  # from each of which one more is kept
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +35,7 @@ class Report(Result):
     failed: int = 0
     missing: int = 0  # names that do not exist, where `allow_missing` covers them all
     pruned: int = 0
+    kept: int = 0  # files of the user's that were replaced, and are now `.stager-kept-*`
     leftovers: int = 0  # files of earlier selections that are still in the folder
     bytes: int = 0  # transferred by this run
     bytes_from_storage: int = 0
@@ -79,7 +78,6 @@ class Totals(NamedTuple):
     files: int = 0
     bytes: int = 0
     digest: str = "0"
-    sample: Sequence[str] = ()  # a few of the names, from all over
     leftovers: int = 0
 
     def plus(self, other: "Totals") -> "Totals":
@@ -87,7 +85,6 @@ class Totals(NamedTuple):
             self.files + other.files,
             self.bytes + other.bytes,
             _digest(int(self.digest, 16) + int(other.digest, 16)),
-            [*self.sample, *other.sample][: 2 * _SAMPLE],
             self.leftovers + other.leftovers,
         )
 
@@ -107,10 +104,6 @@ class Tally:
         self._digesting = digesting
         self._sum = 0
         self._lines: list[str] = []
-        self._added = 0
-        self._stride = 1
-        self._sample: list[str] = []
-        self._one_per_folder: dict[str, str] = {}
 
     @property
     def staged(self) -> int:
@@ -123,19 +116,10 @@ class Tally:
         return _digest(self._sum)
 
     def totals(self, leftovers: int) -> Totals:
-        sample = sorted({*self._sample, *self._one_per_folder.values()})
-        return Totals(self.staged, self.staged_bytes, self.digest, sample, leftovers)
+        return Totals(self.staged, self.staged_bytes, self.digest, leftovers)
 
     def add(self, path: str, size: int, etag: str) -> None:
         self.staged_bytes += size
-        if self._added % self._stride == 0:
-            self._sample.append(path)
-            if len(self._sample) > _SAMPLE:
-                del self._sample[1::2]
-                self._stride *= 2
-        self._added += 1
-        if len(self._one_per_folder) < _SAMPLED_FOLDERS:
-            self._one_per_folder.setdefault(path[: path.find("/") + 1], path)
         if self._digesting:
             self._lines.append(f"{size} {etag}\0{path}")
             if len(self._lines) >= _FOLD_EVERY:

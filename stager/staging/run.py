@@ -10,21 +10,23 @@ from typing import Any, NamedTuple, Protocol
 
 from stager.cache.contents import cache_dir_at
 from stager.destination.folder import PARTIAL, TEMPORARY, Folder
+from stager.destination.journal import JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import WorkerPool
 from stager.errors import DiskError
 from stager.option_parsing import Options
 from stager.progress import Progress, log, seconds_left
-from stager.sources.failures import are_allowed, in_list_order
+from stager.sources.failures import Failure, are_allowed, in_list_order
 from stager.sources.first_failures import FirstFailures
 from stager.sources.request import EntryStream, Requested
 from stager.staging import markers
 from stager.staging.fetching import fetch_tasks
+from stager.staging.keeping import Keeper
 from stager.staging.landing import RangeWriter
 from stager.staging.plan import Plan, Task
 from stager.staging.pools import open_writing_pool
-from stager.staging.pruning import Leftovers, count_outdated
+from stager.staging.pruning import Leftovers, count_outdated, share_of
 from stager.staging.report import Report, Tally, Totals
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
 from stager.staging.transfer import Attempt
@@ -44,6 +46,7 @@ class Terms:
     selection: dict[str, Any] | None = None  # the options that chose its files, to be recorded
     inputs: tuple[str, ...] = ()  # the local files and folders that it reads
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
+    unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
     beside: bool = False  # the folder's marker and failures are another request's
 
 
@@ -91,6 +94,8 @@ class Staging:
         self._earlier = terms.earlier or Totals()
         self._state = State(folder)
         self._tally = tally = Tally(digesting=request.source.manifest is None)
+        self._keeper = Keeper(folder, self._state)
+        self._share = share_of(request.shard, is_automatic=options.shard == "auto")
         self._plan = Plan(
             request.source,
             entries,
@@ -99,6 +104,7 @@ class Staging:
             tally,
             checksum=options.checksum,
             beside=terms.beside,
+            keeper=self._keeper,
         )
         self._supplier = supplier
         if supplier is not None:
@@ -111,7 +117,9 @@ class Staging:
             lambda: self._earlier.files + tally.staged,
             options.allow_missing,
         )
-        self._leftovers = Leftovers(folder, self._state, terms.inputs, request.source.is_labels)
+        self._leftovers = Leftovers(
+            folder, self._state, terms.inputs, request.source.is_labels, self._share
+        )
         self._writer: RangeWriter | None = None
         self._pool: WorkerPool | None = None
         # A run that knows only a part of the request cannot tell what is left over.
@@ -131,7 +139,11 @@ class Staging:
                 with folder.writing():
                     folder.withdraw_ready()
                     self._forget_unfinished()
+            await in_thread(self._keeper.settle)  # what a run that was cut short left
             await in_thread(self._state.load)
+            held.callback(self._keeper.warn_of_pending)
+            with folder.writing():
+                JournalWriter(folder, self._share).close()
             if cache := await in_thread(self._open_cache):
                 held.callback(cache.close)
             checksum = self._options.checksum
@@ -146,6 +158,7 @@ class Staging:
                 try:
                     await self._stage(writer)
                 finally:
+                    tally.failures += self._terms.unlisted
                     if tally.failures and not self._terms.beside:  # also of a run that is cut short
                         with contextlib.suppress(OSError):
                             markers.write_failures(folder, tally.failures, self._unfinished())
@@ -215,16 +228,27 @@ class Staging:
         elif self._options.prune:
             why = "some files failed" if self._prunes else "this run only retries failures"
             log.warning("Nothing was pruned, because %s.", why)
-        if self._knows_all and not self._terms.beside and not self._state.is_empty:
-            self._leftover_count = await in_thread(self._leftovers.count)
+        if not self._terms.beside and not self._state.is_empty:
+            await in_thread(self._mark_leftovers)
         if self._is_clean():
             missing = [failure.path for failure in self._tally.failures]
             self._leftover_count += await in_thread(count_outdated, self._folder, missing)
         self._at_end = True
 
+    def _mark_leftovers(self) -> None:
+        failures = self._tally.failures
+        failed = [failure.path for failure in failures if failure.cause != Cause.BAD_NAME]
+        self._state.mark_selected(self._share, failed)
+        if self._knows_all:
+            self._state.mark_unselected(labels=self._request.source.is_labels)
+            self._leftover_count = self._leftovers.count()
+
+    def _names(self) -> int:
+        """Of the whole request."""
+        return self._earlier.files + self._entries.count + len(self._terms.unlisted)
+
     def _is_clean(self) -> bool:
-        names = self._earlier.files + self._entries.count
-        return are_allowed(self._tally.failures, names, self._options.allow_missing)
+        return are_allowed(self._tally.failures, self._names(), self._options.allow_missing)
 
     def _staged(self) -> Totals:
         return self._earlier.plus(self._tally.totals(self._leftover_count))
@@ -239,7 +263,7 @@ class Staging:
             digest=request.source.digest,
             shard=request.shard,
             selection=self._terms.selection,
-            files=self._earlier.files + self._entries.count,
+            files=self._names(),
             staged=self._staged() if self._at_end and not refused else None,
         )
 
@@ -282,6 +306,7 @@ class Staging:
                     if name.startswith(useless):
                         folder.remove(name)
             writer.journal.flush()
+            self._keeper.settle()
             if writer.journal.size() > _LONG_JOURNAL:
                 with contextlib.suppress(DiskError):  # the journal serves as well
                     self._state.load()
@@ -308,7 +333,7 @@ class Staging:
             dataset=source.dataset,
             digest=source.digest,
             shard=self._request.shard,
-            files=self._entries.count,
+            files=self._entries.count + len(self._terms.unlisted),
             downloaded=tally.downloaded,
             skipped=tally.skipped,
             cached=tally.reused["cached"],
@@ -316,6 +341,7 @@ class Staging:
             failed=len(failures),
             missing=len(missing),
             pruned=self._leftovers.removed,
+            kept=self._keeper.kept,
             leftovers=self._earlier.leftovers + self._leftover_count,
             bytes=tally.bytes,
             bytes_from_storage=tally.bytes - tally.bytes_from_nodes,

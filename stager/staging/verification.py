@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from time import monotonic
 
-from stager.destination.folder import Folder
+from stager.destination.folder import READY, Folder
 from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord
-from stager.destination.state import STATE, State, copy_of_state
+from stager.destination.ready import read_ready
+from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.errors import UsageError
 from stager.formats import Result
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
-from stager.staging import markers
 from stager.store.base import Cause
 from stager.store.checksums import crc32_of
 from stager.store.content import encode_md5
@@ -50,6 +50,7 @@ class Verification:
         self._folder = folder
         self._state = State(folder)
         self._expected: int | None = None
+        self._requested = 0  # of the files, those that are no leftovers
         self._ended = False
         self._read_only = not folder.is_writable()
 
@@ -65,18 +66,19 @@ class Verification:
         if not folder.own_files():
             raise UsageError(f"stager has put nothing in {folder.path}. Give a download's DEST.")
         await (folder.lock_for_reading() if self._read_only else folder.lock())
-        marker = markers.read_ready(self._folder)
+        marker = read_ready(self._folder)
         self._expected = marker.get("files") if marker else None
         own = contextlib.closing(self._state)
         with copy_of_state(folder) if self._read_only else own as self._state:
             await in_thread(self._state.load)
             await self._check_all()
-        if (lost := (self._expected or 0) - self.files) > 0:
+        if (lost := (self._expected or 0) - self._requested) > 0:
             detail = f"The records of {plural(lost, 'file')} are lost, so they cannot be checked."
             self._fail([Failure(STATE, None, Cause.NOT_FOUND.value, detail)])
         self.failures.sort()
-        if not (self.files or self.failures or marker):
-            raise UsageError(f"stager has no record of any file in {folder.path}. Download first.")
+        if not (marker or self.failures):
+            detail = "The last download did not finish, so the folder may lack files."
+            self.failures.append(Failure(READY, None, Cause.NOT_FOUND.value, detail))
         if self.failures:
             summary_log.warning("%d of %d files failed", len(self.failures), self.files)
         return VerifyReport(
@@ -85,7 +87,7 @@ class Verification:
             bytes=self.bytes,
             without_md5=self.without_md5,
             failed=len(self.failures),
-            ready=marker is not None and not self.failures,
+            ready=not self.failures,
             read_only=self._read_only,
             seconds=round(monotonic() - started, 3),
             failures=self.failures,
@@ -107,7 +109,9 @@ class Verification:
             await cancel_and_wait(*running)
 
     async def _check(self, records: list[FileRecord]) -> None:
+        records = await in_thread(list, filter(self._matters, records))
         faults = await in_thread(lambda: list(map(self._fault, records)))
+        self._requested += sum(not record.leftover for record in records)
         self.files += len(records)
         self.bytes += sum(record.size for record in records)
         failures = []
@@ -119,6 +123,12 @@ class Verification:
         if failures:
             self._fail(failures)
             await in_thread(self._state.distrust, [failure.path for failure in failures])
+
+    def _matters(self, record: FileRecord) -> bool:
+        """No download repairs a leftover, so one that was edited or deleted is no fault."""
+        if not record.leftover:
+            return True
+        return record.trust != UNTRUSTED and is_unchanged(self._folder, record)
 
     def _fail(self, failures: list[Failure]) -> None:
         self.failures += failures

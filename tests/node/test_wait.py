@@ -104,12 +104,8 @@ def test_a_run_under_way_is_waited_for_and_a_dead_one_is_not(stager, photos, des
         watch.look(1000 + GRACE_SECONDS)
 
 
-@pytest.mark.parametrize("older", [False, True])
-def test_a_folder_whose_files_were_removed_is_not_ready(photos, dest, older):
+def test_a_folder_whose_files_were_removed_is_not_ready(photos, dest):
     library.download(photos.url(), dest)
-    if older:  # such a marker names no files
-        marker = json.loads((dest / ".stager-ready").read_text())
-        (dest / ".stager-ready").write_text(json.dumps(marker | {"sample": None}))
     copy = shutil.copytree(dest, dest.with_name("copy"), copy_function=shutil.copyfile)
     assert library.wait(copy, timeout=0).files == len(BLOBS)
     shutil.rmtree(dest / "cam1")

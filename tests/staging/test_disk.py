@@ -66,8 +66,9 @@ def test_a_full_disk_gives_exit_4_and_a_rerun_finishes(
 
 def test_files_that_will_be_replaced_count_as_room(stager, sim, three_mib, tmpfs):
     disk = tmpfs("size=4m,nr_inodes=50")
-    for name in three_mib[0]:  # of which stager has no record
-        (disk / name).write_bytes(bytes(100 * KIB))
+    sim.put_all(dict.fromkeys(three_mib[0], bytes(100 * KIB)))
+    stager("download", sim.url(), disk)
+    sim.put_all(three_mib[0])
     stager("download", sim.url(), disk, "--concurrency", 2)
     assert_staged(disk, three_mib[0])
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -115,8 +116,14 @@ class History(RuleBasedStateMachine):
         for name, data in list(model.edited.items()):
             if after[name] != data:
                 assert name in model.request
+                assert data in [path.read_bytes() for path in self.kept()]
                 del model.edited[name]
         return clean
+
+    def kept(self):
+        return filter(
+            Path.is_file, [*self.dest.glob(".stager-k*"), *self.dest.glob(".stager-p*/**/*")]
+        )
 
     async def troubled(self, options, trouble, victim):
         run = asyncio.create_task(stager.aio.download(self.source, self.dest, **options))

@@ -85,7 +85,7 @@ def test_a_ready_folder_that_lost_its_records_does_not_pass(sim, tmp_path):
 def test_says_when_the_download_never_finished(stager, sim, tmp_path):
     sim.put("a.jpg", b"a")
     library.download(sim.url(), tmp_path, files=["a.jpg", "b.jpg"])
-    assert "not ready" in stager("verify", tmp_path).stderr
+    assert "did not finish" in stager("verify", tmp_path, code=1).stderr
 
 
 def test_waits_for_a_download_that_holds_the_folder(sim, tmp_path):

@@ -1,0 +1,116 @@
+"""The user's files that are in a blob's way. None is lost when the blob lands.
+
+Before a name is fetched, the user's file gets a second name in a pending folder. Afterwards that
+name is dropped again, unless other bytes have really taken the file's place.
+"""
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from itertools import count, zip_longest
+
+from stager.destination.folder import Folder
+from stager.destination.state import State, is_unchanged
+from stager.manifests.entry import RESERVED_PREFIX
+from stager.progress import log
+from stager.units import plural
+
+KEPT = ".stager-kept-"
+_PENDING = ".stager-pending"
+_LONGEST_TAIL = 220  # bytes of a path that fit in a file's name
+_NAMED = 10
+
+
+class Keeper:
+    """For the holder of the folder's lock. Every method blocks."""
+
+    def __init__(self, folder: Folder, state: State) -> None:
+        self.kept = 0
+        self._folder = folder
+        self._state = state
+        with folder.writing(), os.scandir(folder.fd) as found:
+            has_files = any(not item.name.startswith(RESERVED_PREFIX) for item in found)
+        self.is_needed = has_files or self._has_pending()
+
+    def protect(self, paths: list[str]) -> None:
+        """Call it before these are fetched."""
+        folder, records = self._folder, self._state.look_up(paths)
+        for path in paths:
+            record = records.get(path)
+            if record and record.written and is_unchanged(folder, record):
+                continue
+            found = folder.lstat(path)
+            if found is None or stat.S_ISDIR(found.st_mode) or not found.st_size:
+                continue
+            name = folder.temporary_name()
+            try:
+                os.link(
+                    path, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd, follow_symlinks=False
+                )
+            except OSError:  # not every filesystem has hard links, so the file itself moves
+                name = path
+            with folder.writing():
+                folder.place(name, f"{_PENDING}/{path}")
+
+    def settle(self) -> None:
+        """Keep the pending files that were replaced, and name them. Nothing may be landing."""
+        folder, equal = self._folder, []
+        if not self._has_pending():
+            return
+        with folder.writing():
+            for path in sorted(self._pending()):
+                aside, now = f"{_PENDING}/{path}", folder.lstat(path)
+                if now is None:
+                    folder.place(aside, path)
+                elif os.path.samestat(os.lstat(aside, dir_fd=folder.fd), now):
+                    continue
+                elif self._is_same_content(aside, path):
+                    equal.append(path)
+                else:
+                    self._keep(path)
+            shutil.rmtree(_PENDING, dir_fd=folder.fd)
+        if self.kept > _NAMED:
+            log.warning("In all, %s of yours are kept as %s*.", plural(self.kept, "file"), KEPT)
+        if equal:  # the user's files in all but inode, so pruning must spare them
+            earlier = self._state.look_up(equal)
+            self._state.load()
+            self._state.disown(p for p in equal if not (p in earlier and earlier[p].written))
+
+    def warn_of_pending(self) -> None:
+        if self._has_pending():
+            log.warning(
+                "Your own files that this run may have replaced are in %s/%s. The next run sorts "
+                "them out.",
+                *(self._folder.path, _PENDING),
+            )
+
+    def _has_pending(self) -> bool:
+        found = self._folder.lstat(_PENDING)
+        return found is not None and stat.S_ISDIR(found.st_mode)
+
+    def _pending(self, prefix: str = "") -> Iterator[str]:
+        for item in list(os.scandir(f"{self._folder.path}/{_PENDING}/{prefix}")):
+            if item.is_dir(follow_symlinks=False):
+                yield from self._pending(f"{prefix}{item.name}/")
+            else:
+                yield prefix + item.name
+
+    def _is_same_content(self, one: str, other: str) -> bool:
+        folder = self._folder
+        if not (folder.status(one) and folder.status(other)):
+            return False
+        try:
+            return all(a == b for a, b in zip_longest(folder.chunks(one), folder.chunks(other)))
+        except PermissionError:
+            return False
+
+    def _keep(self, path: str) -> None:
+        """In a folder, or with its usual ending, loaders would take it for a class or a sample."""
+        tail = path.replace("/", "%2F").encode()[-_LONGEST_TAIL:].decode(errors="ignore")
+        names = (f"{KEPT}{number}-{tail}~" for number in count(1))
+        name = next(name for name in names if self._folder.lstat(name) is None)
+        self._folder.rename(f"{_PENDING}/{path}", name)
+        self.kept += 1
+        if self.kept <= _NAMED:
+            log.warning("The source's %r replaced your own, which is kept as %r.", path, name)

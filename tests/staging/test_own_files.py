@@ -1,0 +1,125 @@
+"""A download loses nothing of the user's, or of another node's."""
+
+import os
+import shutil
+
+import pytest
+
+import stager as library
+from harness import tree, wait_until
+
+
+def kept(dest):
+    return sorted(path.read_bytes() for path in dest.glob(".stager-kept-*"))
+
+
+@pytest.fixture(params=["hard links", "no hard links"])
+def any_disk(request, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
+
+    if request.param == "no hard links":
+        monkeypatch.setattr(os, "link", refuse)
+
+
+def test_each_edit_is_kept_and_named(stager, sim, dest):
+    sim.put("meta/labels.csv", b"stored")
+    library.download(sim.url(), dest)
+    for edit in (b"first!", b"second"):
+        (dest / "meta/labels.csv").write_bytes(edit)
+        result = stager("download", sim.url(), dest, "--json", "--prune")
+        assert result.json["kept"] == 1
+        assert "'meta/labels.csv'" in result.stderr
+    assert (tree(dest), kept(dest)) == ({"meta/labels.csv": b"stored"}, [b"first!", b"second"])
+    assert [path.name for path in dest.iterdir() if path.is_dir()] == ["meta"]
+
+
+@pytest.mark.parametrize("md5", [True, False])
+def test_only_what_differs_is_kept_and_what_was_equal_is_never_pruned(sim, write, any_disk, md5):
+    blobs = {"equal": b"same", "other": b"blob", "x/" + "é" * 120: b"long", "new": b"new"}
+    sim.put_all(blobs, md5=md5)
+    dest = write({"equal": b"same", "other": b"mine", "x/" + "é" * 120: b"own", "absent": b"stays"})
+    report = library.download(sim.url(), dest, files=[*blobs, "absent"], allow_missing=1)
+    assert (report.kept, kept(dest)) == (2, [b"mine", b"own"])
+    assert tree(dest) == blobs | {"absent": b"stays"}
+    library.download(sim.url(), dest, files=["new"], prune=True)
+    assert set(tree(dest)) == {"equal", "new", "absent"}
+
+
+@pytest.mark.parametrize("files", [None, ["a"]])
+def test_an_adopted_file_is_kept_when_its_blob_changes(sim, write, any_disk, files):
+    sim.put("a", b"old")
+    dest = write({"a": b"old"})
+    for _ in range(2):
+        assert library.download(sim.url(), dest, files=files).kept == 0
+    sim.put("a", b"new")
+    library.download(sim.url(), dest, files=files)
+    assert (tree(dest), kept(dest)) == ({"a": b"new"}, [b"old"])
+
+
+@pytest.mark.parametrize("md5", [True, False])
+def test_a_copy_of_a_staged_folder_is_still_stagers(sim, dest, tmp_path, md5):
+    sim.put_all({"a": b"a", "b": b"b"}, md5=md5)
+    library.download(sim.url(), dest)
+    copy = shutil.copytree(dest, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert library.download(sim.url(), copy).kept == 0
+    assert library.download(sim.url(), copy, files=["a"], prune=True).pruned == 1
+
+
+def test_an_edit_outlives_a_run_that_is_killed(stager, sim, write):
+    sim.put_all({"a": b"blob", "slow": b"blob"})
+    dest = write({"a": b"mine"})
+    sim.fail("slow", stall=True)
+    run = stager.start("download", sim.url(), dest)
+    wait_until(lambda: (dest / "a").read_bytes() == b"blob")
+    run.kill_group()
+    sim.clear_faults()
+    assert (library.download(sim.url(), dest).kept, kept(dest)) == (1, [b"mine"])
+
+
+def test_shards_that_share_a_folder_prune_only_their_own(sim, small, dest):
+    for shard in ("0/2", "1/2", "1/2", "0/2"):
+        assert library.download(sim.url(), dest, shard=shard, prune=True).pruned == 0
+    assert tree(dest) == small
+    for shard in ("0/2", "1/2"):
+        library.download(sim.url(), dest, shard=shard, include="0/", prune=True)
+    assert set(tree(dest)) == {name for name in small if name.startswith("0/")}
+    assert library.download(sim.url(), dest, shard="0/3", prune=True).files == len(tree(dest))
+
+
+def test_the_shard_of_an_earlier_job_is_pruned(sim, small, dest, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    for job in ("0", "1"):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_NODEID", job)
+        report = library.download(sim.url(), dest, shard="auto", prune=True)
+    assert report.files == len(tree(dest)) < len(small)
+
+
+def test_names_that_differ_only_in_case_collide_where_case_is_ignored(sim, dest):
+    sim.put_all({"A.jpg": b"upper", "a.jpg": b"lower", "b.jpg": b"b"})
+    dest.mkdir()
+    (dest / ".STAGER-LOCK").touch()  # which is how such a disk shows itself
+    report = library.download(sim.url(), dest)
+    assert [(failure.path, failure.cause) for failure in report.failures] == [
+        ("a.jpg", "collision")
+    ]
+    assert library.download(sim.url(), dest, files=report.failures_file).failed == 1
+    assert tree(dest)["A.jpg"] == b"upper"
+
+
+@pytest.mark.parametrize("form", ["lines", "names"])
+def test_a_retry_of_some_failures_does_not_finish_the_request(sim, small, dest, tmp_path, form):
+    late = {f"late/{number}": b"late" for number in range(10)}
+    first = library.download(sim.url(), dest, files=[*small, *late])
+    sim.put_all(late)
+    some = list(late)[:3]
+    if form == "lines":
+        lines = (dest / ".stager-failures.jsonl").read_text().splitlines(keepends=True)
+        (some := tmp_path / "some.jsonl").write_text("".join(lines[:3]))
+    report = library.download(sim.url(), dest, files=some, prune=True)
+    assert (report.downloaded, report.failed, len(tree(dest))) == (3, 7, len(small) + 3)
+    with pytest.raises(library.StagerError):
+        library.wait(dest, timeout=0)
+    assert library.download(sim.url(), dest, files=first.failures_file).downloaded == 7
+    assert library.wait(dest, timeout=0).files == len(tree(dest)) == 50
