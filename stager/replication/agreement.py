@@ -5,15 +5,19 @@ that a dataset's name stood for, and the names that could not be pinned.
 """
 
 import asyncio
+import heapq
+import hmac
 import json
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, aclosing, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, aclosing, closing, suppress
+from operator import attrgetter
 from time import monotonic
 from typing import BinaryIO, NamedTuple
 
+from stager.engine.reads import read_entry
 from stager.errors import StagerError
 from stager.manifests.entry import Entry, mark_problems
 from stager.manifests.manifest_file import Manifest
@@ -24,7 +28,7 @@ from stager.progress import log
 from stager.replication.group import Bytes, Group, Peer, Topic
 from stager.sources.pinning import Pinning
 from stager.sources.subset import Subset
-from stager.store.base import Cause
+from stager.store.base import Cause, RequestError
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB, Allowance
 
@@ -32,6 +36,7 @@ _CHUNK = 4 * MIB
 _OFFSET = struct.Struct("<Q")
 _TRAILER = struct.Struct("<Q")  # the length of the manifest, which the JSON follows
 _BEAT_SECONDS = 0.5
+_PROOF_FILES, _PROOF_BYTES = 8, 256
 _CAUSES = frozenset(Cause)
 
 
@@ -51,6 +56,38 @@ class Pinned(NamedTuple):
                 batch = [entry._replace(row=rows.get(entry.path)) for entry in batch]
             yield batch
         yield self.unpinned
+
+
+class ReadProof:
+    """Shows other nodes that this one may read the source, though no credential travels.
+
+    Each node reads the same few bytes from storage itself, and signs what it says with them.
+    """
+
+    def __init__(self, subset: Subset, entries: Iterable[Entry]) -> None:
+        """It blocks while it goes through `entries`, which are the same on all nodes."""
+        self._subset = subset
+        files = (entry for entry in entries if entry.size and not entry.problem)
+        self._largest = heapq.nlargest(_PROOF_FILES, files, key=attrgetter("size", "path"))
+        self._key: bytes | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self._key is not None
+
+    async def read(self) -> None:
+        for entry in self._largest:
+            start = (entry.size or 0) // 2  # a header would be easy to guess
+            length = min(_PROOF_BYTES, (entry.size or 0) - start)
+            with suppress(RequestError):  # the download itself reports it
+                engine, store = self._subset.engine, self._subset.store
+                self._key = bytes(await read_entry(engine, store, entry, start, length))
+                return
+        self._key = os.urandom(32) if self._largest else b""
+
+    def sign(self, *words: object) -> bytes:
+        assert self._key is not None
+        return hmac.digest(self._key, repr(words).encode(), "sha256")
 
 
 class Agreement(ExitStack):

@@ -1,6 +1,7 @@
 """Carrying out the schedule: fetching this node's part while the other parts arrive."""
 
 import asyncio
+import hmac
 import struct
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Coroutine
@@ -9,7 +10,8 @@ from typing import Any
 
 from stager.engine.engine import Engine
 from stager.progress import log
-from stager.replication.group import Bytes, Group, Peer, Topic
+from stager.replication.agreement import ReadProof
+from stager.replication.group import Bytes, Group, LinkError, Peer, Topic
 from stager.replication.holdings import Holdings
 from stager.replication.pieces import Pieces
 from stager.replication.schedule import Schedule
@@ -25,17 +27,24 @@ _MOST_ASKED = 8  # pieces, which is all that is in memory of what arrives
 _MOST_ASKED_OF_ONE = 2
 _FEWEST_FETCHED = 2  # pieces at once, so that storage is not idle between two
 _WORTH_STAYING = MIB  # a second
-_NUMBER = struct.Struct("<Q")
+_REQUEST = struct.Struct("<32sQ")  # a signature, and the number of a piece
 
 
 class Exchange:
     """The supplier of one run. `unpinned` are the names that are in no piece."""
 
     def __init__(
-        self, group: Group, pieces: Pieces, unpinned: set[str], engine: Engine, wait: float
+        self,
+        group: Group,
+        pieces: Pieces,
+        proof: ReadProof,
+        unpinned: set[str],
+        engine: Engine,
+        wait: float,
     ) -> None:
         self._group = group
         self._pieces = pieces
+        self._proof = proof
         self._unpinned = unpinned
         self._engine = engine
         self._wait = wait
@@ -51,17 +60,28 @@ class Exchange:
         group, pieces = self._group, self._pieces
         self._holdings = holdings = Holdings(pieces, site, self._engine)
         held = await holdings.survey(tasks, self._unpinned)
-        group.publish(digest=pieces.digest, holds=held)
-        # Or it would fetch pieces that another node is about to offer.
-        await group.until(lambda: all(peer.state.has_pieces for peer in group.live), self._wait)
-        schedule = await in_thread(
-            Schedule, group.me, group.nodes, pieces.weights, held, monotonic(), GRACE_SECONDS
-        )
+        group.publish(holds=held)
+        proving = self._start(self._prove())
+
+        def all_have_spoken() -> bool:
+            has_failed = proving.done() and not self._proof.is_read
+            states = group.state, *(peer.state for peer in group.live)
+            return has_failed or all(state.has_pieces for state in states)
+
         try:
+            # Or it would fetch pieces that another node is about to offer.
+            await group.until(all_have_spoken, self._wait)
+            schedule = await in_thread(
+                Schedule, group.me, group.nodes, pieces.weights, held, monotonic(), GRACE_SECONDS
+            )
             await self._follow(schedule, holdings)
         finally:
             await cancel_and_wait(*self._tasks)
         await site.fetch(holdings.rest())
+
+    async def _prove(self) -> None:
+        await self._proof.read()
+        self._group.publish(digest=self._proof.sign(self._pieces.digest, self._group.me))
 
     def failed(self, path: str) -> None:
         if self._holdings:
@@ -86,9 +106,9 @@ class Exchange:
 
     def _review(self, schedule: Schedule, now: float) -> None:
         for peer in list(self._peers):
-            differs = peer.state.has_pieces and not self._agrees(peer)
+            differs = self._proof.is_read and peer.state.has_pieces and not self._agrees(peer)
             if differs:
-                log.warning("Node %d has pinned other files, so nothing is shared.", peer.index)
+                log.warning("Node %d reads other files, or none, so nothing is shared.", peer.index)
             elif peer.is_lost and not peer.state.finished and schedule.wanted:
                 log.warning("Node %d is lost. The rest of its part comes from storage.", peer.index)
             if differs or peer.is_lost:
@@ -102,7 +122,8 @@ class Exchange:
             log.warning("The other nodes are slower than storage, so the rest comes from there.")
 
     def _agrees(self, peer: Peer) -> bool:
-        return peer.state.digest == self._pieces.digest
+        proof, digest = self._proof, self._pieces.digest
+        return proof.is_read and peer.state.digest == proof.sign(digest, peer.index)
 
     def _listen(self, schedule: Schedule) -> None:
         for peer in filter(self._agrees, self._peers):
@@ -133,10 +154,11 @@ class Exchange:
     def _requests(self) -> int:
         return sum(self._fetching.values())
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(lambda _: self._group.changed.set())
+        return task
 
     async def _fetch(self, number: int, schedule: Schedule, holdings: Holdings) -> None:
         await holdings.fetch(number)
@@ -145,7 +167,8 @@ class Exchange:
 
     async def _ask(self, peer: Peer, number: int, schedule: Schedule, holdings: Holdings) -> None:
         files = holdings.lacking(number)
-        request = _NUMBER.pack(number) + files.to_bytes(files.bit_length() // 8 + 1, "little")
+        request = _REQUEST.pack(self._proof.sign(number), number)
+        request += files.to_bytes(files.bit_length() // 8 + 1, "little")
         if (answer := await peer.ask(Topic.PIECE, request)) is None:
             schedule.give_back(number)
         else:
@@ -156,10 +179,12 @@ class Exchange:
 
     async def _answer(self, request: memoryview) -> list[Bytes]:
         assert self._holdings is not None  # nobody asks before it has said what it holds
-        (number,) = _NUMBER.unpack_from(request)
+        signature, number = _REQUEST.unpack_from(request)
+        if not hmac.compare_digest(signature, self._proof.sign(number)):
+            raise LinkError
         self._given += self._pieces.weights[number]
         return await self._holdings.answer(
-            number, int.from_bytes(request[_NUMBER.size :], "little")
+            number, int.from_bytes(request[_REQUEST.size :], "little")
         )
 
     async def stay(self) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, closing, suppress
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from stager.errors import DiskError, UsageError
@@ -16,7 +17,7 @@ from stager.option_parsing import Options
 from stager.progress import log
 from stager.registry.layout import Reference
 from stager.replication import torch_links
-from stager.replication.agreement import Agreement
+from stager.replication.agreement import Agreement, ReadProof
 from stager.replication.exchange import Exchange
 from stager.replication.group import Connect, Group, Links
 from stager.replication.pieces import Pieces, cut, piece_size, weight_of
@@ -88,12 +89,14 @@ async def replicating(
                 weight = await _gather(iterate_in_thread(pinned.batches()), spool)
             else:
                 weight = await _gather(agreed.entries(spread=True).batches(), spool)
-            entries = (entry for batch in _replay(spool) for entry in batch)
+            entries = chain.from_iterable(_replay(spool))
             await in_thread(pieces.fill, cut(entries, piece_size(weight, len(group.nodes))))
 
             unpinned = {entry.path for entry in pinned.unpinned}
             stream = EntryStream(lambda: iterate_in_thread(_replay(spool)), lambda _: None)
-            return Replica(agreed, stream, Exchange(group, pieces, unpinned, agreed.engine, wait))
+            proof = await in_thread(ReadProof, agreed, chain.from_iterable(_replay(spool)))
+            exchange = Exchange(group, pieces, proof, unpinned, agreed.engine, wait)
+            return Replica(agreed, stream, exchange)
 
         links = await stack.enter_async_context(connect(f"{key}-{options.preserve_times:d}", wait))
         try:

@@ -6,12 +6,14 @@ before or after it.
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import ipaddress
 import os
 import socket
 import threading
 import time
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from itertools import count
@@ -28,6 +30,10 @@ _CLOSE_SECONDS = 1.0
 # A timeout in gloo closes all of a group's links, so a silent node is noticed by `Group` instead.
 _NEVER = timedelta(days=365)
 _MESSAGES, _UNUSED_TAG = range(2)
+
+# The downloads of one process share a store, which ends with the last of them.
+_servers: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_serving = threading.Lock()
 
 
 @contextlib.asynccontextmanager
@@ -60,6 +66,33 @@ async def connect(place: Rendezvous, key: str, wait: float) -> AsyncIterator[Lin
         yield Links(place.node, others)
     finally:
         await asyncio.shield(in_thread(gloo.close))
+
+
+def _serve(dist: Any, place: Rendezvous) -> Any:
+    """The store that node 0 serves, at MASTER_ADDR alone. None if another process serves it."""
+    family, *_, address = socket.getaddrinfo(place.host, place.port, type=socket.SOCK_STREAM)[0]
+    own_names = {socket.gethostname(), socket.gethostname().partition(".")[0]} - {"localhost"}
+    if _is_loopback(str(address[0])) and own_names & {place.host, place.host.partition(".")[0]}:
+        # Debian resolves a machine's own name to loopback, so its real address is unknown here.
+        family, address = socket.AF_INET, ("0.0.0.0", place.port)
+    with _serving:
+        if (server := _servers.get(address)) is not None:
+            return server
+        try:
+            listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return None
+            raise
+        server = _servers[address] = dist.TCPStore(
+            place.host,
+            place.port,
+            is_master=True,
+            timeout=timedelta(seconds=_CONNECT_SECONDS),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        return server
 
 
 class _Gloo:
@@ -119,15 +152,7 @@ class _Gloo:
         """
         place, timeout = self._place, timedelta(seconds=_CONNECT_SECONDS)
         if place.node == 0 and not place.is_served and self._server is None:
-            with contextlib.suppress(RuntimeError):  # another download on this node serves it
-                self._server = dist.TCPStore(
-                    "127.0.0.1",  # for its own client; it listens on every address
-                    place.port,
-                    is_master=True,
-                    timeout=timeout,
-                    wait_for_workers=False,
-                    multi_tenant=True,
-                )
+            self._server = _serve(dist, place)
         # torch would print a stack trace for each refused connection.
         with socket.create_connection((place.host, place.port), _CLOSE_SECONDS) as probe:
             address = probe.getsockname()[0]

@@ -77,7 +77,18 @@ def test_what_a_node_holds_is_neither_fetched_nor_sent(cluster, url, sim):
     reports = cluster.download(url)
     assert_whole(cluster.dests)
     assert [report.bytes_from_nodes for report in reports] == [SIZE, len(SMALL["small/07.bin"]), 0]
-    assert sim.stats.get == 0
+    assert sim.stats.get == 3  # each node shows that it may read
+
+
+@pytest.mark.parametrize("permissions", [None, "l"])
+def test_a_node_that_may_not_read_is_sent_nothing(cluster, url, sim, permissions):
+    stager.download(url, cluster.dests[0], progress=False)  # so no part is left for it to fetch
+    options = {"sas_token": sim.sas(permissions)} if permissions else {}
+    each = {node: {"storage_options": {"sas_token": sim.sas()}} for node in (0, 1)}
+    outcomes = cluster.download(sim.url(sas=False), each, storage_options=options)
+    assert_whole(cluster.dests[:2])
+    assert isinstance(outcomes[2], stager.CredentialError)
+    assert not tree(cluster.dests[2])
 
 
 def test_received_files_feed_the_cache_and_keep_their_times(cluster, url, sim, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 from contextlib import ExitStack
 
@@ -55,8 +56,8 @@ def test_beside_a_training_job_on_hosts_of_their_own(launcher, write, tmp_path):
                 argv += ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
                 argv += [f"--nproc-per-node={2 - node}", f"--master-addr={hosts[0].address}"]
                 argv += [f"--local-addr={host.address}"]
-            else:  # node 0 knows itself by a name that leads to loopback
-                env |= node_env(node, 2, 29500, hosts[0].address if node else "localhost")
+            else:  # node 0 knows itself by its name, which may lead to loopback
+                env |= node_env(node, 2, 29500, hosts[0].address if node else socket.gethostname())
                 env |= {"RANK": str(node), "WORLD_SIZE": "2"}
             command = host.command(*argv, script, source)
             started.append(Background(command, folder, cwd=folder, env=env))
@@ -90,6 +91,9 @@ def test_a_hook_with_one_node_absent_and_one_killed(stager, sim, tmp_path):
         started.append(stager.start("hook", folder / "hook.toml", "--json", env=env))
     wait_until(lambda: len(list(tmp_path.glob("node*/small/.stager-ready"))) == 3, 120)
     wait_until(lambda: list(tmp_path.glob("node0/large/.stager-part*")))
+    socket.create_connection(("127.0.0.1", port)).close()
+    with pytest.raises(ConnectionRefusedError):  # it listens at MASTER_ADDR alone
+        socket.create_connection(("127.0.0.2", port))
     started[0].kill_group()  # which also served the store
     sim.clear_faults()
     sim.stop_listening()  # drops the stalled replies
