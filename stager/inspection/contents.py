@@ -18,7 +18,7 @@ from stager.sources.patterns import ExactNames, split_name
 from stager.sources.subset import Subset
 from stager.store.base import Cause, RequestError
 from stager.store.content import encode_md5
-from stager.store.urls import redact
+from stager.store.urls import redact, scheme_of
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import KIB, MIB
 
@@ -56,7 +56,7 @@ async def contents(source: Place, names: Sequence[str], options: Options) -> Chu
 
 def _folder_and_name(session: Session, place: str) -> tuple[str, list[str]]:
     version, _, name = place.partition("/")
-    if session.is_version(version) and name:
+    if name and not scheme_of(place) and session.is_version(version):
         return (place, []) if name == "labels" else (version, [name])
     if session.is_version(place) or not (split := split_name(place)):
         raise UsageError(

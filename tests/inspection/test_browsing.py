@@ -100,3 +100,8 @@ def test_what_ls_prints_works_as_a_list(stager, sim, tmp_path, flags):
     sim.put_all(dict.fromkeys(names, b"1"))
     (tmp_path / "list").write_text(stager("ls", sim.url(), "-r", *flags).stdout)
     assert listed(sim.url(), files=tmp_path / "list") == dict.fromkeys(names, 1)
+
+
+def test_a_url_is_no_version_though_a_registry_is_set(stager, sim, registry):
+    sim.put("notes/a.txt", b"hello")
+    assert stager("cat", sim.url("notes/a.txt")).stdout == "hello"
