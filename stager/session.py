@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -203,6 +204,12 @@ class Session(contextlib.AsyncExitStack):
     def _filesystem_store(self, url: str, *, trusted: bool) -> Store:
         from stager.store.filesystem import FilesystemStore
 
+        if not trusted and "::" in url and re.search(r"(?i)(^|::)(az|abfss?|adl)(:|$)", url):
+            # adlfs would send the environment's credentials to whatever account is named there.
+            raise UsageError(
+                f"The source {redact(url)!r} has Blob storage inside a chain. If you trust it, "
+                "give that URL itself as SOURCE."
+            )
         return self._closing(FilesystemStore(url, self._access.storage_options if trusted else {}))
 
     async def open_file(self, place: str, engine: Engine) -> BinaryIO:

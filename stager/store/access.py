@@ -143,7 +143,7 @@ def choose_credential(
 
     account = endpoint.account or settings.account
     has_secret = bool(settings.sas_file or settings.sas or settings.key) and not settings.login
-    if has_secret and (endpoint == settings.endpoint or settings.account in ("", account)):
+    if has_secret and _is_own_account(endpoint, settings, trusted):
         if settings.sas_file:
             return SasFileCredential(settings.sas_file)
         if settings.sas:
@@ -171,6 +171,16 @@ def _is_meant(endpoint: Endpoint, settings: Settings, trusted: bool) -> bool:
         return True
     own_account = bool(endpoint.account) and endpoint.account == settings.account
     return trusted and (endpoint.is_azure or is_loopback(endpoint.host) or own_account)
+
+
+def _is_own_account(endpoint: Endpoint, settings: Settings, trusted: bool) -> bool:
+    """Whether the configured key or SAS is for it. An account's owner can log a SAS, and use it."""
+    own = settings.endpoint
+    if endpoint == own:
+        return True
+    if trusted:
+        return settings.account in ("", endpoint.account or settings.account)
+    return own is not None and (endpoint.account, endpoint.cloud) == (settings.account, own.cloud)
 
 
 def _sas_credential(token: str, origin: str) -> Credential:

@@ -181,8 +181,11 @@ class EntraCredential(Credential):
             if self._go_anonymous():
                 return
             if isinstance(error, CredentialError) and isinstance(self._anonymous, Withheld):
-                other = f"The key or SAS in {self._anonymous.origin} is for another account."
-                raise CredentialError(f"{other} {error}") from None
+                raise CredentialError(
+                    f"The key or SAS in {self._anonymous.origin} was not sent to "
+                    f"{self._anonymous.host}. If it is for that account, name the account in "
+                    f"AZURE_STORAGE_ACCOUNT. {error}"
+                ) from None
             raise
         if self.renew_at < math.inf:  # no other request has gone anonymous meanwhile
             self.signer, self.renew_at = bearer, self._tokens.renew_at

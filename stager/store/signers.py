@@ -43,8 +43,8 @@ class Withheld(Signer):
     def missing_permission(self, action: str) -> str:
         return (
             f"No credential was sent, since none is configured for {self.host}. If you trust it, "
-            "name it in AZURE_STORAGE_SERVICE_ENDPOINT or a connection string, beside its "
-            "credential."
+            "name it in AZURE_STORAGE_ACCOUNT, AZURE_STORAGE_SERVICE_ENDPOINT or a connection "
+            "string, beside its credential."
         )
 
 

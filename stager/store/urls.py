@@ -25,7 +25,8 @@ def scheme_of(text: str) -> str:
 
 
 def hide_signatures(text: str) -> str:
-    """Text without the secret of any SAS or connection string, and otherwise unchanged."""
+    """Text without any SAS, key, or login in a web address, and otherwise unchanged."""
+    text = re.sub(r"(?i)(https?://)[^/\s,'\"]*@", r"\1", text)  # a token may be the user's name
     secret = r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\")]+(?<!:)"
     return re.sub(secret, r"\1=…", text)
 
@@ -69,6 +70,11 @@ class Endpoint:
     @property
     def is_azure(self) -> bool:
         return self.host.endswith(_AZURE_HOSTS)
+
+    @property
+    def cloud(self) -> str:
+        """Empty for the public one. An account's name is unique only within a cloud."""
+        return next(filter(self.host.endswith, (".usgovcloudapi.net", ".chinacloudapi.cn")), "")
 
 
 @dataclass(frozen=True)

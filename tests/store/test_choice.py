@@ -103,6 +103,25 @@ def test_a_secret_goes_to_its_own_account_only(choose):
     assert choose(f"{custom}/c", False, SERVICE_ENDPOINT=custom, **WITH_SAS)[1] == SAS
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"SAS_TOKEN": SAS.token},
+        {"KEY": "a2V5"},
+        {"sas_token": SAS.token},
+        {"sas_file": "/never/read"},
+        {"SERVICE_ENDPOINT": "data.example.test", "SAS_TOKEN": SAS.token},
+        {"SERVICE_ENDPOINT": "acct.blob.core.chinacloudapi.cn", "SAS_TOKEN": SAS.token},
+    ],
+)
+def test_a_secret_never_goes_to_an_account_that_only_a_file_names(choose, given):
+    assert choose(f"{AZURE}/c", False, **given)[1] == "entra if asked"
+
+
+def test_a_secret_without_an_account_serves_a_typed_url(choose):
+    assert choose(f"{AZURE}/c", SAS_TOKEN=SAS.token)[1] == SAS
+
+
 def test_a_token_never_travels_in_the_clear(choose):
     assert choose("http://acct.blob.core.windows.net/c", AUTH_MODE="login")[1] == Signer()
 

@@ -243,3 +243,10 @@ def test_no_credential_follows_a_list_a_redirect_or_a_manifest(
         download(env, manifest)
     assert other.log
     assert not any("sig" in sent.query or "authorization" in sent.headers for sent in other.log)
+
+
+def test_a_manifest_cannot_hand_the_environment_to_adlfs(download, tmp_path):
+    with (manifest := tmp_path / "chain.stager").open("wb") as out:
+        write_manifest(out, "simplecache::az://c::memory://x", [[Entry("a", 1, "0x1")]])
+    with pytest.raises(library.UsageError, match="inside a chain"):
+        download(url=manifest)
