@@ -11,7 +11,7 @@ from stager.files import nearest_existing
 from stager.fuse import mount_table
 from stager.manifests.entry import Entry
 from stager.node import boot
-from stager.node.config import Config
+from stager.node.config import Config, refuse_moving_shards
 from stager.node.outcome import DatasetOutcome, HookReport
 from stager.option_parsing import Options, only
 from stager.options import ConnectionOptions, DownloadOptions, SourceOptions
@@ -45,6 +45,7 @@ async def check_hook(config: Config, timeout: float | None) -> HookCheck:
             place = {"dest": table["dest"], "mode": table["mode"]}
             try:
                 _check_node(table)
+                refuse_moving_shards(config, table)
                 # Which share is this node's is known only once the job runs.
                 options = Options(SourceOptions, only(SourceOptions, connection | table))
                 whole = options.replace(shard=None, sample=None)

@@ -219,3 +219,14 @@ def _check_dataset(table: dict[str, Any]) -> None:
             )
         if volume is not True and not is_within(table[key], volume):
             raise UsageError(f"{key} is not inside require_mount, {volume}.")
+
+
+def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
+    """What a job of several nodes would refuse, said before it is started."""
+    from stager.session import moving_name
+    from stager.sources.subset import moving_name_error
+
+    name = moving_name(table["source"], table.get("files"), config.settings.get("registry"))
+    is_dealt = table.get("shard", "0/1") != "0/1" and not table.get("stable_shards")
+    if name and is_dealt and not is_asset(name):  # an asset may turn out to be a listing
+        raise moving_name_error(name)

@@ -35,11 +35,29 @@ _PUBLIC_STORAGE_OPTIONS = (
     "sas_file",
 )
 _ADVICE = "A recipe holds no secret: use a managed identity, sas_file or AZURE_STORAGE_SAS_TOKEN."
+# A command may name a variable, as in HF_TOKEN=$HF_TOKEN, but may not spell out its value.
+_SPELLED_SECRET = re.compile(
+    r"""(?x) \b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9_-]{30,}
+    | (?i:(token|secret|(api|access|account|storage)[_-]?key|bearer|login)["']?[=:\s]+["']?)
+        (?=[\w+~.-]*[0-9])[A-Za-z0-9][\w+~.-]{15,}
+    | (?i:password)(=|\s+)["']?\w
+    | \b[A-Z_]*(_TOKEN|_SECRET|_API_KEY)=["']?[A-Za-z0-9]
+    | \A[^/\s:]+:[^/\s]+@(?!sha[0-9]+:)""",
+)
 
 
 def refuse_secret(what: str, text: str) -> None:
     if redact(text) != text:
-        raise UsageError(f"{what} seems to hold a SAS, a key or a password. {_ADVICE}")
+        raise UsageError(f"{what} seems to hold a SAS, a token or a password. {_ADVICE}")
+
+
+def refuse_secret_in_flag(flag: str, text: str) -> None:
+    refuse_secret(flag, text)
+    if _SPELLED_SECRET.search(text):
+        raise UsageError(
+            f"{flag} seems to hold a token or a password. A recipe holds no secret: give it to "
+            "the node in a variable or a file, and name that instead."
+        )
 
 
 def for_another_machine(

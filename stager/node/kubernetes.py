@@ -49,7 +49,7 @@ def render(config: Config, workload: Workload) -> str:
     if has_sas_file:  # a whole folder, since a single mounted file would not follow its Secret
         secret = f"{workload.name}-sas"
         pod["volumes"].append({"name": "sas", "secret": {"secretName": secret}})
-        pod["initContainers"][0]["volumeMounts"].append({"name": "sas", "mountPath": _SAS_FOLDER})
+        pod["initContainers"][-1]["volumeMounts"].append({"name": "sas", "mountPath": _SAS_FOLDER})
         notes += f"# First: kubectl create secret generic {secret} --from-file=sas=SAS_FILE\n"
     if workload.service_account:
         notes += "# The service account needs the annotation azure.workload.identity/client-id.\n"
@@ -111,7 +111,7 @@ def _pod(
     main: dict[str, Any] = {"name": "main", **shared, "command": shell, "volumeMounts": mounts}
     pod: dict[str, Any] = {
         "tolerations": _TOLERATIONS,
-        "initContainers": [hook],
+        "initContainers": [*_handing_over(workload.image, mounts), hook],
         "containers": [main],
         "volumes": [
             {"name": "config", "configMap": {"name": config_map}},
@@ -119,6 +119,7 @@ def _pod(
                 {"name": name, "hostPath": {"path": path, "type": "DirectoryOrCreate"}}
                 for name, path in disks.items()
             ),
+            {"name": "owner", "emptyDir": {}},
         ],
     }
     if workload.service_account:
@@ -137,6 +138,31 @@ def _pod(
         }
         pod["terminationGracePeriodSeconds"] = 2
     return pod
+
+
+def _handing_over(image: str, mounts: list[dict[str, str]]) -> list[dict[str, Any]]:
+    """Containers that give new host folders to the image's user, since they belong to root.
+
+    fsGroup does not apply to a hostPath, and only a container of the image knows its user.
+    """
+    note = {"name": "owner", "mountPath": "/etc/stager/owner"}
+    folders = [mount | {"mountPath": f"/host/{mount['name']}"} for mount in mounts]
+    ask = "(id -u; id -g) | paste -sd: > /etc/stager/owner/id"
+    # One that holds anything, such as /run, keeps its owner.
+    give = (
+        "read owner < /etc/stager/owner/id; find /host/* -maxdepth 0 -empty -user 0 "
+        '-exec chown "$owner" {} +'
+    )
+    return [
+        {"name": "find-user", "image": image, "command": ["sh", "-c", ask], "volumeMounts": [note]},
+        {
+            "name": "own-folders",
+            "image": image,
+            "command": ["sh", "-c", give],
+            "securityContext": {"runAsUser": 0, "runAsNonRoot": False},
+            "volumeMounts": [note, *folders],
+        },
+    ]
 
 
 def _job_environment(workload: Workload) -> list[dict[str, Any]]:
@@ -187,14 +213,25 @@ def _resources(workload: Workload, pod: dict[str, Any]) -> list[dict[str, Any]]:
         return [_resource("apps/v1", "DaemonSet", name, spec=daemon_set)]
     apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
     pod |= {
-        "restartPolicy": "OnFailure",
+        "restartPolicy": "Never",  # as backoffLimitPerIndex requires
         "subdomain": name,
         "affinity": {
             "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
         },
     }
     nodes = workload.nodes
-    job = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
+    evictions = {
+        "action": "Ignore",
+        "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
+    }
+    job = {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        "backoffLimitPerIndex": 6,  # by default all pods share six retries
+        "maxFailedIndexes": 0,  # the others would wait for the failed one for ever
+        "podFailurePolicy": {"rules": [evictions]},
+    }
     service = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # the init containers meet before any pod is ready

@@ -12,8 +12,14 @@ from stager.errors import UsageError
 from stager.formats import Result
 from stager.launchers import MASTER_PORT, rendezvous_variables
 from stager.node import kubernetes, systemd
-from stager.node.config import Config
-from stager.node.embedding import as_toml, as_yaml, for_another_machine, refuse_secret, requirement
+from stager.node.config import Config, refuse_moving_shards
+from stager.node.embedding import (
+    as_toml,
+    as_yaml,
+    for_another_machine,
+    refuse_secret_in_flag,
+    requirement,
+)
 from stager.option_parsing import Options
 
 _IMAGE = "stager:local"
@@ -66,11 +72,14 @@ def make_recipe(kind: str, config: Config, choices: Options) -> Recipe:
         if name not in ("nodes", "gpus"):
             if not isinstance(value, str) or not value.strip():
                 raise UsageError(f"{flag} takes text that is not empty.")
-            refuse_secret(flag, value)
+            refuse_secret_in_flag(flag, value)
     if not re.fullmatch(_LABEL, choices.name or _NAME):
         raise UsageError(
             "--name takes up to 52 lower-case letters, digits and hyphens, starting with a letter."
         )
+    if "nodes" not in takes or (choices.nodes or 1) > 1:
+        for table in config.datasets:
+            refuse_moving_shards(config, table)
     return Recipe(kind, render(config, choices.replace(name=choices.name or _NAME)))
 
 

@@ -109,7 +109,7 @@ def test_kubernetes(config, dest, workload, choices):
     main = pod["containers"][0]
     if workload == "job":
         assert resource["spec"]["completions"] == 8
-        assert {"name": "STAGER_NODE_COUNT", "value": "8"} in pod["initContainers"][0]["env"]
+        assert {"name": "STAGER_NODE_COUNT", "value": "8"} in pod["initContainers"][-1]["env"]
         assert main["command"][2].replace("$$", "\0") == COMMAND.replace("$", "\0")
     if workload == "daemonset":
         escaped = main["readinessProbe"]["exec"]["command"][2]
@@ -137,8 +137,9 @@ def test_a_kubernetes_job_has_its_identity_gpus_and_rendezvous(write_config):
         "None",
         True,
     )
+    assert (job["spec"]["backoffLimitPerIndex"], pod["restartPolicy"]) == (6, "Never")
     assert job["metadata"]["name"] == service["metadata"]["name"] == pod["subdomain"] == "train"
-    (hook,), (main,) = pod["initContainers"], pod["containers"]
+    (*_, hook), (main,) = pod["initContainers"], pod["containers"]
     assert main["resources"] == {"limits": {"nvidia.com/gpu": 8}}
     for container in (hook, main):
         env = {variable["name"]: variable.get("value", "3") for variable in container["env"]}
@@ -148,6 +149,22 @@ def test_a_kubernetes_job_has_its_identity_gpus_and_rendezvous(write_config):
     assert {"name": "sas", "mountPath": sas_folder} in hook["volumeMounts"]
 
 
+@pytest.mark.root
+def test_a_new_host_folder_goes_to_the_images_user(write_config, tmp_path):
+    config = write_config({"source": "az://photos", "dest": "/mnt/a"}, status_file="/run/s.json")
+    _, job, _ = yaml.safe_load_all(library.recipe("kubernetes", config).text)
+    ask, give, hook = job["spec"]["template"]["spec"]["initContainers"]
+    assert "securityContext" not in ask | hook
+    for folder in ("owner", "host/new", "host/used/inside"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "owner").chmod(0o777)
+    tmp_path.chmod(0o755)
+    for container, user in ((ask, 1234), (give, 0)):
+        script = container["command"][-1].replace("/etc/stager/", "").replace("/host/", "host/")
+        subprocess.run(["sh", "-c", script], cwd=tmp_path, user=user, group=user, check=True)
+    assert [(tmp_path / "host" / name).stat().st_uid for name in ("new", "used")] == [1234, 0]
+
+
 def test_a_local_list_travels_inside_the_recipe(write_config, tmp_path):
     names = "a.jpg\r\ncaf\xe9 $(x).jpg\n".encode("latin-1")
     (tmp_path / "my list.csv").write_bytes(names)
@@ -155,7 +172,7 @@ def test_a_local_list_travels_inside_the_recipe(write_config, tmp_path):
 
     config_map, job, _ = yaml.safe_load_all(library.recipe("kubernetes", config).text)
     path = tomllib.loads(config_map["data"]["node.toml"])["dataset"][0]["files"]
-    mounts = job["spec"]["template"]["spec"]["initContainers"][0]["volumeMounts"]
+    mounts = job["spec"]["template"]["spec"]["initContainers"][-1]["volumeMounts"]
     (key,) = (mount["subPath"] for mount in mounts if mount["mountPath"] == path)
     assert (path[-4:], base64.b64decode(config_map["binaryData"][key])) == (".csv", names)
 
@@ -355,6 +372,14 @@ def test_no_secret_reaches_a_recipe(tmp_path, kind, line):
         ("systemd", {}, {"nodes": 2}, "takes no --nodes"),
         ("slurm", {}, {"nodes": 0}, "--nodes takes"),
         ("slurm", {}, {"command": "curl https://a/b?sig=x"}, "seems to hold"),
+        ("cloud-init", {}, {"package": "git+https://SECRET@host/s.git"}, "seems to hold"),
+        ("azureml", {}, {"package": "https://SECRET:x@host/s.whl"}, "seems to hold"),
+        ("azureml", {}, {"image": "me:SECRET@host/image"}, "seems to hold"),
+        ("slurm", {}, {"command": "git clone https://SECRET@host/a && make"}, "seems to hold"),
+        ("slurm", {}, {"command": "HF_TOKEN=SECRET python train.py"}, "seems to hold"),
+        ("slurm", {}, {"command": "train --api-key SECRET0123456789ab"}, "seems to hold"),
+        ("kubernetes", {"files": "https://SECRET@host/list.csv"}, {}, "seems to hold"),
+        ("slurm", {"source": "d:latest", "shard": "auto"}, {"nodes": 2}, "--stable-shards"),
         ("cloud-init", {}, {"package": "stager"}, "URL or the path"),
         ("slurm", {}, {"name": "a\n#SBATCH --mem=1"}, "--name takes"),
         ("slurm", {}, {"service_account": "a"}, "takes no --service-account"),
@@ -372,8 +397,23 @@ def test_no_secret_reaches_a_recipe(tmp_path, kind, line):
 )
 def test_what_could_not_work_is_refused(write_config, kind, keys, choices, said):
     config = write_config({"source": "az://photos", "dest": "/mnt/a"} | keys)
-    with pytest.raises(library.UsageError, match=said):
+    with pytest.raises(library.UsageError, match=said) as refusal:
         library.recipe(kind, config, **choices)
+    assert "SECRET" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"package": "git+ssh://git@host/stager.git@v1"},
+        {"package": "git+https://host/stager.git@v1"},
+        {"image": "stager:1@sha256:0123"},
+        {"command": "HF_TOKEN=$HF_TOKEN train --max-tokens 512 --pad-token eos --token /run/t"},
+    ],
+)
+def test_what_only_looks_like_a_secret_is_kept(write_config, choices):
+    config = write_config({"source": "az://photos@account", "dest": "/mnt/a"})
+    assert next(iter(choices.values())) in library.recipe("azureml", config, **choices).text
 
 
 @pytest.mark.parametrize(
