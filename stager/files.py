@@ -1,6 +1,7 @@
 """Local files: atomic writes, locks, and the files that commands are asked to write."""
 
 import contextlib
+import errno
 import fcntl
 import functools
 import os
@@ -42,6 +43,13 @@ def try_lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise DiskError(
+            f"Cannot lock {os.readlink(f'/proc/self/fd/{fd}')}: its filesystem gives no file "
+            "locks. Choose a local disk, or mount it with locks, such as Lustre's -o flock."
+        ) from None
     return True
 
 

@@ -59,6 +59,7 @@ SWITCH = Kind("true or false", bool, (bool,))
 TABLE = Kind("a table", None, (dict,))
 OBJECT = Kind("a Python object", None, ())
 SIZE = Kind('a size such as "50G"', str, (str, int, float), parse_size)
+SIZE_OR_ZERO = SIZE._replace(parse=functools.partial(parse_size, least=0))
 WHOLE = number("a whole number", (int,), lambda value: True)
 COUNT = number("a whole number above zero", (int,), lambda value: value > 0)
 POSITIVE = number("a number above zero", (int, float), lambda value: 0 < value < math.inf)
@@ -107,6 +108,8 @@ class Options:
             near = get_close_matches(min(unknown), known, 1)
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise UsageError(f"There is no option {min(unknown)!r}.{hint}")
+        if keywords.get("cache_dir") is False:  # another way to say that nothing is to be kept
+            keywords = {**keywords, "cache_dir": None, "cache_size": 0}
         for name, option in known.items():
             value = keywords.get(name, option.default)
             if value is not None or option.default is not None:

@@ -14,6 +14,7 @@ from stager.option_parsing import (
     POSITIVE,
     SECONDS,
     SIZE,
+    SIZE_OR_ZERO,
     SWITCH,
     TABLE,
     TEXT,
@@ -242,7 +243,7 @@ class SourceOptions(SelectionOptions, ConnectionOptions, total=False):
 
 class CacheDirOptions(TypedDict, total=False):
     cache_dir: Annotated[
-        Place | None,
+        Place | Literal[False] | None,
         Option(
             LOCAL_PATH,
             "DIR",
@@ -253,11 +254,19 @@ class CacheDirOptions(TypedDict, total=False):
 
 class CacheOptions(CacheDirOptions, total=False):
     cache_size: Annotated[
-        int | str | None, Option(SIZE, "SIZE", "Limit the cache to this from now on, such as 50G.")
+        int | str | None,
+        Option(SIZE_OR_ZERO, "SIZE", "Keep the cache within this, such as 50G. 0 keeps nothing."),
     ]
 
 
-class StagingOptions(CacheOptions, ChecksumOptions, MissingOptions, total=False):
+class LinkOptions(TypedDict, total=False):
+    hard_links: Annotated[
+        bool,
+        Option(SWITCH, None, "Link files to the cache, read-only, instead of copying them.", False),
+    ]
+
+
+class StagingOptions(LinkOptions, CacheOptions, ChecksumOptions, MissingOptions, total=False):
     """How files land in a folder."""
 
     prune: Annotated[
@@ -304,7 +313,7 @@ class ReadOptions(ReaderOptions, ProgressOptions, SourceOptions, total=False):
     pass
 
 
-class FuseOptions(ReaderOptions, MissingOptions, total=False):
+class FuseOptions(LinkOptions, ReaderOptions, MissingOptions, total=False):
     fill: Annotated[
         bool, Option(SWITCH, None, "Download the whole selection in the background.", False)
     ]

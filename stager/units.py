@@ -8,12 +8,13 @@ from stager.errors import UsageError
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
-def parse_size(size: int | float | str, flag: str) -> int:
+def parse_size(size: int | float | str, flag: str, least: int = 1) -> int:
     """Bytes from a number or from text such as `50G` or `200MiB/s`. Units are powers of 1,024."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?(?:/s)?", str(size).lower())
-    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if count <= 0:
-        raise UsageError(f"{flag} takes a size above zero, such as 200M or 50G, not {size!r}.")
+    count = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else -1
+    if count < least:
+        wanted = "a size above zero" if least else "a size"
+        raise UsageError(f"{flag} takes {wanted}, such as 200M or 50G, not {size!r}.")
     return count
 
 

@@ -23,7 +23,7 @@ async def list_cache(**keywords: Unpack[CacheDirOptions]) -> CacheReport:
 async def clean_cache(**keywords: Unpack[CacheOptions]) -> CacheReport:
     """Remove the cache's files that nothing is using.
 
-    With `cache_size`, that becomes the cache's limit, and only what is over it is removed.
+    With `cache_size`, only what is over that size is removed.
     """
     options = Options(CacheOptions, keywords)
     return await in_thread(clean, cache_dir_at(options.cache_dir), options.cache_size)

@@ -1,6 +1,5 @@
-"""Under which name the cache keeps an entry's bytes."""
+"""What identifies cached bytes: a blob and its version. A claimed MD5 never stands for content."""
 
-from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -10,14 +9,18 @@ from stager.units import KIB, MIB
 SMALL_FILE = 2 * MIB  # fetched and kept whole: a second request would cost more than the bytes
 BLOCK_SIZE = 512 * KIB  # of a larger file
 BUCKETS = 64
+DATA = ".data"  # ends the name of a file that holds only a blob's bytes, beside its record
 
 
 class Key(NamedTuple):
-    """Blocks go by their blob, since nothing shows yet that they have the content it claims."""
+    """The name leaves out the version, so that a list's bare names can be looked up too."""
 
+    name: str  # of the record, within the cache's folder
     size: int
-    content: str  # of the whole file
-    origin: str  # of its blocks
+    etag: str
+    md5: str
+    crc32: int | None  # of a packed file
+    checksum: bool  # whether the caller compares bytes with the MD5 or CRC that they claim
 
     @property
     def blocks(self) -> int:
@@ -25,16 +28,11 @@ class Key(NamedTuple):
 
 
 def key_of(url: str, entry: Entry, checksum: bool) -> Key:
-    """Of a pinned entry in the store at `url`. Without `checksum`, its MD5 is not believed."""
-    assert entry.size is not None
-    # What stager stored under another name has a true MD5, and its ETag may not be pinned.
-    version = entry.md5 if entry.blob and entry.md5 else entry.etag or entry.md5
-    origin = f"{checksum:d} {entry.size} {entry.offset} {version} {url}{entry.blob_name}"
-    content = f"md5 {entry.size} {entry.md5}" if checksum and entry.md5 else origin
-    return Key(entry.size, content, origin)
+    """The key of an entry in the store at `url`. Without a size, only `Cache.version` takes it."""
+    name = hashed_name(f"{entry.offset} {url}{entry.blob or entry.path}")
+    return Key(name, entry.size or 0, entry.etag or "", entry.md5 or "", entry.crc32, checksum)
 
 
-@lru_cache(maxsize=1024)  # a file is looked for, and soon after written
-def place_of(name: str) -> str:
-    digest = blake2b(name_bytes(name), digest_size=16).digest()
+def hashed_name(text: str) -> str:
+    digest = blake2b(name_bytes(text), digest_size=16).digest()
     return f"{digest[0] % BUCKETS}/{digest.hex()}"

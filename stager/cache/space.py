@@ -1,11 +1,11 @@
-"""The cache's room: its limit, who is using which files, and which go to make way.
+"""The cache's room: how much there is, and which files go to make way.
 
-Each process that opens the cache has a *mark*, the time of opening, which it gives as the access
-time to every file that it uses. A file is *idle* if the process with its mark has ended and no
-folder links to it. Idle files go first, those of the earliest mark before the others.
+A run is a command, a mount or a Python reader, with all its processes. It is known by the time at
+which it opened the cache, and gives that time to each record that it uses. A file is idle if its
+run has ended and no folder has a hard link to it. Idle files go first, the oldest before others.
 
 When none is idle, the cache keeps what it has. Otherwise a dataset that is larger than the cache
-would push out each file just before the next epoch wants it. See `_may_displace`.
+would push out each file just before the next epoch wants it.
 """
 
 import contextlib
@@ -15,34 +15,38 @@ import os
 import random
 import threading
 import time
+from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from stager.cache import views
-from stager.cache.keys import BUCKETS
-from stager.cache.ledger import Balance, Ledger
-from stager.files import boot_id, try_lock
-from stager.progress import log
-from stager.units import GIB, format_size
+from stager.cache.copying import Opened
+from stager.cache.keys import BUCKETS, DATA
+from stager.cache.ledger import Ledger
+from stager.files import try_lock
+from stager.units import GIB, MIB
 
 DEFAULT_SIZE = 50 * GIB
-SUMS = ".sums"  # beside a large file, and gone with it
+_LARGEST_CREDIT = 32 * MIB  # that a process takes from the ledger, to spare a visit for each file
 _SAMPLE, _LARGEST_SAMPLE = 256, 20_000  # files that are looked at to find some that can go
 _ADMITTED_BY_CHANCE = 1 / 32
 _SPARE_INODES = 16
 _RECOUNT_SECONDS = 60.0
+_FULL_SECONDS = 0.1  # for which a full cache is taken to stay full
 _REST = 50  # times as long as a look through the files took, before the next
-_SECOND = 1_000_000_000
+_TOUCHED_SLOTS = 1 << 19
+_MINUTE_NS = 60 * 10**9
 
-Found = tuple[str, os.stat_result]
 
+class Item(NamedTuple):
+    """A record, with its data file if it has one."""
 
-class Count(NamedTuple):
-    files: int
-    used: int
-    linked: int
-    idle: int
+    name: str
+    run: int  # that used it last
+    size: int  # on the disk, without `linked`
+    linked: int  # bytes that a folder holds too
+    changed: int
 
 
 def disk_use(status: os.stat_result) -> int:
@@ -50,285 +54,306 @@ def disk_use(status: os.stat_result) -> int:
 
 
 class Space:
-    """Only `claim(wait=False)`, `mark_used` and the properties may be called on an event loop."""
-
-    def __init__(self, folder: str, size: int | None) -> None:
-        self.has_default_limit = True  # a fill is bound only by a size that someone has given
+    def __init__(self, folder: str, size: int | None, run: int | None) -> None:
+        self.given_limit = size
+        self.has_default_limit = True  # a fill is bound only by a size that was given
         self.admits_all = False  # where other processes count on finding what this one fetches
+        self.keeps_free = 0  # bytes of the disk, for which even this run's files go
+        self.fd = -1  # of the folder. Without one, nothing is found and nothing can be written.
+        self.run = self._default = 0
         self._folder = folder
-        self._ledger = Ledger(f"{folder}/ledger")
-        self.tick = _time_step(folder)
-        self.mark = time.time_ns() // self.tick * self.tick
-        self._presence = _show_presence(f"{folder}/users", self.mark)
+        self._page = 1
+        self._credit = 0  # counted as used in the ledger, and not yet written
         self._evicting = threading.RLock()
-        self._idle: list[Found] = []  # the next to go is last
-        self._own: list[Found] = []
-        self._rest_until = 0.0
+        self._idle: list[Item] = []  # the next to go is last
+        self._own: list[Item] = []
+        self._had_own = True
+        self._rest_until = self._full_until = 0.0
         self._turned_away: OrderedDict[str, int] = OrderedDict()
         self._turned_away_bytes = 0
-        with contextlib.suppress(BlockingIOError):
-            if self._ledger.read().boot != _boot():  # a power cut may have lost the last entries
-                self.recount()
-            if size is not None:
-                self._ask_for_limit(size)
-        account, disk = self._ledger.read(), os.statvfs(folder)
-        self._page = disk.f_frsize
-        self._default = min(DEFAULT_SIZE, (self.free_on_disk + account.used - account.linked) // 2)
+        if size == 0:
+            return
+        self._touched = array("q", [0]) * _TOUCHED_SLOTS
+        self._ledger = Ledger(os.open(f"{folder}/ledger", os.O_RDWR | os.O_CREAT, 0o600))
+        self._presence = self._join(run or time.time_ns())
+        self.fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._page = os.fstatvfs(self.fd).f_frsize
+        # A run that gives no size does not throw away what a run with a larger one has kept.
+        used = self.used
+        self._default = max(used, min(DEFAULT_SIZE, (self.free_on_disk + used) // 2))
+
+    def _join(self, run: int) -> int | None:
+        """Hold the run's lock. On a full disk there is none, so that it can still be cleaned."""
+        try:
+            lock = os.open(f"{self._folder}/runs/{run}", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self.run = run
+                return None
+            raise
+        while not try_lock(lock, fcntl.LOCK_SH):  # another process is looking at it
+            time.sleep(0.001)
+        os.utime(lock, ns=(run, run))
+        if (rounded := os.fstat(lock).st_mtime_ns) != run:  # to what this filesystem can store
+            os.close(lock)
+            return self._join(rounded)
+        self.run = run
+        return lock
 
     def close(self) -> None:
-        self._ledger.close()
-        if self._presence is not None:
-            os.close(self._presence)
+        if not self.is_closed:
+            self._return_credit()
+            fd, self.fd = self.fd, -1
+            os.close(fd)
+            self._ledger.close()
+            if self._presence is not None:
+                os.close(self._presence)
 
     @property
     def is_closed(self) -> bool:
-        return self._ledger.fd < 0
+        return self.fd < 0
 
     @property
-    def given_limit(self) -> int | None:
-        return self._ledger.read().limit or None
+    def is_empty(self) -> bool:
+        """A quick look. With hard links the ledger does not tell."""
+        for bucket in range(0 if self.is_closed else BUCKETS):
+            with contextlib.suppress(OSError), os.scandir(f"{self._folder}/{bucket}") as found:
+                if any(found):
+                    return False
+        return True
+
+    def is_running(self, run: int) -> bool:
+        if run == self.run:
+            return True
+        with contextlib.suppress(OSError), Opened(f"runs/{run}", self.fd, os.O_RDWR) as lock:
+            return not try_lock(lock)
+        return False
+
+    def runs(self) -> set[int]:
+        """Those that have the cache open, this one included."""
+        found = {int(name) for name in os.listdir(f"{self._folder}/runs") if name.isdecimal()}
+        running = {self.run, *filter(self.is_running, found)}
+        for run in found - running:
+            if time.time_ns() - run > _MINUTE_NS:  # a newer one may be about to be locked
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(f"runs/{run}", dir_fd=self.fd)
+        return running
+
+    def touch(self, record: int) -> None:
+        os.utime(record, ns=(self.run, self.run))
+
+    def touch_once(self, name: str, record: int) -> None:
+        """A table of fixed size remembers most of the names, which spares a system call."""
+        code = hash(name)
+        if self._touched[code % _TOUCHED_SLOTS] != code:
+            self._touched[code % _TOUCHED_SLOTS] = code
+            self.touch(record)
+
+    # How much room there is
 
     @property
     def limit(self) -> int:
-        return self.given_limit or self._default
+        if self.given_limit is not None:
+            return self.given_limit
+        return self._default if self.has_default_limit else 1 << 62
 
     @property
     def free_on_disk(self) -> int:
-        disk = os.fstatvfs(self._ledger.fd)
+        disk = os.fstatvfs(self.fd)
         if disk.f_files and disk.f_favail < _SPARE_INODES:  # tiny files use these up first
             return 0
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62  # some do not count
 
     @property
     def used(self) -> int:
-        return self._ledger.read().used
-
-    @property
-    def capacity(self) -> int:
-        """The most that it could hold, if all that it has were to go."""
-        account = self._ledger.read()
-        return self._room(account) + account.used
+        return 0 if self.is_closed else self._ledger.read().used - self._credit
 
     @property
     def room(self) -> int:
         """The bytes that can be added before any file has to go."""
-        return self._room(self._ledger.read())
+        if self.is_closed:
+            return 0
+        lowered = os.pread(self._presence, 20, 0) if self._presence is not None else b""
+        return min(self.free_on_disk - self.keeps_free, int(lowered or self.limit) - self.used)
 
-    def _room(self, account: Balance) -> int:
-        if account.limit:
-            return min(self.free_on_disk, account.limit - account.used)
-        if self.has_default_limit:
-            return min(self.free_on_disk, self._default + account.linked - account.used)
-        return self.free_on_disk
+    def lower_limit(self, size: int) -> None:
+        """For all the processes of this run, which find it in the run's file."""
+        if size < self.limit and self._presence is not None:
+            os.pwrite(self._presence, b"%20d" % max(0, size), 0)
+
+    @property
+    def capacity(self) -> int:
+        """The most that it could hold, if all that it has were to go."""
+        return self.room + self.used
 
     def cost(self, size: int) -> int:
         return -(-size // self._page) * self._page
 
-    def _ask_for_limit(self, size: int) -> None:
-        if size < (limit := self.given_limit or 0) and self.users() - {self.mark}:
-            log.warning("The cache keeps its limit of %s while others use it.", format_size(limit))
-        else:
-            self.set_limit(size)
-
-    def set_limit(self, size: int) -> None:
-        with self._ledger.editing() as account:
-            account.limit = size
-
-    def users(self) -> set[int]:
-        """The marks of the processes that have the cache open."""
-        marks = set()
-        for name in filter(str.isdecimal, os.listdir(f"{self._folder}/users")):
-            path = f"{self._folder}/users/{name}"
-            with contextlib.suppress(FileNotFoundError), open(path, "r+b") as lock:
-                if not try_lock(lock.fileno()):
-                    marks.add(int(name))
-                elif time.time_ns() - int(name) > 60 * _SECOND:  # or it is about to be locked
-                    os.unlink(path)
-        return marks
-
-    def mark_used(self, file: int | str, status: os.stat_result) -> None:
-        if status.st_atime_ns != self.mark:
-            os.utime(file, ns=(self.mark, status.st_mtime_ns))
-
-    def claim(self, name: str, cost: int, *, wait: bool = True) -> bool:
-        """Count `cost` as used, if there can be room. A kill then leaves the count only too high.
-
-        Without `wait`, it raises `BlockingIOError` in place of waiting or removing files.
-        """
-        while True:
-            with self._ledger.editing(wait=wait) as account:
-                if (short := cost - self._room(account)) <= 0:
-                    account.used += cost
-                    return True
-            if not wait:
-                raise BlockingIOError
-            if cost > self.limit and (account.limit or self.has_default_limit):
-                return False
-            with self._evicting:
-                if self.free(short) < short and not self._displace(name, cost):
-                    return False
-
-    def claim_shared(self, name: str, cost: int, *, linked: bool) -> bool:
-        """For a file that takes no more of the disk. The default limit spares hard links."""
-        if linked and self.given_limit is None:
-            self.adjust(used=cost, linked=cost)
-            return True
-        return self.claim(name, cost)
-
-    def adjust(self, used: int = 0, linked: int = 0, *, wait: bool = True) -> None:
-        with contextlib.suppress(BlockingIOError), self._ledger.editing(wait=wait) as account:
-            account.used += used
-            account.linked += linked
-
-    def remove(self, path: str) -> int:
-        """Returns the bytes by which the cache has shrunk."""
-        used = linked = 0
-        for each in (path, path + SUMS):
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(each)
-                os.unlink(each)
-                used += disk_use(status)
-                linked += disk_use(status) if status.st_nlink > 1 else 0
-        if used:
-            self.adjust(-used, -linked)
-        return used
-
-    def free(self, wanted: int) -> int:
-        """Remove idle files until `wanted` bytes are gone, or all are. Returns the bytes."""
-        freed = 0
-        with self._evicting:
-            while freed < wanted and (self._idle or self._look_for_victims()):
-                freed += self._remove_if_untouched(*self._idle.pop())
-        return freed
-
-    def _remove_if_untouched(self, path: str, seen: os.stat_result) -> int:
-        with contextlib.suppress(FileNotFoundError):
-            now = os.lstat(path)
-            if (now.st_atime_ns, now.st_nlink) == (seen.st_atime_ns, 1):
-                return self.remove(path)
-        return 0
-
-    def _displace(self, name: str, cost: int) -> bool:
-        """Give up some of this process's own files. True if a claim may now succeed."""
-        if not self._own or not self._may_displace(name, cost):
+    def reserve(self, name: str, cost: int, wait: bool = True) -> bool:
+        """Count `cost` as used, if there can be room. Without `wait`, no file is removed."""
+        if cost > self._credit and not self._find_credit(name, cost, wait):
             return False
-        freed = 0
-        while self._own and self.room < cost:
-            path, seen = self._own.pop()
-            if not name.startswith(path):  # a large file makes no room by dropping itself
-                freed += self._remove_if_untouched(path, seen)
-        return self.room >= cost or (self.admits_all and freed > 0)
+        self._credit -= cost
+        return True
+
+    def release(self, size: int) -> None:
+        """Count `size` bytes as free again or, if it is negative, as used."""
+        self._credit += size
+        if not 0 <= self._credit <= 2 * self._usual_credit:
+            self._return_credit()
+
+    @property
+    def _usual_credit(self) -> int:
+        return min(_LARGEST_CREDIT, self.limit // 256, self._default // 256)
+
+    def _return_credit(self) -> None:
+        with contextlib.suppress(OSError), self._ledger.editing() as balance:
+            credit, self._credit = self._credit, 0
+            balance.used -= credit
+
+    def _take_credit(self, cost: int, wait: bool) -> bool:
+        with self._ledger.editing(wait=wait) as balance:
+            if (room := self.room) < cost:
+                return False
+            more = min(room, cost + self._usual_credit) - self._credit
+            balance.used += more
+            self._credit += more
+        return True
+
+    def _find_credit(self, name: str, cost: int, wait: bool) -> bool:
+        if self.is_closed or cost > self.limit:
+            return False
+        may_have_room = self.admits_all or time.monotonic() >= self._full_until
+        if may_have_room and self._take_credit(cost, wait):
+            return True
+        if not wait:
+            return False
+        with self._evicting:
+            if may_have_room:
+                while self.free(cost + self._usual_credit - self.room):
+                    if self._take_credit(cost, wait):
+                        return True
+                if self._take_credit(cost, wait):  # a recount, or another thread, has made room
+                    return True
+                self._full_until = time.monotonic() + _FULL_SECONDS
+            if self.keeps_free:
+                self.free(self.keeps_free - self.free_on_disk, own=True)
+            if not self._own or not self._may_displace(name, cost):
+                return False
+            self.free(cost - self.room, own=True, spare=name)
+            return self._take_credit(cost, wait)
 
     def _may_displace(self, name: str, cost: int) -> bool:
-        """Yes if it was turned away only lately, and otherwise seldom."""
+        """This run's own files go for one that was just turned away, and otherwise seldom."""
         if self.admits_all or name in self._turned_away:
             return True
         self._turned_away[name] = cost
         self._turned_away_bytes += cost
-        most = self.limit // 4
-        while self._turned_away_bytes > most:
+        while self._turned_away_bytes > min(self.limit, DEFAULT_SIZE) // 4:
             self._turned_away_bytes -= self._turned_away.popitem(last=False)[1]
         return random.random() < _ADMITTED_BY_CHANCE
 
-    def _look_for_victims(self) -> bool:
-        if (started := time.monotonic()) < self._rest_until and (self._own or not self.admits_all):
-            return False
+    # Removing files
+
+    def remove(self, name: str, *, linked_too: bool = False) -> int:
+        """Remove a record and its data file. Returns the bytes by which the cache has shrunk."""
+        freed = 0
+        for each in (name, name + DATA):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(each, dir_fd=self.fd)
+                os.unlink(each, dir_fd=self.fd)
+                freed += disk_use(status) if status.st_nlink == 1 or linked_too else 0
+        self.release(freed)
+        return freed
+
+    def free(self, wanted: int, *, own: bool = False, spare: str = "") -> int:
+        """Remove idle files, and then this run's `own`, until `wanted` bytes are gone."""
+        freed = 0
+        with self._evicting:
+            while freed < wanted:
+                if not (self._idle or (own and self._own)):
+                    self._look_for_victims(own)
+                if not (victims := self._idle or (self._own if own else [])):
+                    break
+                if spare.startswith((item := victims.pop()).name):
+                    self._had_own = bool(victims)  # a large file must not drop its own blocks
+                else:
+                    freed += self.remove_if_untouched(item)
+        return freed
+
+    def remove_if_untouched(self, item: Item) -> int:
+        with contextlib.suppress(FileNotFoundError):  # a data file may have lost its record
+            if os.lstat(item.name, dir_fd=self.fd).st_mtime_ns != item.run:
+                return 0
+        return self.remove(item.name)
+
+    def _look_for_victims(self, own: bool) -> None:
+        started = time.monotonic()
+        wants_own = (own or self.admits_all) and self._had_own and not self._own
+        if started < self._rest_until and not wants_own:
+            return
         self.tidy()
-        users, seen = self.users() | {self.mark}, 0
-        idle: list[Found] = []
-        own: list[Found] = []
+        runs, seen = self.runs(), 0
+        idle: list[Item] = []
+        self._own = []
         for bucket in random.sample(range(BUCKETS), BUCKETS):
-            for path, status in self._scan(bucket):
+            for item in self.items([bucket]):
                 seen += 1
-                if status.st_nlink == 1 and not path.endswith(SUMS):
-                    if status.st_atime_ns not in users:
-                        idle.append((path, status))
-                    elif status.st_atime_ns == self.mark:
-                        own.append((path, status))
+                if not item.linked and item.run not in runs:
+                    idle.append(item)
+                elif not item.linked and item.run == self.run:
+                    self._own.append(item)
             if len(idle) >= _SAMPLE or seen >= _LARGEST_SAMPLE:
                 break
-        random.shuffle(idle)  # among the files of one mark, the first written is the next wanted
-        idle.sort(key=lambda found: found[1].st_atime_ns)
+        random.shuffle(idle)  # among the files of one run, the first written is the next wanted
+        idle.sort(key=lambda item: item.run)
         if self.admits_all:
-            own.sort(key=lambda found: -found[1].st_ctime_ns)
-            del own[: len(own) // 2]  # the newer ones may not have been read yet
-        self._idle, self._own = idle[len(idle) // 4 :: -1], own
+            self._own.sort(key=lambda item: -item.changed)
+            del self._own[: len(self._own) // 2]  # the newer ones may not have been read yet
+        self._idle, self._had_own = idle[len(idle) // 4 :: -1], bool(self._own)
         if not idle:
             self._rest_until = started + _REST * (time.monotonic() - started)
-        return bool(idle)
 
-    def _scan(self, bucket: int) -> Iterator[Found]:
-        with contextlib.suppress(FileNotFoundError), os.scandir(f"{self._folder}/{bucket}") as all_:
-            for file in all_:
-                with contextlib.suppress(FileNotFoundError):
-                    yield file.path, file.stat(follow_symlinks=False)
+    def items(self, buckets: Iterable[int] = range(BUCKETS)) -> Iterator[Item]:
+        for bucket in buckets:
+            found = {}
+            with contextlib.suppress(FileNotFoundError):
+                for name in os.listdir(f"{self._folder}/{bucket}"):
+                    with contextlib.suppress(FileNotFoundError):
+                        found[name] = os.lstat(f"{bucket}/{name}", dir_fd=self.fd)
+            for name in {name.removesuffix(DATA) for name in found}:
+                files = [found[each] for each in (name, name + DATA) if each in found]
+                linked = disk_use(files[-1]) if files[-1].st_nlink > 1 else 0
+                size = sum(map(disk_use, files)) - linked
+                run, changed = files[0].st_mtime_ns, files[0].st_ctime_ns
+                yield Item(f"{bucket}/{name}", run, size, linked, changed)
 
-    def clear_views(self) -> None:
-        views.clear_unused(f"{self._folder}/views")
+    def settle(self) -> None:
+        """Clear what earlier runs left, and come within a given limit, in the background."""
+
+        def work() -> None:
+            with contextlib.suppress(OSError):
+                self.tidy()
+                if self.given_limit:
+                    self.free(-self.room)
+
+        if not self.is_closed:
+            threading.Thread(target=work, name="stager", daemon=True).start()
 
     def tidy(self) -> None:
-        """Clear what ended processes left. Now and then, count again what kills may have upset."""
-        with self._evicting:
-            views.clear_first_release(os.path.dirname(self._folder))
-            self.clear_views()
-            with self._ledger.editing() as account:
-                if is_due := account.recount_at < time.time():
-                    account.recount_at = time.time() + _RECOUNT_SECONDS  # so that no other does
+        """Remove unused views. Now and then, count again what kills and links have upset."""
+        self.release(views.clear_unused(self._folder))
+        with self._ledger.editing() as balance:
+            if is_due := balance.recount_at < time.time():
+                balance.recount_at = time.time() + _RECOUNT_SECONDS  # so that no other does
         if is_due:
-            self.recount()
+            self.recount(self.items())
 
-    def recount(self) -> Count:
-        before, started, users = self._ledger.read(), time.time(), self.users()
-        files = used = linked = idle = 0
-        for bucket in range(BUCKETS):
-            for path, status in self._scan(bucket):
-                used += disk_use(status)
-                if path.endswith(SUMS):
-                    continue
-                files += 1
-                if status.st_nlink > 1:
-                    linked += disk_use(status)
-                elif status.st_atime_ns not in users:
-                    idle += disk_use(status)
-        with contextlib.suppress(BlockingIOError), self._ledger.editing() as account:
-            account.used = used + max(0, account.used - before.used)  # others may have added some
-            account.linked, account.boot = linked, _boot()
+    def recount(self, items: Iterable[Item]) -> None:
+        """Set the ledger by all the cache's `items`."""
+        before, started = self._ledger.read().used, time.time()
+        used = self._credit + sum(item.size for item in items) + views.bytes_in(self._folder)
+        with self._ledger.editing() as balance:
+            balance.used = used + max(0, balance.used - before)  # others may have added some
             now = time.time()
-            account.recount_at = now + max(_RECOUNT_SECONDS, _REST * (now - started))
-        return Count(files, used, linked, idle)
-
-    def clear(self) -> None:
-        """Remove every idle file."""
-        users = self.users()
-        for bucket in range(BUCKETS):
-            for path, status in self._scan(bucket):
-                if path.endswith(SUMS):
-                    if not os.path.exists(path.removesuffix(SUMS)):
-                        self.remove(path)
-                elif status.st_atime_ns not in users:
-                    self._remove_if_untouched(path, status)
-
-
-def _show_presence(folder: str, mark: int) -> int | None:
-    """None on a full disk, where the cache must still open so that it can be cleaned."""
-    os.makedirs(folder, exist_ok=True)
-    try:
-        fd = os.open(f"{folder}/{mark}", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return None
-        raise
-    fcntl.flock(fd, fcntl.LOCK_SH)
-    return fd
-
-
-def _boot() -> bytes:
-    return boot_id().encode().ljust(36, b"-")
-
-
-def _time_step(folder: str) -> int:
-    """The nanoseconds to which this filesystem rounds a file's times."""
-    probe, odd = f"{folder}/clock", 1_000_000_001 * _SECOND + 999_999_999
-    os.close(os.open(probe, os.O_WRONLY | os.O_CREAT, 0o600))
-    os.utime(probe, ns=(odd, odd))
-    return max(1, odd - os.stat(probe).st_mtime_ns + 1)
+            balance.recount_at = now + max(_RECOUNT_SECONDS, _REST * (now - started))

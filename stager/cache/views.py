@@ -1,4 +1,4 @@
-"""Folders of links that filled mounts show, and clearing those that nothing shows any more."""
+"""The folders that filled mounts show, and clearing those that nothing shows any more."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ import shutil
 from stager.files import try_lock
 
 VIEW = "stager-copy"  # the name by which the table of mounts shows that a folder is ours
-FIRST_RELEASE = ("blocks-1", "copies-1")  # its folders in the cache
 _LOCK = ".lock"
 
 
@@ -15,19 +14,29 @@ class View:
     """An empty folder beside the cache's files. It outlasts its process while it is mounted."""
 
     def __init__(self, cache_folder: str) -> None:
-        holder = f"{cache_folder}/views/{os.urandom(8).hex()}"
-        os.makedirs(os.path.dirname(holder), exist_ok=True)
-        self._lock = os.open(holder + _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        self._holder = f"{cache_folder}/views/{os.urandom(8).hex()}"
+        self._lock = os.open(self._holder + _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         try_lock(self._lock)
-        self.path = f"{holder}/{VIEW}"
+        self.path = f"{self._holder}/{VIEW}"
         os.makedirs(self.path)
+
+    def grow(self, size: int) -> None:
+        """The lock is a sparse file of the view's size, so that nobody has to walk the view."""
+        os.ftruncate(self._lock, os.fstat(self._lock).st_size + size)
 
     def close(self) -> None:
         os.close(self._lock)
 
 
-def clear_unused(parent: str) -> None:
-    """Remove the views in `parent` that are neither held by a process nor mounted."""
+def bytes_in(cache_folder: str) -> int:
+    with contextlib.suppress(FileNotFoundError), os.scandir(f"{cache_folder}/views") as found:
+        return sum(each.stat().st_size for each in found if each.name.endswith(_LOCK))
+    return 0
+
+
+def clear_unused(cache_folder: str) -> int:
+    """Remove the views that are neither held by a process nor mounted. Returns their bytes."""
+    parent, freed = f"{cache_folder}/views", 0
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
             if not name.endswith(_LOCK):
@@ -35,25 +44,10 @@ def clear_unused(parent: str) -> None:
                     if try_lock(lock.fileno()) and not _is_mounted(name):
                         shutil.rmtree(f"{parent}/{name}", ignore_errors=True)
                         os.unlink(lock.name)
+                        freed += lock.tell()
+    return freed
 
 
 def _is_mounted(holder: str) -> bool:
     with open("/proc/self/mountinfo", "rb") as table:
         return os.fsencode(f"/{holder}/{VIEW} ") in table.read()
-
-
-def clear_first_release(cache_dir: str) -> None:
-    """Its blocks and its fills' copies are of no use here. A mount that has them fetches again."""
-    blocks, copies = (f"{cache_dir}/{name}" for name in FIRST_RELEASE)
-    if _is_ours(blocks) and os.path.isfile(f"{blocks}/ledger"):
-        shutil.rmtree(blocks, ignore_errors=True)
-    if _is_ours(copies):
-        clear_unused(copies)
-        with contextlib.suppress(OSError):
-            os.rmdir(copies)
-
-
-def _is_ours(folder: str) -> bool:
-    with contextlib.suppress(OSError):
-        return os.lstat(folder).st_uid == os.geteuid() and not os.path.islink(folder)
-    return False

@@ -48,7 +48,7 @@ def list_cache(**options: Any) -> Output:
 def clean(**options: Any) -> Output:
     """Remove the cache's files that nothing is using.
 
-    With --cache-size, that becomes the cache's limit, and only what is over it is removed.
+    With --cache-size, only what is over that size is removed.
     """
     report = stager.clean_cache(**options)
     summary = f"Freed {format_size(report.freed_bytes)}."
@@ -83,7 +83,7 @@ def _details(mount: "MountStatus") -> list[str]:
 def _cache(report: "stager.CacheReport") -> str:
     if report.limit is None and not report.bytes:
         return f"Cache {report.cache_dir}: empty"
-    limit = f", limit {format_size(report.limit)}" if report.limit else ""
+    limit = f", default limit {format_size(report.limit)}" if report.limit else ""
     in_use = report.bytes - report.idle_bytes - report.linked_bytes
     return (
         f"Cache {report.cache_dir}: {format_size(report.bytes)} in {plural(report.files, 'file')}"

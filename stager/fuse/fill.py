@@ -1,11 +1,13 @@
-"""`--fill`: every file in the cache, and a folder of links to them that can replace the mount."""
+"""`--fill`: every file in the cache, and a plain folder of them that can replace the mount."""
 
-import contextlib
 import os
+from collections import Counter
 from collections.abc import Sequence
 
-from stager.cache.sharing import READ_ONLY, Sharing
+from stager.cache.copying import NEW_FILE, READ_ONLY
 from stager.cache.views import View
+from stager.fuse import mount_table
+from stager.fuse.status import ATTRIBUTE
 from stager.read.fill import Fill
 from stager.read.reader import Reader
 from stager.store.base import Cause
@@ -15,49 +17,79 @@ _ROUNDS = 3
 _WORTH_ANOTHER_TRY = (None, Cause.CHECKSUM)
 
 
-async def fill_view(fill: Fill, reader: Reader, view: View) -> int:
-    """Returns how many files the view lacks."""
+def try_binding(view: View) -> None:
+    """Raise if the view could not be bound, before any file is copied into it."""
+    os.setxattr(view.path, ATTRIBUTE, b"")
+    with mount_table.mounted_briefly("tmpfs"):  # it takes the same privilege
+        pass
 
-    def cause(position: int) -> Cause | None:
+
+async def fill_view(
+    fill: Fill, reader: Reader, view: View | None, *, hard_links: bool = False
+) -> int:
+    """Returns how many files are lacking. The view is made only once the cache has them all."""
+
+    def is_worth_another_try(position: int) -> bool:
         error = reader.failures.by_position.get(position)
-        return error.cause if error else None
+        return (error.cause if error else None) in _WORTH_ANOTHER_TRY
 
-    positions, linked = reader.index.stored_positions, 0
+    unplaced = wanted = lacking = reader.index.stored_positions
     for _ in range(_ROUNDS):
-        await fill.run(positions)
-        lacking = await in_thread(_link, reader, positions, view.path)
-        linked += len(positions) - len(lacking)
-        if not (positions := [at for at in lacking if cause(at) in _WORTH_ANOTHER_TRY]):
+        await fill.run(wanted)
+        lacking = await in_thread(_not_cached, reader, unplaced)
+        if view is not None and not lacking:
+            unplaced = lacking = await in_thread(_place, reader, unplaced, view, hard_links)
+        if not (wanted := list(filter(is_worth_another_try, lacking))):
             break
-    fill.files = linked
-    return len(reader.index) - linked
+    fill.files = len(reader.index) - len(lacking)
+    return len(lacking)
 
 
-def _link(reader: Reader, positions: Sequence[int], folder: str) -> list[int]:
-    """Returns the positions of the files that the cache lacks."""
-    lacking, made = [], {""}
-    sharing = Sharing(reflinks=False)  # a hard link also keeps the file from being evicted
+def _not_cached(reader: Reader, positions: Sequence[int]) -> list[int]:
+    def is_cached(position: int) -> bool:
+        if (size := reader.index.size(position)) is None or position in reader.checks.corrupt:
+            return False
+        return not size or reader.cache.has(reader.blocks.file(position).key)
+
+    return [position for position in positions if not is_cached(position)]
+
+
+def _place(reader: Reader, positions: Sequence[int], view: View, hard_links: bool) -> list[int]:
+    """Copy the files, or move them where two copies do not fit. Returns those that are damaged."""
+    cache, damaged, made = reader.cache, [], {""}
+    size = sum(cache.space.cost(reader.index.size(position) or 0) for position in positions)
+    moves = not hard_links and size > cache.space.room
+    # Equal files of a published dataset share a blob, which must stay until the last is placed.
+    users = Counter(reader.blocks.file(position).key.name for position in positions if moves)
+    if not hard_links:
+        view.grow(size)
+        cache.space.release(-size)
 
     def make_folders(path: str) -> None:
         if (parent := path.rpartition("/")[0]) not in made:
             make_folders(parent)
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(parent, dir_fd=top)
+            os.makedirs(f"{view.path}/{parent}", exist_ok=True)
             os.chmod(parent, 0o755, dir_fd=top)  # whatever the umask, for --allow-other
             made.add(parent)
 
-    top = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    top = os.open(view.path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for position in positions:
-            if reader.index.size(position) is None or position in reader.checks.corrupt:
-                lacking.append(position)
-                continue
             _, entry, key = reader.blocks.file(position)
             make_folders(entry.path)
             if not key.size:
-                os.close(os.open(entry.path, os.O_WRONLY | os.O_CREAT, READ_ONLY, dir_fd=top))
-            elif not reader.cache.give(key, entry.path, top, sharing):
-                lacking.append(position)
+                os.close(os.open(entry.path, NEW_FILE, dir_fd=top))
+                is_placed = True
+            elif moves and users[key.name] == 1:
+                is_placed = cache.move_out(key, entry.path, top)
+            else:
+                is_placed = cache.copy_out(key, entry.path, top, hard_link=hard_links)
+                if moves:
+                    users[key.name] -= 1
+            if is_placed:
+                os.chmod(entry.path, READ_ONLY, dir_fd=top)
+            else:
+                damaged.append(position)
     finally:
         os.close(top)
-    return lacking
+    return damaged

@@ -11,7 +11,7 @@ from dataclasses import replace
 from stager.cache.views import View
 from stager.errors import StagerError
 from stager.fuse import kernel, mount_table, orders
-from stager.fuse.fill import fill_view
+from stager.fuse.fill import fill_view, try_binding
 from stager.fuse.launching import MountRequest
 from stager.fuse.status import ATTRIBUTE, MountStatus, as_label
 from stager.option_parsing import Options
@@ -161,11 +161,17 @@ class RunningMount:
         fill.check_room()  # before the first wait, so that the command can still tell
         view = await in_thread(View, self._reader.cache.folder)
         self._held.callback(view.close)
-        if lacking := await fill_view(fill, self._reader, view):
+        refusal = None
+        try:
+            await in_thread(try_binding, view)
+        except OSError as error:
+            refusal = error
+        shown, hard_links = None if refusal else view, self._mount.options.hard_links
+        if lacking := await fill_view(fill, self._reader, shown, hard_links=hard_links):
             self._fill_error = f"The fill lacks {plural(lacking, 'file')}. Mount again to retry."
             log.warning("%s", self._fill_error)
             return
-        binding = asyncio.ensure_future(in_thread(self._bind, view.path))
+        binding = asyncio.ensure_future(in_thread(self._bind, view.path, refusal))
         try:
             await asyncio.shield(binding)
         except OSError as error:
@@ -177,9 +183,10 @@ class RunningMount:
         finally:
             await asyncio.wait([binding])  # an unmount must not overtake it
 
-    def _bind(self, folder: str) -> None:
+    def _bind(self, folder: str, refusal: OSError | None) -> None:
+        if refusal is not None:
+            raise refusal
         mountpoint = self._mount.mountpoint
-
         os.chmod(folder, 0o755 if self._mount.options.allow_other else 0o700)
         os.setxattr(folder, ATTRIBUTE, as_label(replace(self.status(), fill="bound")))
         if self._is_attached():

@@ -243,11 +243,13 @@ class DownloadJob:
 def _checked_dest(source: Place, dest: Place, options: Options) -> str:
     if options.preserve_times and options.cache_dir is not None:
         raise UsageError(
-            "--preserve-times and --cache-dir cannot be combined, because folders share the "
-            "cache's files and their times. Give either."
+            "--preserve-times and --cache-dir cannot be combined, because the cache does not "
+            "keep the blobs' times. Give either."
         )
     path = local_path(dest, "DEST must be a local folder. SOURCE comes first, then DEST.")
-    if options.cache_dir is None and options.cache_size is not None:
+    if options.cache_dir is None and options.hard_links:
+        raise UsageError("--hard-links links to files in a cache. Say where with --cache-dir.")
+    if options.cache_dir is None and options.cache_size:
         raise UsageError("--cache-size limits a cache. Say where it is with --cache-dir.")
     if options.cache_dir is not None and is_within(cache_dir_at(options.cache_dir), path):
         raise UsageError("The cache is inside DEST. Choose a --cache-dir beside it.")

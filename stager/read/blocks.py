@@ -9,7 +9,7 @@ from itertools import groupby
 from time import monotonic
 from typing import NamedTuple
 
-from stager.cache.contents import Cache
+from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
 from stager.engine.engine import Engine
 from stager.engine.reads import join_neighbours, ranges, read_of, read_pinned, read_run
@@ -101,7 +101,13 @@ class _BlockSink:
 
 class Blocks:
     def __init__(
-        self, index: Index, engine: Engine, store: Store, cache: Cache, memory: int, checksum: bool
+        self,
+        index: Index,
+        engine: Engine,
+        store: Store,
+        cache: BlockCache,
+        memory: int,
+        checksum: bool,
     ) -> None:
         self.cache = cache
         self.memory = Memory(memory)
@@ -261,11 +267,13 @@ class Blocks:
 
     async def _keep_at_once(self, fetch: Fetch, files: list[File]) -> list[File]:
         """For a short write, a thread would cost more than it saves. Returns the other files."""
-        rest = []
+        rest: list[File] = []
+        if self.cache.space.is_closed:
+            fetch.is_kept = False
+            return rest
         for count, file in enumerate(files, 1):
-            key, crc = file.key, file.entry.crc32 if self.checksum else None
-            is_short = key.size <= BLOCK_SIZE
-            if not (is_short and self.cache.put_at_once(key, fetch.blocks[file.position, 0], crc)):
+            key, is_short = file.key, file.key.size <= BLOCK_SIZE
+            if not (is_short and self.cache.put(key, fetch.blocks[file.position, 0], wait=False)):
                 rest.append(file)
             if count % _WRITES_PER_TURN == 0:
                 await asyncio.sleep(0)

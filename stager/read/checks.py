@@ -10,7 +10,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Coroutine
 
-from stager.cache.contents import block_sum
 from stager.read.blocks import Blocks, Fetch, File
 from stager.read.failures import Failures
 from stager.store.base import RequestError
@@ -35,7 +34,7 @@ class _Check:
         return len(self.sums) == self.file.key.blocks
 
     def add(self, block: bytes) -> None:
-        self.sums.append(block_sum(block))
+        self.sums.append(zlib.crc32(block))
         if self.file.entry.crc32 is None:
             self._md5.update(block)
         else:
@@ -128,7 +127,7 @@ class Checks:
             if check.is_hashed and self._passes(check):
                 await in_thread(self._cache.complete, file.key, check.sums)
             elif check.is_hashed:
-                await in_thread(self._cache.discard, file.key)
+                await in_thread(self._cache.discard_blocks, file.key)
         finally:
             check.finishing = None
 
@@ -153,7 +152,7 @@ class Checks:
     def _drop(self, file: File) -> None:
         for number in range(file.key.blocks):
             self._blocks.memory.discard((file.position, number))
-        self._behind(in_thread(self._cache.discard, file.key))
+        self._behind(in_thread(self._cache.discard_blocks, file.key))
 
     def _behind(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))

@@ -1,6 +1,7 @@
 """Opens a selection for reading at random: first its index, then a reader in each process."""
 
-from stager.cache.contents import Cache, cache_dir_at
+from stager.cache.blocks import BlockCache
+from stager.cache.contents import cache_dir_at
 from stager.engine.engine import Engine
 from stager.errors import UsageError
 from stager.files import Place
@@ -50,11 +51,21 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
 
 
 async def open_reader(
-    session: Session, engine: Engine, store: Store, index: Index, options: Options, *, guess: bool
+    session: Session,
+    engine: Engine,
+    store: Store,
+    index: Index,
+    options: Options,
+    *,
+    guess: bool,
+    run: int | None = None,
 ) -> Reader:
-    """The session closes it. With `guess`, it looks for an order in the reads."""
-    cache = await in_thread(Cache, cache_dir_of(options), options.cache_size)
-    cache.settle()
+    """The session closes it. With `guess`, it looks for an order in the reads.
+
+    Processes that serve one mount give the same `run`: a `time.time_ns()` from its start.
+    """
+    cache = await in_thread(BlockCache, cache_dir_of(options), options.cache_size, run)
+    cache.space.settle()
     session.callback(cache.close)
     reader = Reader(index, engine, store, cache, checksum=options.checksum, guess=guess)
     session.push_async_callback(reader.aclose)

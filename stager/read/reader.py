@@ -5,7 +5,7 @@ import contextlib
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
-from stager.cache.contents import Cache
+from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE
 from stager.engine.engine import Engine
 from stager.engine.reads import probe
@@ -43,7 +43,7 @@ class Reader:
         index: Index,
         engine: Engine,
         store: Store,
-        cache: Cache,
+        cache: BlockCache,
         *,
         checksum: bool = True,
         memory: int = DEFAULT_MEMORY,

@@ -110,7 +110,8 @@ class RangeWriter:
                 status = os.lstat(temporary, dir_fd=self.folder.fd)
         finally:
             os.close(fd)
-        crc32 = NO_CRC if md5 or properties.crc32 is None else properties.crc32
+        has_true_md5 = md5 and entry.offset is None
+        crc32 = NO_CRC if has_true_md5 or properties.crc32 is None else properties.crc32
         self.journal.add([self._record(path, status, origin, properties.etag, md5, crc32)])
         self.folder.place(temporary, path)
         if status.st_nlink > 2:  # renaming leaves it if both names are links to the cache's file
@@ -136,7 +137,8 @@ class RangeWriter:
             for fd, (path, chunks, size, origin, etag, md5) in zip(fds, files, strict=True):
                 if (status := os.fstat(fd)).st_size != size:
                     return 0
-                crc32 = NO_CRC if md5 else crc32_of(chunks)
+                is_packed = origin == md5
+                crc32 = NO_CRC if md5 and not is_packed else crc32_of(chunks)
                 records.append(self._record(path, status, origin, etag, md5, crc32))
             while fds:
                 os.close(fds.pop())

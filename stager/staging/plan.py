@@ -8,7 +8,7 @@ from contextlib import aclosing
 from time import monotonic
 
 from stager.destination.folder import PARTIAL, TEMPORARY, Folder
-from stager.destination.journal import LABELS, TRUSTED, UNCHECKED, FileRecord
+from stager.destination.journal import LABELS, NO_CRC, TRUSTED, UNCHECKED, FileRecord
 from stager.destination.state import State, is_unchanged
 from stager.errors import DiskError
 from stager.manifests.entry import Entry, path_problem
@@ -42,6 +42,8 @@ def decide(entry: Entry, record: FileRecord | None, origin: str, least_trust: in
         return Need.FETCH
     if entry.size is None:
         return Need.CHECK
+    if entry.crc32 is not None and record.crc32 not in (NO_CRC, entry.crc32):
+        return Need.FETCH  # a packed file was checked by its CRC, so its MD5 is only a claim
     same = entry.etag == record.etag if entry.etag else entry.md5 == record.md5
     return Need.NOTHING if same and entry.size == record.size else Need.FETCH
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from stager.cache.contents import cache_dir_at
 from stager.destination.folder import Folder
 from stager.destination.state import State, copy_of_state
 from stager.engine import reads
@@ -52,8 +51,8 @@ async def preview(subset: Subset, dest: str, options: Options, inputs: tuple[str
         state = stack.enter_context(copy_of_state(folder))
         await in_thread(state.load)
         cache = None
-        if options.cache_dir is not None and os.path.isdir(home := cache_dir_at(options.cache_dir)):
-            access = CacheAccess(home, subset.store.url, options.checksum)
+        access = CacheAccess.of(options, subset.store.url)
+        if access is not None and os.path.isdir(access.cache_dir):
             cache = stack.enter_context(contextlib.closing(FolderCache(access, folder)))
         return await _preview(subset, os.path.abspath(dest), folder, state, cache, options, inputs)
 
@@ -61,7 +60,7 @@ async def preview(subset: Subset, dest: str, options: Options, inputs: tuple[str
 class _Foresight(Reuse):
     async def sift(self, entries: list[Entry], origin: Callable[[Entry], str]) -> list[Entry]:
         left = []
-        ways = await in_thread(lambda: list(map(self.foresee, entries)))
+        ways = await in_thread(self.foresee, entries)
         for entry, how in zip(entries, ways, strict=True):
             if how is None:
                 left.append(entry)
@@ -84,7 +83,7 @@ async def _preview(
     sized = EntryStream(pinning.batches, lambda _: None)
     plan = Plan(source, sized, folder, state, tally, checksum=options.checksum)
     plan.ignore_room()
-    reuse = _Foresight(engine, subset.store, folder, tally, cache, options.checksum)
+    reuse = _Foresight(engine, subset.store, folder, tally, cache, options.checksum, state)
     to_fetch: list[str] = []
     requests = 0
     async with (

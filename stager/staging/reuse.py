@@ -2,27 +2,33 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import os
+import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stager.cache.contents import Cache
+from stager.cache.contents import Cache, cache_dir_at
+from stager.cache.copying import READ_ONLY, Opened, clone
 from stager.cache.keys import Key, key_of
-from stager.cache.sharing import READ_ONLY, Sharing
 from stager.destination.folder import Folder
 from stager.destination.journal import NO_CRC, TRUSTED, UNCHECKED, JournalWriter
+from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.manifests.entry import RESERVED_PREFIX, Entry
+from stager.option_parsing import Options
 from stager.sources.dense_names import with_properties
 from stager.staging.report import Tally
 from stager.store.base import Store
 from stager.store.checksums import crc32_of
 from stager.store.content import encode_md5
 from stager.threads import in_thread
+from stager.units import MIB
 
 _THREADS = 4
 _FILES_PER_TURN = 512  # between two looks at the progress, and two chances to stop
+_KEPT_FREE = 4  # the cache leaves one part in so many of a disk that it shares with the folder
 
 
 class CacheAccess(NamedTuple):
@@ -31,50 +37,94 @@ class CacheAccess(NamedTuple):
     cache_dir: str
     url: str  # of the store
     checksum: bool
+    size: int | None = None
+    hard_links: bool = False
+    run: int | None = None  # the first process fills in these two, for its workers
+    keeps_free: int | None = None
+
+    @classmethod
+    def of(cls, options: Options, url: str) -> "CacheAccess | None":
+        """None if the download uses no cache."""
+        if options.cache_dir is None or options.cache_size == 0:
+            return None
+        cache_dir = cache_dir_at(options.cache_dir)
+        return cls(cache_dir, url, options.checksum, options.cache_size, options.hard_links)
 
 
 class FolderCache:
-    """The cache as one folder uses it. Its methods may wait for the disk."""
+    """The cache as one folder uses it. Its methods block. Entries must have size and version."""
 
-    def __init__(self, access: CacheAccess, folder: Folder, size: int | None = None) -> None:
-        self.access = access
-        self.cache = Cache(access.cache_dir, size)
-        self.shares_disk = os.stat(self.cache.folder).st_dev == os.fstat(folder.fd).st_dev
-        self._folder = folder
+    def __init__(self, access: CacheAccess, folder: Folder) -> None:
+        self.cache = Cache(access.cache_dir, access.size, access.run)
+        space = self.cache.space
+        self.shares_disk = os.fstat(space.fd).st_dev == os.fstat(folder.fd).st_dev
         # A hard link has the cache's mode, which must not show more than the umask would.
-        self._sharing = Sharing(hard_links=not _umask() & READ_ONLY)
+        self.hard_links = access.hard_links and self.shares_disk and not _umask() & READ_ONLY
+        if access.keeps_free is not None:
+            space.keeps_free = access.keeps_free
+        elif self.shares_disk:  # the folder comes first, and its size may not be known yet
+            space.keeps_free = space.free_on_disk // _KEPT_FREE
+        self.access = access._replace(run=space.run, keeps_free=space.keeps_free)
+        self._folder = folder
+        self._unclaimed = space.free_on_disk + space.used  # by the folder, of their disk
+        self._freed = 0
 
     def close(self) -> None:
         self.cache.close()
 
-    def _key(self, entry: Entry) -> Key:
+    def key(self, entry: Entry) -> Key:
         return key_of(self.access.url, entry, self.access.checksum)
 
     def has(self, entry: Entry) -> bool:
-        return bool(entry.size) and self.cache.has(self._key(entry))
+        return bool(entry.size) and self.cache.has(self.key(entry))
+
+    def version(self, entry: Entry) -> Entry | None:
+        """A list's bare name, as the version that the cache has. Storage must confirm its ETag."""
+        if (key := self.cache.version(self.key(entry))) is None or not key.etag:
+            return None
+        return entry._replace(size=key.size, etag=key.etag, md5=key.md5 or None)
 
     def give(self, entry: Entry, temporary: str) -> bool:
-        return self.cache.give(self._key(entry), temporary, self._folder.fd, self._sharing)
+        """Make `temporary` in the folder from the cache, if that has the file."""
+        key, folder = self.key(entry), self._folder
+        return self.cache.copy_out(key, temporary, folder.fd, hard_link=self.hard_links)
 
     def take(self, entry: Entry, temporary: str) -> None:
-        """Keep a checked file, before it is recorded: its time and its inode may change."""
-        if entry.size and not self._share_instead(self._key(entry), temporary):
-            with open(self._folder.open(temporary, os.O_RDONLY), "rb", buffering=0) as file:
-                self.cache.take(self._key(entry), file.fileno(), self._sharing)
+        """Keep a checked file of the folder. `cache.put` is cheaper, but makes no link."""
+        if entry.size:
+            with Opened(temporary, self._folder.fd) as source:
+                self.cache.copy_in(self.key(entry), source, hard_link=self.hard_links)
 
-    def _share_instead(self, key: Key, temporary: str) -> bool:
-        """Downloads that run side by side each fetch a file, but need not each store it."""
-        if not (self.shares_disk and self.cache.has(key)):
-            return False
-        folder, shared = self._folder, self._folder.temporary_name()
-        try:
-            if is_given := self.cache.give(key, shared, folder.fd, self._sharing, drop=False):
-                os.rename(shared, temporary, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
-        except OSError:
-            return False
-        finally:
-            folder.remove(shared)
-        return is_given
+    def expect(self, entries: list[Entry]) -> None:
+        """Leave room on a shared disk for these files, which are about to be staged."""
+        if self.shares_disk and not self.shares_space:
+            space = self.cache.space
+            self._unclaimed -= sum(space.cost(entry.size or 0) for entry in entries)
+            with contextlib.suppress(OSError):
+                space.lower_limit(self._unclaimed - self._unclaimed // _KEPT_FREE)
+                if self._unclaimed < space.used:
+                    self._freed += space.free(space.used - self._unclaimed, own=True)
+
+    def make_room(self, size: int) -> int:
+        """Give up cached files on the folder's disk. Returns the bytes that are newly free."""
+        freed, self._freed = self._freed, 0
+        with contextlib.suppress(OSError):
+            freed += self.cache.space.free(size - freed, own=True) if self.shares_disk else 0
+        return freed
+
+    @functools.cached_property
+    def shares_space(self) -> bool:
+        """Whether a file that comes from the cache takes no more of the disk."""
+        if self.hard_links or not self.shares_disk:
+            return self.hard_links
+        fd = self.cache.space.fd
+        with (
+            contextlib.suppress(OSError),
+            Opened("ledger", fd) as source,
+            Opened(".", fd, os.O_WRONLY | os.O_TMPFILE) as target,
+        ):
+            return clone(source, target)
+        return False
 
 
 class Reuse:
@@ -86,14 +136,16 @@ class Reuse:
         tally: Tally,
         cache: FolderCache | None,
         adopts: bool,
+        state: State,
     ) -> None:
+        self._state = state
         self._engine = engine
         self._store = store
         self._folder = folder
         self._tally = tally
         self._cache = cache
         self._trust = TRUSTED if cache is None or cache.access.checksum else UNCHECKED
-        self._cache_has_files = cache is not None and cache.cache.space.used > 0
+        self._cache_has_files = cache is not None and not cache.cache.space.is_empty
         with folder.writing(), os.scandir(folder.fd) as found:
             self._may_adopt = adopts and any(
                 not item.name.startswith(RESERVED_PREFIX) for item in found
@@ -101,30 +153,30 @@ class Reuse:
 
     @property
     def is_possible(self) -> bool:
-        return self._may_adopt or self._cache_has_files
+        return self._may_adopt or self._cache is not None
 
     def takes_space(self, entry: Entry) -> bool:
-        return not (self._cache and self._cache.shares_disk and self._cache.has(entry))
+        return not (self._cache and self._cache.shares_space and self._cache.has(entry))
 
     def make_room(self, size: int) -> int:
-        """Give up idle files of a cache on the same disk. Returns the bytes that are freed."""
-        if self._cache is None or not self._cache.shares_disk:
-            return 0
-        with contextlib.suppress(OSError):
-            return self._cache.cache.space.free(size)
-        return 0
+        return self._cache.make_room(size) if self._cache else 0
 
     async def sift(self, entries: list[Entry], origin: Callable[[Entry], str]) -> list[Entry]:
         """Stage those that can be staged without a request, and return the others."""
 
+        if self._cache is not None:
+            await in_thread(self._cache.expect, entries)
+        if not (self._may_adopt or self._cache_has_files):
+            return entries
         if bare := await in_thread(self._worth_asking_about, entries):
             found = await with_properties(self._engine, self._store, bare)
             entries = [found.get(entry.path, entry) for entry in entries]
+        adoptable = await in_thread(self.adoptable, entries)
         left: list[Entry] = []
         with self._folder.writing(), contextlib.closing(JournalWriter(self._folder)) as journal:
 
             def stage_all(some: list[Entry]) -> list[str | None]:
-                return [self._stage(entry, origin(entry), journal) for entry in some]
+                return [self._stage(e, origin(e), journal, e.path in adoptable) for e in some]
 
             for start in range(0, len(entries), _FILES_PER_TURN):
                 turn = entries[start : start + _FILES_PER_TURN]
@@ -140,12 +192,32 @@ class Reuse:
 
     def _worth_asking_about(self, entries: list[Entry]) -> list[Entry]:
         """A list gives only names, and a file is known by its MD5 or its version."""
-        bare = [entry for entry in entries if entry.size is None]
-        if self._cache_has_files:
-            return bare
-        return [entry for entry in bare if self._folder.status(entry.path)]
 
-    def _stage(self, entry: Entry, origin: str, journal: JournalWriter) -> str | None:
+        def may_be_here(entry: Entry) -> bool:
+            if self._cache is not None and self._cache.version(entry):
+                return True
+            return self._may_adopt and self._folder.status(entry.path) is not None
+
+        return [entry for entry in entries if entry.size is None and may_be_here(entry)]
+
+    def adoptable(self, entries: list[Entry]) -> set[str]:
+        """The paths whose files may be judged by the stored MD5.
+
+        Storage does not check that MD5, and it may be left from a blob's earlier content. So it
+        proves nothing about a file that is known to come from another version.
+        """
+        if not self._may_adopt:
+            return set()
+        records = self._state.look_up([entry.path for entry in entries])
+
+        def is_replaced(entry: Entry) -> bool:
+            record = records.get(entry.path)
+            has_own_etag = entry.etag and entry.blob is None
+            return bool(record and has_own_etag and record.etag != entry.etag)
+
+        return {entry.path for entry in entries if not is_replaced(entry)}
+
+    def _stage(self, entry: Entry, origin: str, journal: JournalWriter, adopts: bool) -> str | None:
         def record(status: os.stat_result, crc32: int = NO_CRC, *, written: bool = True) -> None:
             trust = self._trust if entry.md5 else TRUSTED
             facts = entry.etag or "", entry.md5 or "", trust, crc32, int(written)
@@ -153,8 +225,8 @@ class Reuse:
 
         if entry.size is None or not (entry.md5 or "").isprintable():
             return None
-        if self._may_adopt and (status := self._matching_file(entry)):
-            record(status, written=False)
+        if adopts and (status := self._matching_file(entry)):
+            record(status, NO_CRC if entry.crc32 is None else entry.crc32, written=False)
             return "adopted"
         if self._cache is None:
             return None
@@ -164,7 +236,8 @@ class Reuse:
                 os.close(folder.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
             elif not self._cache.give(entry, temporary):
                 return None
-            crc32 = NO_CRC if entry.md5 else crc32_of(folder.chunks(temporary))
+            is_pinned_by_md5 = entry.md5 and entry.offset is None
+            crc32 = NO_CRC if is_pinned_by_md5 else crc32_of(folder.chunks(temporary))
             record(os.lstat(temporary, dir_fd=folder.fd), crc32)
             folder.place(temporary, entry.path)
         except OSError:
@@ -173,25 +246,35 @@ class Reuse:
             folder.remove(temporary)  # renaming leaves it if both names are links to one file
         return "cached"
 
-    def foresee(self, entry: Entry) -> str | None:
-        """How a pinned entry would be staged without a request, if it would. Nothing is written."""
-        if self._may_adopt and self._matching_file(entry):
-            return "adopted"
-        return "cached" if self._cache and self._cache.has(entry) else None
+    def foresee(self, entries: list[Entry]) -> list[str | None]:
+        """How each pinned entry would be staged without a request, if so. Nothing is written."""
+        adoptable = self.adoptable(entries)
+
+        def way(entry: Entry) -> str | None:
+            if entry.path in adoptable and self._matching_file(entry):
+                return "adopted"
+            return "cached" if self._cache and self._cache.has(entry) else None
+
+        return list(map(way, entries))
 
     def _matching_file(self, entry: Entry) -> os.stat_result | None:
-        """That of the file at the entry's path, if it has the stored MD5."""
+        """That of the file at the entry's path, if it has the stored MD5, and a pack's CRC."""
         before = self._folder.status(entry.path)
         if before is None or before.st_size != entry.size or not entry.md5:
             return None
         try:
             with open(self._folder.open(entry.path, os.O_RDONLY), "rb", buffering=0) as file:
-                md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+                md5, crc32 = hashlib.md5(usedforsecurity=False), 0
+                while chunk := file.read(MIB):
+                    md5.update(chunk)
+                    if entry.crc32 is not None:
+                        crc32 = zlib.crc32(chunk, crc32)
                 after = os.fstat(file.fileno())
         except OSError:
             return None
         is_steady = (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
-        return after if is_steady and encode_md5(md5.digest()) == entry.md5 else None
+        is_equal = encode_md5(md5.digest()) == entry.md5 and entry.crc32 in (None, crc32)
+        return after if is_steady and is_equal else None
 
 
 def _umask() -> int:

@@ -8,7 +8,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
-from stager.cache.contents import cache_dir_at
 from stager.destination.folder import PARTIAL, TEMPORARY, Folder
 from stager.destination.journal import JournalWriter
 from stager.destination.state import State
@@ -148,7 +147,9 @@ class Staging:
                 held.callback(cache.close)
             checksum = self._options.checksum
             adopts = checksum and not self._options.preserve_times
-            self._reuse = Reuse(self._engine, self._store, folder, tally, cache, adopts)
+            self._reuse = Reuse(
+                self._engine, self._store, folder, tally, cache, adopts, self._state
+            )
             await in_thread(self._plan.clear_temporaries)
             await self._plan.check_room_first(self._reuse)
             self._writer = writer = RangeWriter(
@@ -168,11 +169,10 @@ class Staging:
 
     def _open_cache(self) -> FolderCache | None:
         options = self._options
-        if options.cache_dir is None:
+        if (access := CacheAccess.of(options, self._store.url)) is None:
             return None
-        access = CacheAccess(cache_dir_at(options.cache_dir), self._store.url, options.checksum)
-        opened = FolderCache(access, self._folder, options.cache_size)
-        opened.cache.settle()
+        opened = FolderCache(access, self._folder)
+        opened.cache.space.settle()
         return opened
 
     def _forget_unfinished(self) -> None:

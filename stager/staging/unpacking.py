@@ -119,7 +119,9 @@ class _RunSink(DiskSink):
                 os.close(fd)
                 self._spoil()
             else:
-                properties = Properties(file.size, self.etag, modified=self._modified)
+                properties = Properties(
+                    file.size, self.etag, modified=self._modified, crc32=file.crc32
+                )
                 entry = Entry(file.path, md5=file.md5, blob=self._pack, offset=file.offset)
                 writer.commit(entry, file.md5, properties, self._temporary, fd)
         except OSError as error:

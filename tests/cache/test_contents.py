@@ -1,158 +1,190 @@
 """What the cache keeps, what it gives up, and what it never serves."""
 
-import contextlib
+import errno
 import fcntl
+import hashlib
 import os
+import random
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from harness import wait_until
+import stager as library
+from harness import tree
 from harness.folders import disk_use
-from stager.cache.contents import Cache
-from stager.cache.keys import BLOCK_SIZE, Key
-from stager.errors import DiskError
+from stager.adapters.fsspec import StagerFileSystem
 from stager.units import KIB, MIB
 
+SMALL = {f"{n}.jpg": random.Random(n).randbytes(30 * KIB) for n in range(20)}
+LARGE = random.Random(0).randbytes(3 * MIB)
+LEDGER = 4 * KIB
 
-def key(name, size=1):
-    return Key(size, str(name), str(name))
+
+def download(source, dest, cache, **options):
+    return library.download(source, dest, cache_dir=cache, progress=False, **options)
 
 
 def held(cache):
-    return [path for path in cache.glob("files-*/[0-9]*/*") if path.suffix != ".sums"]
+    return list(cache.glob("files-*/[0-9]*/*"))
 
 
-@pytest.fixture
-def opened(cache):
-    with contextlib.ExitStack() as stack:
-        yield lambda size=None: stack.enter_context(contextlib.closing(Cache(cache, size)))
-
-
-def used_earlier(cache, size, names):
-    with contextlib.closing(Cache(cache, size)) as earlier:
-        assert all(earlier.put(key(name), b"x") for name in names)
-
-
+@pytest.mark.parametrize("hard_links", [False, True])
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-1], lambda data: data[:-1] + b"!", lambda data: bytes(len(data))],
+    [lambda data: data[:-1], lambda data: b"!" + data[1:], lambda data: bytes(len(data))],
 )
-def test_a_torn_or_edited_file_is_a_miss_even_with_its_old_time(cache, opened, damage):
-    contents, small, large = opened(), key("small", 7), key("large", 5 * BLOCK_SIZE)
-    contents.put(small, b"content")
-    contents.put_blocks(large, 0, [b"b" * BLOCK_SIZE] * 5)
-    contents.complete(large, None)
-    assert (contents.get(small), contents.get_block(large, 4)) == (b"content", b"b" * BLOCK_SIZE)
-    for file in held(cache):
-        before = file.stat()
-        file.write_bytes(damage(file.read_bytes()))
-        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (contents.get(small), contents.get_block(large, 4)) == (None, None)
-    contents.put(small, b"content")
-    contents.put_blocks(large, 4, [b"b" * BLOCK_SIZE])
-    assert contents.get(small) == b"content"
-    assert contents.missing(large, range(5)) == [0, 1, 2, 3]
+def test_a_torn_or_edited_file_is_fetched_again(sim, cache, tmp_path, damage, hard_links):
+    def spoil():
+        for file in held(cache):
+            file.chmod(0o600)
+            file.write_bytes(damage(file.read_bytes()))
+
+    sim.put_all(files := {"small": b"content", "large": LARGE})
+    download(sim.url(), tmp_path / "a", cache, hard_links=hard_links)
+    spoil()
+    assert download(sim.url(), tmp_path / "b", cache, hard_links=hard_links).cached == 0
+    assert tree(tmp_path / "b") == files
+    assert download(sim.url(), tmp_path / "c", cache).cached == 2
+    spoil()
+    reader = StagerFileSystem(sim.url(), cache_dir=cache)
+    assert {name: reader.cat(name) for name in files} == files
 
 
-def test_a_full_cache_makes_way_for_a_new_run_and_for_a_file_in_demand(cache, opened):
-    used_earlier(cache, 400 * KIB, [f"old {number}" for number in range(100)])
-    later = opened()
-    for name in [*range(100), "wanted", "wanted"]:
-        later.put(key(name), b"x")
-    assert sum(bool(later.get(key(number))) for number in range(100)) >= 98
-    assert later.get(key("wanted"))
-    assert len(held(cache)) == 100
+@pytest.mark.parametrize("old", [b"old", LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("name", ["a", "other"])
+def test_a_stale_or_copied_md5_does_not_stand_for_content(sim, cache, tmp_path, old, name):
+    claimed = sim.put("a", old).md5
+    download(sim.url(), tmp_path / "first", cache)
+    sim.put(name, old[::-1]).md5 = claimed
+    for folder in ("second", "first"):
+        assert download(sim.url(), tmp_path / folder, cache, include=[name]).failed == 1
+    assert tree(tmp_path / "second") == {}
+    with pytest.raises(OSError, match="stored MD5"):
+        StagerFileSystem(sim.url(), cache_dir=cache).cat(name)
 
 
-def test_files_of_a_live_process_and_linked_files_are_spared(cache, opened, tmp_path, monkeypatch):
-    monkeypatch.setattr("stager.cache.space._ADMITTED_BY_CHANCE", 0)  # or "b" may displace "a"
-    used_earlier(cache, 40 * KIB, ["linked"])
-    os.link(*held(cache), tmp_path / "link")
-    used_earlier(cache, None, ["idle"])
-    live, other = opened(), opened()
-    assert all(live.put(key(number), b"x") for number in range(8))
-    assert [other.put(key(name), b"x") for name in "ab"] == [True, False]
-    other.space.clear()
-    assert all(live.get(key(name)) for name in [*range(8), "linked"])
+def test_a_pack_s_claim_to_an_md5_poisons_neither_cache_nor_folder(write, cache, tmp_path):
+    one = bytes.fromhex(  # the first published pair of messages with one MD5
+        "d131dd02c5e6eec4693d9a0698aff95c2fcab58712467eab4004583eb8fb7f89"
+        "55ad340609f4b30283e488832571415a085125e8f7cdc99fd91dbdf280373c5b"
+        "d8823e3156348f5bae6dacd436c919c6dd53e2b487da03fd02396306d248cda0"
+        "e99f33420f577ee8ce54b67080a80d1ec69821bcb6a8839396f9652b6ff72a70"
+    )
+    other = bytes(b ^ 128 * (at % 64 in (19, 45, 59)) for at, b in enumerate(one))
+    assert hashlib.md5(one).digest() == hashlib.md5(other).digest()
+    for name, data in {"one": one, "other": other}.items():
+        where = {"registry": tmp_path / f"registry of {name}"}
+        library.publish(write({"a": data}, name), "d", pack=True, progress=False, **where)
+        download("d:1", tmp_path / "cached", cache, **where)
+        download("d:1", tmp_path / "plain", None, **where)
+        assert tree(tmp_path / "cached") == tree(tmp_path / "plain") == {"a": data}
 
 
-def test_the_limit_belongs_to_the_cache(cache, opened, caplog):
-    with contextlib.closing(Cache(cache, 500 * MIB)) as first:
-        assert all(first.put(key(number), b"x") for number in range(20))
-        for size in (None, 40 * KIB):
-            with contextlib.closing(Cache(cache, size)) as second:
-                assert second.space.limit == 500 * MIB
-        assert "keeps its limit of 500.0 MiB" in caplog.text
-    opened(40 * KIB).settle()
-    wait_until(lambda: len(held(cache)) == 10)
+def test_what_was_not_checked_is_not_served_to_a_run_that_checks(sim, cache, tmp_path):
+    sim.put("a", b"content")
+    sim.fail("a", corrupt=True, times=1)
+    download(sim.url(), tmp_path / "a", cache, checksum=False)
+    download(sim.url(), tmp_path / "b", cache)
+    assert tree(tmp_path / "a") != tree(tmp_path / "b") == {"a": b"content"}
 
 
-def test_a_held_ledger_holds_up_no_event_loop(cache, opened):
-    contents = opened()
-    contents.put(key("a"), b"x")
-    with open(f"{contents.folder}/ledger") as ledger:
-        fcntl.flock(ledger, fcntl.LOCK_EX)
-        assert not contents.put_at_once(key("b"), b"x")
-        assert contents.get(key("a")) == b"x"
-    assert contents.put_at_once(key("b"), b"x")
+@pytest.mark.parametrize("md5", [True, False])
+def test_an_unchecked_block_does_not_outlive_its_reader(sim, cache, md5):
+    sim.put("large", LARGE, md5=md5)
+    read = (
+        "import sys; from stager.adapters.fsspec import StagerFileSystem as Files;"
+        "Files(sys.argv[1], cache_dir=sys.argv[2]).cat_file('large', 0, 99)"
+    )
+    fault = sim.fail("large", corrupt=True, times=1)
+    subprocess.run([sys.executable, "-c", read, sim.url(), cache], check=True)
+    assert (fault.hits, len(held(cache))) == (1, 2)
+    assert StagerFileSystem(sim.url(), cache_dir=cache).cat_file("large", 0, MIB) == LARGE[:MIB]
 
 
-SHARER = """
-import random, sys
-from stager.cache.contents import Cache
-from stager.cache.keys import Key
-
-for _ in range(int(sys.argv[2])):
-    cache, hits = Cache(sys.argv[1], 400_000), 0
-    for _ in range(150):
-        number = random.randrange(60)
-        key, data = Key(20_000, str(number), ""), bytes([number]) * 20_000
-        assert (found := cache.get(key)) in (None, data)
-        hits += bool(found) or cache.put(key, data)
-    cache.close()
-    print(hits, flush=True)
-"""
+def test_a_size_holds_for_its_own_run(sim, cache, tmp_path):
+    sim.put_all(SMALL)
+    download(sim.url(), tmp_path / "a", cache, cache_size="128K")
+    assert 64 * KIB < disk_use(cache) <= 128 * KIB + LEDGER
+    download(sim.url(), tmp_path / "b", cache)
+    assert download(sim.url(), tmp_path / "c", cache).cached == len(SMALL)
 
 
-def test_processes_and_kills_leave_it_sound_and_within_its_limit(cache, opened):
-    def start(rounds):
-        argv = [sys.executable, "-c", SHARER, cache, str(rounds)]
-        return subprocess.Popen(argv, stdout=subprocess.PIPE)
+def test_a_full_cache_makes_way_for_a_new_run(sim, cache, tmp_path):
+    sim.put_all({f"{part}/{name}": data for part in "ab" for name, data in SMALL.items()})
+    for part in "ab":
+        download(sim.url(part), tmp_path / part, cache, cache_size="640K")
+    assert download(sim.url("b"), tmp_path / "again", cache).cached == len(SMALL)
+    assert disk_use(cache) <= 640 * KIB + LEDGER
 
-    with start(4) as one, start(4) as two, start(10_000) as doomed:
-        doomed.stdout.readline()
-        doomed.kill()
-        assert [each.wait() for each in (one, two, doomed)] == [0, 0, -signal.SIGKILL]
-    assert disk_use(cache) <= 400_000 + 4 * KIB  # the ledger
 
-    # A write that was killed, or removed half way, keeps its room until the files are counted.
-    later = opened()
-    assert later.space.recount().used == 400_000 - later.space.room
-    assert all(later.put(key(f"new {number}", 20_000), bytes(20_000)) for number in range(19))
+def test_the_files_of_a_running_reader_are_spared(sim, cache, tmp_path):
+    sim.put_all(SMALL)
+    download(sim.url(), tmp_path / "a", cache)
+    reader = StagerFileSystem(sim.url(), cache_dir=cache)
+    reader.cat("3.jpg")
+    assert library.clean_cache(cache_dir=cache).files == 1
+
+
+@pytest.mark.parametrize("options", [{"cache_dir": False}, {"cache_size": 0}, {"cache_size": "0"}])
+def test_nothing_is_kept_on_disk_if_so_asked(sim, tmp_path, monkeypatch, options):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / "caches"))
+    sim.put_all(files := SMALL | {"large": LARGE})
+    reader = StagerFileSystem(sim.url(), **options)
+    assert {name: reader.cat(name) for name in files} == files
+    library.download(sim.url(), tmp_path / "dest", progress=False, **options)
+    assert not home.exists()
+    with library.mount(sim.url(), **options) as folder:
+        assert tree(folder) == files
+    assert held(home / "stager") == []
+
+
+def test_downloads_side_by_side_and_a_kill_leave_it_sound_and_small(sim, cache, tmp_path):
+    sim.put_all(files := {str(n): bytes([n]) * 20_000 for n in range(200)})
+
+    def start(name):
+        argv = [sys.executable, "-m", "stager", "download", sim.url(), tmp_path / name]
+        return subprocess.Popen([*argv, "--cache-dir", cache, "--cache-size", "1M"])
+
+    sim.fail("199", times=1, callback=lambda _: doomed.kill())
+    with start("doomed") as doomed:
+        assert doomed.wait() == -signal.SIGKILL
+    with start("a") as one, start("b") as two:
+        assert [one.wait(), two.wait()] == [0, 0]
+    assert tree(tmp_path / "a") == tree(tmp_path / "b") == files
+    assert disk_use(cache) <= MIB + LEDGER
+
+
+def test_any_refusal_of_a_reflink_gives_a_copy(sim, cache, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EBADF, "Bad file descriptor")
+
+    sim.put_all(files := {"small": b"content", "large": LARGE})
+    monkeypatch.setattr(fcntl, "ioctl", refuse)
+    download(sim.url(), tmp_path / "a", cache)
+    assert download(sim.url(), tmp_path / "b", cache).cached == 2
+    assert tree(tmp_path / "b") == files
+
+
+def test_a_filesystem_without_locks_is_named(sim, cache, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    sim.put("a", b"content")
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(library.DiskError, match="no file locks"):
+        download(sim.url(), tmp_path / "dest", None)
+    with pytest.raises(library.DiskError, match=f"{cache}.*no file locks"):
+        StagerFileSystem(sim.url(), cache_dir=cache).cat("a")
 
 
 @pytest.mark.root
-def test_each_user_has_a_closed_folder_and_trusts_no_other(cache, opened):
-    folder = opened().folder
-    assert os.stat(folder).st_mode & 0o777 == 0o700
+def test_each_user_has_a_closed_folder_and_trusts_no_other(sim, cache, tmp_path):
+    sim.put("a", b"content")
+    download(sim.url(), tmp_path / "a", cache)
+    (folder,) = cache.iterdir()
+    assert folder.stat().st_mode & 0o777 == 0o700
     os.chown(folder, 65534, 65534)
-    with pytest.raises(DiskError, match="belongs to another user"):
-        Cache(cache)
-
-
-def test_the_first_release_s_cache_is_cleared_but_for_a_copy_in_use(cache, opened):
-    for name in ("blocks-1/ledger", "blocks-1/7/ab", "copies-1/a-0/x", "copies-1/b-0/x", "mine"):
-        (cache / name).parent.mkdir(parents=True, exist_ok=True)
-        (cache / name).write_text("x")
-    with open(cache / "copies-1/b-0.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        opened().space.tidy()
-    left = {str(path.relative_to(cache)) for path in cache.rglob("*") if path.is_file()}
-    assert {name for name in left if not name.startswith("files-")} == {
-        "copies-1/b-0/x",
-        "copies-1/b-0.lock",
-        "mine",
-    }
+    with pytest.raises(library.DiskError, match="belongs to another user"):
+        download(sim.url(), tmp_path / "b", cache)

@@ -10,7 +10,7 @@ from harness import wait_until
 from stager.fuse.status import read_status
 from stager.units import KIB
 
-FILES = {f"{number}.jpg": bytes([number]) * 8 * KIB for number in range(10)}
+FILES = {f"{number}.jpg": bytes([number]) * 7 * KIB for number in range(10)}
 
 
 @pytest.mark.root
@@ -25,10 +25,10 @@ def test_status_shows_a_mount_until_it_is_dead(sim, stager, cache, tmp_path):
         (folder / "3.jpg").read_bytes()
         assert health(library.status()) == ["degraded"]
         shown = stager("status", code=None).stdout
-        assert f"Mount {folder}: degraded\n  10 files (80.0 KiB)" in shown
-        assert "Hit rate 0% of 1 read, 8.0 KiB fetched" in shown
-        assert "Fill failed. The files take 80.0 KiB, and the cache can hold 40.0 KiB" in shown
-        assert f"Cache {cache}: 8.0 KiB in 1 file, limit 40.0 KiB" in shown
+        assert f"Mount {folder}: degraded\n  10 files (70.0 KiB)" in shown
+        assert "Hit rate 0% of 1 read, 7.0 KiB fetched" in shown
+        assert "Fill failed. The files take 70.0 KiB, and the cache can hold 40.0 KiB" in shown
+        assert f"Cache {cache}: 8.0 KiB in 1 file, default limit" in shown
         assert "sig=" not in shown
         os.kill(read_status(folder).pid, signal.SIGKILL)
         wait_until(lambda: health(library.status()) == ["dead"])
@@ -39,17 +39,17 @@ def test_clean_frees_what_is_idle_and_leaves_what_folders_share(sim, stager, cac
     assert library.list_cache(cache_dir=cache).limit is None
     assert not cache.exists()
     sim.put_all(FILES)
-    library.download(sim.url(), tmp_path / "dest", cache_dir=cache, progress=False)
+    library.download(sim.url(), tmp_path / "dest", cache_dir=cache, hard_links=True, progress=False)
     for name in list(FILES)[:6]:
         (tmp_path / "dest" / name).unlink()
     listed = stager("cache", "list", "--cache-dir", cache, "--json").json
     assert (listed["files"], listed["idle_bytes"], listed["linked_bytes"]) == (
         10,
-        48 * KIB,
+        72 * KIB,
         32 * KIB,
     )
-    trimmed = library.clean_cache(cache_dir=cache, cache_size="64K")
-    assert (trimmed.files, trimmed.limit, trimmed.freed_bytes) == (8, 64 * KIB, 16 * KIB)
+    trimmed = library.clean_cache(cache_dir=cache, cache_size="96K")
+    assert (trimmed.files, trimmed.freed_bytes) == (8, 24 * KIB)
     cleaned = stager("cache", "clean", "--cache-dir", cache)
-    assert "Freed 32.0 KiB" in cleaned.stderr
-    assert "32.0 KiB in 4 files" in cleaned.stdout
+    assert "Freed 48.0 KiB" in cleaned.stderr
+    assert "48.0 KiB in 4 files" in cleaned.stdout

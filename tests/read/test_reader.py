@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from harness.folders import disk_use
-from stager.cache.contents import Cache
+from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE
 from stager.option_parsing import Options
 from stager.options import SourceOptions
@@ -28,7 +28,7 @@ def reading(sim, cache):
         async with Session(options) as session:
             dataset = await session.open_subset(sim.url(), options)
             index = await build_index(dataset.entries().batches(), by_name=dataset.is_listed)
-            blocks = session.enter_context(contextlib.closing(Cache(cache, cache_size)))
+            blocks = session.enter_context(contextlib.closing(BlockCache(cache, cache_size)))
             reader = Reader(index, dataset.engine, dataset.store, blocks, memory=memory)
             session.push_async_callback(reader.aclose)
             sim.reset_stats()
@@ -81,7 +81,7 @@ def test_a_file_gives_way_to_a_folder_of_its_name_in_a_sorted_list(sim, reading)
 def test_a_slow_disk_holds_back_the_reader_instead_of_filling_memory(sim, reading, monkeypatch):
     sim.generate(GeneratedBlobs(1, size=100 * MIB))
     disk_works = threading.Event()
-    monkeypatch.setattr(Cache, "put_blocks", lambda *_: disk_works.wait(60))
+    monkeypatch.setattr(BlockCache, "put_blocks", lambda *_: disk_works.wait(60))
 
     async def scan(reader):
         whole = asyncio.create_task(reader.read(0))
@@ -176,21 +176,6 @@ def test_a_damaged_block_is_found_in_any_order_and_not_kept(sim, reading):
 
         return read
 
-    reading(blocks(4, 0))
     with pytest.raises(OSError, match="stored MD5"):
         reading(blocks(5, 1, 4, 0, 3, 2))
     assert reading(lambda reader: reader.read(0)) == data
-
-
-def test_content_is_fetched_once_whatever_its_name(sim, reading):
-    for size in (10, 3 * MIB):
-        sim.put_all({f"{size}/a": bytes(size), f"{size}/b": bytes(size)})
-
-        async def whole(reader):
-            data = await reader.read(0)
-            await reader.checks.finish(reader.blocks.file(0))
-            return data
-
-        assert reading(whole, include=[f"{size}/a"]) == bytes(size)
-        assert reading(whole, include=[f"{size}/b"]) == bytes(size)
-        assert sim.stats.get == 0

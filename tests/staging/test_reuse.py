@@ -11,7 +11,6 @@ import stager as library
 from harness import tree, wait_until
 from stager.adapters.fsspec import StagerFileSystem
 from stager.fuse.status import read_status
-from stager.staging.reuse import Reuse
 from stager.units import KIB, MIB
 
 SMALL = {f"d/{n}.jpg": random.Random(n).randbytes(100 * KIB) for n in range(30)}
@@ -47,20 +46,21 @@ def disk(request, tmp_path):
 
 
 @pytest.mark.root
-def test_a_second_folder_takes_no_request_and_no_space_and_no_edit(sim, disk):
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_second_folder_takes_no_request_and_no_edit(sim, disk, is_link):
     sim.put_all(FILES)
     cache = disk / "cache"
-    download(sim.url(), disk / "one", cache_dir=cache)
+    download(sim.url(), disk / "one", cache_dir=cache, hard_links=is_link)
     before = used(disk)
     sim.reset_stats()
-    report = download(sim.url(), disk / "two", cache_dir=cache)
+    report = download(sim.url(), disk / "two", cache_dir=cache, hard_links=is_link)
     assert (report.cached, report.skipped, sim.stats.get) == (len(FILES), len(FILES), 0)
     assert tree(disk / "two") == FILES
-    assert used(disk) - before < MIB
+    assert (used(disk) - before < MIB) == (is_link or disk.name == "xfs")
     assert download(sim.url(), disk / "one", cache_dir=cache).downloaded == 0
-    status = (disk / "two/large").stat()
-    is_link = status.st_nlink > 1
-    assert is_link == (disk.name != "xfs") == (not status.st_mode & 0o222)
+    for name in ("large", "twin"):
+        status = (disk / "two" / name).stat()
+        assert is_link == (status.st_nlink > 1) == (not status.st_mode & 0o222)
 
     for name in ("d/5.jpg", "large"):  # as root may, and leaving no trace in the file's time
         status = (path := disk / "two" / name).stat()
@@ -74,18 +74,20 @@ def test_a_second_folder_takes_no_request_and_no_space_and_no_edit(sim, disk):
     report = download(sim.url(), disk / "three", cache_dir=cache)
     assert tree(disk / "three") == FILES
     assert report.downloaded == (2 if is_link else 0)
+    assert (tree(disk / "one") == FILES) != is_link
 
 
 @pytest.mark.root
-def test_overlapping_subsets_cost_only_their_union(sim, tmpfs):
+def test_linked_overlapping_subsets_cost_only_their_union(sim, tmpfs):
     sim.put_all(SMALL)
-    disk, names = tmpfs("size=4400k"), list(SMALL)
-    download(sim.url(), disk / "a", files=names[:20], cache_dir=disk / "cache")
-    download(sim.url(), disk / "b", files=names[5:25], cache_dir=disk / "cache")
-    with library.mount(sim.url(), files=names[10:], fill=True, cache_dir=disk / "cache") as folder:
+    disk, names = tmpfs("size=4800k"), list(SMALL)
+    linked = {"cache_dir": disk / "cache", "hard_links": True}
+    download(sim.url(), disk / "a", files=names[:20], **linked)
+    download(sim.url(), disk / "b", files=names[5:25], **linked)
+    with library.mount(sim.url(), files=names[10:], fill=True, **linked) as folder:
         wait_until(lambda: read_status(folder).fill != "running")
         assert read_status(folder).fill == "bound"
-    download(sim.url(), disk / "c", cache_dir=disk / "cache")
+    download(sim.url(), disk / "c", **linked)
     assert tree(disk / "c") == SMALL
     assert sim.stats.bytes_sent < 3050 * KIB
 
@@ -108,17 +110,17 @@ def test_a_cache_on_another_disk_is_copied_and_fed_by_workers(sim, tmpfs, dest, 
     assert tree(tmp_path / "two") == SMALL | {"d/1.jpg": b"new"}
 
 
-def test_packed_files_are_cached_by_their_content(sim, registry, write, dest, cache, tmp_path):
+def test_a_pack_s_files_are_cached_for_that_pack_only(sim, registry, write, dest, cache, tmp_path):
     version = library.publish(write(SMALL), "photos", pack=True, progress=False).dataset
     download(version, dest, cache_dir=cache)
     sim.put_all({f"plain/{name}": data for name, data in SMALL.items()})
-    assert download(sim.url("plain"), tmp_path / "two", cache_dir=cache).cached == 30
+    assert download(sim.url("plain"), tmp_path / "two", cache_dir=cache).cached == 0
     assert download(version, tmp_path / "three", cache_dir=cache).cached == 30
 
 
 def test_a_strict_umask_is_not_undone_by_a_link(sim, stager, dest, cache):
     sim.put_all(SMALL)
-    stager("download", sim.url(), dest, "--cache-dir", cache, umask=0o077)
+    stager("download", sim.url(), dest, "--cache-dir", cache, "--hard-links", umask=0o077)
     assert (dest / "d/1.jpg").stat().st_mode & 0o777 == 0o600
 
 
@@ -139,8 +141,9 @@ def test_another_tool_s_files_are_adopted_if_they_match_the_stored_md5(sim, writ
 def test_a_misplaced_cache_is_refused(sim, dest):
     with pytest.raises(library.UsageError, match="inside DEST"):
         download(sim.url(), dest, cache_dir=dest / "cache")
-    with pytest.raises(library.UsageError, match="--cache-dir"):
-        download(sim.url(), dest, cache_size="1G")
+    for option in ({"cache_size": "1G"}, {"hard_links": True}):
+        with pytest.raises(library.UsageError, match="--cache-dir"):
+            download(sim.url(), dest, **option)
 
 
 @pytest.mark.parametrize(
@@ -153,10 +156,10 @@ def test_a_change_of_owner_or_mode_stays_in_its_folder(sim, tmpfs, change):
 
     sim.put_all(SMALL)
     disk = tmpfs("size=20m")
-    download(sim.url(), disk / "a", cache_dir=disk / "cache")
+    download(sim.url(), disk / "a", cache_dir=disk / "cache", hard_links=True)
     subprocess.run([*change, *SMALL], cwd=disk / "a", check=True)
     changed = rights("a")
-    report = download(sim.url(), disk / "b", cache_dir=disk / "cache")
+    report = download(sim.url(), disk / "b", cache_dir=disk / "cache", hard_links=True)
     assert report.cached == (0 if "chown" in change else len(SMALL))
     assert rights("a") == changed
     (disk / "a/d/1.jpg").write_bytes(b"edited")
@@ -176,13 +179,21 @@ def test_a_cache_that_runs_out_of_inodes_makes_way_and_can_be_cleaned(sim, tmpfs
     assert library.clean_cache(cache_dir=cache).files == 0
 
 
-def test_downloads_side_by_side_store_each_file_once(sim, tmpfs, monkeypatch):
-    sim.put_all(FILES)
-    disk = tmpfs("size=60m")
-    download(sim.url(), disk / "a", cache_dir=disk / "cache")
-    before = used(disk)
-    monkeypatch.setattr(Reuse, "is_possible", False)  # as if the cache was empty when it looked
-    assert download(sim.url(), disk / "b", cache_dir=disk / "cache").downloaded == len(FILES)
-    assert tree(disk / "b") == FILES
-    assert used(disk) - before < MIB
-    assert download(sim.url(), disk / "b", cache_dir=disk / "cache").downloaded == 0
+@pytest.mark.parametrize("listed", [False, True])
+def test_the_cache_leaves_a_shared_disk_to_the_download(sim, tmpfs, listed):
+    sim.put_all(files := {str(n): bytes([n]) * 100 * KIB for n in range(180)})
+    disk, options = tmpfs("size=20m"), {"files": list(files)} if listed else {}
+    download(sim.url(), disk / "a", cache_dir=disk / "cache", processes=1, **options)
+    assert tree(disk / "a") == files
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("cache_size", ["100M", "14M"])
+def test_each_file_of_a_filled_mount_is_its_own(registry, write, cache, cache_size):
+    version = library.publish(write(FILES), "photos", progress=False).dataset
+    with library.mount(version, fill=True, cache_dir=cache, cache_size=cache_size) as folder:
+        wait_until(lambda: read_status(folder).fill != "running")
+        assert read_status(folder).fill == "bound"
+        assert tree(folder) == FILES
+        assert {(folder / name).stat().st_nlink for name in FILES} == {1}
+        assert library.list_cache(cache_dir=cache).bytes < int(cache_size[:-1]) * MIB
