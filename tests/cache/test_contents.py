@@ -12,7 +12,7 @@ import sys
 import pytest
 
 import stager as library
-from harness import tree
+from harness import tree, wait_until
 from harness.folders import disk_use
 from stager.adapters.fsspec import StagerFileSystem
 from stager.units import KIB, MIB
@@ -20,6 +20,13 @@ from stager.units import KIB, MIB
 SMALL = {f"{n}.jpg": random.Random(n).randbytes(30 * KIB) for n in range(20)}
 LARGE = random.Random(0).randbytes(3 * MIB)
 LEDGER = 4 * KIB
+READ_A_LITTLE = """
+import sys
+from stager.adapters.fsspec import StagerFileSystem
+
+(files := StagerFileSystem(sys.argv[1], cache_dir=sys.argv[2])).cat_file("large", 0, 99)
+sys.stdin.read()
+"""
 
 
 def download(source, dest, cache, **options):
@@ -93,13 +100,10 @@ def test_what_was_not_checked_is_not_served_to_a_run_that_checks(sim, cache, tmp
 @pytest.mark.parametrize("md5", [True, False])
 def test_an_unchecked_block_does_not_outlive_its_reader(sim, cache, md5):
     sim.put("large", LARGE, md5=md5)
-    read = (
-        "import sys; from stager.adapters.fsspec import StagerFileSystem as Files;"
-        "Files(sys.argv[1], cache_dir=sys.argv[2]).cat_file('large', 0, 99)"
-    )
-    fault = sim.fail("large", corrupt=True, times=1)
-    subprocess.run([sys.executable, "-c", read, sim.url(), cache], check=True)
-    assert (fault.hits, len(held(cache))) == (1, 2)
+    sim.fail("large", corrupt=True, times=1)
+    argv = [sys.executable, "-c", READ_A_LITTLE, sim.url(), cache]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE):
+        wait_until(lambda: len([file for file in held(cache) if file.stat().st_size]) == 2)
     assert StagerFileSystem(sim.url(), cache_dir=cache).cat_file("large", 0, MIB) == LARGE[:MIB]
 
 
