@@ -6,6 +6,7 @@ from typing import Unpack
 from stager.destination.folder import Folder
 from stager.files import Place, local_path
 from stager.node.download_job import rehearse, stage
+from stager.node.refusals import dests_of_download, recording_refusal
 from stager.option_parsing import Options
 from stager.options import DownloadOptions, RunOptions
 from stager.progress import reporting
@@ -22,7 +23,9 @@ async def download(source: Place, dest: Place, **keywords: Unpack[DownloadOption
     whole download raises a `StagerError`. When several ranks ask for the same, one does the work
     and all get its outcome. With `dry_run` nothing is changed, and the report is a `Preview`.
     """
-    options = Options(DownloadOptions, keywords)
+    dests = dests_of_download(source, dest, dry_run=bool(keywords.get("dry_run")))
+    async with recording_refusal(lambda: dests):
+        options = Options(DownloadOptions, keywords)
     return await (rehearse if options.dry_run else stage)(source, dest, options)
 
 

@@ -25,12 +25,16 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> HookReport:
     """
     from stager.node.checking import check_hook
     from stager.node.jobs import run_hook
+    from stager.node.refusals import dests_of_config, recording_refusal
     from stager.node.supervision import supervise
 
-    options = Options(HookOptions, keywords)
+    async with recording_refusal(
+        lambda: dests_of_config(config, check=bool(keywords.get("check")))
+    ):
+        options = Options(HookOptions, keywords)
+        read = read_config(config)
     if options.check:
-        return await check_hook(read_config(config), options.timeout)
-    read = read_config(config)
+        return await check_hook(read, options.timeout)
     report = await run_hook(read, options.timeout, options.progress)
     if options.supervise and report.ready:
         await supervise(read, report, options.timeout)

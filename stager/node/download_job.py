@@ -9,6 +9,7 @@ from stager.cache.contents import cache_dir_at
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
+from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import CANNOT_CONTINUE, Retry, Work
 from stager.node.status import Status
 from stager.node.turns import Turn
@@ -18,7 +19,6 @@ from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
 from stager.session import Session
 from stager.sources.recording import local_inputs, recorded_selection
-from stager.sources.request import Source
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.report import Report
@@ -47,16 +47,18 @@ async def stage(
     `unpinned` counts the requested names that the manifest lacks, so that `dest` cannot be ready.
     `connect` reaches the nodes to replicate with, where they are not a launcher's.
     """
-    selection_of(options)  # what is wrong with it is refused before DEST is touched
     if unpinned and options.prune:
         log.warning("Nothing is pruned, because some names could not be pinned.")
         options = options.replace(prune=False)
-    job = DownloadJob(source, dest, options, dataset, unpinned=unpinned, connect=connect)
+    async with recording_refusal(lambda: dests_of_download(source, dest, dry_run=False)):
+        selection_of(options)  # what is wrong with it is refused before DEST is made
+        job = DownloadJob(source, dest, options, dataset, unpinned=unpinned, connect=connect)
+        session = Session(options)
     async with (
         job,
         deadline(options.timeout),
         reporting(options.progress, job.progress),
-        Session(options) as session,
+        session,
     ):
         await job.turn.take()
         await job.attempt(session)
@@ -78,7 +80,7 @@ async def rehearse(source: Place, dest: Place, options: Options) -> Report:
     path = _checked_dest(source, dest, options)
     async with deadline(options.timeout), Session(options) as session:
         subset = await session.open_subset(source, options)
-        _refuse_overlap(subset.source, path)
+        _check_overlap(subset, path)
         inputs = local_inputs([*_inputs(source, options), subset.source.local_place])
         return await preview(subset, path, options, tuple(inputs))
 
@@ -156,7 +158,7 @@ class DownloadJob:
         subset = await session.open_subset(self._source, options)
         if self._version:
             subset.source = replace(subset.source, dataset=self._version)
-        _refuse_overlap(subset.source, self._dest)
+        _check_overlap(subset, self._dest)
         request = await subset.request()
         # Two versions may have the same files, and the report names one.
         claim = f"{request.fingerprint}-{options.prune:d}{options.checksum:d}"
@@ -258,10 +260,14 @@ def _checked_dest(source: Place, dest: Place, options: Options) -> str:
     return path
 
 
-def _refuse_overlap(source: Source, dest: str) -> None:
+def _check_overlap(subset: Subset, dest: str) -> None:
     """One file may land below its own folder, but not on itself."""
-    if source.local_path and (not source.file or is_within(source.local_path, dest)):
-        _refuse_inside(dest, source.local_path)
+    if (folder := subset.source.local_path) is None:
+        return
+    if is_within(folder, dest):
+        subset.staged = None  # it is this very run that keeps DEST from being ready
+    if not subset.source.file or is_within(folder, dest):
+        _refuse_inside(dest, folder)
 
 
 def _refuse_inside(dest: str, source: str) -> None:

@@ -19,6 +19,7 @@ from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.monitor import start_monitor
 from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
 from stager.node.readiness import Ready, Standing, look
+from stager.node.refusals import recording_refusal
 from stager.node.turns import Turn
 from stager.node.waiting import Expectation
 from stager.option_parsing import Options, only
@@ -257,8 +258,9 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         retry_until=now + settings.get("retry_for", timeout or _RETRY_SECONDS),
         timeout=timeout,
     )
-    session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
-    jobs = hook_jobs(config, session, schedule)
+    async with recording_refusal(lambda: [table["dest"] for table in config.datasets]):
+        session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
+        jobs = hook_jobs(config, session, schedule)
     files = StatusFiles(settings)
 
     def publish() -> HookReport:

@@ -19,7 +19,7 @@ from stager.formats import Result
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
 from stager.fuse.status import read_status as read_mount
-from stager.node.status import Status, read_statuses
+from stager.node.status import Status, emptied_at, read_statuses
 
 GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")
@@ -117,7 +117,12 @@ def _folder_standing(folder: Folder, most: int | None) -> Standing:
     if status is not None and status.state != "ready":
         return _run_standing(folder, status)
     if marker is None:
-        return Standing(is_under_way=_is_locked(folder))
+        if _is_locked(folder) or read_ready(folder):
+            return Standing(is_under_way=True)
+        if (when := emptied_at(folder)) is None:
+            return Standing()
+        full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return Standing(trouble=folder.disk_error(full), failure=when)
     damage = find_damage(folder, marker, most)
     if read_ready(folder) != marker:  # a run began meanwhile
         return Standing(is_under_way=True)

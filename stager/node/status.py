@@ -1,6 +1,9 @@
 """The status file: how the latest run in a folder stands, for people, `wait` and other ranks."""
 
+import contextlib
 import json
+import os
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,12 +64,22 @@ def _parse(fields: dict[str, Any]) -> Status:
     return status
 
 
-def write_statuses(folder: Folder, statuses: Sequence[Status]) -> bool:
-    """Say whether it could be written. It is not flushed: the ready marker is what must last."""
+def write_statuses(folder: Folder, statuses: Sequence[Status]) -> None:
+    """It is not flushed: the ready marker is what must last.
+
+    On a full disk the file is emptied instead, which takes no space and tells `wait` why.
+    """
     latest, *earlier = (status._asdict() for status in statuses)
     content = json.dumps({"version": VERSION} | latest | {"earlier": earlier}) + "\n"
     try:
         folder.replace(STATUS, content.encode(), flush=False)
     except OSError:
-        return False
-    return True
+        with contextlib.suppress(OSError):
+            os.close(folder.open(STATUS, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+
+
+def emptied_at(folder: Folder) -> float | None:
+    """When a run of this boot found no room for its status. A power cut can empty the file too."""
+    found = folder.status(STATUS)
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return found.st_mtime if found and not found.st_size and found.st_mtime > booted_at else None

@@ -14,7 +14,7 @@ from stager.destination.ready import is_of_labels, read_ready
 from stager.errors import CredentialError, DiskError, StagerError
 from stager.files import boot_id
 from stager.launchers import asked_at, launch_of
-from stager.node.status import STATUS, Status, read_statuses, write_statuses
+from stager.node.status import Status, read_statuses, write_statuses
 
 _KEPT = 7  # ranks that stage several lists in one folder do not keep step
 
@@ -168,6 +168,4 @@ class Turn:
         earlier = [
             past for past in self._past if past.state == "ready" and past.boot == self._caller.boot
         ]
-        if not write_statuses(self.folder, [status, *earlier[:_KEPT]]):
-            with contextlib.suppress(OSError):
-                self.folder.remove(STATUS)  # it is out of date, and the marker speaks for itself
+        write_statuses(self.folder, [status, *earlier[:_KEPT]])

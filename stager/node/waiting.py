@@ -148,6 +148,7 @@ async def wait_until_ready(targets: Sequence[Awaited], timeout: float | None) ->
     waiters = list(map(_Waiter, targets))
     ends_at = monotonic() + (math.inf if timeout is None else timeout)
     while True:
+        began = monotonic()
         found = [await waiter.look(timeout) for waiter in waiters]
         if len(ready := [one for one in found if one]) == len(waiters):
             return replace(ready[0], datasets=ready)
@@ -157,4 +158,6 @@ async def wait_until_ready(targets: Sequence[Awaited], timeout: float | None) ->
             why = f": it {late.difference}" if late.difference else ""
             message = f"{late.watch.dest} is not ready{after}{why}."
             raise late.watch.trouble or UnavailableError(message)
-        await asyncio.sleep(min(left, _POLL_SECONDS))
+        await asyncio.sleep(
+            min(left, max(_POLL_SECONDS, monotonic() - began))
+        )  # a look may be long

@@ -9,6 +9,7 @@ from stager.store.base import Cause
 from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"
+OF_OTHER_SHARD = "it is left over from another shard"
 NO_MATCH = "the pattern matches nothing"
 
 
@@ -29,7 +30,11 @@ class Failure(NamedTuple):
 def unusable(entry: Entry) -> Failure:
     """The failure of an entry that has a `problem`."""
     problem = entry.problem or ""
-    cause = Cause.NOT_FOUND if problem in (NOT_IN_MANIFEST, NO_MATCH) else Cause.BAD_NAME
+    cause = (
+        Cause.NOT_FOUND
+        if problem in (NOT_IN_MANIFEST, OF_OTHER_SHARD, NO_MATCH)
+        else Cause.BAD_NAME
+    )
     detail = sys.intern(f"{problem[:1].upper()}{problem[1:]}.")  # a million rows may share it
     return Failure(entry.path, entry.row, cause.value, detail)
 

@@ -24,6 +24,7 @@ from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList
 from stager.sources.picking import PickedNames
 from stager.sources.request import EntryStream, Requested, Source
+from stager.sources.staged import StagedFolders
 from stager.store.base import Store
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import plural
@@ -73,6 +74,8 @@ class Subset(abc.ABC):
         self.manifest = manifest
         self.names = names
         self.lister = Lister(engine, store)
+        folder = None if manifest or source.file else source.local_path
+        self.staged = StagedFolders(folder) if folder else None
         self.moving_name: str | None = None  # such as NAME:latest, as SOURCE or as the list
         self._may_change = _is_found_by_listing(source.digest, names)
 
@@ -113,7 +116,12 @@ class Subset(abc.ABC):
             is_listing = self._may_change and self.manifest is None
             if not (self.selection.stable_shards or is_listing):
                 raise moving_name_error(self.moving_name, self.source.dataset)
-        return EntryStream(partial(self._select, spread), self._estimate)
+        return EntryStream(partial(self._select_if_ready, spread), self._estimate)
+
+    async def _select_if_ready(self, spread: bool) -> Batches:
+        async with aclosing(self._select(spread)) as batches:
+            async for batch in batches:
+                yield await in_thread(self.staged.checked, batch) if self.staged else batch
 
     def _estimate(self, count: int) -> int | None:
         share = self.names.share_read() if self.names else None
@@ -196,7 +204,7 @@ class ListedSubset(Subset):
         return self._apply_selection(self._list())
 
     async def _list(self) -> Batches:
-        lister, selection = self.lister, self.selection
+        lister, selection, staged = self.lister, self.selection, self.staged
         if self.by_name and selection.take is None:
             streams = [lister.in_order(prefix) for prefix in selection.prefixes()]
         elif selection.take is None:
@@ -207,7 +215,9 @@ class ListedSubset(Subset):
         for stream in streams:
             async with aclosing(stream):
                 async for batch in stream:
-                    yield batch
+                    yield await in_thread(staged.without_leftovers, batch) if staged else batch
+        if staged:
+            staged.mention_leftovers()
 
 
 class NamedSubset(Subset):

@@ -1,0 +1,86 @@
+"""A run that is refused before it reaches DEST leaves it not ready, as any other failure does.
+
+Otherwise a job that waits for DEST would train on what the folder held before.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import tomllib
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+
+from stager.destination.folder import LOCK
+from stager.errors import StagerError, UsageError
+from stager.files import local_path
+from stager.node.turns import Turn
+from stager.units import MIB
+
+_LOCK_SECONDS = 1.0  # a run that holds the folder for longer decides about it
+_DEST_KEY = re.compile(r"""^[^#\n]*?\b(dest\s*=\s*(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'))""", re.M)
+
+
+@contextlib.asynccontextmanager
+async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncIterator[None]:
+    """For code that runs before any of the folders is taken."""
+    try:
+        yield
+    except StagerError as error:
+        await record_refusal(dests(), error)
+        raise
+
+
+async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
+    """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
+    for dest in dests:
+        with contextlib.suppress(StagerError, TimeoutError):
+            if os.path.isfile(os.path.join(path := local_path(dest, ""), LOCK)):
+                await _fail_in(path, error)
+
+
+async def _fail_in(dest: str, error: StagerError) -> None:
+    turn = Turn(dest, arguments="")
+    try:
+        async with asyncio.timeout(_LOCK_SECONDS):
+            await turn.take()
+    finally:
+        turn.finish(None, error)
+
+
+def dests_of_download(source: object, dest: object, *, dry_run: bool) -> list[object]:
+    """Neither a dry run nor a version's labels have a bearing on what DEST is ready for."""
+    return [] if dry_run or re.search(r":[^/]+/labels$", str(source)) else [dest]
+
+
+def dests_of_config(config: object, *, check: bool) -> list[object]:
+    """Found in the text, since the config may be no valid TOML."""
+    dests: list[object] = []
+    with contextlib.suppress(OSError, UsageError):
+        if check or not os.path.isfile(path := os.path.abspath(local_path(config, ""))):
+            return []
+        with open(path, encoding="utf-8", errors="replace") as file:
+            for pair in _DEST_KEY.findall(file.read(MIB)):
+                with contextlib.suppress(ValueError):
+                    dest = os.path.expanduser(tomllib.loads(pair)["dest"])
+                    dests.append(os.path.join(os.path.dirname(path), dest))
+    return dests
+
+
+def record_refused_command(command: str, arguments: Sequence[str]) -> None:
+    """For a command line that never reached the library.
+
+    `arguments` are its words without the known flags, so a mistyped flag and its value may be
+    among them.
+    """
+    plain = [word for word in arguments if not word.startswith("-")]
+    count = 2 if command == "download" else 1
+    meant = plain[:count] if plain[:count] == list(arguments[:count]) else plain[-count:]
+    if len(meant) < count:
+        return
+    is_trial = any(re.match(r"--?(dry|n$)", word) for word in arguments)  # a mistyped --dry-run
+    if command == "download":
+        dests = dests_of_download(*meant, dry_run=is_trial)
+    else:
+        dests = dests_of_config(meant[0], check=is_trial)
+    error = UsageError(f"The last `stager {command}` for this folder had a wrong flag. Correct it.")
+    asyncio.run(record_refusal(dests, error))

@@ -1,0 +1,105 @@
+"""A local SOURCE that a download filled stands for that download's files, once it is ready.
+
+The staged folder may be SOURCE itself, or lie above or below it.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from stager.destination.folder import JOURNAL, Folder
+from stager.destination.ready import read_ready
+from stager.destination.state import STATE, read_only_records
+from stager.errors import UsageError
+from stager.manifests.entry import RESERVED_PREFIX, Entry
+from stager.progress import log
+from stager.sources.failures import OF_OTHER_SHARD
+from stager.units import plural
+
+
+class StagedFolders:
+    """Every method blocks."""
+
+    def __init__(self, source: str) -> None:
+        self.allows_deletions = False  # as when the user has weeded a folder to publish it
+        self._source = os.path.join(os.path.realpath(source), "")
+        self._by_folder: dict[str, _Staged | None] = {}
+
+    def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
+        return [
+            entry
+            for entry, staged, name in self._locate(listed)
+            if not (staged and (name in staged.leftovers or name.startswith(RESERVED_PREFIX)))
+        ]
+
+    def checked(self, selected: list[Entry]) -> list[Entry]:
+        """A list may name the files of an earlier selection, but not those of another shard."""
+        entries = []
+        for entry, staged, name in self._locate(selected):
+            if staged:
+                staged.require_whole(self.allows_deletions)
+            is_foreign = staged and name in staged.of_other_shards
+            entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
+        return entries
+
+    def mention_leftovers(self) -> None:
+        for staged in set(self._by_folder.values()):
+            if staged and staged.leftovers:
+                log.warning(
+                    "Leaving out %s in %s that its last download did not select. To use them, "
+                    "download all that you want in one request, which fetches nothing twice.",
+                    *(plural(len(staged.leftovers), "file"), staged.top),
+                )
+
+    def _locate(self, entries: list[Entry]) -> Iterator[tuple[Entry, "_Staged | None", str]]:
+        """Each with the staged folder that holds it, and its name there."""
+        for entry in entries:
+            path = self._source + entry.path
+            staged = self._around(self._source[:-1] if entry.problem else path.rpartition("/")[0])
+            yield entry, staged, path[len(staged.top) + 1 :] if staged else ""
+
+    def _around(self, folder: str) -> "_Staged | None":
+        if folder not in self._by_folder:
+            if any(os.path.isfile(f"{folder}/{name}") for name in (JOURNAL, STATE)):
+                self._by_folder[folder] = _Staged(folder, self._source[len(folder) + 1 :])
+            else:
+                self._by_folder[folder] = (
+                    self._around(folder.rpartition("/")[0]) if folder else None
+                )
+        return self._by_folder[folder]
+
+
+class _Staged:
+    def __init__(self, top: str, prefix: str) -> None:
+        """Only the files under `prefix` matter. If stager has put none there, nothing does."""
+        self.top = top
+        self.leftovers: set[str] = set()
+        self.of_other_shards: set[str] = set()
+        self._trouble = self._gone = ""
+        with contextlib.closing(Folder(top or "/", create=False)) as folder:
+            marker = read_ready(folder)
+            for record in read_only_records(folder):
+                if not record.path.startswith(prefix):
+                    continue
+                if marker is None:
+                    self._trouble = "its last download has not finished"
+                    return
+                if "sample" in marker and marker.get("leftovers"):  # records of version 1
+                    self._trouble = "it holds files of earlier selections"
+                    return
+                if folder.status(record.path) is None:
+                    if not (record.leftover or record.is_labels):
+                        self._gone = f"{record.path!r} is gone"
+                elif record.leftover:
+                    self.leftovers.add(record.path)
+                    shard, held = record.share.partition(" ")[0], marker.get("shard")
+                    if held not in (None, "0/1", shard):
+                        self.of_other_shards.add(record.path)
+
+    def require_whole(self, allows_deletions: bool) -> None:
+        if trouble := self._trouble or ("" if allows_deletions else self._gone):
+            raise UsageError(
+                f"{self.top} is not ready: {trouble}. Run the download again, or `stager wait` for "
+                f"one that is under way. To use the folder as it is, delete {JOURNAL} and {STATE} "
+                "in it."
+            )

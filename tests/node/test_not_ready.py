@@ -1,0 +1,132 @@
+"""What is not all there now is not ready, and is not read as if it were."""
+
+import subprocess
+
+import pytest
+
+import stager as library
+from harness import tree
+from tests.node.data import BLOBS
+from tests.node.test_wait import wait_while
+
+
+def listed(source, **options):
+    return sorted(file.path for file in library.ls(source, recursive=True, **options))
+
+
+def is_ready(dest):
+    try:
+        return bool(library.wait(dest, timeout=0))
+    except library.StagerError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("words", "stays_ready"),
+    [
+        ("SOURCE DEST --inclde cam0/", False),
+        ("--shrad 0/2 --json SOURCE --take 3 DEST", False),
+        ("SOURCE DEST --take many", False),
+        ("SOURCE DEST --shard 2/2", False),
+        ("SOURCE DEST --dry-run --inclde cam0/", True),
+        ("DEST elsewhere --inclde cam0/", True),
+    ],
+)
+def test_a_refused_command(stager, photos, dest, words, stays_ready):
+    library.download(photos.url(), dest)
+    places = {"SOURCE": photos.url(), "DEST": dest}
+    stager("download", *(places.get(word, word) for word in words.split()), code=2)
+    assert (is_ready(dest), tree(dest)) == (stays_ready, BLOBS)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"inclde": "a"}, {"shard": "auto"}, {"cache_size": "1G"}, {"sas_file": "/absent"}, {}],
+    ids=str,
+)
+def test_a_refused_call(write, dest, registry, mistake):
+    library.publish(write({"a": b"a"}), "d")
+    library.download("d:1", dest)
+    with pytest.raises(library.StagerError) as refusal:
+        library.download("d:3", dest, **mistake)
+    with pytest.raises(library.StagerError) as told:
+        library.wait(dest, timeout=0)
+    assert str(told.value) == str(refusal.value)
+
+
+@pytest.mark.parametrize("line", ["inclde = 'a'", "take = [", "cache_size = '1G'"])
+def test_a_refused_config(photos, dest, write_config, line):
+    library.hook(config := write_config({"source": photos.url(), "dest": dest}))
+    config.write_text(f"{config.read_text()}\n{line}\n")
+    with pytest.raises(library.UsageError):
+        library.hook(config, check=True, tmeout=1)
+    assert is_ready(dest)
+    with pytest.raises(library.UsageError):
+        library.hook(config)
+    assert not is_ready(dest)
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_wait_misses_no_file(write, dest, runs):
+    source = write({f"{number:04}": b"x" for number in range(1000)})
+    for _ in range(runs):
+        library.download(source, dest)
+    for name in ("0001", "0501", "0998"):
+        (dest / name).rename(dest / "away")
+        with pytest.raises(library.StagerError, match=f"'{name}' is gone"):
+            library.wait(dest, timeout=0)
+        (dest / "away").rename(dest / name)
+    assert is_ready(dest)
+
+
+def test_wait_ends_when_the_disk_fills(sim, dest):
+    sim.put_all(blobs := {f"{number}": bytes(4096) for number in range(100)})
+    dest.mkdir(parents=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128k", "small", dest], check=True)
+    try:
+        work = library.aio.download(sim.url(), dest, files=list(blobs), concurrency=1)
+        error = wait_while(dest, work)
+    finally:
+        subprocess.run(["umount", "--lazy", dest], check=True)
+    assert (error.exit_code, "No space left" in str(error)) == (4, True)
+
+
+def test_a_staged_folder_stands_for_its_last_request(photos, dest, caplog):
+    first, second = ([name for name in sorted(BLOBS) if cam in name] for cam in ("cam0", "cam1"))
+    library.download(photos.url(), dest, files=[*first, second[0]])
+    library.download(photos.url(), dest, files=second[1:])
+    (dest / "notes.txt").write_text("mine")
+    assert listed(dest) == [*second[1:], "notes.txt"]
+    assert "Leaving out 7 files" in caplog.text
+    assert len(listed(dest / "cam1")) == 5
+    assert listed(dest.parent, include=f"{dest.name}/") == [
+        f"{dest.name}/{n}" for n in listed(dest)
+    ]
+    assert listed(dest, files=first) == first
+    (dest / first[0]).unlink()
+    assert is_ready(dest) and library.verify(dest).ready
+    library.download(photos.url(), dest)
+    assert listed(dest) == [*sorted(BLOBS), "notes.txt"]
+
+
+def test_a_list_does_not_bring_back_an_earlier_shard(photos, dest, tmp_path):
+    for shard in ("0/2", "1/2"):
+        staged = library.download(photos.url(), dest, files=list(BLOBS), shard=shard)
+    assert library.download(dest, tmp_path / "copy", files=list(BLOBS)).downloaded == staged.files
+
+
+@pytest.mark.parametrize("how", ["cut short", "deleted from"])
+def test_a_folder_that_lacks_files_is_no_source(photos, dest, tmp_path, how):
+    victim = max(BLOBS)
+    if how == "cut short":
+        photos.fail(victim, status=400)
+    library.download(photos.url(), dest)
+    (dest / victim).unlink(missing_ok=True)
+    for source in (dest, (dest / victim).parent, f"{dest}/*/*.jpg"):
+        with pytest.raises(library.UsageError, match="is not ready"):
+            library.download(source, tmp_path / "copy")
+    (dest / "mine").mkdir()
+    (dest / "mine/a").write_text("mine")
+    assert listed(dest / "mine") == ["a"]
+    (dest / ".stager-journal").unlink()
+    assert len(listed(dest)) == len(BLOBS)
