@@ -1,12 +1,16 @@
 """A selection that blocking code reads at random, from any thread and any process."""
 
 import asyncio
+import mmap
 import multiprocessing.context
 import multiprocessing.reduction
 import os
+import pickle
+import struct
 import tempfile
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
@@ -18,7 +22,7 @@ from stager.blocking import run
 from stager.errors import DiskError, UsageError
 from stager.files import Place
 from stager.option_parsing import Options
-from stager.options import MissingOptions, ReadOptions
+from stager.options import MissingOptions, ReadOptions, selection_of
 from stager.read.index import Index
 from stager.read.opening import cache_dir_of, open_index, reopen
 from stager.read.reader import Reader
@@ -36,6 +40,8 @@ T = TypeVar("T")
 # so closing anything on it would take the parent's sockets out too.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _PIECE = 1 << 30  # one read gives less than 2 GiB
+ANY = Allowance(100, is_percent=True)
+_BOUNDS = struct.Struct("=2Q")
 
 
 class FilesOptions(MissingOptions, ReadOptions, total=False):
@@ -83,6 +89,36 @@ def _from_pieces(pieces: list[bytes]) -> SharedFile:
     return SharedFile.written_by(lambda file: file.writelines(pieces))
 
 
+class SharedList:
+    """Pickled end to end in a file. Workers would copy a list of objects just by reading it."""
+
+    def __init__(self, saved: SharedFile, count: int) -> None:
+        self._saved = saved
+        self._count = count
+        self._bytes = mmap.mmap(saved.file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @classmethod
+    def of(cls, values: Iterable[Any], count: int) -> Self:
+        def write(file: BinaryIO) -> None:
+            starts = array("Q", [file.seek(8 * (count + 1))])
+            for value in values:
+                starts.append(starts[-1] + file.write(pickle.dumps(value)))
+            file.seek(0)
+            file.write(starts)
+
+        return cls(SharedFile.written_by(write), count)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, position: int) -> Any:
+        start, end = _BOUNDS.unpack_from(self._bytes, 8 * position)
+        return pickle.loads(self._bytes[start:end])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._saved, self._count)
+
+
 def _background_loop() -> asyncio.AbstractEventLoop:
     """It takes no lock, since a fork could leave one held for ever."""
     if (pid := os.getpid()) not in _loops:
@@ -117,7 +153,7 @@ class Files:
     def __init__(self, saved: SharedFile, source: Source, options: Options, guess: bool) -> None:
         self.index = Index.load(saved.file)
         self.source = source
-        self._options = options
+        self.options = options
         self._saved = saved
         self._guess = guess
         self._openings: _Openings = {}  # by process id
@@ -131,12 +167,13 @@ class Files:
         options = Options(FilesOptions, keywords).replace(secrets=SharedSecrets())
         index, failures, resolved = run(open_index(source, options))
         # The rest of the options goes to other processes, which have other working folders.
+        options = options.replace(shard=selection_of(options).shard)  # "auto" is this node's
         options = options.replace(files=None, progress=False, cache_dir=cache_dir_of(options))
         return cls(SharedFile.written_by(index.save), resolved, options, guess), failures
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the credentials, a process falls back on those of its own environment."""
-        address, options = self.source.address, self._options
+        address, options = self.source.address, self.options
         private = Private.keep((address, options.storage_options, options.registry))
         # Only `storage_options` may have said which account az:// stands for.
         url = self.source.url if scheme_of(address.url) in BLOB_SCHEMES else None
@@ -185,7 +222,7 @@ class Files:
         opening = self._openings.get(pid := os.getpid())
         if opening is None or (opening.done() and opening.exception()):
             opening = asyncio.create_task(
-                reopen(self.source, self.index, self._options, guess=self._guess)
+                reopen(self.source, self.index, self.options, guess=self._guess)
             )
             self._openings[pid] = opening
         return (await asyncio.shield(opening))[0]
@@ -211,12 +248,13 @@ def _close_soon(openings: _Openings) -> None:
         asyncio.run_coroutine_threadsafe(close(opening), _background_loop())
 
 
-def refuse_left_out(failures: Sequence[Failure], found: int, allowed: object, url: str) -> None:
+def refuse_left_out(
+    failures: Sequence[Failure], found: int, allowed: Allowance | None, url: str
+) -> None:
     """No allowance covers a name that storage refused or did not answer for."""
-    allowance = Allowance() if allowed is None else Allowance.parse(allowed, "allow_missing")
     names = found + len(failures)
     failed = [each for each in failures if each.cause not in (Cause.NOT_FOUND, Cause.BAD_NAME)]
-    if failed or not allowance.covers(len(failures), names):
+    if failed or not (allowed or Allowance()).covers(len(failures), names):
         first = (failed or failures)[0]
         fix = "" if failed else f" To go on without them, give allow_missing={len(failures)}."
         raise UsageError(

@@ -75,13 +75,13 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._files, self.failures = Files.open(place, given, guess=True)
         self._source = os.path.abspath(place) if os.path.exists(place) else redact(place)
         found, url = len(self._files.index), self._files.source.url
-        refuse_left_out(self.failures, found, options.get("allow_missing"), url)
+        refuse_left_out(self.failures, found, self._files.options.allow_missing, url)
         # Beside a `source`, what looks like a root may be just the name of a folder.
         is_folder = source is not None and self._files.index.is_folder(root)
         self._root: str = root if named == place and not is_folder else ""
         self._identity = os.urandom(16).hex()
         if _NUMBERED.fullmatch(self._root):
-            vars(self)["_strip_protocol"] = self._strip_version
+            self.__dict__.update(_strip_protocol=self._strip_version)
 
     @property
     def _fs_token(self) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import stager
 from harness import wait_until
@@ -237,3 +237,103 @@ def test_it_warns_of_files_left_over_from_another_selection(write, tmp_path, cap
     assert "left over" not in caplog.text
     assert len(Dataset(dest)) == 2
     assert "left over from earlier selections (1)" in caplog.text
+
+
+class Hex(Dataset):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index).hex()
+        except OSError:
+            return "gone"
+
+
+class Twice(Dataset):
+    def __len__(self):
+        return 2 * super().__len__()
+
+    def __getitem__(self, index):
+        return super().__getitem__(index // 2)
+
+
+class Batched(Dataset):
+    def __getitems__(self, indexes):
+        return [data.hex() for data in super().__getitems__(indexes)]
+
+
+class Both(Batched):
+    def __getitem__(self, index):
+        return super().__getitem__(index).hex()
+
+
+def test_a_subclass_s_items_are_used_and_still_fetched_together(photos):
+    def items(dataset, **options):
+        return [item for batch in DataLoader(dataset, 4, **options) for item in batch]
+
+    contents = [PHOTOS.content(name) for name in NAMES[:4]]
+    texts, dataset = [data.hex() for data in contents], Hex(photos.url(), take=5)
+    photos.delete(NAMES[4])
+    photos.configure(latency=0.1)
+    photos.reset_stats()
+    assert items(dataset) == [*texts, "gone"]
+    assert photos.stats.peak_in_flight > 1
+    photos.configure(latency=0)
+    for kind in (Hex, Batched, Both):
+        dataset = kind(photos.url(), take=4)
+        assert items(dataset) == items(ConcatDataset([dataset])) == list(dataset) == texts
+    dataset = Twice(photos.url(), take=4)
+    assert sorted(items(dataset, sampler=Sampler(dataset))) == sorted(contents * 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_subsets_and_concatenations_are_fetched_ahead(simulate, workers):
+    blobs = GeneratedBlobs(200, size=64)
+    sim, names = simulate(blobs), list(blobs.names())
+    first, second = (
+        Dataset(sim.url(), files=part, labels=str) for part in (names[:80], names[80:])
+    )
+    whole = Subset(ConcatDataset([Subset(first, range(0, 80, 2)), second]), range(159, 9, -1))
+    wanted = [*names[20:80:2], *names[80:]]
+    sim.reset_stats()
+    batches = iter(DataLoader(whole, 5, sampler=Sampler(whole), num_workers=workers))
+    begun = next(batches)
+    wait_until(lambda: len(gets(sim)) >= len(wanted))
+    assert sorted(read_epoch([begun, *iter(batches.__next__, None)], blobs)) == wanted
+    assert gets(sim) == dict.fromkeys(wanted, 1)
+
+
+@pytest.mark.parametrize(
+    ("names", "samples"),
+    [
+        ("1.jpg 1.seg.png 2.jpg 3", [["1.jpg", "1.seg.png"], ["2.jpg"], ["3"]]),
+        ("i/1.jpg i/2.jpg m/1.png m/2.png", [["i/1.jpg", "m/1.png"], ["i/2.jpg", "m/2.png"]]),
+        ("a/1.jpg a/1.txt b/1.jpg b/1.txt", [["a/1.jpg", "a/1.txt"], ["b/1.jpg", "b/1.txt"]]),
+    ],
+)
+def test_a_sample_holds_its_files_by_extension(sim, tmp_path, names, samples):
+    sim.put_all({name: name.encode() for name in names.split()})
+    wanted = [
+        ({name.partition(".")[2]: name.encode() for name in sample}, sample[0])
+        for sample in samples
+    ]
+    for source in (sim.url(), stager.download(sim.url(), tmp_path).dest):
+        dataset = Dataset(source, group_by_stem=True, labels=str)
+        assert list(dataset) == wanted
+        sampler = Sampler(dataset, shuffle_buffer=2)
+        (batch,) = DataLoader(dataset, 4, sampler=sampler, collate_fn=list)
+        assert sorted(batch, key=lambda item: item[1]) == wanted
+
+
+def test_samples_that_cannot_be_told_apart_are_refused(write):
+    folder = write({"i/1.png": b"", "m/1.png": b"", "i/2.png": b"", "i/2.txt": b""})
+    with pytest.raises(stager.UsageError, match="same stem and extension"):
+        Dataset(folder, group_by_stem=True, include="**/1.png")
+    with pytest.raises(stager.UsageError, match="different labels"):
+        Dataset(folder, group_by_stem=True, files=["i/2.png", "i/2.txt"], labels=["fox", "owl"])
+
+
+def test_several_columns_give_a_label_by_heading(write, tmp_path):
+    folder, table = write({"a.jpg": b"A", "a.txt": b"a"}), tmp_path / "rows.jsonl"
+    table.write_text('{"image": "a.jpg", "text": "a.txt", "species": "fox", "box": [1, 2], "n": 0}')
+    options = {"files": table, "column": ["image", "text"], "group_by_stem": True}
+    dataset = Dataset(folder, labels=["species", "box"], **options)
+    assert list(dataset) == [({"jpg": b"A", "txt": b"a"}, {"species": "fox", "box": [1, 2]})]

@@ -10,19 +10,23 @@ from hypothesis import strategies as st
 
 import stager
 from stager.adapters.torch import Dataset, Sampler
-from stager.adapters.torch.order import Epoch, Lookahead, OrderedIndex
+from stager.adapters.torch.order import Deal, Epoch, Lookahead, OrderedIndex
 from tests.adapters.data import NAMES
+
+
+def alone(files, key):
+    return Epoch(files, key, 0, (Deal(1, 0, files, files),))
 
 
 @given(st.integers(1, 600), st.integers().map(str))
 def test_a_shuffle_has_every_file_once(files, key):
-    epoch = Epoch(files, key, 0, 1, files)
+    epoch = alone(files, key)
     assert sorted(map(epoch.position, range(files))) == list(range(files))
 
 
 @pytest.mark.parametrize("files", [5_000, 10_000_000])
 def test_a_shuffle_mixes(files):
-    first, second = ([*map(Epoch(files, key, 0, 1, 0).position, range(5_000))] for key in "ab")
+    first, second = ([*map(alone(files, key).position, range(5_000))] for key in "ab")
     for other in (range(4_999), first[1:], second[1:]):
         assert abs(statistics.correlation(first[:-1], list(other))) < 0.05
 
@@ -32,7 +36,7 @@ def batch_at(epoch, start, size):
 
 
 def test_a_worker_stays_a_bounded_way_ahead():
-    epoch, lookahead = Epoch(10_000, None, 0, 1, 10_000), Lookahead(lambda _: 16 << 20)
+    epoch, lookahead = alone(10_000, None), Lookahead(lambda _: 16 << 20)
     assert lookahead.after(batch_at(epoch, 2, 2), workers=3) == [8, 9, 14, 15]
     assert lookahead.after(batch_at(epoch, 8, 2), workers=3) == [20, 21]
     assert len(Lookahead(lambda _: 1).after(batch_at(epoch, 0, 2), workers=1)) == 512
@@ -40,7 +44,7 @@ def test_a_worker_stays_a_bounded_way_ahead():
 
 
 def test_a_worker_learns_a_pace_that_is_not_the_usual_one():
-    epoch, lookahead = Epoch(10_000, None, 0, 1, 10_000), Lookahead(lambda _: 16 << 20)
+    epoch, lookahead = alone(10_000, None), Lookahead(lambda _: 16 << 20)
     named = [lookahead.after(batch_at(epoch, start, 2), workers=1) for start in (0, 10, 20)]
     assert named[1:] == [[], [30, 31, 40, 41]]
 
@@ -66,8 +70,8 @@ def test_mistakes_are_refused(photos, monkeypatch):
     dataset = Dataset(photos.url(), take=1)
     with pytest.raises(stager.UsageError, match="together"):
         Sampler(dataset, rank=0)
-    with pytest.raises(stager.UsageError, match="not a Subset"):
-        Sampler(torch.utils.data.Subset(dataset, [0]))
+    with pytest.raises(stager.UsageError, match="not this list"):
+        Sampler([dataset])
     empty = min((Dataset(photos.url(), take=1, shard=f"{k}/2") for k in range(2)), key=len)
     with pytest.raises(stager.UsageError, match="empty"):
         Sampler(empty)

@@ -1,5 +1,10 @@
+from collections import Counter
+
 import pytest
-from torch.utils.data import DataLoader
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stager import UsageError
 from stager.adapters.torch import Dataset, Sampler
@@ -61,3 +66,102 @@ def test_a_loader_with_workers_resumes_from_what_was_trained_on(dataset):
 def test_the_state_of_another_order_is_refused(dataset):
     with pytest.raises(UsageError, match="seed=1"):
         Sampler(dataset).load_state_dict(Sampler(dataset, seed=1).state_dict())
+    with pytest.raises(UsageError, match="other files"):
+        Sampler(Subset(dataset, range(2000))).load_state_dict(Sampler(dataset).state_dict(5))
+    with pytest.raises(UsageError, match="Upgrade stager"):
+        Sampler(dataset).load_state_dict(Sampler(dataset).state_dict() | {"version": 2})
+
+
+def test_a_state_that_may_be_ahead_of_training_is_refused(dataset):
+    sampler = Sampler(dataset)
+    next(iter(DataLoader(dataset, 10, sampler=sampler, num_workers=1)))
+    sampler.load_state_dict(sampler.state_dict())
+    with pytest.raises(UsageError, match="without `samples_seen`"):
+        list(sampler)
+
+
+def test_a_state_of_the_last_release_resumes(dataset):
+    state = {"seed": 0, "shuffle": True, "shuffle_buffer": None, "num_replicas": 2}
+    state |= {"num_samples": 1001, "epoch": 1, "samples_seen": 997}
+    sampler = Sampler(dataset, rank=1, num_replicas=2)
+    sampler.load_state_dict(state)
+    assert numbers(dataset, sampler) == [1298, 690, 1422, 1471]
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    st.integers(1, 150),
+    st.lists(st.tuples(st.integers(1, 5), st.integers(0, 20)), min_size=2, max_size=4),
+    st.sampled_from([{}, {"shuffle": False}, {"shuffle_buffer": 32}, {"weights": [1]}]),
+)
+def test_an_epoch_resumes_on_any_number_of_ranks(dataset, count, runs, options):
+    whole, state, left = ConcatDataset([Subset(dataset, range(count))]), None, set(range(count))
+    for ranks, steps in [*runs, (runs[0][0], count)]:
+        samplers = [Sampler(whole, rank=r, num_replicas=ranks, **options) for r in range(ranks)]
+        for sampler in samplers:
+            sampler.set_epoch(3)
+            if state:
+                sampler.load_state_dict(state)
+        orders = [list(sampler) for sampler in samplers]
+        # Only padding repeats: the fewest turns that give every rank as many.
+        assert {*map(len, orders)} == {-(-len(left) // ranks)} or "shuffle_buffer" in options
+        assert len({*map(len, orders)}) == 1 and sum(map(len, orders)) < len(left) + 2 * ranks
+        seen = (state["samples_seen"] if state else 0) + len(orders[0][:steps])
+        state = samplers[-1].state_dict(seen)
+        left -= {index for order in orders for index in order[:steps]}
+    assert not left
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle_buffer": 64}])
+def test_weights_set_each_part_s_share_and_epochs_go_through_all_of_it(dataset, options):
+    parts = [range(1000), range(1000, 1040), range(1040, 1100)]
+    whole, seen = ConcatDataset([Subset(dataset, part) for part in parts]), set()
+    options = options | {"weights": [5, 1, 0], "num_samples": 300, "num_replicas": 2}
+    for epoch in (0, 1):
+        drawn = Counter()
+        for rank in (0, 1):
+            sampler = Sampler(whole, rank=rank, **options)
+            sampler.set_epoch(epoch)
+            drawn.update(sampler)
+        assert [sum(drawn[index] for index in part) for part in parts] == [500, 100, 0]
+        assert {drawn[index] for index in parts[1]} == {2, 3}
+        seen |= drawn.keys()
+    assert seen == set(range(1040))
+
+
+@pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], "12", 3])
+def test_weights_that_make_no_mix_are_refused(dataset, weights):
+    with pytest.raises(UsageError, match="takes 2 numbers"):
+        Sampler(ConcatDataset([dataset, dataset]), weights=weights)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
+)
+def test_a_stateful_loader_resumes_within_an_epoch_and_between_two(dataset, options):
+    def new_loader(state=None):
+        sampler = Sampler(dataset, num_samples=43)
+        loader = StatefulDataLoader(dataset, 4, sampler=sampler, drop_last=True, **options)
+        loader.load_state_dict(state or {})
+        return loader
+
+    def run(loader, epoch, states=None):
+        if epoch is not None:
+            loader.sampler.set_epoch(epoch)
+        batches = []
+        for batch in loader:
+            batches.append(batch.tolist())
+            if states is not None:
+                states.append(loader.state_dict())
+        return batches
+
+    loader, states = new_loader(), []
+    first = run(loader, 1, states)
+    after = loader.state_dict()
+    second = run(loader, 2)
+    assert first != second
+    for epoch in (1, None):
+        resumed = new_loader(states[2])
+        assert (run(resumed, epoch), run(resumed, 2)) == (first[3:], second)
+    assert run(new_loader(after), 2) == run(new_loader(states[-1]), 2) == second
+    assert run(new_loader(states[-1]), 1) == []

@@ -95,7 +95,8 @@ def test_a_dataset_takes_its_labels_from_a_column(photos, listed):
     from stager.adapters.torch import Dataset
 
     files = listed("id,kind,set\nc,owl,a\nx,fox,a\nb,fox,b\na,fox,a\n")
-    dataset = Dataset(photos, files=files, name="{id}.jpg", where="set=a", labels="kind")
+    options = {"name": "{id}.jpg", "where": "set=a", "allow_missing": 1}
+    dataset = Dataset(photos, files=files, labels="kind", **options)
     assert list(dataset) == [(b"4444", "owl"), (b"1", "fox")]
     numbered = listed('{"path": "a.jpg", "y": 3}\n{"path": "b.jpg", "y": [0.5]}', "l.jsonl")
     assert [label for _, label in Dataset(photos, files=numbered, labels="y")] == [3, [0.5]]

@@ -1,23 +1,18 @@
 """Each file's label, tied to it by the row that named it."""
 
-import mmap
 import os
-import pickle
-import struct
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, BinaryIO, Self
+from typing import Any
 
 import torch
 
 from stager import lists
-from stager.adapters.files import SharedFile
 from stager.errors import UsageError
 from stager.lists import ListBase, plain_value, read_names
 from stager.manifests.entry import Entry
 from stager.options import ListFiles
 
-_BOUNDS = struct.Struct("=2Q")
+_LIST = (str, os.PathLike, ListFiles)
 
 
 def paired(files: Any, labels: Any) -> tuple[list[Any], list[Any]]:
@@ -51,9 +46,18 @@ def paired(files: Any, labels: Any) -> tuple[list[Any], list[Any]]:
     return names, values
 
 
-def from_column(files: Any, column: str) -> tuple[ListFiles, Callable[[str], Any]]:
-    """The lists to read, and a function that gives each name's cell once they have been read."""
-    if not isinstance(files, str | os.PathLike | ListFiles):
+def names_columns(files: object, labels: object) -> bool:
+    """Beside a list file, several texts are headings. Beside names, they are the labels."""
+    are_texts = isinstance(labels, list | tuple) and all(isinstance(one, str) for one in labels)
+    return isinstance(labels, str) or (are_texts and bool(labels) and isinstance(files, _LIST))
+
+
+def from_columns(files: Any, column: Any) -> tuple[ListFiles, Callable[[str], Any]]:
+    """The lists to read, and a function that gives each name's label once they have been read.
+
+    That is the cell of one column, or the cells of several by heading.
+    """
+    if not isinstance(files, _LIST):
         raise UsageError(
             f"labels={column!r} names a column of a list file. Give the file as `files`, or pass "
             'two columns, such as files=table["path"], labels=table["label"].'
@@ -61,7 +65,10 @@ def from_column(files: Any, column: str) -> tuple[ListFiles, Callable[[str], Any
     labels: dict[str, Any] = {}
 
     def take(entry: Entry, cells: dict[str, object]) -> None:
-        label = plain_value(cells[column])
+        if isinstance(column, str):
+            label = plain_value(cells[column])
+        else:
+            label = {heading: plain_value(cells[heading]) for heading in column}
         if _plain(labels.setdefault(entry.path, label)) != _plain(label):
             raise UsageError(
                 f"row {entry.row} names {entry.path!r} again, with a different label. A file is "
@@ -69,7 +76,7 @@ def from_column(files: Any, column: str) -> tuple[ListFiles, Callable[[str], Any
             )
 
     listed = ListFiles(*files) if isinstance(files, ListFiles) else ListFiles(files)
-    listed.labels = lists.Labels(column, take)
+    listed.labels = lists.Labels(column if isinstance(column, str) else None, take)
     return listed, labels.__getitem__
 
 
@@ -84,29 +91,13 @@ def _plain(label: Any) -> str:
     return repr(label.tolist() if hasattr(label, "tolist") else label)
 
 
-class LabelTable:
-    """Pickled end to end in a file. Workers would copy a list of objects just by reading it."""
-
-    def __init__(self, saved: SharedFile) -> None:
-        self._saved = saved
-        self._bytes = mmap.mmap(saved.file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    @classmethod
-    def of(cls, labels: Iterable[Any], count: int) -> Self:
-        def write(file: BinaryIO) -> None:
-            starts = array("Q", [file.seek(8 * (count + 1))])
-            for label in labels:
-                # The pickle of a tensor's row would hold the whole tensor.
-                alone = label.clone() if isinstance(label, torch.Tensor) else label
-                starts.append(starts[-1] + file.write(pickle.dumps(alone)))
-            file.seek(0)
-            file.write(starts)
-
-        return cls(SharedFile.written_by(write))
-
-    def __getitem__(self, position: int) -> Any:
-        start, end = _BOUNDS.unpack_from(self._bytes, 8 * position)
-        return pickle.loads(self._bytes[start:end])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._saved,)
+def label_of(labels: Iterable[Any], name: str) -> Any:
+    """The label of the item whose files have these."""
+    label, *others = labels
+    if any(_plain(other) != _plain(label) for other in others):
+        raise UsageError(
+            f"{name!r} and another file with its stem have different labels. With group_by_stem "
+            "they are one sample: give them one label."
+        )
+    # The pickle of a tensor's row would hold the whole tensor.
+    return label.clone() if isinstance(label, torch.Tensor) else label

@@ -7,12 +7,15 @@ whether it was forked or spawned, and however many epochs it has lived through.
 
 import hashlib
 import struct
+import threading
+import weakref
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, takewhile
-from typing import Any, Self
+from itertools import count, pairwise, takewhile
+from typing import Any, NamedTuple, Self
 
 from stager.read.reader import DEFAULT_MEMORY
 
@@ -23,57 +26,148 @@ _FILES_AHEAD = 512
 _LONGEST_RUN = 256  # files, which one request brings
 _RUNS_IN_BUFFER = 16  # at least, so that a batch mixes many parts of the dataset
 _FEWEST_RUNS = 16
+_LARGEST_BATCH = 1 << 14
+
+StoredAt = Callable[[int], int]  # the position at each place in the order of storage
+
+
+class Deal(NamedTuple):
+    """From turn `start` on, each of `ranks` takes `turns` of the `left` samples of an epoch.
+
+    The turns beyond those samples are padding, so that all ranks take as many steps.
+    """
+
+    ranks: int
+    start: int
+    turns: int
+    left: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.turns
+
+    def left_at(self, turn: int, in_stretches: bool) -> int:
+        """Ranks take samples in turn or, `in_stretches`, each takes one stretch of them."""
+        taken = turn - self.start
+        if not in_stretches:
+            return max(0, self.left - taken * self.ranks)
+        whole, rest = divmod(min(self.left, self.ranks * self.turns), self.turns or 1)
+        return whole * (self.turns - taken) + max(0, rest - taken)
+
+    def number_of_left(self, number: int, turn: int, in_stretches: bool) -> int:
+        """Which of this deal's samples is that `number` among those left at `turn`."""
+        taken = turn - self.start
+        if not in_stretches:
+            return taken * self.ranks + number
+        rank, inside = divmod(number, self.turns - taken)
+        return rank * self.turns + taken + inside
+
+
+class Mix(NamedTuple):
+    """Each part of a ConcatDataset fills a set number of an epoch's places."""
+
+    part_starts: tuple[int, ...]  # both end with their total
+    place_starts: tuple[int, ...]
+    key: str | None  # the same in every epoch
+    epoch: int
+
+    def item(self, place: int, run_length: int) -> int:
+        """Each epoch goes on through a part from where the last one stopped."""
+        part = bisect_right(self.place_starts, place) - 1
+        first, end = self.place_starts[part : part + 2]
+        size = self.part_starts[part + 1] - self.part_starts[part]
+        drawn = (self.epoch * (end - first) + place - first) % size
+        if self.key is not None:
+            drawn = _shuffled_runs(drawn, size, run_length, f"{self.key} {part}")
+        return self.part_starts[part] + drawn
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """The `samples` turns of one of the `ranks` that share `files`."""
+    """One rank's turns at a dataset of `items` or, with no `rank`, those of all ranks in turn."""
 
-    files: int
+    items: int
     key: str | None  # of the shuffle
-    rank: int
-    ranks: int
-    samples: int
+    rank: int | None
+    deals: tuple[Deal, ...]  # one, and one more for each resume on another number of ranks
     buffer: int | None = None  # with one, the shuffle is by runs
+    mix: Mix | None = None
 
-    def position(self, turn: int, as_stored: Sequence[int] = ()) -> int:
-        """Past the end of the files, the order starts again.
+    @property
+    def readers(self) -> int:
+        """How many ranks pick their batches from these turns."""
+        return self.deals[-1].ranks if self.rank is None else 1
 
-        A shuffle by runs needs `as_stored`, the positions in the order of storage.
-        """
+    @property
+    def end(self) -> int:
+        ranks, start, turns, left = self.deals[-1]
+        if self.rank is None and self.buffer is None:  # whoever deals them adds the padding
+            return start * ranks + min(left, turns * ranks)
+        return (start + turns) * self.readers
+
+    @property
+    def _places(self) -> int:
+        return self.mix.place_starts[-1] if self.mix else self.items
+
+    def position(self, turn: int, stored_at: StoredAt = int) -> int:
+        """Past the end of the items, the order starts again."""
+        number = self._number(turn)
         if self.key is not None and self.buffer is not None:
-            return as_stored[self._in_runs(turn, self.key, self.buffer)]
-        place = (turn * self.ranks + self.rank) % self.files
-        return place if self.key is None else _shuffled(place, self.files, self.key)
+            number = self._shuffled_in_buffer(number, self.buffer)
+            return stored_at(self._stored_place(number, self.key, self.buffer))
+        place = number % self._places
+        if self.key is not None:
+            place = _shuffled(place, self._places, self.key)
+        return self.mix.item(place, 1) if self.mix else place
 
-    def _in_runs(self, turn: int, key: str, buffer: int) -> int:
-        """The runs are shuffled, each rank takes a stretch of them, and each buffer is shuffled."""
-        start = turn - turn % buffer
-        held = min(buffer, self.samples - start)
-        turn = start + _shuffled(turn - start, held, f"{key} {self.rank} {start}")
-        return self._rank_of(*self._run_of(turn, buffer), key, buffer)
+    def _number(self, turn: int) -> int:
+        """Which of the first deal's samples this turn takes."""
+        deal, rank, in_stretches = self.deals[-1], self.rank, self.buffer is not None
+        if rank is None:
+            turn, rank = divmod(turn, deal.ranks)
+        turn -= deal.start
+        number = rank * deal.turns + turn if in_stretches else turn * deal.ranks + rank
+        if len(self.deals) > 1:
+            if number >= deal.left:
+                return number - deal.left
+            for later, earlier in pairwise(reversed(self.deals)):
+                number = earlier.number_of_left(number, later.start, in_stretches)
+        return number
+
+    def _shuffled_in_buffer(self, number: int, buffer: int) -> int:
+        """Padding stays at the end, so that a resume can tell it from the rest."""
+        _, _, turns, left = self.deals[0]
+        if number >= left:
+            return number
+        rank, turn = divmod(number, turns)
+        inside = turn % buffer
+        start, first = turn - inside, number - inside
+        held = min(buffer, turns - start, left - first)
+        return first + _shuffled(inside, held, f"{self.key} {rank} {start}")
+
+    def _stored_place(self, number: int, key: str, buffer: int) -> int:
+        places, length = self._places, self._run_length(buffer)
+        shift = _round_keys(key)[0]  # so that runs start elsewhere each epoch
+        place = (_shuffled_runs(number % places, places, length, key) + shift) % places
+        return self.mix.item(place, length) if self.mix else place
+
+    def _run_length(self, buffer: int) -> int:
+        return max(1, min(_LONGEST_RUN, buffer // _RUNS_IN_BUFFER, self._places // _FEWEST_RUNS))
 
     def dealt_runs(self, start: int, worker: int, workers: int) -> Iterator[int]:
         """The stored places of one worker's whole runs, in the buffer that begins at `start`."""
         assert self.key is not None and self.buffer is not None
-        for turn in range(start, min(self.samples, start + self.buffer)):
-            run, inside = self._run_of(turn, self.buffer)
-            if run % workers == worker:
-                yield self._rank_of(run, inside, self.key, self.buffer)
+        length = self._run_length(self.buffer)
+        for number in map(self._number, range(start, min(self.end, start + self.buffer))):
+            if number % self._places // length % workers == worker:
+                yield self._stored_place(number, self.key, self.buffer)
 
-    def _run_length(self, buffer: int) -> int:
-        return max(1, min(_LONGEST_RUN, buffer // _RUNS_IN_BUFFER, self.files // _FEWEST_RUNS))
 
-    def _run_of(self, turn: int, buffer: int) -> tuple[int, int]:
-        """The run of a turn whose buffer is not yet shuffled, and its place inside."""
-        return divmod((self.rank * self.samples + turn) % self.files, self._run_length(buffer))
-
-    def _rank_of(self, run: int, inside: int, key: str, buffer: int) -> int:
-        length = self._run_length(buffer)
-        if run < (whole_runs := self.files // length):  # a short last run stays last
-            run = _shuffled(run, whole_runs, key)
-        shift = _round_keys(key)[0]  # so that runs start elsewhere each epoch
-        return (run * length + inside + shift) % self.files
+def _shuffled_runs(place: int, count: int, length: int, key: str) -> int:
+    run, inside = divmod(place, length)
+    if run < (whole_runs := count // length):  # a short last run stays last
+        run = _shuffled(run, whole_runs, key)
+    return run * length + inside
 
 
 @lru_cache(maxsize=16)
@@ -95,26 +189,64 @@ def _shuffled(place: int, count: int, key: str) -> int:
             return place
 
 
+class Origin:
+    """What an index knows only in the sampler's own process."""
+
+    def __init__(self, dataset: object) -> None:
+        self.dataset = weakref.ref(dataset)
+        self.has_left = False  # whether any index was sent to a worker
+
+
 class OrderedIndex(int):
     """An index into the dataset that knows which come after it."""
 
     epoch: Epoch
     number: int
+    origin: Origin | None
 
-    def __new__(cls, position: int, epoch: Epoch, number: int) -> Self:
+    def __new__(
+        cls, position: int, epoch: Epoch, number: int, origin: Origin | None = None
+    ) -> Self:
         turn = super().__new__(cls, position)
-        turn.epoch, turn.number = epoch, number
+        turn.epoch, turn.number, turn.origin = epoch, number, origin
+        if origin is None or epoch.readers == 1:  # else most are for other ranks
+            arrivals.add(turn)
         return turn
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.origin:
+            self.origin.has_left = True
         return OrderedIndex, (int(self), self.epoch, self.number)
+
+
+class _Arrivals(threading.local):
+    """The indexes that were made or unpickled since the last read: the batch about to be read.
+
+    A Subset or a ConcatDataset passes on plain numbers, so this is how its parts learn the order.
+    """
+
+    def __init__(self) -> None:
+        self._batch: list[OrderedIndex] = []
+
+    def add(self, index: OrderedIndex) -> None:
+        batch = self._batch
+        if batch and (batch[-1].epoch is not index.epoch or len(batch) == _LARGEST_BATCH):
+            batch.clear()
+        batch.append(index)
+
+    def take(self) -> list[OrderedIndex]:
+        batch, self._batch = self._batch, []
+        return batch
+
+
+arrivals = _Arrivals()
 
 
 class Lookahead:
     """Names the files of the batches that one worker will be given next."""
 
-    def __init__(self, size_of: Callable[[int], int | None], as_stored: Sequence[int] = ()) -> None:
-        self._as_stored = as_stored
+    def __init__(self, size_of: Callable[[int], int | None], stored_at: StoredAt = int) -> None:
+        self._stored_at = stored_at
         self._size_of = size_of
         self._epoch: Epoch | None = None
         self._start = self._stride = 0
@@ -133,14 +265,14 @@ class Lookahead:
         epoch, start, stride = first.epoch, first.number, first.number - self._start
         if epoch != self._epoch or stride <= 0:
             # A DataLoader deals batches to its workers in turn.
-            self._epoch, self._stride = epoch, len(batch) * workers
-            self._restart(_turns(start, len(batch), self._stride, epoch.samples))
+            self._epoch, self._stride = epoch, len(batch) * workers * epoch.readers
+            self._restart(_turns(start, len(batch), self._stride, epoch.end))
         elif stride != self._stride:
             # Something else deals them. Guess again only once its pace repeats.
             self._stride = stride
             self._restart(iter(()))
         elif not self._named:
-            self._restart(_turns(start, len(batch), stride, epoch.samples))
+            self._restart(_turns(start, len(batch), stride, epoch.end))
         self._start = start
         while self._named and self._named[0][0] <= last.number:
             self._bytes -= self._named.popleft()[1]
@@ -160,7 +292,7 @@ class Lookahead:
                 return
             self._next = next(self._upcoming, None)
             if turn > reached:
-                position = epoch.position(turn, self._as_stored)
+                position = epoch.position(turn, self._stored_at)
                 size = self._size_of(position) or 0
                 self._named.append((turn, size))
                 self._bytes += size
@@ -173,8 +305,8 @@ class Relay:
     Each worker's own samples are only every few files of a run, and would take a request each.
     """
 
-    def __init__(self, as_stored: Sequence[int], worker: int, workers: int) -> None:
-        self._as_stored = as_stored
+    def __init__(self, stored_at: StoredAt, worker: int, workers: int) -> None:
+        self._stored_at = stored_at
         self._worker = worker
         self._workers = workers
         self._epoch: Epoch | None = None
@@ -187,6 +319,8 @@ class Relay:
         if not isinstance(first, OrderedIndex) or (buffer := first.epoch.buffer) is None:
             return None
         epoch, start = first.epoch, first.number
+        if epoch.rank is None or len(epoch.deals) > 1:  # its turns do not keep to the buffers
+            return None
         if epoch != self._epoch or start <= self._start:
             self._epoch, self._stride = epoch, len(batch) * self._workers
             self._unnamed = start - start % buffer
@@ -195,11 +329,11 @@ class Relay:
         self._start = start
         if not self._stride:
             return None
-        ranks: list[int] = []
+        places: list[int] = []
         while self._unnamed <= start + self._stride + buffer // 2:
-            ranks += epoch.dealt_runs(self._unnamed, self._worker, self._workers)
+            places += epoch.dealt_runs(self._unnamed, self._worker, self._workers)
             self._unnamed += buffer
-        return [self._as_stored[rank] for rank in ranks]
+        return list(map(self._stored_at, places))
 
 
 def _turns(start: int, batch_size: int, stride: int, end: int) -> Iterator[int]:

@@ -1,43 +1,51 @@
-"""The sampler: which rank reads what, and in which order."""
+"""The sampler: which rank reads what, in which order, and where it goes on after a checkpoint."""
 
-import os
-import socket
+import math
 import threading
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-import torch.distributed
 import torch.utils.data
 
-from stager.adapters.torch.dataset import Dataset
-from stager.adapters.torch.order import Epoch, OrderedIndex
+from stager.adapters.torch.folders import announce_order
+from stager.adapters.torch.order import Deal, Epoch, Mix, OrderedIndex, Origin
+from stager.adapters.torch.ranks import Job, too_early, world_size
+from stager.adapters.torch.views import view_of
 from stager.errors import UsageError
+from stager.formats import refuse_newer
 from stager.option_parsing import COUNT
-from stager.progress import log
 
-_NAMES_COMPARED = 64
+_STATE_VERSION = 1
+# These split any sampler's batches among the ranks, so each is given the whole epoch.
+_ACCELERATE = (
+    "accelerate.data_loader.BatchSamplerShard.",
+    "accelerate.data_loader.DataLoaderDispatcher.",
+)
+_LIGHTNING = "lightning.pytorch.", "pytorch_lightning."
 
-
-class _Holding(NamedTuple):
-    """Enough of a rank's dataset to tell whether another rank has the same."""
-
-    files: int
-    some_names: tuple[str, ...]
-
-
-class _Peer(NamedTuple):
-    holding: _Holding
-    host: str
+Deals = dict[str, tuple[Deal, ...]]  # for each dataset that some ranks hold, by its digest
 
 
-class Sampler(torch.utils.data.Sampler[int]):
+class _Start(NamedTuple):
+    """Where a pass over the sampler begins."""
+
+    epoch: int
+    deals: Deals
+    turn: int = 0
+    is_drawn_ahead: bool = False  # if so, `turn` is past what was trained on
+
+
+# Lightning and Ray Train put a sampler of their own around any that is not of this class.
+class Sampler(torch.utils.data.DistributedSampler[int]):
     """Deals a dataset to the ranks that hold it, and tells the prefetchers the order.
 
-    Ranks with the same files split them, so it fits a shard on each node and a whole copy on each
-    alike. All ranks get the same number of samples: the smaller shares repeat a few or, with
-    `drop_last`, the larger leave a few out. `num_samples` sets that number instead.
+    It takes a stager Dataset, or a Subset or ConcatDataset of them. Ranks with the same files split
+    them, so it fits a shard on each node and a whole copy on each alike. All ranks get the same
+    number of samples: the smaller shares repeat a few or, with `drop_last`, the larger leave a few
+    out. `num_samples` sets that number instead.
 
     In a process group every rank must make its sampler at the same point, for they compare their
     datasets. With `rank` and `num_replicas`, which count only the ranks that hold these files,
@@ -45,11 +53,13 @@ class Sampler(torch.utils.data.Sampler[int]):
 
     With `shuffle_buffer`, runs of neighbouring files are shuffled, and then the samples within each
     buffer of so many. Use it for a packed dataset that is larger than the disk.
+
+    `weights` gives each part of a ConcatDataset its share of an epoch, whatever its size.
     """
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: torch.utils.data.Dataset[Any],
         *,
         shuffle: bool = True,
         seed: int = 0,
@@ -58,11 +68,12 @@ class Sampler(torch.utils.data.Sampler[int]):
         rank: int | None = None,
         num_replicas: int | None = None,
         shuffle_buffer: int | None = None,
+        weights: Iterable[float] | None = None,
     ) -> None:
-        if not isinstance(dataset, Dataset):
+        if not hasattr(dataset, "__len__") or not (view := view_of(dataset)).sources:
             raise UsageError(
-                f"Sampler takes a stager Dataset, not a {type(dataset).__name__}. For a part of "
-                "one, make a Dataset of those names."
+                "Sampler takes a stager Dataset, or a Subset or ConcatDataset of them, not this "
+                f"{type(dataset).__name__}. If that wraps one, give the one inside."
             )
         if num_samples is not None:
             COUNT.parse(num_samples, "num_samples")
@@ -70,143 +81,277 @@ class Sampler(torch.utils.data.Sampler[int]):
             COUNT.parse(shuffle_buffer, "shuffle_buffer")
             if not shuffle:
                 raise UsageError("`shuffle_buffer` is a way to shuffle. Leave out shuffle=False.")
-        self._dataset = dataset
-        self._shuffle = shuffle
-        self._seed = seed
-        self._epoch = 0
-        self._resume_at = 0  # the turn that the next pass starts at
-        self._given = 0  # turns of this epoch
-        self._announcing: threading.Thread | None = None
+        self._view = view
+        self._buffer = shuffle_buffer
+        self._weights = None if weights is None else _checked_weights(weights, dataset)
+        self._job = job = Job.of(view, rank, num_replicas)
+        super().__init__(dataset, job.ranks[job.mine], job.rank, shuffle, seed, drop_last)
+        self._is_alone = rank is None and world_size() == 1
+        # A shard whose ranks were counted by hand knows nothing of the other shards.
+        self._is_blind = rank is not None and any(source.shard for source in view.sources)
+        self._name = "shard" if self._is_blind else job.mine.digest
+        self._ranks = {self._name if h == job.mine else h.digest: n for h, n in job.ranks.items()}
 
-        peers, place = _find_peers(dataset, rank, num_replicas)
-        me = peers[place]
-        sharers = [at for at, peer in enumerate(peers) if peer.holding == me.holding]
-        self._neighbours = [n for n, at in enumerate(sharers) if peers[at].host == me.host]
-        ranks_of = Counter(peer.holding for peer in peers)
-        _check_shares(dataset, me.holding, ranks_of)
-        if drop_last:
-            samples = min(holding.files // ranks for holding, ranks in ranks_of.items())
-        else:
-            samples = max(-(-holding.files // ranks) for holding, ranks in ranks_of.items())
-        self._unshuffled = Epoch(
-            len(dataset),
-            None,
-            sharers.index(place),
-            len(sharers),
-            num_samples or samples,
-            shuffle_buffer,
-        )
+        items = dict(zip(self._ranks, (holding.items for holding in job.ranks), strict=True))
+        self.num_samples = turns = num_samples or self._turns_for(items)
+        self.total_size = turns * self.num_replicas
+        self._whole: Deals = {}
+        for name, ranks in self._ranks.items():
+            left = ranks * turns if num_samples else min(ranks * turns, items[name])
+            self._whole[name] = (Deal(ranks, 0, turns, left),)
+
+        self._resume: _Start | None = None  # for the next pass
+        self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
+        self._next_epoch: int | None = None  # for the pass after a resumed one, if none is named
+        self._counts_epochs = False  # whether the job calls `set_epoch` at all
+        self._announcing: threading.Thread | None = None
+        self._begin(_Start(0, self._whole))
+
+    def _turns_for(self, samples: dict[str, int]) -> int:
+        if self.drop_last:
+            return min(samples[name] // ranks for name, ranks in self._ranks.items())
+        return max(-(-samples[name] // ranks) for name, ranks in self._ranks.items())
+
+    def _begin(self, start: _Start) -> None:
+        self.epoch, self._start, self._given = start.epoch, start, start.turn
+        self._origin: Origin | None = None
+
+    @property
+    def _deal(self) -> Deal:
+        return self._start.deals[self._name][-1]
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Otherwise the order stays the same."""
-        if epoch != self._epoch:
-            self._epoch, self._resume_at, self._given = epoch, 0, 0
+        self._named_epoch, self._next_epoch, self._counts_epochs = epoch, None, True
+        self._move_to(epoch)
+        if self._deal.end > self.num_samples and _is_called_by(*_LIGHTNING):
+            raise UsageError(
+                "Lightning counts the steps of the saved epoch against the shorter epoch of these "
+                "ranks, so it would stop early and lose samples. Resume on as many ranks as before "
+                "or fewer, or from the end of an epoch."
+            )
+
+    def _move_to(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._resume = None
+            self._begin(_Start(epoch, self._whole))
 
     def state_dict(self, samples_seen: int | None = None) -> dict[str, Any]:
         """Where this epoch stands, for a checkpoint. One rank's state serves all.
 
         A DataLoader with workers draws indexes ahead of the training loop. So give `samples_seen`,
-        the number that this rank has trained on since the epoch began, or those would be skipped.
+        the number that this rank has trained on since the epoch began. After a resume, count on
+        from the state's own `samples_seen`.
         """
-        seen = self._given if samples_seen is None else samples_seen
-        if type(seen) is not int or seen < 0:
-            raise UsageError(f"`samples_seen` takes a whole number, 0 or more, not {seen!r}.")
-        return self._order() | {"epoch": self._epoch, "samples_seen": min(seen, len(self))}
+        deal = self._deal
+        seen, end = self._given if samples_seen is None else samples_seen, deal.end
+        if type(seen) is not int or seen < deal.start:
+            raise UsageError(
+                f"`samples_seen` takes a whole number, {deal.start} or more, not {seen!r}. It "
+                "counts from the start of the epoch, also after a resume."
+            )
+        is_ahead = self._start.is_drawn_ahead or bool(self._origin and self._origin.has_left)
+        return self._order() | {
+            "version": _STATE_VERSION,
+            "epoch": self._start.epoch,
+            "samples_seen": min(seen, end),
+            "drawn_ahead": is_ahead and samples_seen is None and seen < end,
+            "deals": {name: list(map(list, deals)) for name, deals in self._start.deals.items()},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass gives the rest of that epoch, unless `set_epoch` names another first."""
-        for name, value in self._order().items():
+        if not isinstance(state, Mapping) or not state.keys() >= {"epoch", "samples_seen"}:
+            raise UsageError("load_state_dict takes what a stager Sampler's state_dict gave.")
+        refuse_newer("The sampler's state", state.get("version", 0), _STATE_VERSION)
+        order, deals = self._order(), self._whole
+        if "deals" not in state:  # it does not say enough to be dealt anew
+            order |= {"num_replicas": self.num_replicas, "num_samples": self.num_samples}
+        for name, value in order.items():
             if state.get(name) != value:
                 raise UsageError(
                     f"The state has {name}={state.get(name)!r} and this sampler {value!r}, so "
                     "their orders differ. Make the sampler as before, or start the epoch again."
                 )
-        self._epoch = state["epoch"]
-        self._resume_at = self._given = state["samples_seen"]
+        if "deals" in state:
+            saved = {name: tuple(map(Deal._make, each)) for name, each in state["deals"].items()}
+            deals = self._dealt_anew(saved, state["samples_seen"])
+        is_ahead = state.get("drawn_ahead", False)
+        self._resume = _Start(state["epoch"], deals, state["samples_seen"], is_ahead)
+        self._next_epoch = None
+        self._begin(self._resume)
 
     def _order(self) -> dict[str, Any]:
-        epoch = self._unshuffled
         return {
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "shuffle_buffer": epoch.buffer,
-            "num_replicas": epoch.ranks,
-            "num_samples": epoch.samples,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "shuffle_buffer": self._buffer,
+            "weights": self._weights,
+        }
+
+    def _dealt_anew(self, saved: Deals, seen: int) -> Deals:
+        """What is left of the epoch after `seen` turns, for the ranks that there are now."""
+        ranks = {name: deals[-1].ranks for name, deals in saved.items()}
+        if ranks == self._ranks and not self._is_blind:
+            return saved
+        in_stretches = self._buffer is not None
+        left = {name: deals[-1].left_at(seen, in_stretches) for name, deals in saved.items()}
+        is_like_mine = ranks == self._ranks and saved[self._name][-1].turns == self.num_samples
+        if not seen or is_like_mine:  # the second may be another shard's
+            return self._whole
+        if not any(left.values()):  # between two epochs, anything may change
+            return {
+                name: (*deals, Deal(self._ranks[name], seen, 0, 0))
+                for name, deals in self._whole.items()
+            }
+        if ranks.keys() != self._ranks.keys() or self._is_blind:
+            raise UsageError(
+                "The state is from the middle of an epoch over other files or other shards, so "
+                "samples would be lost or repeated. Resume with the same dataset and the same "
+                "shards, or start the epoch again. Ranks that each hold the whole dataset can "
+                "resume in any number."
+            )
+        turns = self._turns_for(left)
+        return {
+            name: (*saved[name], Deal(count, seen, turns, min(left[name], count * turns)))
+            for name, count in self._ranks.items()
         }
 
     def __len__(self) -> int:
-        return self._unshuffled.samples
+        return self._epoch_of(self._whole).end
 
     def __iter__(self) -> Iterator[int]:
-        epoch = self._unshuffled
-        if self._shuffle:
-            # With a name in the key, shards that were dealt from a sorted list do not move in step.
-            epoch = replace(epoch, key=f"{self._seed} {self._epoch} {self._dataset.path(0)}")
-        # The first index resets `_resume_at`, since a DataLoader makes iterators that it drops.
-        self._given = self._resume_at
-        return self._indexes(epoch)
+        if self._is_alone and world_size() > 1:
+            raise too_early()
+        if self._next_epoch is not None:
+            self._move_to(self._next_epoch)
+        self._begin(self._resume or _Start(self.epoch, self._whole))
+        return _Pass(self)
 
-    def _indexes(self, epoch: Epoch) -> Iterator[int]:
-        turns, self._resume_at = range(self._resume_at, epoch.samples), 0
-        as_stored = self._dataset._files.index.as_stored
-        self._tell_mount(epoch, turns)
+    def _epoch_of(self, deals: Deals) -> Epoch:
+        rank: int | None = self.rank
+        if _is_called_by(*_ACCELERATE):
+            if len(self._ranks) > 1 or (self._is_blind and world_size() > 1):
+                raise UsageError(
+                    "Accelerate splits a prepared loader's batches among all ranks, but here each "
+                    "node holds only its shard, so samples would be lost. Leave this loader out "
+                    "of accelerator.prepare(): the sampler has split the data already."
+                )
+            rank = None
+        # With a name in the key, shards that were dealt from a sorted list do not move in step.
+        name = "".join(self._job.mine.some_names[:1])
+        key = f"{self.seed} {self.epoch} {name}" if self.shuffle else None
+        mine, mix = deals[self._name], None
+        if self._weights is not None:
+            sums = list(accumulate(self._weights, initial=0.0))
+            places = tuple(round(mine[0].left * (part / sums[-1])) for part in sums)
+            parts = 0, *vars(self.dataset)["cumulative_sizes"]
+            mix = Mix(parts, places, key and f"{self.seed} {name}", self.epoch)
+        return Epoch(self._view.length, key, rank, mine, self._buffer, mix)
+
+    def _indexes(self, start: _Start | None) -> Iterator[int]:
+        """It begins at the first index, since a DataLoader makes iterators that it drops."""
+        start = start or self._resume
+        if start is None or start.epoch != self.epoch:
+            start = _Start(self.epoch, self._whole)
+        if start.is_drawn_ahead:
+            raise UsageError(
+                "The state was saved without `samples_seen`, while the loader had drawn indexes "
+                "ahead, so samples would be lost. Set the state's 'samples_seen' to what one rank "
+                "trained on in that epoch, and its 'drawn_ahead' to False."
+            )
+        self._resume = self._named_epoch = None
+        self._begin(start)
+        epoch = self._epoch_of(start.deals)
+        origin = Origin(self.dataset)
+        origin.has_left = epoch.rank is None  # Accelerate keeps a batch in hand
+        readers, stored_at = epoch.readers, self._view.stored_at
+        turns = range(start.turn * readers, epoch.end)
+        self._tell_mounts(epoch, turns)
         for number in turns:
-            self._given = number + 1
-            yield OrderedIndex(epoch.position(number, as_stored), epoch, number)
+            # A pass keeps its order, and the state follows it, if `set_epoch` comes too late.
+            self._start, self._origin, self._given = start, origin, number // readers + 1
+            yield OrderedIndex(epoch.position(number, stored_at), epoch, number, origin)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_announcing": None}
+        return vars(self) | {"_announcing": None, "_origin": None}
 
-    def _tell_mount(self, epoch: Epoch, turns: range) -> None:
+    def _tell_mounts(self, epoch: Epoch, turns: range) -> None:
         """A mount follows one order, so a node's first rank sends that of all its ranks."""
-        folder = self._dataset._folder
-        if folder is None or folder.mount is None or epoch.rank != self._neighbours[0]:
+        view, neighbours, earlier = self._view, self._job.neighbours, self._announcing
+        mounted = {each: each.folder for each in view.sources if each.folder and each.folder.mount}
+        if not mounted or self.rank != neighbours[0]:
             return
-        epochs = [replace(epoch, rank=rank) for rank in self._neighbours]
-        as_stored = self._dataset._files.index.as_stored
-        positions = (each.position(turn, as_stored) for turn in turns for each in epochs)
-        earlier = self._announcing
+        epochs = [epoch] if epoch.rank is None else [replace(epoch, rank=at) for at in neighbours]
 
         def announce() -> None:
             if earlier is not None:
                 earlier.join()
-            folder.announce(map(self._dataset.path, positions))
+            indexes = (each.position(turn, view.stored_at) for turn in turns for each in epochs)
+            announce_order(
+                (mounted[source], source.files.index.path(position))
+                for source, item in map(view.locate, indexes)
+                if source is not None and source in mounted
+                for position in source.positions(item)
+            )
 
         # Millions of names take a while, and training need not wait for them.
         self._announcing = threading.Thread(target=announce, name="stager", daemon=True)
         self._announcing.start()
 
 
-def _find_peers(dataset: Dataset, rank: int | None, ranks: int | None) -> tuple[list[_Peer], int]:
-    """Every rank, and this one's place among them."""
-    spread = range(0, len(dataset), 1 + len(dataset) // _NAMES_COMPARED)
-    me = _Peer(_Holding(len(dataset), tuple(map(dataset.path, spread))), socket.gethostname())
-    if rank is not None or ranks is not None:
-        if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
-            raise UsageError(
-                f"Give `rank`, which counts from 0, and `num_replicas` together, not {rank!r} and "
-                f"{ranks!r}."
-            )
-        return [me] * ranks, rank
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        peers = [me] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(peers, me)
-        return peers, torch.distributed.get_rank()
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+class _Pass(Iterator[int]):
+    """torchdata's StatefulDataLoader saves and loads this too, just after the sampler."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._indexes = sampler._indexes(None)
+
+    def __next__(self) -> int:
+        return next(self._indexes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counts_epochs": self._sampler._counts_epochs}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The loader loads its state only as its loop begins, so a `set_epoch` before that holds.
+
+        The state is for this pass alone: if the saved loop had ended, the loader starts another.
+        """
+        sampler = self._sampler
+        if sampler._named_epoch is not None:
+            sampler.set_epoch(sampler._named_epoch)
+        elif state["counts_epochs"]:
+            # Lightning starts a resumed loader before it names the epoch.
+            sampler._counts_epochs, sampler._next_epoch = True, sampler.epoch + 1
+            if sampler._given == sampler._deal.end:
+                sampler._move_to(sampler._next_epoch)
+        resume, sampler._resume = sampler._resume, None
+        # The loader keeps, with each batch, the state from when it drew that batch.
+        self._indexes = sampler._indexes(resume and resume._replace(is_drawn_ahead=False))
+
+
+def _is_called_by(*prefixes: str) -> bool:
+    """Frameworks change what a sampler's indexes mean, and only the call stack tells of them."""
+    return any(
+        f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}".startswith(prefixes)
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def _checked_weights(weights: Iterable[float], dataset: object) -> list[float]:
+    if not isinstance(dataset, torch.utils.data.ConcatDataset):
+        raise UsageError("`weights` mixes the parts of a ConcatDataset. Give the sampler one.")
+    try:
+        numbers = [] if isinstance(weights, str | Mapping) else list(map(float, weights))
+    except (TypeError, ValueError):
+        numbers = []
+    parts: list[Any] = dataset.datasets
+    if len(numbers) != len(parts) or min(numbers) < 0 or not 0 < sum(numbers) < math.inf:
         raise UsageError(
-            "WORLD_SIZE is set, but there is no process group yet, so every rank would read every "
-            "file. Call init_process_group first, or give `rank` and `num_replicas`."
+            f"`weights` takes {len(parts)} numbers, one for each part of the ConcatDataset. None "
+            "may be below zero, and one must be above."
         )
-    return [me], 0
-
-
-def _check_shares(dataset: Dataset, mine: _Holding, holdings: Counter[_Holding]) -> None:
-    if not all(holding.files for holding in holdings):
-        raise UsageError("A rank's dataset is empty. Use fewer shards than there are files.")
-    others = (name for holding in holdings if holding != mine for name in holding.some_names)
-    if shared := next((name for name in others if dataset._files.index.find(name) is not None), ""):
-        log.warning(
-            "Ranks hold different datasets that share names, such as %r, so an epoch reads those "
-            "more than once. Pin the selection in a manifest.",
-            shared,
-        )
+    if any(weight and not len(part) for weight, part in zip(numbers, parts, strict=True)):
+        raise UsageError("A part of the ConcatDataset is empty. Give it the weight 0.")
+    return numbers

@@ -1,0 +1,113 @@
+"""Which ranks of a job hold which dataset."""
+
+import hashlib
+import os
+import socket
+from collections import Counter
+from typing import NamedTuple
+
+import torch.distributed
+
+from stager.adapters.torch.views import View
+from stager.errors import UsageError
+
+_ITEMS_IN_DIGEST = 1024
+_NAMES_COMPARED = 64
+
+
+class Holding(NamedTuple):
+    """Enough of a rank's dataset to tell whether another rank has the same."""
+
+    digest: str
+    items: int
+    some_names: tuple[str, ...]
+    shards: tuple[tuple[str, int], ...]  # of each Dataset in it, with its number of files
+
+
+class Job(NamedTuple):
+    """`rank` and `neighbours` count only among the ranks that hold the same as this one."""
+
+    mine: Holding
+    ranks: dict[Holding, int]
+    rank: int
+    neighbours: list[int]  # on this host
+
+    @classmethod
+    def of(cls, view: View, rank: int | None, ranks: int | None) -> "Job":
+        me = _holding(view), socket.gethostname()
+        peers = [me]
+        if rank is not None or ranks is not None:
+            if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
+                raise UsageError(
+                    "Give `rank`, which counts from 0, and `num_replicas` together, not "
+                    f"{rank!r} and {ranks!r}."
+                )
+            peers *= ranks
+        elif world_size() > 1:
+            peers, rank = peers * world_size(), torch.distributed.get_rank()
+            torch.distributed.all_gather_object(peers, me)
+        elif os.environ.get("WORLD_SIZE", "1") != "1":
+            raise too_early()
+        sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
+        neighbours = [number for number, at in enumerate(sharers) if peers[at] == me]
+        holdings = Counter(holding for holding, _ in peers)
+        _check(view, me[0], list(holdings))
+        return cls(me[0], holdings, sharers.index(rank or 0), neighbours)
+
+
+def world_size() -> int:
+    is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_joined else 1
+
+
+def too_early() -> UsageError:
+    return UsageError(
+        "The sampler was made before the process group, so every rank would read every file. Make "
+        "it after init_process_group or Accelerator(), or in Lightning's train_dataloader(). Or "
+        "give `rank` and `num_replicas`."
+    )
+
+
+def _spread(count: int, most: int) -> range:
+    return range(0, count, 1 + count // most)
+
+
+def _holding(view: View) -> Holding:
+    facts: list[object] = [view.locate(at)[1] for at in _spread(view.length, _ITEMS_IN_DIGEST)]
+    for source in view.sources:
+        spread = _spread(source.length, _ITEMS_IN_DIGEST)
+        facts += [source.length, *((source.path(at), source.size(at)) for at in spread)]
+    digest = hashlib.blake2b(ascii((view.length, facts)).encode(), digest_size=8).hexdigest()
+    names = [
+        source.path(at) for source in view.sources for at in _spread(source.length, _NAMES_COMPARED)
+    ]
+    shards = tuple((source.shard, len(source.files.index)) for source in view.sources)
+    return Holding(digest, view.length, tuple(names), shards)
+
+
+def _check(view: View, mine: Holding, holdings: list[Holding]) -> None:
+    if not all(holding.items for holding in holdings):
+        raise UsageError("A rank's dataset is empty. Use fewer shards than there are files.")
+    for other in holdings:
+        # Shards may share names, through `everywhere`.
+        if other != mine and [*dict(other.shards)] == [*dict(mine.shards)]:
+            shared = [
+                name
+                for name in other.some_names
+                if any(source.files.index.find(name) is not None for source in view.sources)
+            ]
+            if 2 * len(shared) > len(other.some_names):
+                raise UsageError(
+                    f"Ranks hold different datasets with the same names, such as {shared[0]!r}, so "
+                    "an epoch would repeat them. Pin the selection in a manifest, and seed any "
+                    "random split. If each rank is to read all of its own, give rank=0 and "
+                    "num_replicas=1."
+                )
+    for number, source in enumerate(view.sources):
+        files = dict(each.shards[number] for each in holdings if number < len(each.shards))
+        has_all = source.shard.endswith(f"/{len(files)}")
+        if has_all and (lacking := source.least_in_all - sum(files.values())) > 0:
+            raise UsageError(
+                f"At least {lacking:,} of the names in `files` are in no node's shard. Download "
+                "with the same list, or raise `allow_missing`."
+            )

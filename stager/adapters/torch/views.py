@@ -1,0 +1,175 @@
+"""Which files lie behind each index of a Dataset, or of a Subset or a ConcatDataset of them."""
+
+import contextlib
+import operator
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, SupportsIndex
+
+from torch.utils.data import ConcatDataset, Subset
+
+from stager.adapters.files import Files, SharedList, Span
+from stager.adapters.torch.folders import LocalFolder
+
+
+class View:
+    """This base is a dataset whose indexes say nothing about files, such as another library's."""
+
+    def __init__(self, length: int, sources: "Sequence[Items]" = ()) -> None:
+        self.length = length
+        self.sources = sources
+
+    def locate(self, index: int) -> "tuple[Items | None, int]":
+        return None, index
+
+    def slot(self, index: int) -> int:
+        """Sorts the indexes into the order of storage."""
+        return index
+
+    def stored_at(self, place: int) -> int:
+        """The index that comes at this place in the order of storage."""
+        return self._as_stored[place]
+
+    @cached_property
+    def _as_stored(self) -> Sequence[int]:
+        return array("Q", sorted(range(self.length), key=self.slot))
+
+    def size(self, index: int) -> int:
+        source, item = self.locate(index)
+        if source is None:
+            return 0
+        return sum(source.files.index.size(position) or 0 for position in source.positions(item))
+
+    def by_source(self, indexes: Iterable[int]) -> "dict[Items, list[int]]":
+        found: dict[Items, list[int]] = {}
+        for source, item in map(self.locate, indexes):
+            if source is not None:
+                found.setdefault(source, []).append(item)
+        return found
+
+
+class Items(View):
+    """The items of one Dataset. Each is a file or, with `groups`, several by extension."""
+
+    def __init__(
+        self, files: Files, folder: LocalFolder | None, groups: SharedList | None, shard: str
+    ) -> None:
+        self.length = len(files.index if groups is None else groups)
+        self.files = files
+        self.folder = folder
+        self.groups = groups
+        self.shard = shard  # "" unless other nodes have the rest
+        self.least_in_all = 0  # files that the shards must have between them, for the list
+        self.fetched: dict[int, bytes | BaseException] = {}  # by position, until they are read
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"fetched": {}}
+
+    @property
+    def sources(self) -> "Sequence[Items]":  # type: ignore[override]
+        return [self]
+
+    def locate(self, index: int) -> "tuple[Items, int]":
+        return self, index
+
+    def checked(self, index: SupportsIndex) -> int:
+        item = operator.index(index)
+        if not -self.length <= item < self.length:
+            raise IndexError(f"There is no item {item} in a dataset of {self.length:,}.")
+        return item % self.length
+
+    def positions(self, item: int) -> list[int]:
+        return [item] if self.groups is None else list(self.groups[item].values())
+
+    def positions_of(self, items: list[int]) -> list[int]:
+        if self.groups is None:
+            return items
+        return [position for item in items for position in self.positions(item)]
+
+    def path(self, item: int) -> str:
+        return self.files.index.path(self.positions(item)[0])
+
+    def slot(self, index: int) -> int:
+        files = self.files.index
+        return (files.slots if files.has_packs else files.ranks)[self.positions(index)[0]]
+
+    def stored_at(self, place: int) -> int:
+        return (self.files.index.as_stored if self.groups is None else self._as_stored)[place]
+
+    def fetch(self, items: list[int], then: list[int]) -> None:
+        """Get these together, for `read` to find. The items in `then` follow in the background."""
+        self.fetched = {}
+        positions = self.positions_of(items)
+        if self.folder is None:
+            outcomes = self.files.try_read(list(map(Span, positions)), self.positions_of(then))
+            self.fetched = dict(zip(positions, outcomes, strict=True))
+        elif self.folder.mount is not None:
+            with contextlib.suppress(OSError):  # the item that has it raises it when it is read
+                contents = self.folder.read(list(map(self.files.index.path, positions)))
+                self.fetched = dict(zip(positions, contents, strict=True))
+
+    def read(self, item: int) -> bytes | dict[str, bytes]:
+        if self.groups is None:
+            return self._read_file(item)
+        return {extension: self._read_file(at) for extension, at in self.groups[item].items()}
+
+    def _read_file(self, position: int) -> bytes:
+        outcome = self.fetched.pop(position, None)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if outcome is not None:
+            return outcome
+        if self.folder is not None:
+            return self.folder.read([self.files.index.path(position)])[0]
+        return self.files.read([Span(position)])[0]
+
+
+class _Chosen(View):
+    def __init__(self, whole: View, indexes: Sequence[int]) -> None:
+        super().__init__(len(indexes), whole.sources)
+        self._whole, self._indexes = whole, indexes
+
+    def locate(self, index: int) -> tuple[Items | None, int]:
+        return self._whole.locate(int(self._indexes[index]) % self._whole.length)
+
+    def slot(self, index: int) -> int:
+        return self._whole.slot(int(self._indexes[index]) % self._whole.length)
+
+
+class _Joined(View):
+    def __init__(self, parts: list[View]) -> None:
+        self._parts = parts
+        self._starts = list(accumulate((part.length for part in parts), initial=0))
+        super().__init__(self._starts[-1], [each for part in parts for each in part.sources])
+
+    def _part(self, index: int) -> tuple[View, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self._parts[number], self._starts[number]
+
+    def locate(self, index: int) -> tuple[Items | None, int]:
+        part, start = self._part(index)
+        return part.locate(index - start)
+
+    def slot(self, index: int) -> int:
+        part, start = self._part(index)
+        return (start << 32) + part.slot(index - start)
+
+    def stored_at(self, place: int) -> int:
+        part, start = self._part(place)
+        return start + part.stored_at(place - start)
+
+
+def view_of(dataset: Any) -> View:
+    if isinstance(dataset, ConcatDataset):
+        view: View = _Joined(list(map(view_of, dataset.datasets)))
+    elif isinstance(dataset, Subset):
+        view = _Chosen(view_of(dataset.dataset), dataset.indices)
+    elif isinstance(items := getattr(dataset, "_stager_items", None), Items):
+        view = items
+    else:
+        view = View(len(dataset))
+    # A subclass with a length of its own gives its indexes a meaning of its own.
+    return view if view.length == len(dataset) else View(len(dataset), view.sources)
