@@ -379,14 +379,17 @@ class VersionOptions(RunOptions, total=False):
     ]
 
 
-class RehashOptions(TypedDict, total=False):
+class LocalFolderOptions(TypedDict, total=False):
     rehash: Annotated[
         bool, Option(SWITCH, None, "Read every file, also those that seem unchanged.", False)
+    ]
+    follow_links: Annotated[
+        bool, Option(SWITCH, None, "Also follow links that lead out of the folder.", False)
     ]
 
 
 class PublishOptions(
-    RehashOptions, VersionOptions, VersionSelectionOptions, ConnectionOptions, total=False
+    LocalFolderOptions, VersionOptions, VersionSelectionOptions, ConnectionOptions, total=False
 ):
     pack: Annotated[
         bool,

@@ -9,7 +9,7 @@ from stager.options import (
     ConnectionOptions,
     DryRunOptions,
     GlobOptions,
-    RehashOptions,
+    LocalFolderOptions,
     RunOptions,
     SourceOptions,
 )
@@ -28,7 +28,7 @@ class CatOptions(ChecksumOptions, RunOptions, ConnectionOptions, total=False):
 
 
 class UploadOptions(
-    RehashOptions, DryRunOptions, GlobOptions, RunOptions, ConnectionOptions, total=False
+    LocalFolderOptions, DryRunOptions, GlobOptions, RunOptions, ConnectionOptions, total=False
 ):
     every: Annotated[
         float | None,

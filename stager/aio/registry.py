@@ -24,14 +24,14 @@ from stager.threads import deadline
 from stager.tool_options import AliasOptions, DeleteOptions, GcOptions
 
 
-async def publish(folder: Place, name: str, **keywords: Unpack[PublishOptions]) -> Publication:
-    """Store the selected files of `folder`, which may be any source, as the next version of `name`.
+async def publish(source: Place, name: str, **keywords: Unpack[PublishOptions]) -> Publication:
+    """Store the selected files of `source` as the next version of `name`.
 
     Only content that the dataset lacks is sent. With `pack`, small files go into packs, of which
     one request fetches hundreds. If the latest version has the same files, it is returned and none
     is made. With `azureml`, the version also becomes an AzureML data asset.
     """
-    return await publish_source(folder, name, Options(PublishOptions, keywords))
+    return await publish_source(source, name, Options(PublishOptions, keywords))
 
 
 async def register(source: Place, name: str, **keywords: Unpack[RegisterOptions]) -> Publication:

@@ -17,6 +17,12 @@ app = Typer()
 
 Dataset = Annotated[str, Argument(metavar="NAME:N", help="A version, such as photos:3.")]
 _DRY: dict[str, Any] = {"dry_run": True}
+_KEPT_BY = {
+    "versioning": "That frees no space yet: the account has versioning, so storage keeps them as "
+    "previous versions until a lifecycle rule deletes those.",
+    "soft_delete": "That frees no space yet: the account has soft delete, so storage keeps them "
+    "until its retention period ends.",
+}
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 
 
@@ -62,6 +68,13 @@ def gc(yes: Yes = False, **options: Any) -> Output:
             f"{report.recent:,} more ({format_size(report.recent_bytes)}) are spared as younger "
             f"than --older-than {options['older_than']:g}."
         )
+    if report.unfinished:
+        lines.append(
+            f"Spared {plural(report.unfinished, 'unfinished file')} in incoming/, where a "
+            "publisher may be writing. They go once they are 12 hours old."
+        )
+    if report.kept_by:
+        lines.append(_KEPT_BY[report.kept_by])
     lines += failure_report(report.failures, "Run gc again.")
     text = printable("\n".join(report.names)) if report.dry_run else ""
     return Output(report.as_dict(), text, "\n".join(lines), 1 if report.failed else 0)

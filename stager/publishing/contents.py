@@ -9,21 +9,16 @@ from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from typing import NamedTuple
 
-from stager.engine.reads import read_whole
-from stager.engine.scheduler import Scheduler
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_writer import ManifestWriter
 from stager.manifests.scratch import Spool
+from stager.publishing.holdings import Holdings
 from stager.publishing.loading import Loaded, Loader
-from stager.publishing.packs import LARGEST_PACKED, OpenPack, StoredMembers
+from stager.publishing.packs import LARGEST_PACKED, OpenPack
 from stager.registry import layout
-from stager.registry.catalog import Catalog
-from stager.registry.notices import Condemned
-from stager.sources.listing import Batches, Lister
-from stager.store.base import RequestError
+from stager.sources.listing import Batches
 from stager.store.content import Content
-from stager.threads import cancel_and_wait, in_thread, iterate_in_thread
+from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB
 
 _GROUP_FILES = 500
@@ -47,50 +42,22 @@ class _Group(NamedTuple):
 
 
 class Contents(ExitStack):
-    """Use `survey`, drain `lacking`, and once all that is uploaded, `write`."""
+    """Drain `lacking`, and once all that is uploaded, `write`."""
 
-    def __init__(self, catalog: Catalog, name: str, loader: Loader, *, pack: bool) -> None:
+    def __init__(self, holdings: Holdings, name: str, loader: Loader, *, pack: bool) -> None:
         super().__init__()
         self.found = self.needless = self.bytes_needed = 0
         self.all_found = self.all_loaded = False
-        self._catalog = catalog
+        self._holdings = holdings
         self._objects = layout.objects_folder(name)
         self._loader = loader
         self._packing = pack
-        self._known = self.enter_context(closing(Deduper()))
-        self._members = self.enter_context(closing(StoredMembers()))
         self._placed = self.enter_context(closing(Spool()))  # with each file's stamp as its etag
         # Always the same thread, since the C allocator keeps freed blocks apart for each.
         self._packer = ThreadPoolExecutor(1, "stager-pack")
         self.callback(self._packer.shutdown)
         self._pack = OpenPack()
         self._pack_names: list[str] = []
-
-    async def survey(self, condemned: Condemned) -> None:
-        """Learn what the dataset holds already."""
-        engine, store = self._catalog.engine, self._catalog.store
-        in_packs: dict[str, Entry] = {}
-        async for listed in Lister(engine, store).in_order(self._objects):
-            stored = [entry for entry in listed if (entry.path, entry.etag) not in condemned]
-            await in_thread(self._known.feed, [_key(entry.path, entry.size) for entry in stored])
-            if self._packing:
-                in_packs |= {e.path: e for e in stored if "/packs/" in e.path}
-
-        async def read_index(pack: Entry) -> None:
-            name = pack.path.removeprefix(self._objects)
-            index = in_packs.get(layout.pack_index_name(pack.path))
-            if layout.is_pack_name(name) and index is not None:
-                try:
-                    data = await read_whole(engine, store, index)
-                except RequestError:  # its files are packed again
-                    return
-                await in_thread(self._members.add, name, pack.size or 0, data)
-
-        packs = list(in_packs.values())
-        for start in range(0, len(packs), 16):  # an index of tiny files takes megabytes
-            some = iterate_in_thread(iter([packs[start : start + 16]]))
-            await Scheduler(engine, read_index).run(some)
-        await in_thread(self._members.seal)
 
     async def lacking(self, pinned: Batches, at_once: int) -> AsyncGenerator[list[Upload], None]:
         """Reads the files in order, `at_once` groups at a time."""
@@ -119,15 +86,12 @@ class Contents(ExitStack):
     async def _load(self, entries: list[Entry]) -> _Group:
         members, unchanged = {}, {}
         if small := list(filter(self._packs, entries)):
-            members = await in_thread(self._members.look_up, [entry.path for entry in small])
+            members = await in_thread(self._holdings.members.look_up, [e.path for e in small])
         for entry in await self._loader.with_known_md5(small) if members else ():
             stamp = self._loader.stamp_without_reading(entry)
             for member in members.get(entry.path, ()):
-                if (
-                    stamp
-                    and member.size == entry.size
-                    and (stamp == member.etag or entry.md5 == member.md5)
-                ):
+                is_same = entry.md5 == member.md5 if entry.md5 else stamp == member.etag
+                if stamp and member.size == entry.size and is_same:
                     unchanged[entry.path] = member._replace(etag=stamp)
                     break
         to_read = [entry for entry in entries if entry.path not in unchanged]
@@ -135,7 +99,7 @@ class Contents(ExitStack):
 
     def _place(self, group: _Group) -> list[Upload]:
         packs: list[Upload] = []
-        objects: dict[Entry, Upload] = {}
+        objects: dict[str, Upload] = {}
         rest, newly_packed = iter(group.loaded), 0
         for entry in group.entries:
             if (member := group.unchanged.get(entry.path)) is not None:
@@ -146,7 +110,7 @@ class Contents(ExitStack):
                 blob = layout.object_name(content.sha256)
                 self._placed.add(_STORED, Entry(entry.path, content.size, stamp, md5, blob=blob))
                 upload = Upload(self._objects + blob, content, 1, content.size)
-                objects[_key(upload.name, content.size)] = upload
+                objects[upload.name] = upload
             elif member := _holding(group.members.get(entry.path, []), md5, data):
                 self._placed.add(_STORED, member._replace(etag=stamp))
             else:
@@ -157,7 +121,8 @@ class Contents(ExitStack):
                 member = self._pack.add(entry.path, data, md5, kept)
                 self._placed.add(len(self._pack_names), member._replace(etag=stamp))
                 newly_packed += 1
-        lacking = [objects[key] for key in self._known.feed(list(objects))]
+        wanted = {name: upload.content for name, upload in objects.items()}
+        lacking = [objects[name] for name in self._holdings.lacking(wanted)]
         self.needless += len(group.entries) - len(lacking) - newly_packed
         self.bytes_needed += sum(upload.size for upload in lacking)
         return packs + lacking
@@ -190,11 +155,6 @@ def _holding(members: list[Entry], md5: str, data: bytes) -> Entry | None:
         if (member.size, member.md5) == (len(data), md5) and member.crc32 == zlib.crc32(data):
             return member
     return None
-
-
-def _key(name: str, size: int | None) -> Entry:
-    """With the size, so that an object that was cut short is uploaded again."""
-    return Entry(f"{name} {size}")
 
 
 def _groups(entries: list[Entry]) -> Iterator[list[Entry]]:

@@ -35,6 +35,7 @@ from stager.sources.subset import ListedSubset, Subset
 from stager.store.base import Cause
 from stager.store.content import Content, hash_file
 from stager.store.urls import scheme_of
+from stager.store.walking import LEADS_OUT, first_outside
 from stager.threads import deadline, in_thread
 from stager.units import plural
 
@@ -90,10 +91,11 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
             raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
         if isinstance(subset, ListedSubset):
             subset.by_name = True
+        pinned = _all_pinned(subset, options.follow_links)
         with open(draft.manifest_path, "wb") as out:
             manifest = ManifestWriter(out, registry.url + objects)
             await draft.publisher.store_files(
-                subset, _all_pinned(subset), manifest, pack=options.pack, rehash=options.rehash
+                subset, pinned, manifest, pack=options.pack, rehash=options.rehash
             )
             info = manifest.finish()
         if not info.files:
@@ -102,9 +104,10 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
         return await draft.finish(info, objects, None if folder else subset.engine)
 
 
-async def _all_pinned(subset: Subset) -> Batches:
+async def _all_pinned(subset: Subset, follow_links: bool) -> Batches:
     """A version has every selected file, so the first that cannot be had ends it."""
-    pinning = Pinning(subset)
+    pinning, source = Pinning(subset), subset.source
+    folder = None if follow_links or subset.manifest or source.file else source.local_path
     async with contextlib.aclosing(pinning.outcomes()) as batches:
         async for batch in batches:
             for failure in pinning.failures:
@@ -115,6 +118,8 @@ async def _all_pinned(subset: Subset) -> Batches:
                     )
             if pinning.failures:
                 raise _incomplete(pinning.failures)
+            if folder and (path := await in_thread(first_outside, folder, batch)):
+                raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
             yield batch
 
 

@@ -31,6 +31,7 @@ from stager.store.content import (
     hash_file,
     md5_of,
     read_file,
+    state_of,
 )
 from stager.store.known_hashes import Known, KnownHashes
 from stager.store.stamps import Stamp
@@ -122,7 +123,7 @@ class _FolderLoader:
         if known and known.sha256:
             remembered = _RememberedContent(path, stamp.size, known.md5, [], known.sha256)
             return Loaded(known.md5, str(stamp), content=remembered)
-        had_settled = not stamp.seconds_to_settle()
+        is_tracked = state_of(path).is_tracked
         if packed:
             data = read_file(path, entry.size or 0)
             loaded = Loaded(md5_of(data), str(stamp), data)
@@ -130,7 +131,7 @@ class _FolderLoader:
             content = hash_file(path)
             loaded = Loaded(content.md5, str(stamp), content=content)
         # A file that changed meanwhile has another stamp, and so will never match this one.
-        if had_settled:
+        if is_tracked:
             sha256 = loaded.content.sha256 if loaded.content else None
             self._hashes.remember(entry.path, stamp, Known(loaded.md5, sha256))
         return loaded
@@ -154,7 +155,9 @@ class _StoreLoader:
         pass
 
     async def with_known_md5(self, entries: list[Entry]) -> list[Entry]:
-        return entries
+        # Storage does not check a blob's MD5, so it may be stale. Without an ETag it is a hash
+        # that a publisher took.
+        return [entry._replace(md5=None) if entry.etag else entry for entry in entries]
 
     def stamp_without_reading(self, entry: Entry) -> str | None:
         version = f"{self._store.url}{entry.blob_name} {entry.offset} {entry.etag or entry.md5}"

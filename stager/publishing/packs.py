@@ -4,6 +4,7 @@ Beside each pack lies an index of its members. A publisher reads them all, so it
 earlier versions, and of a run that was killed before it made one.
 """
 
+import contextlib
 import json
 import zlib
 from collections import defaultdict
@@ -96,20 +97,44 @@ class OpenPack:
     def close(self) -> Pack:
         self._write(tar_format.END)
         content = HeldContent.of("a pack", [*self._blocks, b"".join(self._pieces)])
-        files = [[e.path, e.size, e.md5, e.offset, e.crc32, e.etag] for e in self.members]
-        index = {
-            "version": _INDEX_VERSION,
-            "size": content.size,
-            "crc32": zlib.crc32(_compact(files)),
-            "files": files,
-        }
         return Pack(
             layout.pack_name(content.sha256),
             content,
-            _compact(index),
-            len(files),
+            encode_index(self.members, content.size, content.md5),
+            len(self.members),
             sum(entry.size or 0 for entry in self.members),
         )
+
+
+def encode_index(members: list[Entry], size: int, md5: str) -> bytes:
+    files = [[e.path, e.size, e.md5, e.offset, e.crc32, e.etag] for e in members]
+    crc32 = zlib.crc32(_compact(files))
+    return _compact(
+        {"version": _INDEX_VERSION, "size": size, "md5": md5, "crc32": crc32, "files": files}
+    )
+
+
+def read_index(pack: str, pack_size: int, index: bytes) -> tuple[list[Entry], object]:
+    """The members, and the pack's MD5 if the index has it.
+
+    An index that is damaged, newer, or not of this pack has no members, which means packing again.
+    """
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        found = json.loads(index)
+        members = [
+            Entry(path, size, stamp, md5, blob=pack, offset=offset, crc32=crc32)
+            for path, size, md5, offset, crc32, stamp in found["files"]
+        ]
+        columns = list(zip(*members, strict=True))
+        if (
+            (found["version"], found["size"]) == (_INDEX_VERSION, pack_size)
+            # A wrong offset would go into every later version, and show only at a download.
+            and found["crc32"] == zlib.crc32(_compact(found["files"]))
+            and not field_fault(columns[:6])
+            and not pack_fault([columns[3], columns[5], *columns[-2:]])
+        ):
+            return members, found.get("md5")
+    return [], None
 
 
 def _compact(value: object) -> bytes:
@@ -122,7 +147,7 @@ def _sample_of(path: str) -> tuple[str, str]:
 
 
 class StoredMembers:
-    """The members of a dataset's packs, by path. Add every index, then `seal`. It blocks.
+    """The members of a dataset's packs, by path. Add them all, then `seal`. It blocks.
 
     A member's `etag` is its stamp: what its source said of its version when it was packed.
     """
@@ -131,24 +156,7 @@ class StoredMembers:
         self._table = ScratchTable(2)
         self._is_empty = True
 
-    def add(self, pack: str, pack_size: int, index: bytes) -> None:
-        """An index that is damaged, newer, or not of this pack only means packing again."""
-        try:
-            found = json.loads(index)
-            if (found["version"], found["size"]) != (_INDEX_VERSION, pack_size):
-                return
-            # A wrong offset would go into every later version, and show only at a download.
-            if found["crc32"] != zlib.crc32(_compact(found["files"])):
-                return
-            members = [
-                Entry(path, size, stamp, md5, blob=pack, offset=offset, crc32=crc32)
-                for path, size, md5, offset, crc32, stamp in found["files"]
-            ]
-            columns = list(zip(*members, strict=True))
-            if field_fault(columns[:6]) or pack_fault([columns[3], columns[5], *columns[-2:]]):
-                return
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return
+    def add(self, members: list[Entry]) -> None:
         self._table.add((name_bytes(member.path), to_cell(member)) for member in members)
         self._is_empty = False
 

@@ -10,6 +10,7 @@ from stager.manifests.manifest_file import Manifest
 from stager.manifests.manifest_writer import ManifestWriter
 from stager.progress import Progress
 from stager.publishing.contents import Contents, Upload
+from stager.publishing.holdings import Holdings
 from stager.publishing.loading import loader_for
 from stager.publishing.packs import PACK_SIZE
 from stager.registry import layout
@@ -61,9 +62,10 @@ class Publisher:
         holds_files = pack or subset.source.local_path is None
         at_once = _GROUPS_IN_MEMORY if holds_files else min(usable_cores(), _MOST_HASHERS)
         loader = loader_for(subset, rehash)
-        self._contents = contents = Contents(self._catalog, self._name, loader, pack=pack)
-        with closing(loader), contents:
-            await contents.survey(self._condemned)
+        holdings = Holdings(self._catalog, self._name, rehash=rehash)
+        self._contents = contents = Contents(holdings, self._name, loader, pack=pack)
+        with closing(loader), holdings, contents:
+            await holdings.survey(self._condemned, self._writer, packs=pack)
             async with aclosing(contents.lacking(pinned, at_once)) as uploads:
                 await self._upload(self._within_memory(uploads))
             await contents.write(manifest)
@@ -89,33 +91,42 @@ class Publisher:
         async def keep(upload: Upload) -> None:
             try:
                 content, afresh = await upload.content.ready(), upload.name in self._afresh
-                await self._writer.keep(upload.name, content, scheduler.fan_out, afresh=afresh)
+                await self._writer.keep(upload.name, content, afresh=afresh)
                 if upload.pack_index is not None:  # one that is there already was of no use
                     await self._writer.replace(
                         layout.pack_index_name(upload.name), upload.pack_index
                     )
             except RequestError as error:
-                what = upload.content.path if upload.files else upload.name
-                raise error.ending(f"upload {what} to {self._catalog.store.url}") from None
+                what = f"{upload.content.path} as " if upload.files else ""
+                raise error.ending(f"upload {what}{self._catalog.store.url}{upload.name}") from None
             self.uploaded += upload.files
             self.uploaded_bytes += upload.size
             self._held -= _held_by(upload)
             self._released.set()
 
-        scheduler = Scheduler(self._engine, keep)
-        await scheduler.run(uploads)
+        await Scheduler(self._engine, keep).run(uploads)
 
     async def commit(self, record: Record, manifest: Content) -> tuple[Version, bool]:
         """The next version, or the latest if it has the same content; and whether it is new."""
         catalog, name = self._catalog, self._name
         numbers = (await catalog.numbers(name)).get(name, [])
         latest = await catalog.newest_of(name, numbers)
+        path = layout.manifest_path(name, manifest.sha256)
         if latest is not None and latest.record.has_content_of(record):
+            if latest.manifest_path == path and not await self._holds(path, manifest):
+                await self._store(path, manifest)
             return latest, False
-        await self._store(layout.manifest_path(name, manifest.sha256), manifest)
+        await self._store(path, manifest)
         with open(manifest.path, "rb") as file:
             async with shielded(catalog, self._writer, name, record, Manifest(file, manifest.path)):
                 return await self._take_number(record, max(numbers, default=0))
+
+    async def _holds(self, name: str, content: Content) -> bool:
+        try:
+            there = await self._engine.call(self._catalog.store.properties, name)
+        except RequestError:
+            return False
+        return (there.size, there.md5, there.archived) == (content.size, content.md5, False)
 
     async def _take_number(self, record: Record, number: int) -> tuple[Version, bool]:
         """The first that is free after `number`."""

@@ -1,7 +1,7 @@
 """Finding versions in a registry, and opening their manifests."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from difflib import get_close_matches
 from typing import BinaryIO, NamedTuple
 
@@ -17,7 +17,7 @@ from stager.registry.layout import Record, Reference, bad_name, is_name
 from stager.registry.versions import DatasetVersion
 from stager.sources.listing import Lister
 from stager.sources.remote_files import copy_blob
-from stager.store.base import Cause, Read, RequestError, Store
+from stager.store.base import Cause, Page, Read, RequestError, Store
 from stager.threads import iterate_in_thread
 
 _MOST_LISTED = 20
@@ -40,6 +40,14 @@ class Catalog:
     def __init__(self, engine: Engine, store: Store) -> None:
         self.engine = engine
         self.store = store
+
+    async def pages(self, prefix: str) -> AsyncIterator[Page]:
+        """A listing, with the times and tiers of its blobs."""
+        try:
+            async for page in Lister(self.engine, self.store).pages(prefix):
+                yield page
+        except RequestError as error:
+            raise error.ending(f"list {self.store.url}{prefix}") from None
 
     async def numbers(self, name: str | None = None) -> dict[str, list[int]]:
         """The version numbers, rising, of one dataset or of all."""

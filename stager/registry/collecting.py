@@ -18,7 +18,7 @@ from stager.registry import layout, notices
 from stager.registry.catalog import Catalog, Version, fetch_manifest
 from stager.sources.failures import Failure
 from stager.sources.listing import Lister
-from stager.store.base import Cause, RequestError, Writer
+from stager.store.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
 _PER_NOTICE = 10_000
@@ -42,6 +42,8 @@ class GcReport(Result):
     bytes: int
     recent: int  # that no version needs, but that are younger than `older_than`
     recent_bytes: int
+    unfinished: int = 0  # files in a folder registry that a publisher may still be writing
+    kept_by: str | None = None  # "versioning" or "soft_delete", if storage keeps what is deleted
     failed: int
     seconds: float
     requests: int
@@ -61,6 +63,7 @@ class Collector:
         self._spent: list[Entry] = []  # publishers' notices that no longer count
         self._garbage: list[Entry] | None = None
         self._recent: list[Entry] = []
+        self._unfinished: list[Entry] = []
         self._deleted: list[Entry] = []
         self._failures: list[Failure] = []
 
@@ -106,27 +109,25 @@ class Collector:
         """The garbage that is old enough, and those of `condemned` that exist."""
         garbage: list[Entry] = []
         still_there: notices.Condemned = set()
-        lister = Lister(self._catalog.engine, self._catalog.store)
         with closing(Deduper()) as needed:
             async for names in self._new_needs():
                 await in_thread(needed.feed, list(map(Entry, _with_indexes(names))))
             for folder in ("manifests/", "objects/", _INCOMING):
-                async for batch in lister.in_order(folder):
+                async for page in self._catalog.pages(folder):
+                    batch = page.entries
                     still_there |= condemned & {(blob.path, blob.etag) for blob in batch}
                     ours = [blob for blob in batch if _is_ours(blob.path) and blob.etag]
                     for blob in await in_thread(needed.feed, ours):
-                        is_old = self._is_old(blob.path, lister.modified(blob.path))
-                        (garbage if is_old else self._recent).append(blob)
+                        spared = self._spared_for_age(blob, page)
+                        (garbage if spared is None else spared).append(blob)
         return garbage, still_there
 
-    def _is_old(self, name: str, modified: float | None) -> bool:
-        least = self._older_than
-        if name.startswith(_INCOMING):  # a publisher may be writing it
-            least = max(least, notices.INTENT_SECONDS)
-        return not least or self._age(modified) >= least
-
-    def _age(self, modified: float | None) -> float:
-        return 0 if modified is None else self._started - modified
+    def _spared_for_age(self, blob: Entry, page: Page) -> list[Entry] | None:
+        """The list in which it is counted, if it is too young to go."""
+        age = notices.age_of(blob, page)
+        if blob.path.startswith(_INCOMING) and age < notices.INTENT_SECONDS:
+            return self._unfinished  # a publisher may be writing it
+        return self._recent if self._older_than and age < self._older_than else None
 
     async def _new_needs(self) -> AsyncIterator[list[str]]:
         """What running publishers need, and the versions that have not been read yet.
@@ -134,8 +135,8 @@ class Collector:
         In that order: a publisher withdraws its notice only once its record is there.
         """
         catalog, self._spent = self._catalog, []
-        for entry, data, modified in await notices.read_notices(catalog, notices.INTENTS):
-            if not data or self._age(modified) > notices.INTENT_SECONDS:
+        for entry, data, age in await notices.read_notices(catalog, notices.INTENTS):
+            if not data or age > notices.INTENT_SECONDS:
                 self._spent.append(entry)
                 continue
             record = layout.decode(data, catalog.store.url + entry.path)
@@ -190,10 +191,14 @@ class Collector:
 
         doomed = [blob for blob in blobs if blob.path not in spared]
         await Scheduler(catalog.engine, delete).run(iterate_in_thread(iter([doomed])))
-        if len(self._failures) == failed_before:  # a delete that got no answer may yet happen
+        # A delete that got no answer may yet happen. One that storage refused will not.
+        if all(failure.cause == Cause.REJECTED for failure in self._failures[failed_before:]):
             await notices.withdraw(writer, notice)
 
     def _report(self) -> GcReport:
+        kept_by = "soft_delete" if self._writer and self._writer.soft_deleted else None
+        if any(blob.version_id for blob in self._deleted):
+            kept_by = "versioning"
         return GcReport(
             registry=self._catalog.store.url,
             dry_run=self._writer is None,
@@ -202,6 +207,8 @@ class Collector:
             bytes=sum(blob.size or 0 for blob in self._deleted),
             recent=len(self._recent),
             recent_bytes=sum(blob.size or 0 for blob in self._recent),
+            unfinished=len(self._unfinished),
+            kept_by=kept_by if self._deleted else None,
             failed=len(self._failures),
             seconds=round(time.time() - self._started, 3),
             requests=self._catalog.engine.requests,

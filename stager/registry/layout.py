@@ -127,7 +127,7 @@ class LabelsFile:
     size: int
     sha256: str
     md5: str
-    # The list flags that it was read with. An older stager ignores them, and wrote none.
+    # The list flags that it was read with. Older records have none.
     flags: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
@@ -164,15 +164,12 @@ def encode(record: Record) -> bytes:
 
 
 def encode_deleted(name: str) -> bytes:
-    """To a stager that knows no `deleted`, it is a version whose manifest cannot be found.
-
-    Such a stager goes on listing and publishing, and counts on from this number.
-    """
+    """The record of a version with no files, which keeps its number from being used again."""
     now, nothing = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), "0" * 64
     record = Record(
         created=now,
-        description="This version was deleted.",
-        tags={"deleted": now},
+        description="",
+        tags={},
         source=objects_folder(name),
         manifest=nothing,
         digest=nothing,

@@ -29,7 +29,7 @@ from stager.registry import layout
 from stager.registry.catalog import Catalog
 from stager.registry.layout import Record
 from stager.sources.listing import Lister
-from stager.store.base import Cause, RequestError, Writer
+from stager.store.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
 SWEEPS = "notices/gc/"
@@ -57,18 +57,24 @@ def needs_of(name: str, record: Record, manifest: Manifest | None) -> Iterator[l
         yield [match[1] for match in matches if match]
 
 
-async def read_notices(catalog: Catalog, folder: str) -> list[tuple[Entry, bytes, float | None]]:
-    """Each with its content, which is empty once it is withdrawn, and its time."""
-    notices, lister = [], Lister(catalog.engine, catalog.store)
-    async for batch in lister.in_order(folder):
-        for entry in batch:
+def age_of(blob: Entry, page: Page) -> float:
+    """In seconds, by storage's clock: this machine's may be wrong."""
+    now = page.now or time.time()
+    return now - page.modified.get(blob.path, now)
+
+
+async def read_notices(catalog: Catalog, folder: str) -> list[tuple[Entry, bytes, float]]:
+    """Each with its content, which is empty once it is withdrawn, and its age."""
+    notices = []
+    async for page in catalog.pages(folder):
+        for entry in page.entries:
             try:
                 data = await read_whole(catalog.engine, catalog.store, entry) if entry.size else b""
             except RequestError as error:
                 if error.cause not in (Cause.NOT_FOUND, Cause.CHANGED):
                     raise error.ending(f"read {catalog.store.url}{entry.path}") from None
             else:
-                notices.append((entry, data, lister.modified(entry.path)))
+                notices.append((entry, data, age_of(entry, page)))
     return notices
 
 

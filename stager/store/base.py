@@ -106,6 +106,7 @@ class Properties(NamedTuple):
     version_id: str | None = None
     modified: float | None = None  # as a Unix time
     crc32: int | None = None  # of only the range that was read, once it has been written
+    archived: bool = False
 
 
 class Page(NamedTuple):
@@ -115,6 +116,8 @@ class Page(NamedTuple):
     folders: list[str]
     marker: str
     modified: Mapping[str, float] = {}  # of the entries, by name, as Unix times
+    archived: frozenset[str] = frozenset()  # names
+    now: float | None = None  # by storage's clock
 
 
 class Sink(Protocol):
@@ -199,9 +202,6 @@ class Store(Protocol):
     def open_writer(self, call: "Call") -> "Writer":
         """`call` is the engine's, and paces and retries each request."""
 
-    def open_uploads(self) -> "Uploads":
-        """Only Blob storage has them. The caller closes them."""
-
     async def get(self, read: Read, sink: Sink) -> Properties | None:
         """Send the whole range to `sink`. None means that `if_none_match` still matches."""
 
@@ -209,33 +209,6 @@ class Store(Protocol):
 
     async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
         """Names that start with `prefix`. A shallow listing stops at folders, and names them."""
-
-    async def close(self) -> None: ...
-
-
-class Uploads(Protocol):
-    """Single attempts at writing blobs, each made through `Store.signed`."""
-
-    async def put(
-        self, signer: Signer, name: str, data: bytes, md5: str, replace: bool, content_type: str
-    ) -> None: ...
-
-    async def blocks(self, signer: Signer, name: str, committed_too: bool) -> set[str]:
-        """The ids of the blocks that a commit may use."""
-
-    async def put_block(
-        self, signer: Signer, name: str, block_id: str, data: bytes, md5: str | None
-    ) -> None: ...
-
-    async def commit(
-        self,
-        signer: Signer,
-        name: str,
-        block_ids: list[str],
-        md5: str,
-        replace: bool,
-        content_type: str,
-    ) -> None: ...
 
     async def close(self) -> None: ...
 
@@ -248,11 +221,10 @@ class Writer(Protocol):
     """Names are relative to the store. A name appears only with all of its bytes."""
 
     sent: int  # bytes so far
+    soft_deleted: bool  # storage has said that it still keeps something that was deleted
 
-    async def keep(
-        self, name: str, content: Content, fan_out: FanOut, *, afresh: bool = False
-    ) -> None:
-        """Store `content`, whose hash is in `name`, so that whoever else does so agrees.
+    async def keep(self, name: str, content: Content, *, afresh: bool = False) -> None:
+        """Store `content`, whose hash is in `name`, unless it is there and sound.
 
         With `afresh` it is written even if it is there, and so gets another ETag.
         """

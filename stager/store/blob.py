@@ -19,7 +19,6 @@ from stager.store.base import (
     RequestError,
     SignedGet,
     Sink,
-    Uploads,
     Writer,
 )
 from stager.store.blob_rest import BlobRest
@@ -61,11 +60,6 @@ class BlobStore:
         from stager.store.blob_writer import BlobWriter  # it loads Microsoft's SDK
 
         return BlobWriter(call, self, self._location)
-
-    def open_uploads(self) -> Uploads:
-        from stager.store.blob_uploads import BlobUploads  # it loads Microsoft's SDK
-
-        return BlobUploads(self._location)
 
     def ready_signer(self) -> Signer | None:
         credential = self._credential

@@ -15,7 +15,7 @@ from stager.store.base import (
     StartGet,
 )
 from stager.store.http import proxy_for
-from stager.store.refusals import classify
+from stager.store.refusals import classify, parse_date
 from stager.store.replies import (
     MAX_LISTING_BYTES,
     BlobReply,
@@ -115,7 +115,7 @@ class BlobRest:
         page = parse_listing(reply.content, root)
         if marker and page.marker == marker:
             raise unexpected("a listing that does not advance")
-        return page
+        return page._replace(now=parse_date(reply.headers.get(b"date", b"")))
 
     async def _ask(self, signer: Signer, method: str, path: str, query: str, action: str) -> Reply:
         reply = Reply(MAX_LISTING_BYTES)

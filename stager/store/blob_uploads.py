@@ -116,9 +116,11 @@ class BlobUploads:
             headers={} if replace else dict(_CREATE_ONLY),
         )
 
-    async def delete(self, signer: Signer, name: str, etag: str | None) -> None:
-        _route.set((signer, name))
-        await self._client.delete_blob(headers={"If-Match": f'"{etag}"'} if etag else {})
+    async def delete(self, signer: Signer, name: str, etag: str | None) -> bool:
+        """Say whether it is gone for good. With soft delete, storage keeps it for a while."""
+        lines = f"x-ms-version: {_API_VERSION}\r\n" + (f'if-match: "{etag}"\r\n' if etag else "")
+        reply = await self._transport.exchange(signer, "DELETE", name, "", lines, b"")
+        return reply.headers.get(b"x-ms-delete-type-permanent") != b"false"
 
     async def close(self) -> None:
         await self._transport.close()

@@ -4,16 +4,45 @@ import asyncio
 import hashlib
 import os
 from binascii import b2a_base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
 
 from stager.errors import UsageError
+from stager.store.open_files import FileState
 from stager.units import MIB
 
 BLOCK_SIZE = 8 * MIB
 _MAX_BLOCKS = 50_000  # Azure's limit
 _READ_SIZE = MIB
+
+
+class Block(NamedTuple):
+    # A hash of all the bytes up to its end, so a stored block with this id is the right one.
+    digest: str
+    load: Callable[[], Awaitable[bytes]]
+
+    @classmethod
+    def holding(cls, digest: str, data: bytes) -> "Block":
+        async def load() -> bytes:
+            return data
+
+        return cls(digest, load)
+
+
+class Body(Protocol):
+    """The bytes of one blob that is to be uploaded."""
+
+    @property
+    def size(self) -> int: ...
+
+    async def block(self, index: int) -> Block:
+        """Blocks are asked for in order, and perhaps again from the first."""
+
+    async def confirmed_md5(self) -> str:
+        """Asked for after the last block. It raises if the blocks must not become a blob."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +68,12 @@ class Content:
         """The same content, in a form whose blocks can be read."""
         return self
 
+    async def block(self, index: int) -> Block:
+        return Block(self.marks[index].hexdigest(), partial(self.load_block, index))
+
+    async def confirmed_md5(self) -> str:
+        return self.md5  # each block is checked as it is loaded
+
     def block_length(self, index: int) -> int:
         step = block_size(self.size)
         return min(step, self.size - index * step)
@@ -46,7 +81,7 @@ class Content:
     def read_block(self, index: int) -> bytes:
         """The bytes that were hashed, or an error. It blocks."""
         with _opened(self.path) as fd:
-            data = b"".join(_read(fd, index * block_size(self.size), self.block_length(index)))
+            data = read_range(fd, index * block_size(self.size), self.block_length(index))
         return self.checked(index, data)
 
     async def load_block(self, index: int) -> bytes:
@@ -122,10 +157,15 @@ def hash_file(path: str) -> Content:
     return Content(path, size, hashes.md5, hashes.marks)
 
 
+def state_of(path: str) -> FileState:
+    with _opened(path) as fd:
+        return FileState.of(fd)
+
+
 def read_file(path: str, size: int) -> bytes:
     """All of a small file that is expected to have `size` bytes."""
     with _opened(path) as fd:
-        data = b"".join(_read(fd, 0, size + 1))
+        data = read_range(fd, 0, size + 1)
     if len(data) != size:
         raise changed(path)
     return data
@@ -135,9 +175,14 @@ def block_size(size: int) -> int:
     return max(BLOCK_SIZE, -(-size // _MAX_BLOCKS))
 
 
-def _read(fd: int, offset: int, length: int) -> Iterator[bytes]:
+def read_range(fd: int, offset: int, length: int) -> bytes:
+    """It is shorter if the file ends sooner."""
+    return b"".join(_read(fd, offset, length, length))
+
+
+def _read(fd: int, offset: int, length: int, at_once: int = _READ_SIZE) -> Iterator[bytes]:
     end = offset + length
-    while offset < end and (chunk := os.pread(fd, min(_READ_SIZE, end - offset), offset)):
+    while offset < end and (chunk := os.pread(fd, min(at_once, end - offset), offset)):
         offset += len(chunk)
         yield chunk
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from stager.errors import UsageError
 from stager.manifests.entry import Entry
+from stager.store import walking
 from stager.store.base import (
     Call,
     Cause,
@@ -23,7 +24,6 @@ from stager.store.base import (
     RequestError,
     SignedGet,
     Sink,
-    Uploads,
     Writer,
 )
 from stager.store.http import current_traffic
@@ -94,9 +94,6 @@ class FilesystemStore:
             )
         return FolderWriter(self._root, lambda name: self._properties(name).etag)
 
-    def open_uploads(self) -> Uploads:
-        raise UsageError(f"{self.url} is not in Blob storage, so nothing can be uploaded to it.")
-
     async def _call(self, function: Callable[..., T], *args: Any, size: int | None = None) -> T:
         """With the `size` that it fetches, the engine may abandon a remote call that hangs."""
 
@@ -163,7 +160,8 @@ class FilesystemStore:
         return chunk
 
     async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
-        walk = self._walks.pop(marker, None) if marker else self._walk(prefix, shallow)
+        begin = self._walk_local if self._is_local else self._walk
+        walk = self._walks.pop(marker, None) if marker else begin(prefix, shallow)
         if walk is None:  # a walk that failed cannot go on, and must not look finished
             raise RequestError(Cause.REJECTED, "The listing broke off. Run the command again.")
         found: list[Found] = await self._call(list, islice(walk, most))
@@ -200,27 +198,27 @@ class FilesystemStore:
         for name, info in sorted(found.items()):
             if not name.startswith(prefix) or name.startswith(".stager"):
                 continue
-            if info.get("islink") and self._is_local:
-                yield from self._follow(name, shallow)
-            elif name.endswith("/"):
+            if name.endswith("/"):
                 yield from [name] if shallow else self._walk(name, shallow)
             elif info["type"] == "file":
                 yield name, _describe(info)
 
-    def _follow(self, name: str, shallow: bool) -> Iterator[Found]:
-        name = name.rstrip("/")
-        target = os.path.realpath(self._root + name)
-        if os.path.isfile(target):
-            yield name, self._properties(name)
-        elif not os.path.isdir(target):
-            yield name, "It is a link to nothing."
-        elif any(
-            (os.path.realpath(self._root + name[:cut]) + "/").startswith(target.rstrip("/") + "/")
-            for cut in (0, *(at for at, char in enumerate(name) if char == "/"))
-        ):
-            yield name, "It is a link to a folder that holds it."
-        else:
-            yield from [name + "/"] if shallow else self._walk(name + "/", shallow)
+    def _walk_local(self, prefix: str, shallow: bool) -> Iterator[Found]:
+        def enters(name: str) -> bool:
+            return not shallow and name.startswith(prefix)
+
+        folder = prefix[: prefix.rfind("/") + 1]
+        for name, found in walking.walk(self._root, enters, follow_links=True, folder=folder):
+            if not name.startswith(prefix) and name != folder:
+                continue
+            if isinstance(found, RequestError):
+                if found.cause is Cause.UNREADABLE:  # the listing must not look whole
+                    raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
+                yield name.removesuffix("/"), found.detail
+            elif not name.endswith("/"):
+                yield name, _describe({"size": found.st_size, "mtime": found.st_mtime})
+            elif shallow:
+                yield name
 
     async def close(self) -> None:
         self._walks.clear()

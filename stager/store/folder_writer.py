@@ -6,10 +6,9 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from stager.errors import DiskError
+from stager.errors import DiskError, UsageError
 from stager.files import atomic_write
-from stager.store.base import FanOut
-from stager.store.content import Content
+from stager.store.content import Content, hash_file
 from stager.threads import in_thread
 
 _INCOMING = "incoming/"
@@ -17,6 +16,8 @@ _AT_ONCE = 8
 
 
 class FolderWriter:
+    soft_deleted = False
+
     def __init__(self, root: str, etag_of: Callable[[str], str]) -> None:
         self.sent = 0
         self._etag_of = etag_of
@@ -24,10 +25,9 @@ class FolderWriter:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._closed = False
         self._unflushed: set[str] = set()  # folders with new names in them
+        self._partial: set[str] = set()  # the temporary files that threads are writing
 
-    async def keep(
-        self, name: str, content: Content, fan_out: FanOut, *, afresh: bool = False
-    ) -> None:
+    async def keep(self, name: str, content: Content, *, afresh: bool = False) -> None:
         async with self._turns:
             await in_thread(self._keep, name, content, afresh)
 
@@ -60,8 +60,8 @@ class FolderWriter:
         return False
 
     def _keep(self, name: str, content: Content, afresh: bool) -> None:
-        with contextlib.suppress(OSError):
-            if not afresh and os.path.getsize(self._root + name) == content.size:
+        with contextlib.suppress(UsageError):  # it is not there, or cannot be read
+            if not afresh and hash_file(self._root + name).sha256 == content.sha256:
                 return
         with self._reported():
             self._write(name, map(content.read_block, range(content.blocks)), replace=True)
@@ -91,6 +91,7 @@ class FolderWriter:
         while name:
             name = os.path.dirname(name)
             self._unflushed.add(self._root + name)
+        self._partial.add(temporary)
         # Read-only, since a stored file is never edited.
         with atomic_write(path, temporary=temporary, mode=0o444, replace=replace) as out:
             for block in blocks:
@@ -99,6 +100,7 @@ class FolderWriter:
                 self.sent += out.write(block)
             if not replace:  # what a record names must outlast a power cut before it does
                 self._flush_folders()
+        self._partial.discard(temporary)
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:
@@ -115,7 +117,11 @@ class FolderWriter:
             _flush(self._unflushed.pop())
 
     async def close(self) -> None:
+        """The process may end before its other threads have cleared up after themselves."""
         self._closed = True
+        for path in list(self._partial):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _flush(folder: str) -> None:

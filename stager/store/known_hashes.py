@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stager.progress import log
-from stager.store.open_files import mapped_inodes
 from stager.store.stamps import Stamp
 
-_FORMAT = 1  # in the file's name, so that another release starts afresh
+_FORMAT = 2  # in the file's name, so that another release starts afresh
 _WRITTEN_AT_ONCE = 20_000
 _YEAR_2000 = 946_684_800 * 10**9  # before it, a time is a placeholder, as in a disk image
 
@@ -37,13 +36,7 @@ class KnownHashes:
         self._recalls = trusted and os.path.exists(self._path)
         self._is_usable = True
         self._unwritten: list[tuple[bytes, str, str, str | None]] = []
-        self._mapped: set[int] | None = None
         self._lock = threading.Lock()
-
-    def look_for_mapped_files(self) -> set[int]:
-        """Their inodes. No hash of theirs is remembered."""
-        self._mapped = mapped_inodes()
-        return self._mapped
 
     def recall(self, name: str, stamp: Stamp) -> Known | None:
         if not self._recalls:
@@ -56,9 +49,8 @@ class KnownHashes:
         return Known(*row) if row else None
 
     def remember(self, name: str, stamp: Stamp, known: Known) -> None:
-        """The stamp must have settled before the file was read, and been the same afterwards."""
-        mapped = self.look_for_mapped_files() if self._mapped is None else self._mapped
-        if stamp.changed_ns > _YEAR_2000 and stamp.inode not in mapped:
+        """The file must have been tracked (see `FileState`) when the reading began."""
+        if stamp.changed_ns > _YEAR_2000:
             with self._using():
                 self._unwritten.append((os.fsencode(name), str(stamp), *known))
                 if len(self._unwritten) >= _WRITTEN_AT_ONCE:

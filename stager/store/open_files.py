@@ -1,40 +1,62 @@
-"""Which local files are still being written, among the processes that this user can see."""
+"""Whether a local file is open for writing, and whether its stamp will show the next write."""
 
 import contextlib
-import glob
+import fcntl
+import functools
 import os
-import re
-import stat
-import threading
+import signal
+from typing import NamedTuple
 
-_SCAN_SECONDS = 10
-_SHARED_AND_WRITABLE = re.compile(rb" rw.s \S+ \S+ (\d+) ")
+from stager.store.stamps import Stamp
 
-
-def mapped_inodes() -> set[int]:
-    """Of the files mapped for writing, as by `numpy.memmap`. Their stamps prove nothing.
-
-    Only the first write to a page sets the file's times. Devices are left out, since some
-    filesystems give another one here than to `stat`.
-    """
-    inodes: set[int] = set()
-
-    def scan() -> None:
-        for path in glob.glob("/proc/[0-9]*/maps"):
-            with contextlib.suppress(OSError), open(path, "rb") as maps:
-                inodes.update(map(int, _SHARED_AND_WRITABLE.findall(maps.read())))
-
-    # A process that is stuck on a dead mount can hold up whoever reads its maps.
-    scanning = threading.Thread(target=scan, name="stager", daemon=True)
-    scanning.start()
-    scanning.join(_SCAN_SECONDS)
-    return inodes.copy()
+# A write through a mapping sets no time on these.
+_IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
+# These refuse a lease whenever their server has granted none, with or without a writer.
+_LEASED_BY_SERVER = ("nfs", "nfs4", "cifs", "smb3")
+# A lease on these says nothing about other machines.
+_CLUSTERED = ("lustre", "gpfs", "beegfs")
 
 
-def is_open_for_writing(path: str) -> bool:
-    real = os.path.realpath(path)
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):  # no link is followed: it may lead to a dead mount
-            if os.readlink(link) == real and os.lstat(link).st_mode & stat.S_IWUSR:
-                return True
-    return False
+class FileState(NamedTuple):
+    stamp: Stamp
+    has_writer: bool | None  # None if the kernel cannot tell
+    is_tracked: bool  # any later write will change the stamp
+
+    @classmethod
+    def of(cls, fd: int) -> "FileState":
+        """`fd` is open for reading only. It blocks."""
+        stamp = Stamp.of(os.fstat(fd))
+        filesystem = _filesystem(stamp.device)
+        writer = _has_writer(fd, filesystem)
+        if writer is None:
+            # Only the first write to a mapped page sets the time. After a flush, the next does.
+            with contextlib.suppress(OSError):
+                os.fdatasync(fd)
+        is_tracked = not (writer or filesystem in _IN_MEMORY or stamp.seconds_to_settle())
+        return cls(stamp, writer, is_tracked)
+
+
+def _has_writer(fd: int, filesystem: str) -> bool | None:
+    """Linux refuses a read lease on a file that any process has open or mapped for writing."""
+    if filesystem in _LEASED_BY_SERVER:
+        return None
+    try:
+        # A writer that arrives during the lease would raise SIGIO, which kills. SIGURG is ignored.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    except BlockingIOError:
+        return True
+    except OSError:  # the file is another user's, or the filesystem has no leases
+        return None
+    return None if filesystem in _CLUSTERED else False
+
+
+@functools.cache
+def _filesystem(device: int) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        for line in mounts:
+            if line.split()[2] == number:
+                return line.partition(" - ")[2].split()[0]
+    return ""

@@ -23,6 +23,21 @@ _FIREWALL = (
     "under the account's Networking. stager uses the blob endpoint, for dfs and abfss URLs too, so "
     "a private endpoint must be for blob. `stager doctor SOURCE` shows which address is used."
 )
+# Refusals of a write or a delete that are due to the blob that is there.
+_IN_THE_WAY = {
+    "InvalidBlobType": "An append or page blob has this name, and a block blob cannot replace it. "
+    "Delete it, or use another name.",
+    "LeaseIdMissing": "Another program holds a lease on the blob. Wait for it, or break the lease.",
+    "SnapshotsPresent": "The blob has snapshots. Delete them first, if they are not needed.",
+}
+
+
+class BlocksGoneError(RequestError):
+    """Storage drops a blob's uncommitted blocks when the blob is deleted or written."""
+
+
+class OverwriteRefusedError(RequestError):
+    """The name is taken, and the credential may only create blobs."""
 
 
 class NotAuthenticatedError(RequestError):
@@ -49,6 +64,10 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
     if code in _LACKS_PERMISSION and not anonymous:
         advice = signer.missing_permission(action)
         return RequestError(Cause.FORBIDDEN, _refusal_text(advice, signer, said, text))
+    if code == "UnauthorizedBlobOverwrite":
+        advice = "The credential may create blobs, but not replace one. "
+        advice += signer.missing_permission(action)
+        return OverwriteRefusedError(Cause.FORBIDDEN, _refusal_text(advice, signer, said, text))
     hidden = anonymous and code in _HIDDEN_FROM_ANONYMOUS
     if status in (401, 403) or hidden or code == "InvalidAuthenticationInfo":
         return _not_authenticated(code, headers, signer, said, text)
@@ -65,8 +84,15 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
         return UsageError(f"{said} Check that SOURCE is a Blob container; a web page is not.")
     if status == 404:
         return RequestError(Cause.NOT_FOUND, "No blob has this name.")
+    if code in _IN_THE_WAY:
+        return RequestError(Cause.REJECTED, f"{_IN_THE_WAY[code]} {said}")
+    if code == "InvalidBlockList":
+        return BlocksGoneError(Cause.REJECTED, f"Another program keeps writing this blob. {said}")
     if status == 412 or code == "BlobAlreadyExists":
         return RequestError(Cause.CHANGED, "The blob changed.")
+    if code in _ARCHIVED and action == "write":
+        advice = "An archived blob has this name, and cannot be replaced. Rehydrate or delete it."
+        return RequestError(Cause.ARCHIVED, advice)
     if code in _ARCHIVED:
         return RequestError(Cause.ARCHIVED, "The blob is in the archive tier. Rehydrate it first.")
     if 300 <= status < 400:

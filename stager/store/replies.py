@@ -144,6 +144,7 @@ def read_properties(
         md5.decode("latin-1").strip() if md5 else None,
         version.decode("latin-1") if version else None,
         _unix_time(headers.get(b"last-modified", b"")),
+        archived=headers.get(b"x-ms-access-tier") == b"Archive",
     )
 
 
@@ -177,7 +178,7 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
         blobs = results.find("Blobs")
         if results.tag != "EnumerationResults" or blobs is None:
             raise ValueError
-        entries, modified = [], {}
+        entries, modified, archived = [], {}, []
         for blob in blobs.findall("Blob"):
             name, properties = name_of(blob), blob.find("Properties")
             if properties is None:
@@ -198,9 +199,13 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
             if not (0 <= size < _TOO_LARGE and f"{etag}{md5}{version}".isprintable()):
                 raise ValueError
             entries.append(Entry(name, size, etag, md5, version))
+            if properties.findtext("AccessTier") == "Archive":
+                archived.append(name)
             if (time := _unix_time(properties.findtext("Last-Modified", "").encode())) is not None:
                 modified[name] = time
         folders = [name_of(folder) for folder in blobs.findall("BlobPrefix")]
     except (ElementTree.ParseError, ValueError, LookupError):
         raise unexpected("a listing that cannot be read") from None
-    return Page(entries, folders, results.findtext("NextMarker") or "", modified)
+    return Page(
+        entries, folders, results.findtext("NextMarker") or "", modified, frozenset(archived)
+    )

@@ -28,9 +28,12 @@ class Stamp(NamedTuple):
             status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
         )
 
-    def seconds_to_settle(self) -> float:
+    def grew_from(self, earlier: "Stamp") -> bool:
+        return self.inode == earlier.inode and self.size > earlier.size
+
+    def seconds_to_settle(self, now: float | None = None) -> float:
         """How long from now until a write must show in the stamp. Zero if it already would."""
         tick = _FINE_TICK if self.changed_ns % _SECOND else _COARSE_TICK
-        age = time.time() - self.changed_ns / _SECOND
+        age = (now or time.time()) - self.changed_ns / _SECOND
         # A file server's clock may run ahead of ours. A tick from now is then soon enough.
         return max(0, min(tick, tick - age))

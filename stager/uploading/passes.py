@@ -1,9 +1,12 @@
 """One pass over the local files: find what is new or changed, and send it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
+import os
+import time
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
@@ -11,186 +14,275 @@ from stager.errors import CredentialError
 from stager.progress import Progress, log
 from stager.sources.failures import Failure
 from stager.store.base import Cause, RequestError, Store
-from stager.store.content import BLOCK_SIZE, md5_of
+from stager.store.content import BLOCK_SIZE
 from stager.store.known_hashes import Known, KnownHashes
-from stager.store.open_files import is_open_for_writing
 from stager.store.stamps import Stamp
-from stager.threads import Budget, in_thread
+from stager.threads import Budget, in_thread, usable_cores
 from stager.units import MIB
-from stager.uploading import local_files
-from stager.uploading.local_files import LocalFile, Problem
-from stager.uploading.sender import Sender
-from stager.uploading.stored import Stored, look_up
+from stager.uploading.content_types import content_type
+from stager.uploading.finding import Finder, LocalFile
+from stager.uploading.ordering import Unsent, in_waves
+from stager.uploading.snapshots import Snapshot, changing
+from stager.uploading.stored import StoredBlob, look_up
 
-Find = Callable[[], tuple[list[LocalFile], list[Problem]]]
+if TYPE_CHECKING:
+    from stager.store.blob_writer import BlobWriter
 
 _ROUNDS = 3  # how often a pass tries a file that keeps changing
 _GROUP_FILES = 200
 _GROUP_BYTES = 8 * MIB
 _READ_AHEAD = 128 * MIB
 _REFUSALS = 16
+# Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
+_QUIET_SECONDS = 5
+_QUIET_SECONDS_IF_SHRUNK = 600
+_ONE_WRITE = 4096  # bytes that a program's buffer writes together
+
+_Job = tuple[LocalFile, Snapshot | RequestError | None]  # a large file is opened in its turn
 
 
-class _Job(NamedTuple):
-    """A file, with its bytes if it is small enough to be sent whole."""
+@dataclass
+class Target:
+    """Where the files go, and what earlier passes have learnt about it."""
 
-    file: LocalFile
-    data: bytes = b""
-    md5: str = ""
-    error: RequestError | None = None
+    engine: Engine
+    store: Store
+    writer: "BlobWriter | None"  # None in a dry run
+    hashes: KnownHashes
+    # For each name: its blob, the file's stamp then, and whether every write changes that stamp.
+    in_storage: dict[str, tuple[StoredBlob, Stamp, bool]] = field(default_factory=dict)
 
 
 class Pass:
-    def __init__(
-        self,
-        engine: Engine,
-        store: Store,
-        sender: Sender | None,
-        in_storage: dict[str, Stamp | None],
-        hashes: KnownHashes,
-    ) -> None:
-        """Without a sender it is a dry run. `in_storage` lasts from one pass to the next."""
+    def __init__(self, target: Target, finder: Finder) -> None:
         self.files: int | None = None
-        self.skipped = 0
-        self.uploaded: list[LocalFile] = []
-        self.failures: list[Failure] = []
+        self.skipped: set[str] = set()
+        self.uploaded: dict[str, int] = {}  # with their sizes
         self.met_a_writer = False  # a file is still changing, or went away, perhaps to a new name
-        self._engine = engine
-        self._store = store
-        self._sender = sender
-        self._in_storage = in_storage
-        self._hashes = hashes
-        self._stored: Stored = {}
-        self._changing: list[LocalFile] = []
-        self._mapped: set[int] = set()  # the inodes of files that can change under their stamp
+        self._target = target
+        self._finder = finder
+        self._errors: dict[str, RequestError] = {}
+        self._tried: dict[str, LocalFile] = {}
+        self._first_seen: dict[str, Stamp] | None = None
+        self._growing: set[str] = set()
+        self._blobs: dict[str, StoredBlob] = {}
+        self._unsent = Unsent(())
         self._memory = Budget(_READ_AHEAD)
+        # Each is hashed on one core. More at once would only make all of them finish late.
+        self._large_files = asyncio.Semaphore(min(usable_cores() + 1, 8))
         self._bytes_wanted = 0
-        self._sent_before, self._reused_before = (sender.sent, sender.reused) if sender else (0, 0)
-        self._refusals = 0
+        self._sent_before, self._reused_before = self._sent_and_reused()
+        self._refusals = 0  # in a row
+        self._refusal = ""
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [Failure(name, None, e.cause.value, e.detail) for name, e in self._errors.items()]
+
+    def _sent_and_reused(self) -> tuple[int, int]:
+        writer = self._target.writer
+        return (writer.sent, writer.reused) if writer else (0, 0)
 
     def progress(self) -> Progress:
-        sent, reused = (self._sender.sent, self._sender.reused) if self._sender else (0, 0)
+        sent, reused = self._sent_and_reused()
         return Progress(
-            files=len(self.uploaded) + self.skipped + len(self.failures),
+            files=len(self.uploaded) + len(self.skipped) + len(self._errors),
             total_files=self.files,
             bytes=sent - self._sent_before,
             total_bytes=self._bytes_wanted - (reused - self._reused_before) or None,
-            failed=len(self.failures),
-            state="throttled" if self._engine.is_throttled else "running",
+            failed=len(self._errors),
+            state="throttled" if self._target.engine.is_throttled else "running",
         )
 
-    async def run(self, find: Find) -> None:
-        files, problems = await in_thread(find)
-        self.files = len(files) + len(problems)
-        for name, error in problems:
-            self._fail(name, error)
-        pending = [file for file in files if self._in_storage.get(file.name) != file.stamp]
-        self.skipped = len(files) - len(pending)
-        self._bytes_wanted = sum(file.stamp.size for file in pending)
-        self._stored = await look_up(self._engine, self._store, {file.name for file in pending})
+    async def run(self) -> None:
         for _ in range(_ROUNDS):
-            if not pending:
+            await self._send_all(await self._find())
+            if not any(error.cause is Cause.CHANGED for error in self._errors.values()):
                 break
-            self._mapped = await in_thread(self._hashes.look_for_mapped_files)
-            # Small files first, so that they do not wait behind a checkpoint.
-            pending.sort(key=lambda file: (file.stamp.size > BLOCK_SIZE, file.name))
-            async with aclosing(self._jobs(pending)) as jobs:
-                await Scheduler(self._engine, self._handle).run(jobs)
-            pending, self._changing = await in_thread(_looked_at_again, self._changing), []
-        for file in pending:
+        else:
             self.met_a_writer = True
-            self._fail(file.name, local_files.changing())
         if self._refusals and not self.uploaded:
-            raise CredentialError(next(f.detail for f in self.failures if f.cause == "forbidden"))
+            raise CredentialError(self._refusal)
+
+    async def _find(self) -> list[LocalFile]:
+        """The files to send now. If any has only just changed, a second look shows what it does.
+
+        A file that is newer than the last look stays behind, unless it is growing like a log: it
+        could point to files that the look came too early for.
+        """
+        began = time.time()
+        files, problems = await in_thread(self._finder.find)
+        earlier = {file.name: file.stamp for file in files}
+        self._first_seen = self._first_seen or earlier
+        if wait := max((file.stamp.seconds_to_settle(began) for file in files), default=0):
+            await asyncio.sleep(wait)
+            began = time.time()
+            files, problems = await in_thread(self._finder.find)
+        errors, self._errors = self._errors, problems
+        pending, self._growing = [], set()
+        for file in files:
+            name, stamp = file.name, file.stamp
+            _, stored_as, is_tracked = self._target.in_storage.get(name, (None, None, False))
+            if stamp != earlier.get(name) and stamp.seconds_to_settle(began):
+                self.met_a_writer = True
+                if name in earlier and stamp.grew_from(earlier[name]):
+                    self._growing.add(name)
+                    pending.append(file)
+                elif name in self._first_seen:
+                    self._not_sent(file, changing())
+            elif self._tried.get(name) == file:
+                # A large file would be read again only to find what was found before.
+                is_small = stamp.size <= BLOCK_SIZE
+                if is_small and name in errors and errors[name].cause is Cause.CHANGED:
+                    pending.append(file)
+                elif name in errors:
+                    self._errors[name] = errors[name]
+            elif stamp != stored_as or not is_tracked:
+                pending.append(file)
+            elif name not in self.uploaded:
+                self.skipped.add(name)
+        self.files = len({*self.skipped, *self.uploaded, *self._errors, *(f.name for f in pending)})
+        return pending
+
+    async def _send_all(self, files: list[LocalFile]) -> None:
+        engine, known = self._target.engine, self._target.in_storage
+        self._tried |= {file.name: file for file in files}
+        self._bytes_wanted += sum(file.stamp.size for file in files)
+        # A credential may not be allowed to look, so what was sent earlier stands in.
+        self._blobs = {file.name: known[file.name][0] for file in files if file.name in known}
+        changed = {f.name for f in files if f.name not in known or known[f.name][1] != f.stamp}
+        self._blobs |= await look_up(engine, self._target.store, changed)
+        for wave in await in_thread(in_waves, files):
+            self._unsent = Unsent(self._tried[name] for name in self._errors if name in self._tried)
+            async with aclosing(self._jobs(wave)) as jobs:
+                await Scheduler(engine, self._handle).run(jobs)
 
     async def _jobs(self, files: list[LocalFile]) -> AsyncGenerator[list[_Job], None]:
         """Small files are read in groups: a trip to a thread costs more than reading one."""
-        settled_at = asyncio.get_running_loop().time
-        started = settled_at()
-        waits = [file.stamp.seconds_to_settle() for file in files]
-        ready = [file for file, wait in zip(files, waits, strict=True) if not wait]
-        recent = [file for file, wait in zip(files, waits, strict=True) if wait]
-        for batch, wait in (ready, 0), (recent, max(waits)):
-            await asyncio.sleep(max(0, started + wait - settled_at()))
-            for group in _groups(batch):
-                await self._memory.take(sum(map(_bytes_held, group)))
-                yield await in_thread(_read_small, group)
+        for group in _groups(files):
+            await self._memory.take(sum(map(_bytes_held, group)))
+            yield await in_thread(list, map(self._read_if_small, group))
+
+    def _read_if_small(self, file: LocalFile) -> _Job:
+        try:
+            return file, self._snapshot(file) if file.stamp.size <= BLOCK_SIZE else None
+        except RequestError as error:
+            return file, error
+
+    def _snapshot(self, file: LocalFile) -> Snapshot:
+        return Snapshot(file, self._blobs.get(file.name), is_growing=file.name in self._growing)
 
     async def _handle(self, job: _Job) -> None:
-        file = job.file
+        file, read = job
         try:
-            if job.error:
-                raise job.error
-            await self._send(job)
+            if isinstance(read, RequestError):
+                raise read
+            if read is not None:
+                await self._send(file, read)
+            else:
+                async with self._large_files:
+                    await self._send(file, await asyncio.to_thread(self._snapshot, file))
         except RequestError as error:
+            self._bytes_wanted -= file.stamp.size
             self._not_sent(file, error)
         finally:
             self._memory.give_back(_bytes_held(file))
 
-    async def _send(self, job: _Job) -> None:
-        file = job.file
-        if await self._is_stored(job):
-            self.skipped += 1
+    async def _send(self, file: LocalFile, snapshot: Snapshot) -> None:
+        name, target = file.name, self._target
+        if await self._is_stored(name, snapshot):
             self._bytes_wanted -= file.stamp.size
-            self._note_stored(file)
+            if name not in self.uploaded:
+                self.skipped.add(name)
+        else:
+            await self._check(file, snapshot)
+            if target.writer is not None:
+                await target.writer.upload(
+                    name,
+                    snapshot,
+                    # A blob that could not be seen may be whole.
+                    replace=snapshot.blob is not None or not snapshot.is_unfinished,
+                    content_type=content_type(name),
+                    reuse_blob=True,
+                )
+                if snapshot.data is None:
+                    await asyncio.to_thread(self._remember, name, snapshot)
+                self._refusals = 0
+                self.met_a_writer |= snapshot.is_unfinished
+            self.skipped.discard(name)
+            self.uploaded[name] = snapshot.size
+        blob = StoredBlob(snapshot.size, snapshot.md5)
+        target.in_storage[name] = blob, snapshot.stamp, snapshot.is_tracked
+
+    async def _is_stored(self, name: str, snapshot: Snapshot) -> bool:
+        blob = snapshot.blob
+        if blob is None or not blob.md5 or blob.size != snapshot.size:
+            return False
+        if snapshot.data is None:
+            await asyncio.to_thread(self._hash_large, name, snapshot)
+        return snapshot.md5 == blob.md5
+
+    def _hash_large(self, name: str, snapshot: Snapshot) -> None:
+        if known := self._target.hashes.recall(name, snapshot.stamp):
+            snapshot.md5 = known.md5
+        else:
+            snapshot.md5 = snapshot.md5_on_disk(snapshot.size)
+            self._remember(name, snapshot)
+
+    def _remember(self, name: str, snapshot: Snapshot) -> None:
+        if snapshot.is_tracked:
+            self._target.hashes.remember(name, snapshot.stamp, Known(snapshot.md5))
+
+    async def _check(self, file: LocalFile, snapshot: Snapshot) -> None:
+        """Raise unless the file may be sent now."""
+        if snapshot.is_unfinished:
+            await asyncio.to_thread(snapshot.check_may_replace)
             return
-        if await self._is_half_rewritten(file):
-            raise local_files.changing()
-        if self._sender is not None:
-            is_mapped = file.stamp.inode in self._mapped
-            if job.md5:
-                if is_mapped:
-                    await asyncio.to_thread(local_files.confirm, file, job.md5, by_reading=True)
-                await self._sender.send_whole(file.name, job.data, job.md5)
-            else:
-                md5 = await self._sender.send_in_blocks(file, read_twice=is_mapped)
-                await asyncio.to_thread(self._hashes.remember, file.name, file.stamp, Known(md5))
-            self._note_stored(file)
-            self._refusals = 0
-        self.uploaded.append(file)
-
-    def _note_stored(self, file: LocalFile) -> None:
-        self._in_storage[file.name] = None if file.stamp.inode in self._mapped else file.stamp
-
-    async def _is_half_rewritten(self, file: LocalFile) -> bool:
-        """The start of a checkpoint, whose writer has paused, must not replace the whole last one.
-
-        Small blobs get no such care, or a log that was begun anew would not be sent.
-        """
-        size = self._stored.get(file.name, (None, None))[0] or 0
-        if size <= max(BLOCK_SIZE, file.stamp.size):
-            return False
-        return await asyncio.to_thread(is_open_for_writing, file.path)
-
-    async def _is_stored(self, job: _Job) -> bool:
-        size, md5 = self._stored.get(job.file.name, (None, None))
-        if not md5 or size != job.file.stamp.size:
-            return False
-        return md5 == (job.md5 or await asyncio.to_thread(self._md5_of_large, job.file))
-
-    def _md5_of_large(self, file: LocalFile) -> str:
-        if known := self._hashes.recall(file.name, file.stamp):
-            return known.md5
-        md5 = local_files.md5_of_file(file)
-        self._hashes.remember(file.name, file.stamp, Known(md5))
-        return md5
+        if (other := self._unsent.holding_back(file)) and not _has_gained_lines(snapshot):
+            raise RequestError(
+                self._errors[other.name].cause,
+                f"It waits for {other.name!r}, which was written before it and is not uploaded.",
+            )
+        if snapshot.has_writer is None:
+            await _wait_until_quiet(snapshot)
 
     def _not_sent(self, file: LocalFile, error: RequestError) -> None:
-        if error.cause is Cause.CHANGED:
-            self._changing.append(file)
-        elif error.cause is Cause.NOT_FOUND and local_files.is_gone(file):
+        self.skipped.discard(file.name)
+        if error.cause is Cause.NOT_FOUND and not os.path.exists(file.path):
             log.info("%r was removed before it could be sent.", file.name)
             self.met_a_writer = True
             self.files = (self.files or 1) - 1
-        else:
-            self._fail(file.name, error)
-            if error.cause is Cause.FORBIDDEN:
-                self._refusals += 1
-                if self._refusals >= _REFUSALS:
-                    raise CredentialError(error.detail)
+            return
+        self._errors[file.name] = error
+        if error.cause is Cause.FORBIDDEN:
+            self._refusals += 1
+            self._refusal = self._refusal or error.detail
+            if self._refusals >= _REFUSALS:
+                raise CredentialError(self._refusal)
 
-    def _fail(self, name: str, error: RequestError) -> None:
-        self.failures.append(Failure(name, None, error.cause.value, error.detail))
+
+def _has_gained_lines(snapshot: Snapshot) -> bool:
+    """If so it is a log, and no pointer."""
+    blob, data = snapshot.blob, snapshot.data
+    return bool(blob and data and data.endswith(b"\n", 0, blob.size) and snapshot.extends_blob())
+
+
+async def _wait_until_quiet(snapshot: Snapshot) -> None:
+    """For a file of which the kernel cannot tell whether it is open."""
+    age = time.time() - snapshot.stamp.modified_ns / 1e9
+    before = snapshot.blob.size if snapshot.blob else 0
+    has_shrunk = before - snapshot.size > (max(_ONE_WRITE, before // 10) if snapshot.size else 0)
+    if has_shrunk and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
+        raise RequestError(
+            Cause.CHANGED,
+            "It is much shorter than its blob, and may still be open for writing: that cannot be "
+            "seen for another user's file, or on this filesystem. Upload again once it has been "
+            f"unchanged for {_QUIET_SECONDS_IF_SHRUNK // 60} minutes, or delete the blob.",
+        )
+    if abs(age) < _QUIET_SECONDS:
+        await asyncio.sleep(_QUIET_SECONDS - max(age, 0))
+        if snapshot.data is not None:  # a large file is confirmed once its blocks are sent
+            await asyncio.to_thread(snapshot.confirm)
 
 
 def _bytes_held(file: LocalFile) -> int:
@@ -207,27 +299,3 @@ def _groups(files: list[LocalFile]) -> Iterator[list[LocalFile]]:
             group, size = [], 0
     if group:
         yield group
-
-
-def _read_small(files: list[LocalFile]) -> list[_Job]:
-    jobs = []
-    for file in files:
-        try:
-            if file.stamp.size > BLOCK_SIZE:
-                jobs.append(_Job(file))
-            else:
-                data = local_files.read(file, 0, file.stamp.size)
-                jobs.append(_Job(file, data, md5_of(data)))
-        except RequestError as error:
-            jobs.append(_Job(file, error=error))
-    return jobs
-
-
-def _looked_at_again(files: list[LocalFile]) -> list[LocalFile]:
-    def again(file: LocalFile) -> LocalFile:
-        try:
-            return local_files.look_again(file)
-        except RequestError:
-            return file  # reading it will say what is wrong
-
-    return list(map(again, files))

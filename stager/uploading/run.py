@@ -4,31 +4,29 @@ import asyncio
 import os
 import posixpath
 from dataclasses import dataclass, field
-from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING, cast
 
 from stager.azureml.urls import DATASTORE_SCHEMES
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.manifests.globs import matcher
 from stager.option_parsing import Options, place_text
 from stager.progress import log, reporting
 from stager.session import Session
 from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name
 from stager.sources.request import Address
-from stager.store.base import RequestError
 from stager.store.known_hashes import KnownHashes
-from stager.store.stamps import Stamp
 from stager.store.urls import BLOB_SCHEMES, redact, scheme_of
 from stager.threads import deadline
 from stager.units import format_size, plural
-from stager.uploading import local_files
-from stager.uploading.local_files import LocalFile, Problem
-from stager.uploading.passes import Find, Pass
-from stager.uploading.sender import Sender
+from stager.uploading.finding import Finder
+from stager.uploading.passes import Pass, Target
+
+if TYPE_CHECKING:
+    from stager.store.blob_writer import BlobWriter
 
 _STOP_POLL_SECONDS = 0.05
 _GRACE_SECONDS = 15.0  # half of the notice that a spot node gets
@@ -96,25 +94,21 @@ class _Upload:
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self._path = path
-        self._name = name
         self._options = options
-        self._included = matcher(options.include or ["*"])
-        self._excluded = matcher(options.exclude or [])
-        self._in_storage: dict[str, Stamp | None] = {}  # None if its stamp proves nothing
+        self._finder = Finder(path, name, options)
         self._names: dict[str, None] = {}
         self._passes = self._uploaded = 0
         self._started = monotonic()
 
     async def open(self, session: Session, url: str) -> None:
-        self._engine = Engine(session.gate)
-        self._store = store = await session.open_store(Address(url))
-        self._hashes = KnownHashes(self._path, trusted=not self._options.rehash)
-        session.callback(self._hashes.close)
-        self._sender = None
+        engine, store = Engine(session.gate), await session.open_store(Address(url))
+        hashes = KnownHashes(self._path, trusted=not self._options.rehash)
+        session.callback(hashes.close)
+        writer = None
         if not self._options.dry_run:
-            uploads = store.open_uploads()
-            session.push_async_callback(uploads.close)
-            self._sender = Sender(self._engine, store, uploads)
+            writer = cast("BlobWriter", store.open_writer(engine.call))
+            session.push_async_callback(writer.close)
+        self._target = Target(engine, store, writer, hashes)
 
     async def run(self) -> None:
         options = self._options
@@ -142,7 +136,7 @@ class _Upload:
         try:
             await self._pass()
         except (UnavailableError, CredentialError) as error:
-            if isinstance(error, CredentialError) and not self._in_storage:
+            if isinstance(error, CredentialError) and not self._target.in_storage:
                 raise
             log.warning("The next pass will try again. %s", error)
         if failures := self._latest.failures:
@@ -151,48 +145,31 @@ class _Upload:
 
     async def _pass(self) -> None:
         self._passes += 1
-        self._latest = latest = Pass(
-            self._engine, self._store, self._sender, self._in_storage, self._hashes
-        )
-        find: Find = partial(local_files.walk, self._path, self._is_wanted)
+        self._latest = latest = Pass(self._target, self._finder)
         try:
             async with reporting(self._options.progress, latest.progress):
-                await latest.run(self._find_one if self._name else find)
+                await latest.run()
         finally:
             self._uploaded += len(latest.uploaded)
-            self._names |= dict.fromkeys(file.name for file in latest.uploaded)
-        size = format_size(sum(file.stamp.size for file in latest.uploaded))
+            self._names |= dict.fromkeys(latest.uploaded)
+        size = format_size(sum(latest.uploaded.values()))
         log.info("Pass %d: %s (%s).", self._passes, plural(len(latest.uploaded), "new file"), size)
 
-    def _is_wanted(self, name: str) -> bool:
-        """A folder's name ends with a slash, and it may hold included files whatever it is."""
-        is_folder = name[-1:] in ("", "/")
-        return bool(is_folder or self._included(name)) and not self._excluded(name)
-
-    def _find_one(self) -> tuple[list[LocalFile], list[Problem]]:
-        assert self._name
-        if not self._is_wanted(self._name):
-            return [], []
-        try:
-            return [local_files.find(self._name, self._path)], []
-        except RequestError as error:
-            return [], [(self._name, error)]
-
     def report(self) -> UploadReport:
-        latest, sender = self._latest, self._sender
+        latest, target = self._latest, self._target
         return UploadReport(
             source=self._path,
-            url=self._store.url,
-            dry_run=sender is None,
+            url=target.store.url,
+            dry_run=target.writer is None,
             files=latest.files or 0,
             uploaded=self._uploaded,
-            skipped=latest.skipped,
+            skipped=len(latest.skipped),
             failed=len(latest.failures),
-            bytes=sender.sent if sender else sum(file.stamp.size for file in latest.uploaded),
+            bytes=target.writer.sent if target.writer else sum(latest.uploaded.values()),
             passes=self._passes,
             seconds=round(monotonic() - self._started, 3),
-            requests=self._engine.requests,
-            throttled=self._engine.throttled,
+            requests=target.engine.requests,
+            throttled=target.engine.throttled,
             names=sorted(self._names),
             failures=in_list_order(latest.failures),
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import aclosing
+from typing import NamedTuple
 
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
@@ -12,7 +13,13 @@ from stager.threads import iterate_in_thread
 
 _NAMES_PER_PAGE = 12  # a page of a listing costs as much as asking for this many blobs
 
-Stored = dict[str, tuple[int | None, str | None]]  # the size and MD5 of each
+
+class StoredBlob(NamedTuple):
+    size: int
+    md5: str | None
+
+
+Stored = dict[str, StoredBlob]
 
 
 async def look_up(engine: Engine, store: Store, names: Collection[str]) -> Stored:
@@ -31,7 +38,7 @@ async def look_up(engine: Engine, store: Store, names: Collection[str]) -> Store
         except RequestError as error:
             forbidden = forbidden or error.cause is Cause.FORBIDDEN
         else:
-            stored[name] = blob.size, blob.md5
+            stored[name] = StoredBlob(blob.size, blob.md5)
 
     unknown = [name for name in names if name not in stored]
     await Scheduler(engine, ask).run(iterate_in_thread(iter([unknown])))
@@ -45,7 +52,8 @@ async def _list(engine: Engine, store: Store, names: Collection[str], stored: St
     try:
         async with aclosing(Lister(engine, store).pages(prefix)) as pages:
             async for page in pages:
-                stored |= {e.path: (e.size, e.md5) for e in page.entries if e.path in names}
+                wanted = (entry for entry in page.entries if entry.path in names)
+                stored |= {entry.path: StoredBlob(entry.size or 0, entry.md5) for entry in wanted}
                 pages_left -= 1
                 if page.marker and not pages_left:
                     return False

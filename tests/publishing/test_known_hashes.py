@@ -1,5 +1,6 @@
 """Publishing and uploading do not read files again that have not changed."""
 
+import mmap
 import os
 import time
 
@@ -66,8 +67,19 @@ def test_a_damaged_database_costs_only_time(write, opened, home):
     assert not publish(folder).new
 
 
-def test_upload_does_not_read_a_large_file_again(sim, write, opened):
+def test_upload_does_not_read_a_large_file_again(sim, write, opened, monkeypatch):
     folder = write({"large": bytes(BLOCK_SIZE + 1)})
     library.upload(folder, sim.url(permissions="rwl"))
-    opened.clear()
-    assert (library.upload(folder, sim.url(permissions="rwl")).skipped, opened) == (1, [])
+    monkeypatch.setattr(os, "pread", lambda *_: pytest.fail("it was read"))
+    assert library.upload(folder, sim.url(permissions="rwl")).skipped == 1
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_write_through_a_mapping_makes_a_new_version(write, opened, pack):
+    folder = write({"a": b"111"})
+    with (folder / "a").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:1] = b"2"
+        publish(folder, pack=pack)
+        mapped[1:2] = b"3"
+    publish(folder, pack=pack)
+    assert library.cat("photos:latest", "a", registry=folder.parent / "registry") == b"231"

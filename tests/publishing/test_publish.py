@@ -200,7 +200,7 @@ def test_progress_ends_at_the_totals(registry, write):
         ({"name": "my photos"}, "cannot name a dataset"),
         ({"name": "../up"}, "cannot name a dataset"),
         ({"name": "photos:2"}, "numbers the versions itself"),
-        ({"folder": "az://data/photos"}, "names no account"),
+        ({"source": "az://data/photos"}, "names no account"),
         ({"include": "*.png"}, "is selected"),
         ({"tags": {"": "x"}}, "needs a key"),
         ({"tags": {"epoch": 3}}, "must be text"),
@@ -212,7 +212,7 @@ def test_progress_ends_at_the_totals(registry, write):
 )
 def test_bad_input_writes_nothing(registry, sim, write, options, message):
     with pytest.raises(library.UsageError, match=message):
-        library.publish(**{"folder": write(FILES), "name": "photos"} | options)
+        library.publish(**{"source": write(FILES), "name": "photos"} | options)
     assert not sim.names()
 
 

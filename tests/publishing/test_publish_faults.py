@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+import re
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,3 +129,82 @@ def test_a_file_edited_after_it_was_hashed_is_never_stored(registry, sim, write,
         library.publish(folder, "photos", concurrency=1)
     for name in sim.names():
         assert name.endswith(hashlib.sha256(sim.content(name)).hexdigest())
+
+
+def test_blocks_that_a_delete_has_dropped_are_sent_again(registry, sim, write):
+    def collect(request):
+        sim.put(request.name, b"garbage"), sim.delete(request.name)
+
+    dropped = sim.fail("reg/objects/*", on="put", skip=3, times=1, callback=collect)
+    library.publish(write({"big": LARGE}), "photos")
+    assert [request.query.get("comp") for request in sim.log].count("block") == 6
+    assert (dropped.hits, library.cat("photos:1", "big")) == (1, LARGE)
+
+
+@pytest.mark.root
+def test_a_full_folder_registry_keeps_no_partial_file(stager, write, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", disk], check=True)
+    try:
+        folder = write({str(n): LARGE[n:] for n in range(3)})
+        result = stager("publish", folder, "photos", "--registry", disk, code=4)
+        assert ("No space left" in result.stderr, tree(disk)) == (True, {})
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def damage(sim, folder, suffix, how):
+    """Of the one object, pack or manifest whose name matches `suffix`."""
+    if folder.exists():
+        (path,) = [path for path in folder.rglob("*") if re.search(suffix, str(path))]
+        path.chmod(0o644)
+        path.write_bytes(path.read_bytes()[::-1])
+        return
+    (name,) = [name for name in sim.names() if re.search(suffix, name)]
+    if how == "archived":
+        sim.put(name, sim.content(name), tier="Archive")
+    else:
+        sim.put(name, sim.content(name)[::-1], md5=how == "rewritten")
+
+
+@pytest.mark.parametrize("suffix", [r"/[0-9a-f]{64}$", r"\.tar$", r"\.stager$"])
+@pytest.mark.parametrize("how", ["rewritten", "without MD5", "archived", "in a folder"])
+def test_what_is_damaged_or_archived_is_stored_again(registry, sim, write, tmp_path, suffix, how):
+    place = tmp_path / "registry"
+    options = {"registry": place if how == "in a folder" else registry}
+    folder = write({"a": b"content"})
+    library.publish(folder, "photos", pack="tar" in suffix, **options)
+    damage(sim, place, suffix, how)
+    library.publish(folder, "photos", pack="tar" in suffix, **options)
+    assert library.cat("photos:1", "a", **options) == b"content"
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_pack_whose_index_has_no_md5_is_read_once(registry, sim, write, is_damaged):
+    library.publish(write(FILES), "photos", pack=True)
+    index, _ = sim.names("reg/objects/")
+    whole = sim.content(index)
+    sim.put(index, re.sub(rb'"md5":"[^"]*",', b"", whole))
+    if is_damaged:
+        damage(sim, write({}, "absent"), r"\.tar$", "rewritten")
+    made = library.publish(write({"new": b"1"}), "photos", pack=True)
+    assert (made.uploaded, sim.content(index) == whole) == (13 if is_damaged else 1, not is_damaged)
+    assert library.cat("photos:2", "d0/f0") == FILES["d0/f0"]
+
+
+def test_an_archived_object_that_storage_will_not_replace_is_named(container, write):
+    registry = container.sas_url("rlwd")
+    library.publish(write({"a": b"content"}), "photos", registry=registry)
+    (name,) = container.client.list_blob_names(name_starts_with="objects/")
+    container.client.get_blob_client(name).set_standard_blob_tier("Archive")
+    with pytest.raises(library.StagerError, match=f"{name}.*Rehydrate or delete it"):
+        library.publish(write({"new": b"1"}), "photos", registry=registry)
+
+
+def test_a_stale_md5_at_the_source_does_not_stand_for_content(registry, sim):
+    md5 = sim.put("source/a", b"old").md5
+    library.publish(sim.url("source"), "photos", pack=True)
+    sim.put("source/a", b"new").md5 = md5
+    with pytest.raises(library.StagerError, match="MD5"):
+        library.publish(sim.url("source"), "photos", pack=True)

@@ -1,7 +1,6 @@
 """`datasets delete`, `gc` and `alias`, also beside a publisher and after a kill."""
 
 import asyncio
-import json
 import os
 import pty
 import shutil
@@ -93,13 +92,6 @@ def test_a_gap_below_a_deleted_version_is_not_filled(sim, registry, publish):
     sim.delete("reg/versions/photos/1.json")
     library.delete_dataset("photos:2")
     assert publish(NEW).version == 3
-
-
-def test_a_deleted_record_is_a_sound_one_for_the_first_layout():
-    values = json.loads(layout.encode_deleted("photos"))
-    assert values.pop("deleted")
-    record = layout.decode(json.dumps(values).encode(), "record")
-    assert (values["layout"], record.files, record.keeps_bytes) == (1, 0, True)
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -246,6 +238,48 @@ def test_gc_deletes_on_azurite_with_an_account_key(container, publish):
     library.delete_dataset("photos:1", **options)
     assert gc(**options).deleted == 4
     assert [blob.name for blob in container.client.list_blobs()] == ["reg/versions/photos/1.json"]
+
+
+def test_gc_goes_past_a_lease_and_a_snapshot_and_names_them(container, publish):
+    registry = container.sas_url("rlwd")
+    publish(OLD, registry=registry)
+    library.delete_dataset("photos:1", registry=registry)
+    blobs = container.client.list_blob_names(name_starts_with="objects/")
+    leased, with_snapshot = map(container.client.get_blob_client, blobs)
+    leased.acquire_lease(), with_snapshot.create_snapshot()
+    report = gc(registry=registry)
+    details = {failure.path: failure.detail for failure in report.failures}
+    assert (report.deleted, report.kept_by) == (1, None)
+    assert "holds a lease" in details[leased.blob_name]
+    assert "has snapshots" in details[with_snapshot.blob_name]
+    assert publish(OLD, registry=registry).uploaded == 0
+
+
+@pytest.mark.parametrize("kept_by", ["versioning", "soft delete"])
+def test_gc_says_what_storage_keeps(stager, sim, registry, publish, kept_by):
+    sim.configure(versioning=kept_by == "versioning")
+    if kept_by == "soft delete":
+        sim.fail(on="delete", headers={"x-ms-delete-type-permanent": "false"})
+    publish(OLD)
+    library.delete_dataset("photos:1")
+    result = stager("datasets", "gc", "--older-than", 0, "--yes")
+    assert f"frees no space yet: the account has {kept_by}" in result.stderr
+
+
+def test_ages_are_by_storages_clock_on_every_page(sim, registry, publish):
+    sim.configure(clock_offset=-600, page_size=1)
+    publish({str(n): b"%d" % n for n in range(20)})
+    library.delete_dataset("photos:1")
+    assert gc(older_than=300).recent == 21
+    sim.configure(clock_offset=0)
+    assert gc(older_than=300).deleted == 21
+
+
+def test_gc_names_its_rule_for_unfinished_files(stager, write):
+    folder = write({f"incoming/{'0' * 24}": b"half"})
+    result = stager("datasets", "gc", "--older-than", 0, "--yes", "--registry", folder)
+    assert "12 hours" in result.stderr
+    assert "--older-than" not in result.stderr
 
 
 def test_stored_aliases_deletions_and_notices_are_still_read(tmp_path):

@@ -153,7 +153,7 @@ def _results():
         "verify": library.verify(dest="copy", **quiet),
         "manifest": library.manifest(source="folder", out="folder.stager", **quiet),
         "inspect": library.inspect(source="folder", **quiet),
-        "publish": library.publish(folder="folder", name="kept", **registry, **quiet),
+        "publish": library.publish(source="folder", name="kept", **registry, **quiet),
         "register": library.register(source="folder", name="watched", **registry, **quiet),
         "list_datasets": library.list_datasets(name="kept", **registry)[0],
         "show_dataset": library.show_dataset(dataset="kept:1", **registry),

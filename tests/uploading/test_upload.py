@@ -16,7 +16,7 @@ import stager as library
 from harness import wait_until
 from stager.store import stamps
 from stager.store.content import BLOCK_SIZE
-from stager.uploading import local_files, run
+from stager.uploading import run
 
 FILES = {"log.txt": b"loss", "plots/a b%.png": b"png", "empty": b"", "data.json.gz": b"gz"}
 LARGE = random.Random(0).randbytes(2 * BLOCK_SIZE + 5)
@@ -107,30 +107,12 @@ def test_a_file_that_changes_while_it_is_read_is_not_committed(
                 file.write(b"%03d" % left.pop())
         return chunk
 
-    monkeypatch.setattr(local_files.os, "pread", overtaken)
+    monkeypatch.setattr(os, "pread", overtaken)
     report = upload(folder, url)
     if left:
         assert ([failure.cause for failure in report.failures], held(sim)) == (["changed"], {})
     else:
         assert held(sim) == {"f": b"000" + data[3:]}
-
-
-@pytest.mark.parametrize("content", [b"small", LARGE], ids=["small", "large"])
-def test_a_write_through_a_mapping_is_seen_although_it_sets_no_time(sim, url, write, content):
-    folder, stop = write({"vectors": content}), threading.Event()
-    with (folder / "vectors").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-        mapped[0] = 1
-
-        def write_after_the_first_pass(progress):
-            if progress.files:
-                mapped[1] = 2
-                stop.set()
-
-        library.upload(folder, url, every=60, stop=stop, progress=write_after_the_first_pass)
-        assert held(sim) == {"vectors": b"\1\2" + content[2:]}
-        mapped[2] = 3
-    upload(folder, url)
-    assert held(sim) == {"vectors": b"\1\2\3" + content[3:]}
 
 
 def test_a_mapped_file_that_changes_while_it_is_sent_is_not_committed(sim, url, write):
@@ -140,19 +122,6 @@ def test_a_mapped_file_that_changes_while_it_is_sent_is_not_committed(sim, url, 
         sim.fail(on="put", callback=lambda _: mapped.write_byte(mapped.tell() + 1))
         report = upload(folder, url)
     assert ([failure.cause for failure in report.failures], sim.names()) == (["changed"], [])
-
-
-def test_the_start_of_a_checkpoint_does_not_replace_the_whole_last_one(sim, url, write):
-    sim.put_all({"run/last.pt": LARGE, "run/log.txt": b"an earlier run"})
-    folder = write({"last.pt": b"header", "log.txt": b"new"})
-    with (folder / "last.pt").open("ab"), (folder / "log.txt").open("ab"):
-        report = upload(folder, url)
-    assert [(failure.path, failure.cause) for failure in report.failures] == [
-        ("last.pt", "changed")
-    ]
-    assert held(sim) == {"last.pt": LARGE, "log.txt": b"new"}
-    with (folder / "last.pt").open("rb"):
-        assert upload(folder, url).names == ["last.pt"]
 
 
 def test_blocks_that_another_tool_left_are_not_in_the_way(container, write):
@@ -200,6 +169,29 @@ def test_names_that_storage_would_change_and_broken_links_are_reported(sim, url,
         "broken",
     }
     assert held(sim) == {"good": b"1"}
+
+
+@pytest.mark.parametrize("kind", ["append", "page"])
+def test_another_kind_of_blob_is_replaced_or_named(container, sim, url, write, kind):
+    files = {"small": b"1", "large": LARGE[: BLOCK_SIZE + 1]}
+    for name in files:
+        blob = container.client.get_blob_client(name)
+        blob.create_append_blob() if kind == "append" else blob.create_page_blob(512)
+    report = upload(write(files), container.sas_url("rwl"))
+    failed = {failure.path: failure.detail for failure in report.failures}
+    for name, data in files.items():
+        if name in failed:
+            assert "An append or page blob has this name" in failed[name]
+        else:
+            assert library.cat(container.sas_url(prefix=name)) == data
+
+
+def test_a_credential_that_may_not_overwrite_is_told_the_permission(sim, url, write):
+    sim.fail("run/log.txt", on="put", status=403, code="UnauthorizedBlobOverwrite")
+    report = upload(write(FILES), url)
+    assert [failure[::2] for failure in report.failures] == [("log.txt", "forbidden")]
+    assert "not replace one. The SAS needs the write permission" in report.failures[0].detail
+    assert report.uploaded == 3
 
 
 def test_writing_is_the_only_permission_needed(sim, write):

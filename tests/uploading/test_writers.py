@@ -1,0 +1,205 @@
+"""`upload` beside programs that write, and folders with links in them."""
+
+import errno
+import fcntl
+import mmap
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import stager as library
+from harness import wait_until
+from stager.store.content import BLOCK_SIZE
+
+LARGE = random.Random(0).randbytes(BLOCK_SIZE + 5)
+SIZES = pytest.mark.parametrize("whole", [b"small", LARGE], ids=["small", "large"])
+
+
+@pytest.fixture
+def upload(sim):
+    def run(folder, permissions="rwl", **options):
+        return library.upload(folder, sim.url(permissions=permissions), **options)
+
+    return run
+
+
+def causes(report):
+    return {failure.path: failure.cause for failure in report.failures}
+
+
+def written_in_order(write, files):
+    folder = write(files)
+    for age, name in enumerate(reversed(files)):
+        os.utime(folder / name, (time.time() - 60 - age,) * 2)
+    return folder
+
+
+@SIZES
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_a_file_that_is_open_for_writing_replaces_nothing(sim, upload, write, whole, permissions):
+    torn = {"empty": b"", "half": whole[:3], "in place": b"X" + whole[1:], "longer": b"X" + whole}
+    sim.put_all(dict.fromkeys(torn, whole))
+    folder = write(torn)
+    files = [(folder / name).open("r+b") for name in torn]
+    assert causes(upload(folder, permissions)) == dict.fromkeys(torn, "changed")
+    assert {sim.content(name) for name in torn} == {whole}
+    for file in files:
+        file.close()
+    with (folder / "half").open("rb"):
+        assert upload(folder, permissions).failed == 0
+    assert {name: sim.content(name) for name in torn} == torn
+
+
+@SIZES
+def test_an_open_file_is_sent_if_it_is_new_or_has_only_grown(sim, upload, write, whole):
+    folder = write({"log": whole})
+    with (folder / "log").open("ab", buffering=0) as log:
+        assert (upload(folder).uploaded, upload(folder).skipped) == (1, 1)
+        log.write(b"more")
+        assert (upload(folder).failed, sim.content("log")) == (0, whole + b"more")
+
+
+@SIZES
+def test_a_log_that_never_pauses_is_sent(sim, upload, write, whole):
+    path = write({"log": whole}) / "log"
+    # It opens the file for each line, so it also breaks leases.
+    script = (
+        "import sys, time\nwhile True: open(sys.argv[1], 'ab').write(b'line'); time.sleep(0.001)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, path]) as writer:
+        try:
+            wait_until(lambda: path.stat().st_size > len(whole))
+            for _ in range(2):
+                size = path.stat().st_size
+                assert upload(path.parent).failed == 0
+                assert len(sim.content("log")) >= size
+                assert path.read_bytes().startswith(sim.content("log"))
+        finally:
+            writer.kill()
+
+
+def test_a_writer_that_breaks_the_lease_does_not_kill_the_process(sim, upload, write, monkeypatch):
+    path, usual, broken = write({"a": b"1"}) / "a", fcntl.fcntl, []
+
+    def interrupted(fd, command, argument=0):
+        result = usual(fd, command, argument)
+        if (command, argument) == (fcntl.F_SETLEASE, fcntl.F_RDLCK):
+            with pytest.raises(BlockingIOError):
+                os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            broken.append(fd)
+        return result
+
+    monkeypatch.setattr(fcntl, "fcntl", interrupted)
+    assert (upload(path.parent).uploaded, bool(broken)) == (1, True)
+
+
+@pytest.mark.parametrize("refusal", [errno.EACCES, errno.EINVAL])
+def test_without_leases_a_file_that_has_shrunk_waits(sim, upload, write, monkeypatch, refusal):
+    usual = fcntl.fcntl
+
+    def without_leases(fd, command, *argument):
+        if command == fcntl.F_SETLEASE:
+            raise OSError(refusal, "no lease")
+        return usual(fd, command, *argument)
+
+    monkeypatch.setattr(fcntl, "fcntl", without_leases)
+    sim.put_all({"last.pt": bytes(100_000), "notes": b"an earlier note"})
+    folder = written_in_order(write, {"notes": b"a note", "last.pt": bytes(50_000)})
+    assert causes(upload(folder)) == {"last.pt": "changed"}
+    assert (sim.content("notes"), len(sim.content("last.pt"))) == (b"a note", 100_000)
+    os.utime(folder / "last.pt", (time.time() - 3600,) * 2)
+    assert upload(folder).names == ["last.pt"]
+
+
+@SIZES
+def test_a_write_through_a_mapping_is_sent_once_it_is_closed(sim, upload, write, whole):
+    folder, stop = write({"vectors": whole}), threading.Event()
+    with (folder / "vectors").open("r+b") as file:
+        mapped = mmap.mmap(file.fileno(), 0)
+    mapped[0] = 1
+
+    def write_after_the_first_pass(progress):
+        if progress.files and not mapped.closed:
+            mapped[1] = 2  # which sets no time
+            mapped.close()
+            stop.set()
+
+    upload(folder, every=60, stop=stop, progress=write_after_the_first_pass)
+    assert sim.content("vectors") == b"\1\2" + whole[2:]
+
+
+def test_no_hash_is_remembered_for_a_file_in_memory(sim, upload):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = Path(folder, "vectors")
+        path.write_bytes(LARGE)
+        upload(folder)
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[0] ^= 1
+        upload(folder)
+        assert sim.content("vectors") == path.read_bytes()
+
+
+CHECKPOINT = {"config": b"early", "step/0": LARGE, "step/1": bytes(9000), "latest": b"step"}
+
+
+def test_a_pointer_follows_its_shards_and_an_earlier_file_does_not_wait(sim, upload, write):
+    there = {}
+    sim.fail("step/*", on="put", delay=0.1)
+    sim.fail(on="put", callback=lambda request: there.update({request.name: sim.names()}))
+    upload(written_in_order(write, CHECKPOINT))
+    assert there == {"config": [], "latest": ["config", "step/0", "step/1"]}
+
+
+@pytest.mark.parametrize("trouble", ["refused", "open"])
+def test_a_pointer_stays_behind_with_a_shard_that_fails(sim, upload, write, trouble):
+    sim.put_all({"step/1": b"old", "log": b"1\n"})
+    folder = written_in_order(write, CHECKPOINT | {"log": b"1\n2\n", "plots/a": b"1"})
+    if trouble == "refused":
+        sim.fail("step/1", on="put", status=400)
+    with (folder / "step/1").open("ab" if trouble == "open" else "rb"):
+        report = upload(folder)
+    assert set(causes(report)) == {"step/1", "latest"}
+    assert report.names == ["config", "log", "plots/a", "step/0"]
+    sim.clear_faults()
+    assert upload(folder).names == ["latest", "step/1"]
+
+
+@pytest.fixture
+def snapshot(write):
+    """Like Hugging Face's, whose files are links to blobs beside it."""
+    blobs = write({"abc": b"weights", "keys/id": b"secret"}, "blobs")
+    folder = write({"sub/own": b"own"}, "snapshot")
+    links = {"model.bin": "../blobs/abc", "ssh": blobs / "keys", "last": "sub", "a": "sub/own"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    (folder.parent / "linked").symlink_to(folder)
+    return folder.parent / "linked"
+
+
+def test_upload_reports_links_that_lead_out(stager, sim, upload, snapshot):
+    report = upload(snapshot)
+    assert (set(causes(report)), sim.names()) == (
+        {"model.bin", "ssh"},
+        ["a", "last/own", "sub/own"],
+    )
+    assert "--follow-links" in report.failures[0].detail
+    assert upload(snapshot, exclude=["*.bin", "ss*"]).failed == 0
+    assert upload(snapshot, include="sub/").failed == 0
+    stager("upload", snapshot, sim.url(permissions="rwl"), "--follow-links", "--exclude", "{ssh,x}")
+    assert (sim.content("model.bin"), sim.names("ssh")) == (b"weights", [])
+
+
+def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
+    for options in {}, {"exclude": "*.bin"}, {"files": ["ssh/id"]}:
+        with pytest.raises(library.UsageError, match="--follow-links"):
+            library.publish(snapshot, "model", **options)
+    assert sim.names() == []
+    assert library.publish(snapshot, "model", exclude=["*.bin", "ssh"]).files == 3
+    assert library.publish(snapshot, "model", follow_links=True).files == 5
