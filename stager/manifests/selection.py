@@ -10,7 +10,7 @@ from itertools import accumulate
 from stager.errors import UsageError
 from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry, mark_problems, name_bytes
-from stager.manifests.globs import literal_prefix, matcher
+from stager.manifests.globs import literal_prefixes, matcher
 from stager.manifests.runs import RunDeal
 from stager.manifests.scratch import Spool
 from stager.manifests.shards import Deal, Dealt, NameDeal, RoundDeal, Shard, StemDeal, stem
@@ -69,7 +69,7 @@ class Selection:
     def prefixes(self) -> list[str]:
         """Sorted prefixes, none inside another, under which every included name lies."""
         prefixes: list[str] = []
-        for prefix in sorted(map(literal_prefix, self.include)):
+        for prefix in sorted(each for glob in self.include for each in literal_prefixes(glob)):
             if not prefixes or not prefix.startswith(prefixes[-1]):
                 prefixes.append(prefix)
         return prefixes or [""]

@@ -23,6 +23,7 @@ from stager.lists import (
     read_given,
     read_lists,
 )
+from stager.manifests import globs
 from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
@@ -89,9 +90,9 @@ def local_parts(place: str) -> list[str] | None:
             return [os.path.join(place, name) for name in list_parts(names, PARTS_ADVICE)]
     except UsageError as error:
         raise UsageError(f"Cannot use the folder {place} as a list: {error}") from None
-    if os.path.lexists(place) or glob.escape(place) == place or "\0" in place:
+    if os.path.lexists(place) or globs.escape(place) == place or "\0" in place:
         return None
-    return sorted(filter(os.path.isfile, glob.glob(place, recursive=True))) or None
+    return list(filter(os.path.isfile, globs.local_matches(place))) or None
 
 
 def open_part(label: str, stream: BinaryIO) -> Part:

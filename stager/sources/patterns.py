@@ -12,13 +12,14 @@ from stager.engine.engine import Engine
 from stager.errors import CredentialError, UsageError
 from stager.lists import ListBase
 from stager.manifests.entry import Entry
+from stager.manifests.globs import BRACES
 from stager.manifests.selection import Selection
 from stager.sources.listing import Lister, first_page_for
 from stager.sources.name_lists import NameList
 from stager.store.base import RequestError, Store
 from stager.store.urls import redact, scheme_of
 
-_WILD = re.compile(r"[*?]|\[[^/]+\]")
+_WILD = re.compile(rf"[*?]|\[[^/]+\]|{BRACES.pattern}")
 
 OpenStore = Callable[[str], Awaitable[Store]]
 
@@ -100,7 +101,8 @@ def split_glob(source: str) -> Split | None:
     head, path, tail = _parts(source)
     names = path.split("/")
     for depth, name in enumerate(names):
-        if _WILD.search(_decoded(head, name)):
+        wild = _WILD.search(_decoded(head, "/".join(names[depth:])))  # braces may hold a slash
+        if wild and wild.start() < len(_decoded(head, name)):
             folder = "".join(f"{above}/" for above in names[:depth])
             return _split(head, folder, tail, "/".join(names[depth:]))
     return None

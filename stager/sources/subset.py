@@ -1,7 +1,6 @@
 """The three kinds of subset: all under a prefix, named in a list, or pinned in a manifest."""
 
 import abc
-import glob
 import hashlib
 import os
 from collections.abc import Iterator
@@ -147,7 +146,7 @@ class Subset(abc.ABC):
         if self.source.local_path and self.is_listed:
             name = os.path.relpath(path, os.path.realpath(self.source.local_path))
             if not name.startswith("../"):
-                exclude = (*self.selection.exclude, f"/{glob.escape(name)}", f"{OUT_TEMPORARY}*")
+                exclude = (*self.selection.exclude, f"/{globs.escape(name)}", f"{OUT_TEMPORARY}*")
                 self.selection = replace(self.selection, exclude=exclude)
 
     def shares(self, nodes: int) -> Shares:

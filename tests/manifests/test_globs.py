@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+import stager as library
 from stager.errors import UsageError
 from stager.manifests.globs import literal_prefix, matcher
 
@@ -123,3 +124,16 @@ def test_many_stars_do_not_hang(unit):
     match = matcher([unit * 40 + "b"])
     assert not match("a" * 1000)
     assert not match("a/" * 500)
+
+
+def test_braces_work_in_a_source_a_filter_and_a_list_of_lists(sim, write):
+    sim.put_all({"a/1.jpg": b"", "b/c/2.png": b"", "b/3.key": b"", "{id}/4.jpg": b""})
+
+    def listed(source="", **options):
+        return sorted(item.path for item in library.ls(sim.url(source), **options))
+
+    assert listed("{a,b/c}/*") == listed(include="{a,b/c}/") == ["a/1.jpg", "b/c/2.png"]
+    assert listed(exclude="*.{jpg,png}") == ["b/3.key"]
+    assert listed("{id}/*.jpg") == ["4.jpg"]
+    lists = write({"x.txt": b"a/1.jpg", "y.txt": b"b/3.key", "z.txt": b"b/c/2.png"})
+    assert listed(files=f"{lists}/{{x,y}}.txt") == ["a/1.jpg", "b/3.key"]
