@@ -15,6 +15,9 @@ from tests.release.surface import REQUIRED, UNSTATED
 RELEASE = Path(__file__).with_name("release-1")
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())
 LIBRARY = json.loads((RELEASE / "library.json").read_text())
+# The changelog has the upgrade step for `publish(folder=...)`.
+for call in (LIBRARY[module]["publish"]["call"] for module in ("stager", "stager.aio")):
+    call["positional"][0], call["defaults"]["source"] = "source", call["defaults"].pop("folder")
 # Their defaults show in behaviour, below and in the golden samples, so help need not state them.
 SEEN_IN_BEHAVIOUR = {"--checksum", "--no-checksum", "--seed"}
 
