@@ -29,7 +29,7 @@ def _stager(*arguments: object) -> list[object]:
     return [tools.find("stager"), *arguments]
 
 
-def _publish(server: Server) -> Path:
+def publish_packs(server: Server) -> Path:
     """Pack the workload into the folder that the server shows as `registry`."""
     with tempfile.TemporaryDirectory(dir=server.folder) as source:
         for name in server.workload.names():
@@ -59,7 +59,9 @@ def _race(rounds: int, scale: float) -> str:
     rows = []
     for workload in (WORKLOADS[name].scaled(scale) for name in ("tiny", "images")):
         with serving(workload) as server:
-            packs = [str(p.relative_to(server.folder)) for p in _publish(server).rglob("*.tar")]
+            packs = [
+                str(p.relative_to(server.folder)) for p in publish_packs(server).rglob("*.tar")
+            ]
             field = {
                 "stager, packed": Contender("", "stager", _from_packs),
                 "obstore": CONTENDERS["obstore"],
@@ -126,7 +128,7 @@ def _at_scale(rounds: int, scale: float) -> str:
     """One node's share of a manifest of 10M entries, whose packs are all links to one."""
     copies = max(1, round(5_000 * scale))
     with serving(Workload("scale", 2_000, KIB, 0, 0)) as server:
-        registry = _publish(server)
+        registry = publish_packs(server)
         (pack,), (first,) = registry.rglob("*.tar"), registry.rglob("*.stager")
         with first.open("rb") as file:
             members = [e for batch in Manifest(file, "").select(Selection()) for e in batch]

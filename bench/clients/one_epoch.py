@@ -26,6 +26,14 @@ def with_stager(url: str, names: list[str], *, sampler: bool = True):
     return dataset, {"sampler": Sampler(dataset)} if sampler else {"shuffle": True}
 
 
+def from_packs(url: str, shuffle_buffer: int | None = None):
+    from stager.adapters.torch import Dataset, Sampler
+
+    registry = url.replace("?", "/registry?")
+    dataset = Dataset("files:1", registry=registry, labels=str, transform=summary)
+    return dataset, {"sampler": Sampler(dataset, shuffle_buffer=shuffle_buffer)}
+
+
 class AdlfsDataset(torch.utils.data.Dataset):
     def __init__(self, url: str, names: list[str]) -> None:
         import adlfs
@@ -72,6 +80,9 @@ def with_azstoragetorch(url: str, names: list[str]):
 
 
 DATASETS = {
+    "stager-folder": with_stager,
+    "stager-packs": lambda url, names: from_packs(url),
+    "stager-runs": lambda url, names: from_packs(url, shuffle_buffer=1_000),
     "stager": with_stager,
     "stager-unhinted": lambda url, names: with_stager(url, names, sampler=False),
     "adlfs": lambda url, names: (AdlfsDataset(url, names), {"shuffle": True}),
