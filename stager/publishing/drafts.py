@@ -89,6 +89,8 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
             and is_within(registry.local_path, folder)
         ):
             raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
+        if subset.staged:
+            subset.staged.allows_deletions = True
         if isinstance(subset, ListedSubset):
             subset.by_name = True
         pinned = _all_pinned(subset, options.follow_links)

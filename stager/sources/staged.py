@@ -14,16 +14,28 @@ from stager.errors import UsageError
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.progress import log
 from stager.sources.failures import OF_OTHER_SHARD
+from stager.threads import in_thread
 from stager.units import plural
 
 
 class StagedFolders:
-    """Every method blocks."""
+    """Every method but `wait_for_download` blocks."""
 
     def __init__(self, source: str) -> None:
         self.allows_deletions = False  # as when the user has weeded a folder to publish it
         self._source = os.path.join(os.path.realpath(source), "")
         self._by_folder: dict[str, _Staged | None] = {}
+
+    async def wait_for_download(self) -> None:
+        """Call it before listing. One rank may recheck the folder while another opens it."""
+        staged = await in_thread(self._around, self._source[:-1])
+        if staged is None or not staged.is_unfinished:
+            return
+        with contextlib.closing(Folder(staged.top or "/", create=False)) as folder:
+            log.info("Waiting for any download into %s to end.", folder.path)
+            await folder.lock_for_reading()
+            self._by_folder.clear()
+            await in_thread(self._around, self._source[:-1])
 
     def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
         return [
@@ -75,6 +87,7 @@ class _Staged:
         self.top = top
         self.leftovers: set[str] = set()
         self.of_other_shards: set[str] = set()
+        self.is_unfinished = False
         self._trouble = self._gone = ""
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             marker = read_ready(folder)
@@ -82,6 +95,7 @@ class _Staged:
                 if not record.path.startswith(prefix):
                     continue
                 if marker is None:
+                    self.is_unfinished = True
                     self._trouble = "its last download has not finished"
                     return
                 if "sample" in marker and marker.get("leftovers"):  # records of version 1
@@ -99,7 +113,6 @@ class _Staged:
     def require_whole(self, allows_deletions: bool) -> None:
         if trouble := self._trouble or ("" if allows_deletions else self._gone):
             raise UsageError(
-                f"{self.top} is not ready: {trouble}. Run the download again, or `stager wait` for "
-                f"one that is under way. To use the folder as it is, delete {JOURNAL} and {STATE} "
-                "in it."
+                f"{self.top} is not ready: {trouble}. Run the download again. To use the folder as "
+                f"it is, delete {JOURNAL} and {STATE} in it."
             )

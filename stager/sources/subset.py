@@ -118,6 +118,8 @@ class Subset(abc.ABC):
         return EntryStream(partial(self._select_if_ready, spread), self._estimate)
 
     async def _select_if_ready(self, spread: bool) -> Batches:
+        if self.staged:
+            await self.staged.wait_for_download()
         async with aclosing(self._select(spread)) as batches:
             async for batch in batches:
                 yield await in_thread(self.staged.checked, batch) if self.staged else batch

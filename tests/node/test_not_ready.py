@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import stager as library
-from harness import tree
+from harness import tree, wait_until
 from tests.node.data import BLOBS
 from tests.node.test_wait import wait_while
 
@@ -130,3 +130,20 @@ def test_a_folder_that_lacks_files_is_no_source(photos, dest, tmp_path, how):
     assert listed(dest / "mine") == ["a"]
     (dest / ".stager-journal").unlink()
     assert len(listed(dest)) == len(BLOBS)
+
+
+def test_a_download_under_way_is_waited_for(stager, photos, dest):
+    photos.fail(max(BLOBS), status=503)
+    run = stager.start("download", photos.url(), dest)
+    wait_until(lambda: dest.exists() and len(tree(dest)) == len(BLOBS) - 1)
+    reader = stager.start("ls", "-r", "-v", dest)
+    wait_until(lambda: "Waiting for" in reader.stderr_so_far())
+    photos.clear_faults()
+    run.finish()
+    assert len(reader.finish().stdout.splitlines()) == len(BLOBS)
+
+
+def test_a_folder_may_be_weeded_and_published(photos, dest, registry):
+    library.download(photos.url(), dest)
+    (dest / max(BLOBS)).unlink()
+    assert library.publish(dest, "weeded").files == len(BLOBS) - 1
