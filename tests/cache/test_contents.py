@@ -89,6 +89,12 @@ def test_a_pack_s_claim_to_an_md5_poisons_neither_cache_nor_folder(write, cache,
         assert tree(tmp_path / "cached") == tree(tmp_path / "plain") == {"a": data}
 
 
+def test_a_blob_whose_md5_is_in_hex_is_cached_without_checksums(sim, cache, tmp_path):
+    sim.put("a", b"content").md5 = hashlib.md5(b"content").hexdigest()
+    download(sim.url(), tmp_path / "a", cache, checksum=False)
+    assert download(sim.url(), tmp_path / "b", cache, checksum=False).cached == 1
+
+
 def test_what_was_not_checked_is_not_served_to_a_run_that_checks(sim, cache, tmp_path):
     sim.put("a", b"content")
     sim.fail("a", corrupt=True, times=1)
