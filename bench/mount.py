@@ -86,7 +86,7 @@ def compared(case: str, unit: str, ours: float, peer: str, theirs: float) -> Row
 
 
 def publish_packed(server: Server) -> Path:
-    """Returns the files' folder. No two are alike, or the cache would keep only one of them."""
+    """Returns the files' folder."""
     folder, registry = server.folder / "originals", server.folder / "registry"
     for name in server.workload.names():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 _NEAR = 16  # steps of an order within which reads count as one stream
 _STREAMS = 32
+_SLICES = 16
 _PROOF = 2  # steps forward that show that a guessed order is being followed
 _NOWHERE = -1
 _GLANCE = 32  # files that can be read without being taken for an epoch
@@ -14,27 +15,44 @@ _FILLED_PER_READ = 16
 
 
 class Run:
-    """Reading within one file. Offsets are in bytes."""
+    """Reading within one file. Offsets are in bytes.
+
+    It runs far ahead, until the reader skips what was fetched for it. Such a reader takes slices,
+    as of each tensor, so from then on a run is expected to end where the next longer one did.
+    """
 
     def __init__(self, block: int, largest_step: int) -> None:
         self.length = 0  # read since the last distant seek
         self._block = block
         self._largest_step = largest_step
         self._end = self._frontier = 0
+        self._slices: deque[int] = deque(maxlen=_SLICES)  # the lengths of earlier runs
 
     def advance(self, start: int, end: int, most: int) -> range:
         """The bytes to fetch ahead after this read: up to `most`, more the longer the run."""
         if abs(start - self._end) > 2 * self._block:  # the kernel's reads come a little mixed
+            if start == 0:  # another pass through the file
+                self._slices.clear()
+            elif self._frontier > self._end or (self._slices and self.length > self._block):
+                self._slices.append(self.length)
             self.length, self._end, self._frontier = 0, start, start
         proven = self.length
         self.length += max(0, end - self._end)
         self._end = max(self._end, end)
-        window = min(most, 4 * proven) if proven >= self._block else 0
+        window = min(most, self._window(proven)) if proven >= self._block else 0
         ahead = range(max(self._frontier, self._end), self._end + window)
         if len(ahead) < min(window // 2, self._largest_step):
             return range(0)  # wait until one request can bring more
         self._frontier = max(self._frontier, ahead.stop)
         return ahead
+
+    def _window(self, proven: int) -> int:
+        if not self._slices:
+            return 4 * proven
+        if possible := [size for size in self._slices if size >= self.length - 2 * self._block]:
+            return max(0, min(possible) - self.length)
+        cautious = proven // 4 // self._block * self._block
+        return max(cautious, 4 * (proven - 2 * max(self._slices)))
 
 
 @dataclass(eq=False)

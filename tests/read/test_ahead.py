@@ -29,11 +29,23 @@ WITHIN_A_FILE = {
     ],
     "a distant seek starts afresh": [
         ((0, 10), NOTHING),
-        ((10, 20), range(20, 60)),
         ((500, 510), NOTHING),
         ((510, 520), range(520, 560)),
     ],
-    "so does a return to the start": [
+    "once a reader has skipped what was fetched, a run is taken to be as long as the last": [
+        ((0, 20), NOTHING),
+        ((20, 40), range(40, 120)),
+        ((500, 510), NOTHING),
+        ((510, 520), range(520, 540)),
+        ((520, 540), NOTHING),
+    ],
+    "unless it proves much longer": [
+        ((0, 10), NOTHING),
+        ((10, 20), range(20, 60)),
+        ((500, 560), NOTHING),
+        ((560, 570), range(570, 650)),
+    ],
+    "a return to the start begins anew": [
         ((500, 510), NOTHING),
         ((510, 520), range(520, 560)),
         ((0, 10), NOTHING),
