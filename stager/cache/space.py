@@ -191,8 +191,8 @@ class Space:
 
     def reserve(self, name: str, cost: int, wait: bool = True) -> bool:
         """Count `cost` as used, if there can be room. Without `wait`, no file is removed."""
-        if cost > self._credit and not self._find_credit(name, cost, wait):
-            return False
+        if cost > self._credit:
+            return self._make_room_and_spend(name, cost, wait)
         self._credit -= cost
         return True
 
@@ -211,29 +211,30 @@ class Space:
             credit, self._credit = self._credit, 0
             balance.used -= credit
 
-    def _take_credit(self, cost: int, wait: bool) -> bool:
+    def _spend(self, cost: int, wait: bool) -> bool:
+        """Spend `cost` under the lock, so that no other thread counts on the same room."""
         with self._ledger.editing(wait=wait) as balance:
             if (room := self.room) < cost:
                 return False
             more = min(room, cost + self._usual_credit) - self._credit
             balance.used += more
-            self._credit += more
+            self._credit += more - cost
         return True
 
-    def _find_credit(self, name: str, cost: int, wait: bool) -> bool:
+    def _make_room_and_spend(self, name: str, cost: int, wait: bool) -> bool:
         if self.is_closed or cost > self.limit:
             return False
         may_have_room = self.admits_all or time.monotonic() >= self._full_until
-        if may_have_room and self._take_credit(cost, wait):
+        if may_have_room and self._spend(cost, wait):
             return True
         if not wait:
             return False
         with self._evicting:
             if may_have_room:
                 while self.free(cost + self._usual_credit - self.room):
-                    if self._take_credit(cost, wait):
+                    if self._spend(cost, wait):
                         return True
-                if self._take_credit(cost, wait):  # a recount, or another thread, has made room
+                if self._spend(cost, wait):  # a recount, or another thread, has made room
                     return True
                 self._full_until = time.monotonic() + _FULL_SECONDS
             if self.keeps_free:
@@ -241,7 +242,7 @@ class Space:
             if not self._own or not self._may_displace(name, cost):
                 return False
             self.free(cost - self.room, own=True, spare=name)
-            return self._take_credit(cost, wait)
+            return self._spend(cost, wait)
 
     def _may_displace(self, name: str, cost: int) -> bool:
         """This run's own files go for one that was just turned away, and otherwise seldom."""

@@ -29,6 +29,7 @@ def reading(sim, cache):
             dataset = await session.open_subset(sim.url(), options)
             index = await build_index(dataset.entries().batches(), by_name=dataset.is_listed)
             blocks = session.enter_context(contextlib.closing(BlockCache(cache, cache_size)))
+            blocks.space.tidy()
             reader = Reader(index, dataset.engine, dataset.store, blocks, memory=memory)
             session.push_async_callback(reader.aclose)
             sim.reset_stats()
