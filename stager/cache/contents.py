@@ -27,8 +27,7 @@ from stager.files import Place
 from stager.manifests.entry import name_bytes
 from stager.progress import log
 
-_MD5, _ETAG = 24, 48  # their lengths
-_TRAILER = struct.Struct(f"<qI??{_MD5}s{_ETAG}s")  # the fields of `Trailer`
+_TRAILER = struct.Struct("<qI??24s48s")  # the fields of `Trailer`
 TRAILER_SIZE = _TRAILER.size
 
 
@@ -44,9 +43,9 @@ class Trailer(NamedTuple):
         """The ETag decides. Without one, the MD5 is what a manifest has pinned for this blob."""
         if self.size != key.size or not (key.etag or key.md5):
             return False
-        if key.etag and self.etag != _field(key.etag, _ETAG):
+        if key.etag and self.etag.rstrip(b"\0") != _short_etag(key.etag):
             return False
-        if key.md5 and self.md5 != _field(key.md5, _MD5):
+        if key.md5 and self.md5.rstrip(b"\0") != name_bytes(key.md5)[:24]:  # it may be malformed
             return False
         has_crc = not self.is_inline or key.crc32 in (None, self.crc32)
         return not key.checksum or (self.is_checked and has_crc)
@@ -221,7 +220,7 @@ class Cache:
     def _write_record(
         self, key: Key, body: bytes, *, is_inline: bool, clone_of: int | None = None
     ) -> None:
-        facts = is_inline, key.checksum, _field(key.md5, _MD5), _field(key.etag, _ETAG)
+        facts = is_inline, key.checksum, name_bytes(key.md5), _short_etag(key.etag)
         trailer = _TRAILER.pack(key.size, zlib.crc32(body), *facts)
         try:
             opened = Opened(key.name, self.space.fd, NEW_FILE)
@@ -266,12 +265,10 @@ class Cache:
             log.warning("Cannot write to the cache in %s: %s.", self.folder, error.strerror)
 
 
-def _field(text: str, length: int) -> bytes:
-    """As the trailer holds it. Azure's ETags and proper MD5s fit; anything longer is hashed."""
-    data = name_bytes(text)
-    if len(data) > length:
-        return blake2b(data, digest_size=length // 2).hexdigest().encode()
-    return data.ljust(length, b"\0")
+def _short_etag(etag: str) -> bytes:
+    """Azure's always fit the trailer. Those of other filesystems may be of any length."""
+    text = name_bytes(etag)
+    return text if len(text) <= 48 else blake2b(text, digest_size=24).hexdigest().encode()
 
 
 def _read_trailer(record: int) -> Trailer | None:

@@ -70,7 +70,7 @@ class Space:
         self._had_own = True
         self._rest_until = self._full_until = 0.0
         self._turned_away: OrderedDict[str, int] = OrderedDict()
-        self._turned_away_bytes = 0
+        self._turned_away_bytes = self._refused = 0
         if size == 0:
             return
         self._touched = array("q", [0]) * _TOUCHED_SLOTS
@@ -216,7 +216,9 @@ class Space:
         with self._ledger.editing(wait=wait) as balance:
             if (room := self.room) < cost:
                 return False
-            more = min(room, cost + self._usual_credit) - self._credit
+            disk = os.fstatvfs(self.fd)  # tiny files must not spend the credit on the last inodes
+            inodes = disk.f_favail // 64 if disk.f_files else _LARGEST_CREDIT
+            more = min(room, cost + min(self._usual_credit, inodes * self._page)) - self._credit
             balance.used += more
             self._credit += more - cost
         return True
@@ -224,7 +226,8 @@ class Space:
     def _make_room_and_spend(self, name: str, cost: int, wait: bool) -> bool:
         if self.is_closed or cost > self.limit:
             return False
-        may_have_room = self.admits_all or time.monotonic() >= self._full_until
+        is_full = cost >= self._refused and time.monotonic() < self._full_until
+        may_have_room = self.admits_all or not is_full
         if may_have_room and self._spend(cost, wait):
             return True
         if not wait:
@@ -236,7 +239,7 @@ class Space:
                         return True
                 if self._spend(cost, wait):  # a recount, or another thread, has made room
                     return True
-                self._full_until = time.monotonic() + _FULL_SECONDS
+                self._refused, self._full_until = cost, time.monotonic() + _FULL_SECONDS
             if self.keeps_free:
                 self.free(self.keeps_free - self.free_on_disk, own=True)
             if not self._own or not self._may_displace(name, cost):
