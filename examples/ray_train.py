@@ -28,8 +28,7 @@ def train(config):
     dataset = Dataset(own_folder(config["dest"]), transform=decode)
     sampler = Sampler(dataset)  # all ranks get as many steps, though their shards differ
     loader = torch.utils.data.DataLoader(dataset, batch_size=4, sampler=sampler)
-    # Ray must not shard it again.
-    loader = ray.train.torch.prepare_data_loader(loader, add_dist_sampler=False)
+    loader = ray.train.torch.prepare_data_loader(loader)
     model = ray.train.torch.prepare_model(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for epoch in range(5):
