@@ -22,9 +22,9 @@ def decode(data):
 
 def main(source, labels_file, dest):
     labels = pandas.read_csv(labels_file, dtype={"path": str})
-    report = stager.download(source, dest, files=labels["path"])
+    report = stager.download(source, dest, files=labels["path"], allow_missing="5%")
     labels = labels[report.staged(labels["path"])]
-    print(f"{len(labels)} images staged, {report.failed} failed")
+    print(f"{len(labels)} images staged, {report.missing} missing")
 
     numbers, classes = pandas.factorize(labels["label"], sort=True)
     dataset = Dataset(dest, files=labels["path"], labels=numbers, transform=decode)

@@ -229,14 +229,11 @@ def test_the_timer_tells_waiting_from_working(monkeypatch):
     assert (loader.steps, loader.wait_share) == ([(3, 3)], 1)
 
 
-def test_it_warns_of_files_left_over_from_another_selection(write, tmp_path, caplog):
+def test_a_folder_gives_the_files_of_its_last_download(write, tmp_path):
     source, dest = write({"a": b"a", "b": b"b"}), tmp_path / "dest"
     stager.download(source, dest, include="a")
     stager.download(source, dest, include="b")
-    Dataset(dest, files=["b"])
-    assert "left over" not in caplog.text
-    assert len(Dataset(dest)) == 2
-    assert "left over from earlier selections (1)" in caplog.text
+    assert list(Dataset(dest)) == [b"b"]
 
 
 class Hex(Dataset):

@@ -21,7 +21,7 @@ def test_labels_csv(sim, tmp_path, capsys):
     run_example("labels_csv", sim.url(), tmp_path / "labels.csv", tmp_path / "data")
 
     lines = capsys.readouterr().out.splitlines()
-    assert lines[0] == "40 images staged, 1 failed"
+    assert lines[0] == "40 images staged, 1 missing"
     assert lines[-1].startswith("epoch 2: 100% right; 5 steps")  # only if no label has shifted
 
 

@@ -13,7 +13,6 @@ from stager.adapters.torch.labels import from_columns, label_of, names_columns, 
 from stager.adapters.torch.views import Items
 from stager.errors import UsageError
 from stager.files import Place
-from stager.progress import log
 from stager.units import Allowance
 
 
@@ -39,10 +38,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
         **options: Unpack[FilesOptions],
     ) -> None:
         by_row: list[Any] = []
-        of_name = labels if callable(labels) else None
+        by_name = None
         if names_columns(options.get("files"), labels):
-            options["files"], of_name = from_columns(options.get("files"), labels)
-        elif labels is not None and of_name is None:
+            options["files"], by_name = from_columns(options.get("files"), labels)
+        elif labels is not None and not callable(labels):
             options["files"], by_row = paired(options.get("files"), labels)
         # A worker that guessed from the order of the names would fetch the other workers' files.
         self._files, self.failures = Files.open(source, options, guess=False)
@@ -53,12 +52,6 @@ class Dataset(torch.utils.data.Dataset[Any]):
         held = self._folder and self._folder.shard
         if held and options.get("shard") is not None:
             raise UsageError(f"{url} holds only shard {held} already. Leave out `shard`.")
-        if self._folder and self._folder.leftovers and options.get("files") is None:
-            log.warning(
-                "%s has files left over from earlier selections (%s), and this dataset takes them "
-                "in too. Download with --prune, or choose the files with `files`.",
-                *(url, self._folder.leftovers),
-            )
         # Other nodes have the rest of a list's names. The sampler checks that they add up.
         allowed = self._files.options.allow_missing
         refuse_left_out(self.failures, len(index), ANY if held else allowed, url)
@@ -74,11 +67,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
             items.least_in_all = names - (allowed or Allowance()).limit(names)
 
         def label(item: int) -> Any:
-            if of_name is not None and of_name is labels:  # the user's function is asked once
-                return label_of([of_name(items.path(item))], "")
+            name = items.path(item)
+            if callable(labels):  # asked once for a sample
+                return label_of([labels(name)], name)
             entries = map(index.__getitem__, items.positions(item))
-            own = (of_name(e.path) if of_name else by_row[(e.row or 0) - 1] for e in entries)
-            return label_of(own, items.path(item))
+            own = (by_name(e.path) if by_name else by_row[(e.row or 0) - 1] for e in entries)
+            return label_of(own, name)
 
         self._labels = None
         if labels is not None:

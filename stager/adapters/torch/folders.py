@@ -23,12 +23,10 @@ class LocalFolder:
         self.path = Path(path).resolve()
         self.mount: MountStatus | None = None
         self.shard: str | None = None  # set if it holds only a part of a dataset
-        self.leftovers = 0  # files of earlier selections
         for top in (self.path, *self.path.parents):
             self.mount = read_status(top)
             marker = {} if self.mount else _marker(top)
             shard = self.mount.shard if self.mount else marker.get("shard")
-            self.leftovers = self.leftovers or marker.get("leftovers", 0)
             if self.mount or shard:
                 self.shard = None if shard == "0/1" else shard
                 break
