@@ -334,3 +334,13 @@ def test_several_columns_give_a_label_by_heading(write, tmp_path):
     options = {"files": table, "column": ["image", "text"], "group_by_stem": True}
     dataset = Dataset(folder, labels=["species", "box"], **options)
     assert list(dataset) == [({"jpg": b"A", "txt": b"a"}, {"species": "fox", "box": [1, 2]})]
+
+
+def test_a_staged_folder_gives_its_last_request_once_that_is_whole(write, tmp_path):
+    source, dest = write({"a": b"a", "b": b"b"}), tmp_path / "dest"
+    stager.download(source, dest, include="a")
+    stager.download(source, dest, include="b")
+    assert (list(Dataset(dest)), list(Dataset(dest, files=["a"]))) == ([b"b"], [b"a"])
+    stager.download(source, dest, files=["a", "absent"])
+    with pytest.raises(stager.UsageError, match="not ready"):
+        Dataset(dest)
