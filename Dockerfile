@@ -1,11 +1,9 @@
 # docker build -t stager:local .
 FROM python:3.12-slim-bookworm AS build
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev libfuse3-dev pkg-config
 COPY pyproject.toml README.md LICENSE /source/
 COPY stager /source/stager
 RUN python -m venv /opt/stager \
-    && /opt/stager/bin/pip install --no-cache-dir '/source[mount,parquet,xlsx]'
+    && /opt/stager/bin/pip install --no-cache-dir '/source[parquet,xlsx]'
 
 FROM python:3.12-slim-bookworm
 RUN apt-get update \

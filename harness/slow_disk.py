@@ -1,107 +1,155 @@
-"""`slow_disk.py FOLDER MOUNTPOINT PEAK_FILE`: FUSE that passes through, and delays each write."""
+"""`slow_disk.py FOLDER MOUNTPOINT PEAK_FILE`: FUSE that passes through, and delays each write.
 
+The layouts of the messages are in `linux/fuse.h`.
+"""
+
+import contextlib
+import ctypes
+import errno
 import os
+import struct
 import sys
+import threading
+import time
 from pathlib import Path
 
-import pyfuse3
-import trio
-
 WRITE_SECONDS = 0.1
-_FIELDS = ("st_mode", "st_nlink", "st_size", "st_blocks", "st_mtime_ns", "st_ctime_ns")
+_LONGEST_WRITE = 1 << 20
+_UNANSWERED = (2, 36, 42)  # FORGET, INTERRUPT and BATCH_FORGET
+_WRITE = 16
 
 
-class SlowDisk(pyfuse3.Operations):
+class SlowDisk:
+    """Each operation takes an inode and the request's arguments, and returns the reply's body."""
+
     def __init__(self, root, peak_file):
-        super().__init__()
         # Held open for good, so that an inode outlives a rename and its number is never reused.
-        self._inodes = {pyfuse3.ROOT_INODE: os.open(root, os.O_PATH)}
+        self._inodes = {1: os.open(root, os.O_PATH)}
         self._listings = []
         self._peak_file = Path(peak_file)
         self._writing = self._peak = 0
+        self._counting = threading.Lock()
+        self.operations = {
+            1: self.lookup,
+            3: lambda inode, _: bytes(16) + self._attributes(self._path(inode)),  # GETATTR
+            9: self.mkdir,
+            10: lambda inode, name: os.unlink(self._path(inode, name)),
+            11: lambda inode, name: os.rmdir(self._path(inode, name)),
+            12: self.rename,
+            14: self.open,
+            15: self.read,
+            _WRITE: self.write,
+            17: lambda *_: bytes(80),  # STATFS: all zero, as on filesystems that do not count
+            18: lambda _, arguments: os.close(*struct.unpack_from("Q", arguments)),  # RELEASE
+            26: self.init,
+            27: self.opendir,
+            28: self.readdir,
+            29: lambda *_: None,  # RELEASEDIR
+            35: self.create,
+        }
 
-    def _path(self, inode, name=None):
-        return b"/proc/self/fd/%d" % self._inodes[inode] + (b"/" + name if name else b"")
+    def _path(self, inode, name=b""):
+        path = b"/proc/self/fd/%d" % self._inodes[inode]
+        return path + b"/" + name.rstrip(b"\0") if name else path
 
-    def _describe(self, path):
-        status = _call(os.stat, path)
-        if status.st_ino not in self._inodes:
-            self._inodes[status.st_ino] = os.open(path, os.O_PATH)
-        attributes = pyfuse3.EntryAttributes()
-        for field in ("st_ino", *_FIELDS):
-            setattr(attributes, field, getattr(status, field))
-        attributes.attr_timeout = attributes.entry_timeout = 0
-        return attributes
+    def _attributes(self, path):
+        status = os.stat(path)
+        times = status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns
+        seconds, rest = zip(*(divmod(ns, 10**9) for ns in times), strict=True)
+        sizes = status.st_ino, status.st_size, status.st_blocks
+        return struct.pack("6Q5I20x", *sizes, *seconds, *rest, status.st_mode, status.st_nlink)
 
-    async def lookup(self, parent, name, ctx):
-        return self._describe(self._path(parent, name))
+    def init(self, _inode, _arguments):
+        big_writes, max_pages = 1 << 5, 1 << 22
+        return struct.pack("4I4x2IH34x", 7, 31, 0, big_writes | max_pages, _LONGEST_WRITE, 1, 256)
 
-    async def getattr(self, inode, ctx):
-        return self._describe(self._path(inode))
+    def lookup(self, parent, name):
+        inode = os.stat(path := self._path(parent, name)).st_ino
+        if inode not in self._inodes:
+            self._inodes[inode] = os.open(path, os.O_PATH)
+        return struct.pack("Q32x", inode) + self._attributes(path)
 
-    async def mkdir(self, parent, name, mode, ctx):
-        _call(os.mkdir, self._path(parent, name))
-        return self._describe(self._path(parent, name))
+    def mkdir(self, parent, arguments):
+        os.mkdir(self._path(parent, arguments[8:]))
+        return self.lookup(parent, arguments[8:])
 
-    async def create(self, parent, name, mode, flags, ctx):
-        fd = _call(os.open, self._path(parent, name), flags, mode)
-        return pyfuse3.FileInfo(fh=fd), self._describe(self._path(parent, name))
+    def create(self, parent, arguments):
+        fd = os.open(self._path(parent, arguments[16:]), *struct.unpack_from("2I", arguments))
+        return self.lookup(parent, arguments[16:]) + struct.pack("Q8x", fd)
 
-    async def open(self, inode, flags, ctx):
-        return pyfuse3.FileInfo(fh=_call(os.open, self._path(inode), flags & ~os.O_NOFOLLOW))
+    def open(self, inode, arguments):
+        (flags,) = struct.unpack_from("I", arguments)
+        return struct.pack("Q8x", os.open(self._path(inode), flags & ~os.O_NOFOLLOW))
 
-    async def read(self, fd, offset, size):
+    def read(self, _inode, arguments):
+        fd, offset, size = struct.unpack_from("2QI", arguments)
         return os.pread(fd, size, offset)
 
-    async def write(self, fd, offset, data):
+    def write(self, _inode, arguments):
+        fd, offset = struct.unpack_from("2Q", arguments)
         if not os.readlink(f"/proc/self/fd/{fd}").endswith("-journal"):  # appends take turns
-            self._writing += 1
-            self._peak = max(self._peak, self._writing)
-            self._peak_file.write_text(str(self._peak))
-            await trio.sleep(WRITE_SECONDS)
-            self._writing -= 1
-        return os.pwrite(fd, data, offset)
+            self._count(1)
+            time.sleep(WRITE_SECONDS)
+            self._count(-1)
+        return struct.pack("I4x", os.pwrite(fd, arguments[40:], offset))
 
-    async def release(self, fd):
-        os.close(fd)
+    def _count(self, change):
+        with self._counting:
+            self._writing += change
+            if self._writing > self._peak:
+                self._peak = self._writing
+                self._peak_file.write_text(str(self._peak))
 
-    async def rmdir(self, parent, name, ctx):
-        _call(os.rmdir, self._path(parent, name))
+    def rename(self, parent, arguments):
+        (new_parent,), (old, new, _) = (
+            struct.unpack_from("Q", arguments),
+            arguments[8:].split(b"\0"),
+        )
+        os.rename(self._path(parent, old), self._path(new_parent, new))
 
-    async def rename(self, old_parent, old, new_parent, new, flags, ctx):
-        _call(os.rename, self._path(old_parent, old), self._path(new_parent, new))
+    def opendir(self, inode, _arguments):
+        with os.scandir(self._path(inode)) as found:
+            self._listings.append([(item.name, item.inode()) for item in found])
+        return struct.pack("Q8x", len(self._listings) - 1)
 
-    async def unlink(self, parent, name, ctx):
-        _call(os.unlink, self._path(parent, name))
-
-    async def opendir(self, inode, ctx):
-        self._listings.append((inode, os.listdir(self._path(inode))))
-        return len(self._listings) - 1
-
-    async def readdir(self, handle, start, token):
-        inode, names = self._listings[handle]
-        for place, name in enumerate(names[start:], start + 1):
-            path = self._path(inode, name)
-            if os.path.exists(path) and not pyfuse3.readdir_reply(
-                token, name, self._describe(path), place
-            ):
-                return
-
-    async def releasedir(self, handle):
-        pass
-
-    async def statfs(self, ctx):
-        return pyfuse3.StatvfsData()  # all zero, as on filesystems that do not count
+    def readdir(self, _inode, arguments):
+        handle, start, room = struct.unpack_from("2QI", arguments)
+        body = b""
+        for place, (name, inode) in enumerate(self._listings[handle][start:], start + 1):
+            record = struct.pack("2QI4x", inode, place, len(name)) + name + bytes(-len(name) % 8)
+            if len(body) + len(record) > room:
+                break
+            body += record
+        return body
 
 
-def _call(function, *args):
-    try:
-        return function(*args)
-    except OSError as error:
-        raise pyfuse3.FUSEError(error.errno) from None
+def answer(device, disk, request):
+    opcode, unique, inode = struct.unpack_from("=4xIQQ", request)
+    body, code = b"", errno.ENOSYS
+    if opcode in disk.operations:
+        try:
+            body, code = disk.operations[opcode](inode, request[40:]) or b"", 0
+        except OSError as error:
+            code = error.errno
+    with contextlib.suppress(FileNotFoundError):  # it has been unmounted
+        os.write(device, struct.pack("IiQ", 16 + len(body), -code, unique) + body)
+
+
+def main(folder, mountpoint, peak_file):
+    disk, device = SlowDisk(folder, peak_file), os.open("/dev/fuse", os.O_RDWR)
+    options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
+    if ctypes.CDLL(None).mount(b"slow", os.fsencode(mountpoint), b"fuse", 0, options):
+        sys.exit("Cannot mount. It takes root.")
+    buffer = bytearray(2 * _LONGEST_WRITE)
+    with contextlib.suppress(OSError):  # until it is unmounted
+        while True:
+            request = bytes(buffer[: os.readv(device, [buffer])])
+            (opcode,) = struct.unpack_from("4xI", request)
+            if opcode == _WRITE:
+                threading.Thread(target=answer, args=(device, disk, request)).start()
+            elif opcode not in _UNANSWERED:
+                answer(device, disk, request)
 
 
 if __name__ == "__main__":
-    folder, mountpoint, peak_file = sys.argv[1:]
-    pyfuse3.init(SlowDisk(folder, peak_file), mountpoint, {"fsname=slow"})
-    trio.run(pyfuse3.main)
+    main(*sys.argv[1:])

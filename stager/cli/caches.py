@@ -29,7 +29,7 @@ _ADVICE = {
 def status(**options: Any) -> Output:
     """Show this node's mounts and caches.
 
-    The exit code is 1 if a mount has died or does not answer.
+    The exit code is 1 if a mount has died, does not answer, or is stalled.
     """
     node = stager.status(**options)
     parts = [*map(_mount, node.mounts)] or ["Nothing is mounted."]
@@ -63,6 +63,11 @@ def _mount(mount: "MountHealth") -> str:
 def _details(mount: "MountStatus") -> list[str]:
     size = "" if mount.bytes is None else f" ({format_size(mount.bytes)})"
     lines = [f"{plural(mount.present, 'file')}{size} of {mount.dataset or mount.source}"]
+    if mount.is_stalled:
+        waiting = plural(mount.waiting, "read")
+        lines.append(
+            f"{waiting} waiting, for up to {mount.waited_seconds:.0f} s. {mount.waiting_for}"
+        )
     if mount.fill == "bound":
         lines.append("Filled: reads go straight to the disk")
     elif reads := mount.hits + mount.misses:

@@ -52,7 +52,7 @@ def mount(
     os.umask(0o022)  # so that --allow-other holds for a filled copy
     if log.level == logging.NOTSET:  # in the foreground, stderr is the mount's log
         log.setLevel(logging.INFO)
-    run(serve(MountRequest(source, mount_folder(mountpoint), parsed, "foreground"), announce))
+    serve(MountRequest(source, mount_folder(mountpoint), parsed, "foreground"), announce)
 
 
 @app.command()

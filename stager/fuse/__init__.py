@@ -1,1 +1,8 @@
-"""A selection as a read-only folder. Only `operations` and `kernel` need pyfuse3."""
+"""A selection as a read-only folder, served through the kernel's FUSE protocol.
+
+    kernel -> servers -> fetchers -> storage
+
+A `server` answers what needs no waiting: names, and bytes that are in the cache. It passes the rest
+to a `fetcher`, which answers the kernel itself. Both are forked by the `supervisor`. A request lies
+in `shared` memory until it is answered, so whichever of them is killed, its successor carries on.
+"""

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stager.cache.copying import NEW_FILE, READ_ONLY
 from stager.cache.views import View
 from stager.fuse import mount_table
+from stager.fuse.inodes import MODE
 from stager.fuse.status import ATTRIBUTE
 from stager.read.fill import Fill
 from stager.read.reader import Reader
@@ -25,7 +26,12 @@ def try_binding(view: View) -> None:
 
 
 async def fill_view(
-    fill: Fill, reader: Reader, view: View | None, *, hard_links: bool = False
+    fill: Fill,
+    reader: Reader,
+    view: View | None,
+    time_ns: Callable[[int], int],
+    *,
+    hard_links: bool = False,
 ) -> int:
     """Returns how many files are lacking. The view is made only once the cache has them all."""
 
@@ -38,7 +44,9 @@ async def fill_view(
         await fill.run(wanted)
         lacking = await in_thread(_not_cached, reader, unplaced)
         if view is not None and not lacking:
-            unplaced = lacking = await in_thread(_place, reader, unplaced, view, hard_links)
+            unplaced = lacking = await in_thread(
+                _place, reader, unplaced, view, time_ns, hard_links
+            )
         if not (wanted := list(filter(is_worth_another_try, lacking))):
             break
     fill.files = len(reader.index) - len(lacking)
@@ -54,7 +62,13 @@ def _not_cached(reader: Reader, positions: Sequence[int]) -> list[int]:
     return [position for position in positions if not is_cached(position)]
 
 
-def _place(reader: Reader, positions: Sequence[int], view: View, hard_links: bool) -> list[int]:
+def _place(
+    reader: Reader,
+    positions: Sequence[int],
+    view: View,
+    time_ns: Callable[[int], int],
+    hard_links: bool,
+) -> list[int]:
     """Copy the files, or move them where two copies do not fit. Returns those that are damaged."""
     cache, damaged, made = reader.cache, [], {""}
     size = sum(cache.space.cost(reader.index.size(position) or 0) for position in positions)
@@ -69,7 +83,7 @@ def _place(reader: Reader, positions: Sequence[int], view: View, hard_links: boo
         if (parent := path.rpartition("/")[0]) not in made:
             make_folders(parent)
             os.makedirs(f"{view.path}/{parent}", exist_ok=True)
-            os.chmod(parent, 0o755, dir_fd=top)  # whatever the umask, for --allow-other
+            os.chmod(parent, MODE, dir_fd=top)  # whatever the umask, for --allow-other
             made.add(parent)
 
     top = os.open(view.path, os.O_RDONLY | os.O_DIRECTORY)
@@ -86,10 +100,13 @@ def _place(reader: Reader, positions: Sequence[int], view: View, hard_links: boo
                 is_placed = cache.copy_out(key, entry.path, top, hard_link=hard_links)
                 if moves:
                     users[key.name] -= 1
-            if is_placed:
+            if not is_placed:
+                damaged.append(position)
+            elif hard_links:  # other folders may have the same file, so its time stays
                 os.chmod(entry.path, READ_ONLY, dir_fd=top)
             else:
-                damaged.append(position)
+                os.chmod(entry.path, MODE, dir_fd=top)
+                os.utime(entry.path, ns=(time_ns(position),) * 2, dir_fd=top)
     finally:
         os.close(top)
     return damaged

@@ -1,7 +1,7 @@
-"""Starting and stopping the process that serves a mount.
+"""Starting and stopping the process that supervises a mount.
 
-A process can serve only one mount, and may wait for itself if it reads that mount or forks. So
-the library starts a process for each, which runs stager.fuse.process.
+A mount's supervisor forks, which is not safe among a user's threads. So the library starts a
+process for each mount, which runs stager.fuse.process.
 """
 
 import asyncio
@@ -43,6 +43,10 @@ class MountRequest:
     lifetime: Literal["foreground", "daemon", "owner"]
     replace: bool = False
     log_level: int = field(default_factory=log.getEffectiveLevel)  # as the caller has it
+
+    @property
+    def log(self) -> str | None:
+        return self.own_file(".log") if self.lifetime == "daemon" else None
 
     def own_file(self, suffix: str) -> str:
         """The place in the cache for one of this mount point's files."""

@@ -13,24 +13,26 @@ from stager.manifests.entry import RESERVED_PREFIX
 from stager.progress import log
 
 
-def prepare(mountpoint: str) -> MountStatus | None:
-    """Return the live mount there. Without one, leave an empty folder. May wait for a mount."""
+def prepare(mountpoint: str, *, clear: bool = False) -> MountStatus | None:
+    """Return the live mount there, or see that the folder can take one. May wait for a mount.
+
+    A dead mount is removed only with `clear`. Until the new one is ready, its errors are safer for
+    readers than an empty folder.
+    """
     if any(layer.is_deleted for layer in mount_table.own_layers(mountpoint)):
         log.warning("Clearing the mount at %s, whose cache was deleted.", mountpoint)
         mount_table.detach(mountpoint)
     if mount_table.own_layers(mountpoint):
         if status := read_status(mountpoint):
             return status
-        try:
-            os.statvfs(mountpoint)
-        except OSError as error:
-            if error.errno in (errno.ENOTCONN, errno.ECONNABORTED):
-                log.warning("Clearing the mount at %s, whose process has died.", mountpoint)
-                mount_table.detach(mountpoint)
-        if mount_table.own_layers(mountpoint):
+        if not _is_dead(mountpoint):
             raise UsageError(
                 f"{mountpoint} is in use by another mount. Run `stager unmount` on it."
             )
+        if not clear:
+            return None
+        log.warning("Clearing the mount at %s, whose process has died.", mountpoint)
+        mount_table.detach(mountpoint)
     try:
         os.makedirs(mountpoint, exist_ok=True)
         with os.scandir(mountpoint) as found:
@@ -46,6 +48,14 @@ def prepare(mountpoint: str) -> MountStatus | None:
             f"{mountpoint} is not empty, and a mount would hide {other!r}. Choose an empty folder."
         )
     return None
+
+
+def _is_dead(mountpoint: str) -> bool:
+    try:
+        os.statvfs(mountpoint)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
 
 
 def refuse_inside(mountpoint: str, path: str, what: str) -> None:

@@ -1,7 +1,7 @@
 """stager's entries in the kernel's table of mounts: finding, adding and removing them.
 
 A mount is a FUSE filesystem and, once filled, a plain folder bound over it. Whatever here names
-the mount point to the kernel may make it ask the mount's own process, which must therefore call
+the mount point to the kernel may make it ask the mount's own processes, which must therefore call
 from a thread.
 """
 
@@ -18,7 +18,7 @@ from stager.cache.views import VIEW
 from stager.errors import CredentialError, UsageError
 
 SUBTYPE = "stager"
-_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _BIND = 1, 2, 4, 8, 32, 4096
+_RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _NOATIME, _BIND = 1, 2, 4, 8, 32, 1024, 4096
 _DETACH, _NOFOLLOW = 2, 8
 
 
@@ -71,7 +71,7 @@ def own_layers(mountpoint: str) -> list[Layer]:
 
 
 def device_name() -> str:
-    """For this process's mount. It tells anyone who reads the table whose mount it is."""
+    """For this process's mount. It tells anyone who reads the table who its supervisor is."""
     return f"{SUBTYPE}-{os.getpid()}"
 
 
@@ -80,11 +80,17 @@ def process_of(layers: list[Layer]) -> int | None:
     return next((int(number) for number in numbers if number.isdecimal()), None)
 
 
-def _call(function: str, *args: bytes | int | None) -> None:
+def call_libc(function: str, *args: bytes | int | None) -> None:
     import ctypes
 
     if getattr(ctypes.CDLL(None, use_errno=True), function)(*args):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def mount_fuse(mountpoint: str, options: str) -> None:
+    flags = _RDONLY | _NOSUID | _NODEV | _NOATIME
+    place = device_name().encode(), os.fsencode(mountpoint)
+    call_libc("mount", *place, b"fuse", flags, options.encode())
 
 
 @contextlib.contextmanager
@@ -92,11 +98,13 @@ def mounted_briefly(filesystem: str) -> Iterator[str]:
     """One of the kernel's own filesystems, in a scratch folder."""
     scratch = tempfile.mkdtemp(prefix=".stager-")
     try:
-        _call("mount", b"none", os.fsencode(scratch), filesystem.encode(), _NOSUID | _NODEV, None)
+        call_libc(
+            "mount", b"none", os.fsencode(scratch), filesystem.encode(), _NOSUID | _NODEV, None
+        )
         try:
             yield scratch
         finally:
-            _call("umount2", os.fsencode(scratch), _DETACH)
+            call_libc("umount2", os.fsencode(scratch), _DETACH)
     finally:
         os.rmdir(scratch)
 
@@ -104,15 +112,17 @@ def mounted_briefly(filesystem: str) -> Iterator[str]:
 def bind_read_only(folder: str, mountpoint: str) -> None:
     """By way of a scratch folder, so that the mount point is never writable."""
     flags = _REMOUNT | _BIND | _RDONLY | _NOSUID | _NODEV
-    flags |= _NOEXEC if os.statvfs(folder).f_flag & os.ST_NOEXEC else 0  # it may be locked on
     scratch = os.fsencode(tempfile.mkdtemp(prefix=".stager-bind-", dir=os.path.dirname(folder)))
     try:
-        _call("mount", os.fsencode(folder), scratch, None, _BIND, None)
+        call_libc("mount", os.fsencode(folder), scratch, None, _BIND, None)
         try:
-            _call("mount", None, scratch, None, flags, None)
-            _call("mount", scratch, os.fsencode(mountpoint), None, _BIND, None)
+            try:
+                call_libc("mount", None, scratch, None, flags, None)
+            except PermissionError:  # in a user namespace, the cache's `noexec` is locked on
+                call_libc("mount", None, scratch, None, flags | _NOEXEC, None)
+            call_libc("mount", scratch, os.fsencode(mountpoint), None, _BIND, None)
         finally:
-            _call("umount2", scratch, _DETACH)
+            call_libc("umount2", scratch, _DETACH)
     finally:
         os.rmdir(scratch)
 
@@ -121,7 +131,7 @@ def detach(mountpoint: str) -> None:
     """Take away stager's layers at once. Files that are open stay readable until closed."""
     while layers := own_layers(mountpoint):
         try:
-            _call("umount2", os.fsencode(mountpoint), _DETACH | _NOFOLLOW)
+            call_libc("umount2", os.fsencode(mountpoint), _DETACH | _NOFOLLOW)
         except OSError as error:
             reason = error.strerror
             if error.errno == errno.EPERM and layers[0].is_fuse:

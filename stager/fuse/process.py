@@ -1,6 +1,5 @@
 """The process behind a daemon's or the library's mount. Its arguments: a socket, and its parent."""
 
-import asyncio
 import contextlib
 import gc
 import logging
@@ -12,8 +11,6 @@ import socket
 import sys
 from logging.handlers import MemoryHandler
 
-import uvloop
-
 from stager.errors import StagerError
 from stager.fuse.launching import MountRequest, inherited_files
 from stager.fuse.serving import serve
@@ -22,11 +19,16 @@ from stager.progress import log
 from stager.store.urls import hide_signatures
 
 _PARENT_POLL_SECONDS = 0.2
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
 class _WithoutSecrets(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return hide_signatures(super().format(record))
+
+
+class _Stopped(BaseException):
+    pass
 
 
 class _Process:
@@ -38,48 +40,50 @@ class _Process:
         self._is_up = False
         self._early = MemoryHandler(10_000)  # so that the log also tells of the start
 
-    async def run(self) -> None:
+    def run(self) -> None:
         log.setLevel(self._request.log_level)
         log.addHandler(self._early)
-        serving = asyncio.create_task(serve(self._request, self._ready))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, _cancel_once, serving)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, _stop)
         # A pipe would not do: the owner's forked workers keep it open.
-        while not (await asyncio.wait([serving], timeout=_PARENT_POLL_SECONDS))[0]:
-            is_free = self._is_up and self._request.lifetime == "daemon"
-            if os.getppid() != self._parent and not is_free:
-                _cancel_once(serving)
+        signal.signal(signal.SIGALRM, self._stop_if_orphaned)
+        signal.setitimer(signal.ITIMER_REAL, _PARENT_POLL_SECONDS, _PARENT_POLL_SECONDS)
         try:
-            serving.result()
-        except asyncio.CancelledError:
-            pass
+            serve(self._request, self._ready, self._let_go)
         except StagerError as error:
             if self._is_up:
                 log.error("%s", error)
             else:
                 self._reply(error)
 
+    def _stop_if_orphaned(self, *_: object) -> None:
+        if os.getppid() != self._parent:
+            _stop()
+
     def _reply(self, answer: MountStatus | StagerError) -> None:
         with contextlib.suppress(OSError), self._channel:
             self._channel.sendall(pickle.dumps(answer))
+            self._channel.shutdown(socket.SHUT_WR)  # the mount's other processes have it open too
 
     def _ready(self, status: MountStatus) -> None:
-        log.removeHandler(self._early)
-        if status.pid == os.getpid():
-            self._let_go(status)
+        if self._request.lifetime == "daemon":
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        if status.pid == os.getpid() and status.log:
+            log.info("Mounted %s at %s.", status.dataset or status.source, status.mountpoint)
         self._is_up = True
         self._reply(status)
 
-    def _let_go(self, status: MountStatus) -> None:
-        """Of the caller's working directory and pipes."""
+    def _let_go(self, request: MountRequest) -> None:
+        """Of the caller's working directory and pipes, before other processes inherit them."""
+        log.removeHandler(self._early)
         os.chdir("/")
         os.umask(0o022)
         with open(os.devnull) as nothing:
-            for fd in (0, *inherited_files(self._request)):
+            for fd in (0, *inherited_files(request)):
                 os.dup2(nothing.fileno(), fd)
-        if status.log is not None:
+        if request.log is not None:
             try:
-                file = open(status.log, "w")  # noqa: SIM115
+                file = open(request.log, "w")  # noqa: SIM115
             except OSError as error:
                 log.warning("There will be no log: %s", error)
                 file = open(os.devnull, "w")  # noqa: SIM115
@@ -90,13 +94,13 @@ class _Process:
             self._early.setTarget(handler)
             self._early.flush()
             log.setLevel(min(log.level, logging.INFO))
-            log.info("Mounted %s at %s.", status.dataset or status.source, status.mountpoint)
 
 
-def _cancel_once(task: asyncio.Task[None]) -> None:
-    """A second cancellation would cut the unmounting short."""
-    if not task.cancelling():
-        task.cancel()
+def _stop(*_: object) -> None:
+    """Only once: a second signal would cut the unmounting short."""
+    for number in (*_STOP_SIGNALS, signal.SIGALRM):
+        signal.signal(number, lambda *_: None)
+    raise _Stopped
 
 
 def main() -> None:
@@ -109,8 +113,8 @@ def main() -> None:
     logging.basicConfig()
     logging.root.handlers[0].setFormatter(_WithoutSecrets("stager: %(message)s"))
     channel, parent = map(int, sys.argv[1:])
-    process = _Process(socket.socket(fileno=channel), parent)
-    uvloop.new_event_loop().run_until_complete(process.run())
+    with contextlib.suppress(_Stopped):
+        _Process(socket.socket(fileno=channel), parent).run()
     os._exit(0)  # which closes the connection to the kernel, whatever threads are doing
 
 

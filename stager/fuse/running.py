@@ -1,28 +1,44 @@
-"""A mount from the moment it is attached: serving, the work behind it, and its end."""
+"""The life of a fetcher's process: its reader, the work behind the reads, and the status."""
 
 import asyncio
 import contextlib
 import hashlib
 import os
+import signal
 from collections import Counter
-from collections.abc import Awaitable
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from stager.cache.views import View
 from stager.errors import StagerError
-from stager.fuse import kernel, mount_table, orders
+from stager.fuse import mount_table
+from stager.fuse.fetcher import Fetcher, refuse_waiting
 from stager.fuse.fill import fill_view, try_binding
 from stager.fuse.launching import MountRequest
+from stager.fuse.orders import Orders
+from stager.fuse.shared import Shared
 from stager.fuse.status import ATTRIBUTE, MountStatus, as_label
 from stager.option_parsing import Options
 from stager.progress import log
 from stager.read.fill import Fill
+from stager.read.index import Index
+from stager.read.opening import reopen
 from stager.read.reader import Reader
 from stager.sources.request import Requested
-from stager.sources.subset import Subset
 from stager.store.base import Cause
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import Allowance, plural
+
+
+@dataclass(frozen=True, repr=False)
+class Prepared:
+    """What is settled before anything is mounted."""
+
+    mount: MountRequest
+    request: Requested
+    index: Index
+    left_out: Counter[str]  # by cause, the names that the index does not have
+    orders: Orders
 
 
 def mount_identity(request: Requested, options: Options) -> str:
@@ -32,36 +48,65 @@ def mount_identity(request: Requested, options: Options) -> str:
     return hashlib.sha256((repr(asked) + allowed).encode()).hexdigest()
 
 
-class RunningMount:
+async def run_fetcher(
+    prepared: Prepared,
+    shared: Shared,
+    number: int,
+    run: int,
+    announce: Callable[[MountStatus | StagerError], None],
+) -> None:
+    """Until SIGTERM. `run` is the mount's in the cache."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    source, options = prepared.request.source, prepared.mount.options
+    try:
+        reader, session = await reopen(source, prepared.index, options, guess=True, run=run)
+    except StagerError as error:
+        log.error("Cannot fetch. %s", error)
+        refuse_waiting(shared, number)
+        return announce(error)
+    async with session:
+        reader.is_mine = lambda position: shared.fetcher_of(position) == number
+        running = _RunningMount(prepared, shared, reader, session)
+        behind = running.complete(is_first=number == 0), prepared.orders.follow(reader.set_order)
+        tasks = [asyncio.create_task(work) for work in behind]
+        for task in tasks:
+            task.add_done_callback(_log_failure)
+        fetcher = Fetcher(shared, number, reader, lambda: as_label(running.status()))
+        tasks.append(answering := asyncio.create_task(fetcher.run()))
+        answering.add_done_callback(_log_failure)
+        answering.add_done_callback(lambda _: stopping.set())
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        await asyncio.sleep(0)  # in which a fill that does not fit says so
+        announce(running.status())
+        await stopping.wait()
+        await cancel_and_wait(*tasks)
+
+
+class _RunningMount:
     def __init__(
-        self,
-        mount: MountRequest,
-        request: Requested,
-        subset: Subset,
-        reader: Reader,
-        left_out: Counter[str],
+        self, prepared: Prepared, shared: Shared, reader: Reader, held: contextlib.AsyncExitStack
     ) -> None:
-        """`left_out` counts, by cause, the names that the index does not have."""
-        self._mount = mount
-        self._request = request
-        self._subset = subset
+        self._mount = mount = prepared.mount
+        self._request = prepared.request
+        self._left_out = prepared.left_out
+        self._shared = shared
         self._reader = reader
-        self._left_out = left_out
+        self._held = held
+        self._supervisor = os.getppid()
         self._bytes = reader.index.total_bytes()
         self._fill_state = "running" if mount.options.fill else "off"
         reader.cache.space.has_default_limit = not mount.options.fill
         self._fill_error: str | None = None
         self._fill: Fill | None = None
-        names = len(reader.index) + left_out.total()
+        names = len(reader.index) + self._left_out.total()
         self._allowed_missing = (mount.options.allow_missing or Allowance()).limit(names)
-        self._held = contextlib.ExitStack()
-        self._tasks: list[asyncio.Future[None]] = []
-        self._answering: asyncio.Task[None] | None = None
 
     def status(self) -> MountStatus:
         mount, source = self._mount, self._request.source
         lacking = self._reader.names.lacking
         causes = self._left_out + Counter(error.cause.value for error in lacking.values())
+        fetchers = self._shared.fetchers
+        slowest = max(fetchers, key=lambda counters: counters.waited_seconds)
         return MountStatus(
             mountpoint=mount.mountpoint,
             source=source.url,
@@ -70,7 +115,7 @@ class RunningMount:
             shard=self._request.shard,
             files=len(self._reader.index),
             bytes=self._bytes,
-            failed=self._left_out.total() + len(self._reader.failures.by_position),
+            failed=self._left_out.total() + sum(counters.failed for counters in fetchers),
             confirmed=self._bytes is not None,
             present=len(self._reader.index) - len(lacking),
             absent=causes[Cause.NOT_FOUND],
@@ -81,62 +126,30 @@ class RunningMount:
             fill_error=self._fill_error,
             filled=self._fill.files if self._fill else 0,
             cache_dir=mount.options.cache_dir,
-            hits=self._reader.hits,
-            misses=self._reader.misses,
-            fetched_bytes=self._reader.blocks.fetched_bytes,
+            hits=sum(counters.hits for counters in (*self._shared.servers, *fetchers)),
+            misses=sum(counters.misses for counters in fetchers),
+            fetched_bytes=sum(counters.fetched_bytes for counters in fetchers),
+            waiting=sum(counters.waiting for counters in fetchers),
+            waited_seconds=round(slowest.waited_seconds, 1),
+            waiting_for=slowest.waiting_for.decode(errors="ignore") if slowest.waiting else None,
             request=mount_identity(self._request, mount.options),
-            pid=os.getpid(),
-            log=mount.own_file(".log") if mount.lifetime == "daemon" else None,
+            pid=self._supervisor,
+            log=mount.log,
             order_file=mount.own_file(".order"),
         )
 
-    def attach(self) -> None:
-        from stager.fuse.operations import Operations  # pyfuse3 is known to be there only now
-
-        mount = self._mount
-        operations = Operations(
-            self._reader, lambda: as_label(self.status()), lambda: self._bytes or 0
-        )
-        kernel.attach(operations, mount.mountpoint, allow_other=mount.options.allow_other)
-        self._answering = asyncio.create_task(kernel.answer_requests())
-        self.run_behind(self._complete())
-        self.run_behind(orders.follow(mount.own_file(".order"), self._receive_order))
-
-    def run_behind(self, work: Awaitable[None]) -> None:
-        self._tasks.append(task := asyncio.ensure_future(work))
-        task.add_done_callback(_log_failure)
-
-    async def wait(self) -> None:
-        """Until someone unmounts it."""
-        assert self._answering is not None
-        await asyncio.wait([self._answering])
-
-    async def aclose(self) -> None:
-        """pyfuse3's tasks are left as they are: the process is about to end."""
-        with self._held:
-            await cancel_and_wait(*self._tasks)
-            if self._answering is not None:
-                await in_thread(self._detach)
-
-    def _detach(self) -> None:
-        if self._is_attached():
-            mount_table.detach(self._mount.mountpoint)
-            with contextlib.suppress(OSError):
-                os.unlink(self._mount.own_file(".order"))
-
-    def _is_attached(self) -> bool:
-        layers = mount_table.own_layers(self._mount.mountpoint)
-        return mount_table.process_of(layers) == os.getpid()
-
-    async def _receive_order(self) -> None:
-        paths = await in_thread(orders.receive_order, self._mount.own_file(".order"))
-        self._reader.set_order(await in_thread(orders.positions_of, paths, self._reader.index))
-
-    async def _complete(self) -> None:
-        if self._bytes is None:
-            await self._confirm_names()
-        is_asked_for = self._mount.options.fill
-        self._fill = fill = Fill(self._reader, self._bytes or 0, on_demand=not is_asked_for)
+    async def complete(self, *, is_first: bool) -> None:
+        """Confirm the names, and then fill the cache: at once, or as an epoch calls for it."""
+        state, options = self._shared.state, self._mount.options
+        if is_first:
+            if self._bytes is None:
+                await self._confirm_names()
+            state.total_bytes = self._bytes or 0
+            # One pacer must see all requests to keep a user's limit, and one fill all files.
+            is_limited = options.max_requests or options.max_bandwidth or options.concurrency
+            state.may_add_fetchers = not (is_limited or options.fill)
+        is_asked_for = options.fill
+        self._fill = fill = Fill(self._reader, state.total_bytes, on_demand=not is_asked_for)
         try:
             if is_asked_for:
                 await self._fill_and_bind(fill)
@@ -158,6 +171,9 @@ class RunningMount:
             log.warning("Every name is checked, and %s cannot be read.", plural(lacking, "file"))
 
     async def _fill_and_bind(self, fill: Fill) -> None:
+        if any(layer.is_copy for layer in mount_table.own_layers(self._mount.mountpoint)):
+            self._fill_state = "bound"  # by this process's predecessor
+            return
         fill.check_room()  # before the first wait, so that the command can still tell
         view = await in_thread(View, self._reader.cache.folder)
         self._held.callback(view.close)
@@ -167,7 +183,8 @@ class RunningMount:
         except OSError as error:
             refusal = error
         shown, hard_links = None if refusal else view, self._mount.options.hard_links
-        if lacking := await fill_view(fill, self._reader, shown, hard_links=hard_links):
+        times = self._shared.inodes.time_ns
+        if lacking := await fill_view(fill, self._reader, shown, times, hard_links=hard_links):
             self._fill_error = f"The fill lacks {plural(lacking, 'file')}. Mount again to retry."
             log.warning("%s", self._fill_error)
             return
@@ -189,7 +206,7 @@ class RunningMount:
         mountpoint = self._mount.mountpoint
         os.chmod(folder, 0o755 if self._mount.options.allow_other else 0o700)
         os.setxattr(folder, ATTRIBUTE, as_label(replace(self.status(), fill="bound")))
-        if self._is_attached():
+        if mount_table.process_of(mount_table.own_layers(mountpoint)) == self._supervisor:
             mount_table.bind_read_only(folder, mountpoint)
             if mount_table.process_of(mount_table.own_layers(mountpoint)) is None:
                 mount_table.detach(mountpoint)  # it was unmounted in between

@@ -1,75 +1,172 @@
-"""Assembles a mount in this process, and serves it."""
+"""Prepares a mount, and supervises it in this process."""
 
 import asyncio
 import contextlib
 import os
+import pickle
+import select
+import socket
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from stager.cache.keys import BLOCK_SIZE
-from stager.errors import DiskError, UnavailableError, UsageError
-from stager.fuse import kernel, mount_point, mount_table, orders
+import uvloop
+
+from stager.blocking import run
+from stager.cache.blocks import BlockCache
+from stager.engine.reads import probe
+from stager.errors import DiskError, StagerError, UnavailableError, UsageError
+from stager.fuse import kernel, mount_point, mount_table
 from stager.fuse.launching import MountRequest
-from stager.fuse.running import RunningMount, mount_identity
+from stager.fuse.orders import Orders
+from stager.fuse.running import Prepared, mount_identity, run_fetcher
+from stager.fuse.server import Server
+from stager.fuse.shared import Shared
 from stager.fuse.status import MountStatus
-from stager.lists import Pattern, Query
+from stager.fuse.supervisor import Job, Pool, wait_for_change
 from stager.manifests.entry import Entry
-from stager.option_parsing import Options
-from stager.options import query_of
 from stager.progress import log
+from stager.read.cached import CachedFiles
+from stager.read.index import Index
 from stager.read.indexing import build_index, warn_left_out
-from stager.read.opening import cache_dir_of, open_reader, reading_engine
-from stager.read.reader import Reader
+from stager.read.opening import cache_dir_of, reading_engine
 from stager.session import Session
 from stager.sources.failures import unusable
 from stager.sources.hints import likely_mistake
-from stager.sources.name_lists import GivenNames, ListedNames, NameList, open_part
-from stager.sources.request import Requested
 from stager.sources.subset import Subset
 from stager.store.base import Cause, RequestError
+from stager.store.shared_secrets import SharedSecrets
 from stager.threads import in_thread
 from stager.units import Allowance
 
 _PINNED_SECONDS = 2.0
 _NAMES = 200
+_STARTING_TICK_SECONDS = 0.005
+_LONGEST_NEWS = 1 << 17
 
 
-async def serve(request: MountRequest, on_ready: Callable[[MountStatus], None]) -> None:
-    """Mount, call `on_ready`, and return once unmounted. The process must then end."""
+def serve(
+    request: MountRequest,
+    on_ready: Callable[[MountStatus], None],
+    before_forking: Callable[[MountRequest], None] = lambda _: None,
+) -> None:
+    """Mount, call `on_ready`, and return once unmounted. An exception unmounts too.
+
+    Call it on the main thread of a process that has no other work, and then end that process.
+    """
     # A daemon leaves the working directory.
-    options = request.options.replace(cache_dir=cache_dir_of(request.options))
+    options = request.options
+    options = options.replace(cache_dir=cache_dir_of(options), secrets=SharedSecrets())
     if options.sas_file:
         options = options.replace(sas_file=os.path.abspath(os.path.expanduser(options.sas_file)))
     request = replace(request, options=options)
+    if isinstance(prepared := run(_prepare(request)), MountStatus):
+        return on_ready(prepared)
+    cache = BlockCache(options.cache_dir, options.cache_size)
+    try:
+        if isinstance(device := run(_attach(prepared)), MountStatus):
+            return on_ready(device)
+        before_forking(request)
+        _supervise(prepared, Shared(device, prepared.index), cache, on_ready)
+    finally:
+        if mount_table.process_of(mount_table.own_layers(request.mountpoint)) == os.getpid():
+            mount_table.detach(request.mountpoint)
+            with contextlib.suppress(OSError):
+                os.unlink(request.own_file(".order"))
+
+
+def _supervise(
+    prepared: Prepared, shared: Shared, cache: BlockCache, on_ready: Callable[[MountStatus], None]
+) -> None:
+    url, checksum = prepared.request.source.url, prepared.mount.options.checksum
+    news, reporter = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    is_up = False
+
+    def announce(outcome: MountStatus | StagerError) -> None:
+        if not is_up:
+            reporter.send(pickle.dumps(outcome))
+
+    def fetch(number: int) -> None:
+        work = run_fetcher(prepared, shared, number, cache.space.run, announce)
+        uvloop.new_event_loop().run_until_complete(work)
+
+    def server_job(number: int) -> Job:
+        return Server(shared, number, CachedFiles(prepared.index, cache, url, checksum)).run
+
+    servers = Pool(server_job, shared.servers)
+    fetchers = Pool(lambda number: partial(fetch, number), shared.fetchers)
+    try:
+        while True:
+            shared.state.fetchers = len(fetchers)
+            if not (fetchers.tend() and servers.tend()):
+                return
+            if is_up:
+                wait_for_change()
+                servers.grow_if_busy()
+                if shared.state.may_add_fetchers:
+                    fetchers.grow_if_busy()
+            elif select.select([news], [], [], _STARTING_TICK_SECONDS)[0]:
+                if isinstance(outcome := pickle.loads(news.recv(_LONGEST_NEWS)), StagerError):
+                    raise outcome
+                is_up = True
+                on_ready(outcome)
+    finally:
+        fetchers.stop()  # first, since a fill that is being bound needs the servers' answers
+        servers.stop()
+        os.close(shared.device)  # or unmounting could wait for an answer
+
+
+async def _prepare(request: MountRequest) -> Prepared | MountStatus:
+    """Gives the status instead, if the same mount is there already."""
+    options, left_out = request.options, Counter[str]()
+
+    def leave_out(entry: Entry) -> None:
+        left_out[unusable(entry).cause] += 1
+        warn_left_out(entry)
+
     mount_point.refuse_inside(request.mountpoint, options.cache_dir, "The cache")
     await in_thread(mount_point.prepare, request.mountpoint)
     kernel.require_fuse()
     async with Session(options) as session:
-        engine = reading_engine(session, options)
-        subset = await session.open_subset(request.source, options, engine)
+        subset = await session.open_subset(
+            request.source, options, reading_engine(session, options)
+        )
         if subset.source.local_path:
             mount_point.refuse_inside(request.mountpoint, subset.source.local_path, "SOURCE")
         wanted = await subset.request()
-        identity = mount_identity(wanted, options)
-        if found := await _already_there(request, identity):
-            return on_ready(found)
-        running = await _assemble(session, request, wanted, subset)
-        async with mount_point.turn_at(request.mountpoint):
-            if found := await _already_there(request, identity, replacing=request.replace):
-                return on_ready(found)
-            running.attach()
-        await in_thread(os.statvfs, request.mountpoint)  # it answers
-        await in_thread(kernel.widen_reads, request.mountpoint, BLOCK_SIZE)
-        on_ready(running.status())
-        await running.wait()
+        if found := await in_thread(_already_there, request, mount_identity(wanted, options)):
+            return found
+        try:
+            os.makedirs(os.path.dirname(request.own_file("")), 0o700, exist_ok=True)
+        except OSError as error:
+            raise DiskError(
+                f"Cannot keep a cache in {options.cache_dir}: {error.strerror}. "
+                "Choose another --cache-dir."
+            ) from None
+        modified = subset.lister.modified if subset.is_listed else None
+        batches = subset.entries().batches()
+        index = await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
+        await _check_storage(subset, index, options.allow_missing or Allowance())
+        orders = Orders(index, request.own_file(".order"))
+        if options.order is not None:
+            await orders.take(session, subset, options)
+    return Prepared(request, wanted, index, left_out, orders)
 
 
-async def _already_there(
-    request: MountRequest, identity: str, *, replacing: bool = False
+async def _attach(prepared: Prepared) -> int | MountStatus:
+    request = prepared.mount
+    identity = mount_identity(prepared.request, request.options)
+    async with mount_point.turn_at(request.mountpoint):
+        found = _already_there(request, identity, clear=True)
+        return found or kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
+
+
+def _already_there(
+    request: MountRequest, identity: str, *, clear: bool = False
 ) -> MountStatus | None:
-    found = await in_thread(mount_point.prepare, request.mountpoint)
+    """With `clear`, a mount that is dead or is to be replaced is taken away."""
+    found = mount_point.prepare(request.mountpoint, clear=clear)
     if found is None or (found.request == identity and request.lifetime == "daemon"):
         return found
     if not request.replace:
@@ -77,106 +174,48 @@ async def _already_there(
             f"{request.mountpoint} already holds a mount of {found.dataset or found.source}. "
             "Run `stager unmount` on it, or choose another folder."
         )
-    if replacing:
-        await in_thread(mount_table.detach, request.mountpoint)
+    if clear:
+        mount_table.detach(request.mountpoint)
     return None
 
 
-async def _assemble(
-    session: Session, request: MountRequest, wanted: Requested, subset: Subset
-) -> RunningMount:
-    options = request.options
-    left_out: Counter[str] = Counter()
-
-    def leave_out(entry: Entry) -> None:
-        left_out[unusable(entry).cause] += 1
-        warn_left_out(entry)
-
-    try:
-        os.makedirs(os.path.dirname(request.own_file("")), 0o700, exist_ok=True)
-    except OSError as error:
-        raise DiskError(
-            f"Cannot keep a cache in {options.cache_dir}: {error.strerror}. "
-            "Choose another --cache-dir."
-        ) from None
-    modified = subset.lister.modified if subset.is_listed else None
-    batches = subset.entries().batches()
-    index = await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
-    reader = await open_reader(session, subset.engine, subset.store, index, options, guess=True)
-    await _check_storage(subset, reader, options.allow_missing or Allowance())
-    running = RunningMount(request, wanted, subset, reader, left_out)
-    session.push_async_callback(running.aclose)
-    if options.order is not None:
-        await _follow_order(session, running, subset, reader, options)
-    return running
-
-
-async def _follow_order(
-    session: Session, running: RunningMount, subset: Subset, reader: Reader, options: Options
-) -> None:
-    def locate(names: NameList) -> list[int]:
-        batches = (item for item in names.read(subset.base) if not isinstance(item, Pattern))
-        paths = (entry.path for batch in batches for entry in batch)
-        return orders.positions_of(paths, reader.index)
-
-    async def apply(names: NameList) -> None:
-        positions = await in_thread(locate, names)
-        if len(reader.index) and not positions:
-            raise UsageError("--order names no selected file. Write its names as for --files.")
-        reader.set_order(positions)
-
-    order, query = options.order, query_of(options)
-    if not isinstance(order, str | os.PathLike):
-        return await apply(GivenNames(order, Query(strip_prefix=query.strip_prefix)))
-    place = os.path.expanduser(order)
-    if str(options.files) != str(order):
-        query = Query(strip_prefix=query.strip_prefix)
-
-    async def load(path: str) -> None:
-        with contextlib.closing(await session.open_file(path, subset.engine)) as stream:
-            await apply(ListedNames([open_part("--order", stream)], query))
-
-    await load(place)
-    if os.path.isfile(place):
-        path = os.path.abspath(place)
-        running.run_behind(orders.follow(path, partial(load, path)))
-
-
-async def _check_storage(subset: Subset, reader: Reader, allowance: Allowance) -> None:
+async def _check_storage(subset: Subset, index: Index, allowance: Allowance) -> None:
     """A look before mounting, so that a wrong command fails now and not in mid-training."""
-    if not len(reader.index):
+    if not len(index):
         return
     if subset.manifest is None:
-        await _check_names(subset, reader, allowance)
+        await _check_names(subset, index, allowance)
         return
     try:  # a manifest can be listed, and its cached blocks read, while storage is down
         async with asyncio.timeout(_PINNED_SECONDS):
-            await _try(reader, 0)
+            await _try(subset, index, 0)
     except (TimeoutError, UnavailableError):
         log.warning("Storage has not answered yet. %s", subset.engine.last_error)
 
 
-async def _try(reader: Reader, position: int) -> bool:
+async def _try(subset: Subset, index: Index, position: int) -> bool:
     """Whether the name exists."""
     try:
-        await reader.probe(position)
+        index.learn(position, await probe(subset.engine, subset.store, index[position]))
     except RequestError as error:
         if error.cause is Cause.FORBIDDEN:
-            raise error.ending(f"read {reader.index.path(position)!r}") from None
+            raise error.ending(f"read {index.path(position)!r}") from None
         return error.cause is not Cause.NOT_FOUND
     return True
 
 
-async def _check_names(subset: Subset, reader: Reader, allowance: Allowance) -> None:
-    if await _try(reader, 0) or subset.names is None:
+async def _check_names(subset: Subset, index: Index, allowance: Allowance) -> None:
+    if await _try(subset, index, 0) or subset.names is None:
         return
-    first = range(min(_NAMES, len(reader.index)))
+    first = range(min(_NAMES, len(index)))
     for start in first[1::20]:
-        if any(await asyncio.gather(*(_try(reader, at) for at in first[start : start + 20]))):
+        if any(
+            await asyncio.gather(*(_try(subset, index, at) for at in first[start : start + 20]))
+        ):
             return
-    if allowance.covers(len(first), len(reader.index)):
+    if allowance.covers(len(first), len(index)):
         return
-    names = [reader.index.path(position) for position in first]
+    names = [index.path(position) for position in first]
     advice = await likely_mistake(subset.engine, subset.store, names, subset.names.account) or (
         f"One is {names[0]!r}. Names are relative to SOURCE and case-sensitive: check the prefix "
         "and --column."

@@ -6,13 +6,13 @@ So anyone who can read the files can ask, from inside a container too, and it li
 import json
 import os
 from dataclasses import dataclass, fields
-from typing import Any
 
 from stager.formats import Result, refuse_newer
 from stager.fuse import mount_table
 
 ATTRIBUTE = b"user.stager"
 VERSION = 1
+_STALLED_SECONDS = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +39,17 @@ class MountStatus(Result):
     hits: int  # reads that did not wait for storage
     misses: int
     fetched_bytes: int
+    waiting: int = 0  # reads that wait for storage now
+    waited_seconds: float = 0  # by the oldest of them
+    waiting_for: str | None = None  # why that one waits
     request: str  # equal for mounts that were asked for the same
-    pid: int | None
+    pid: int | None  # of the supervisor
     log: str | None  # of a daemon
     order_file: str  # see `stager.fuse.orders.send_order`
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.waited_seconds >= _STALLED_SECONDS
 
 
 def as_label(status: MountStatus) -> bytes:
@@ -60,19 +67,9 @@ def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
         return None
     refuse_newer(f"The mount at {mountpoint}", label["version"], VERSION)
     label |= {"mountpoint": mountpoint, "pid": mount_table.process_of(layers)}  # a copy is shared
-    label = _first_release_defaults(label) | label
-    return MountStatus(**{item.name: label[item.name] for item in fields(MountStatus)})
-
-
-def _first_release_defaults(label: dict[str, Any]) -> dict[str, Any]:
-    """A mount that an older stager serves does not tell everything."""
-    return {
-        "confirmed": label["bytes"] is not None or label["failed"] > 0,
-        "present": label["files"],
-        "absent": 0,
-        "allowed_missing": 0,
-        "fingerprint": None,
-        "unusable": label["failed"],
-        **dict.fromkeys(("fill_error", "cache_dir")),
-        **dict.fromkeys(("filled", "hits", "misses", "fetched_bytes"), 0),
-    }
+    try:
+        return MountStatus(
+            **{f.name: label[f.name] for f in fields(MountStatus) if f.name in label}
+        )
+    except TypeError:  # it lacks some
+        return None

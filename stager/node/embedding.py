@@ -190,9 +190,5 @@ def as_yaml(*documents: dict[str, Any]) -> str:
 
 def requirement(config: Config) -> str:
     """stager with the extras that a config needs, as pip takes it."""
-    needs = {
-        "mount": any(table["mode"] == "mount" for table in config.datasets),
-        "torch": any(table.get("replicate") for table in config.datasets),
-    }
-    extras = ",".join(extra for extra, is_needed in needs.items() if is_needed)
-    return f"stager[{extras}]" if extras else "stager"
+    replicates = any(table.get("replicate") for table in config.datasets)
+    return "stager[torch]" if replicates else "stager"

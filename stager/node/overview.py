@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 5.0
 @dataclass(frozen=True)
 class MountHealth(Result):
     mountpoint: str
-    health: str  # "ok", "confirming", "degraded", "unresponsive", "dead" or "private"
+    health: str  # "ok", "confirming", "degraded", "stalled", "unresponsive", "dead" or "private"
     status: MountStatus | None = None  # if it answers
 
 
@@ -29,7 +29,7 @@ class NodeStatus(Result):
 
     @property
     def is_healthy(self) -> bool:
-        return not any(mount.health in ("dead", "unresponsive") for mount in self.mounts)
+        return not any(mount.health in ("dead", "unresponsive", "stalled") for mount in self.mounts)
 
 
 async def node_status(cache_dir: str) -> NodeStatus:
@@ -66,6 +66,8 @@ def _ask(mountpoint: str) -> MountHealth:
             if error.errno == errno.EACCES:
                 return MountHealth(mountpoint, "private")
         return MountHealth(mountpoint, "dead")
+    if status.is_stalled:
+        return MountHealth(mountpoint, "stalled", status)
     if status.failed or status.fill == "failed":
         return MountHealth(mountpoint, "degraded", status)
     return MountHealth(mountpoint, "ok" if status.confirmed else "confirming", status)

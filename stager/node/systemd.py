@@ -104,7 +104,7 @@ def cloud_init(config: Config, package: str | None, name: str, user: str | None)
         if package.startswith("git+"):
             needs.append("git")
         if any(table["mode"] == "mount" for table in config.datasets):
-            needs += ["fuse3", "libfuse3-dev", "pkg-config", "gcc", "python3-dev"]
+            needs.append("fuse3")
         document = {"package_update": True, "packages": needs}
         # uv fetches a Python where the image's is too old, to a folder that all users can read.
         uv = f"UV_PYTHON_INSTALL_DIR={_INSTALLER}/python {_INSTALLER}/bin/uv"

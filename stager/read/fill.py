@@ -117,7 +117,7 @@ class Fill:
         for count, position in enumerate(positions, 1):
             if count % _FILES_PER_TURN == 0:
                 await asyncio.sleep(0)
-            if not index.size(position):
+            if not (index.size(position) and self._reader.is_mine(position)):
                 continue
             file = self._blocks.file(position)
             if run and not self._belongs_to(run, file):

@@ -7,7 +7,6 @@ A folder is the run of ranks whose paths share its prefix.
 
 import mmap
 import struct
-from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Self
@@ -17,9 +16,12 @@ from stager.manifests.entry import Entry, name_bytes
 from stager.store.base import Properties
 
 _FORMAT, _VERSION = b"stagerix", 3
-_HEADER = struct.Struct("=8s12Q")
-_ITEM_TYPES = "BQBQqdIIIII"
+_HEADER = struct.Struct("=8s13Q")
+_ITEM_TYPES = "BQBQqqdIIIII"
 UNKNOWN = -1
+_MOST_LANDMARKS = 1 << 16
+_LEARNED_BYTES = 256  # for each file: thrice what Azure's versions take
+_MAP_NORESERVE = 0x4000
 
 
 class Columns(NamedTuple):
@@ -28,12 +30,38 @@ class Columns(NamedTuple):
     pins: memoryview  # ETag, MD5, version id, blob and any offset and CRC-32, with NULs between
     pin_starts: memoryview
     sizes: memoryview
+    total: memoryview  # one number: the sum of the sizes, if all are known
     times: memoryview  # 0 where unknown; empty unless the files were listed
     rows: memoryview
     positions: memoryview  # by rank
     ranks: memoryview  # by position
     stored_positions: memoryview  # by slot; empty if no file is packed
     slots: memoryview  # by position
+
+
+class _Learned:
+    """What storage has said about names that came without a size.
+
+    Forked processes share it, so that all serve one version of each file. Only one may add to it.
+    """
+
+    def __init__(self, files: int) -> None:
+        flags = mmap.MAP_SHARED | _MAP_NORESERVE  # only the pages that are used take memory
+        self._text = mmap.mmap(-1, files * _LEARNED_BYTES + mmap.PAGESIZE, flags)
+        self._starts = memoryview(mmap.mmap(-1, 8 * (files + 1), flags)).cast("Q")
+        self._starts[-1] = 1  # where the next one goes; a start of 0 means none
+
+    def add(self, position: int, fields: Sequence[str]) -> None:
+        """In an order that leaves nothing half written if the process is killed."""
+        line, start = "\0".join(fields).encode() + b"\n", self._starts[-1]
+        self._text[start : start + len(line)] = line
+        self._starts[-1] = start + len(line)
+        self._starts[position] = start
+
+    def get(self, position: int) -> list[str] | None:
+        if not (start := self._starts[position]):
+            return None
+        return self._text[start : self._text.find(b"\n", start)].decode().split("\0")
 
 
 class Index:
@@ -46,9 +74,10 @@ class Index:
         self.has_packs = bool(columns.slots)
         # Neighbours in packs share a request, and other files are stored by name.
         self.as_stored = self.stored_positions if self.has_packs else self.positions
-        # What storage has said about names that came without a size. Private to this process.
-        self._learned = bytearray()
-        self._learned_at = array("q")
+        self._landmarks: list[bytes] = []
+        self._step = len(self) // _MOST_LANDMARKS + 1
+        if columns.total[0] == UNKNOWN:
+            self._learned = _Learned(len(self))
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -59,7 +88,7 @@ class Index:
         columns = self._columns
         etag, md5, version_id, blob, *packed = str(self._pins(position), "utf-8").split("\0")
         size = columns.sizes[position]
-        if size == UNKNOWN and (learned := self._recall(position)):
+        if size == UNKNOWN and (learned := self._learned.get(position)):
             size, (etag, md5, version_id) = int(learned[0]), learned[1:4]
         return Entry(
             self.path(position),
@@ -81,7 +110,7 @@ class Index:
         """The blob's own time, if storage has told it. A manifest holds no times."""
         columns = self._columns
         if columns.sizes[position] == UNKNOWN:
-            return (float(learned[4]) or None) if (learned := self._recall(position)) else None
+            return (float(learned[4]) or None) if (learned := self._learned.get(position)) else None
         return (columns.times[position] or None) if columns.times else None
 
     def path(self, position: int) -> str:
@@ -92,12 +121,13 @@ class Index:
         size = self._columns.sizes[position]
         if size != UNKNOWN:
             return size
-        return int(learned[0]) if (learned := self._recall(position)) else None
+        return int(learned[0]) if (learned := self._learned.get(position)) else None
 
     def total_bytes(self) -> int | None:
         """None while any size is unknown."""
-        if UNKNOWN not in self._columns.sizes:
-            return sum(self._columns.sizes)
+        total: int = self._columns.total[0]
+        if total != UNKNOWN:
+            return total
         total = 0
         for position in range(len(self)):
             if (size := self.size(position)) is None:
@@ -108,16 +138,9 @@ class Index:
     def learn(self, position: int, properties: Properties) -> None:
         """Pin a file that came without a size. The first version seen stays."""
         if self.size(position) is None:
-            self._learned_at = self._learned_at or array("q", [UNKNOWN]) * len(self)
-            self._learned_at[position] = len(self._learned)
             size, etag, md5, version_id, modified = properties[:5]
             fields = str(size), etag, md5 or "", version_id or "", str(modified or 0)
-            self._learned += "\0".join(fields).encode() + b"\n"
-
-    def _recall(self, position: int) -> list[str] | None:
-        if not self._learned_at or (start := self._learned_at[position]) == UNKNOWN:
-            return None
-        return self._learned[start : self._learned.index(b"\n", start)].decode().split("\0")
+            self._learned.add(position, fields)
 
     def name_at(self, rank: int) -> bytes:
         starts, position = self._columns.name_starts, self.positions[rank]
@@ -125,7 +148,14 @@ class Index:
 
     def seek(self, name: bytes, start: int = 0) -> int:
         """The first rank from `start` whose path is not before `name`."""
-        return bisect_left(range(len(self)), name, start, key=self.name_at)
+        step, count = self._step, len(self.ranks)
+        if not self._landmarks:  # names at even steps, which are searched without any Python code
+            self._landmarks = list(map(self.name_at, range(0, count, step)))
+        end = bisect_left(self._landmarks, name) * step
+        start, end = max(start, end - step + 1), min(end, count)
+        if start >= end:
+            return start
+        return bisect_left(range(count), name, start, end, key=self.name_at)
 
     def find(self, path: str) -> int | None:
         """The position of a file."""

@@ -115,8 +115,9 @@ class _Builder:
             positions = array("I", self._sorted_positions())
             ranks = _inverse(positions)
         texts = self._names, self._name_starts, self._pins, self._pin_starts
+        total = array("q", [UNKNOWN if UNKNOWN in self._sizes else sum(self._sizes)])
         orders = positions, ranks, stored, _inverse(stored)
-        columns = *texts, self._sizes, self.times, self._rows, *orders
+        columns = *texts, self._sizes, total, self.times, self._rows, *orders
         return Index(Columns._make(memoryview(column) for column in columns))
 
     def _sorted_positions(self) -> Iterator[int]:

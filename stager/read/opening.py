@@ -73,7 +73,7 @@ async def open_reader(
 
 
 async def reopen(
-    source: Source, index: Index, options: Options, *, guess: bool
+    source: Source, index: Index, options: Options, *, guess: bool, run: int | None = None
 ) -> tuple[Reader, Session]:
     """A reader of an index that another process may have built. Close the session after use."""
     session = Session(options)
@@ -85,7 +85,8 @@ async def reopen(
                 "process. Give every process the same account settings."
             )
         engine = reading_engine(session, options)
-        return await open_reader(session, engine, store, index, options, guess=guess), session
+        reader = await open_reader(session, engine, store, index, options, guess=guess, run=run)
+        return reader, session
     except BaseException:
         await session.aclose()
         raise

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE
 from stager.engine.engine import Engine
-from stager.engine.reads import probe
 from stager.errors import StagerError
 from stager.read.ahead import Demand, GivenOrder, Order, Run
 from stager.read.blocks import LARGEST_REQUEST, Blocks, Fetch, File, Purpose, blocks_of
@@ -61,6 +60,8 @@ class Reader:
         self.demand = Demand(len(index))
         self.stirred = asyncio.Event()  # when the demand has grown, or a request has ended
         self.hits = self.misses = 0  # reads that did not have to wait, and those that did
+        # Where processes divide the files among them, each fetches only its own unasked.
+        self.is_mine: Callable[[int], bool] = lambda position: True
         self._guess = guess
         self._store = store
         self._budget = memory // 4  # to run ahead within files, and as much again across them
@@ -132,9 +133,11 @@ class Reader:
                 raise self.failures.as_os_error(position, error) from error
         return size
 
-    async def probe(self, position: int) -> None:
-        """Read one byte past all caches, which also tells the size. Raises as the engine does."""
-        self.names.found(position, await probe(self.engine, self._store, self.index[position]))
+    def opened(self, position: int) -> None:
+        """Another process is reading this file, which shows what to fetch next."""
+        if (size := self.index.size(position)) is not None:
+            self._usual_size += (min(size, self._usual_read) - self._usual_size) / 8
+            self._note_opened(position, size)
 
     async def read(self, position: int, offset: int = 0, length: int | None = None) -> bytes:
         """Up to `length` bytes, or all, from `offset`. Fewer only at the end of the file."""
@@ -218,7 +221,7 @@ class Reader:
             for other in (self.blocks.file(positions[at]) for at in onward):
                 if _stretch(other, _AROUND_A_MISS) != here or not other.is_packed:
                     break
-                if other.position not in self._opened:
+                if other.position not in self._opened and self.is_mine(other.position):
                     found.append(other)
         return found
 
@@ -260,7 +263,7 @@ class Reader:
     def _fetch_ahead(self, position: int) -> None:
         blocks = self.blocks
         is_settled = position in self._opened or position in self.failures.by_position
-        if is_settled or blocks.is_near((position, 0)):
+        if is_settled or blocks.is_near((position, 0)) or not self.is_mine(position):
             return
         if self.index.size(position) is None:
             self._confirming.add(asyncio.create_task(self._confirm_and_fetch(position)))

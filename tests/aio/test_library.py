@@ -105,7 +105,7 @@ def test_importing_loads_nothing_heavy():
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "stager" in loaded
-    assert not loaded & {"torch", "ray", "pyfuse3", "azure", "pandas", "pyarrow", "h5py"}
+    assert not loaded & {"torch", "ray", "azure", "pandas", "pyarrow", "h5py"}
 
 
 SCRIPT = """\

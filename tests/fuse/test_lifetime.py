@@ -94,9 +94,8 @@ def test_after_a_kill_the_stale_mount_is_cleared_and_the_cache_reused(sim, mount
     assert tree(mnt) == FILES
     read_status(mnt)  # answered after the last block was written
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not is_running(pid))
-    wait_until(lambda: error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN)  # threads end last
-    assert read_status(mnt) is None
+    wait_until(lambda: read_status(mnt) is None)
+    assert error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN
     sim.put("d/3.jpg", b"newer")
     sim.reset_stats()
     assert "Clearing the mount" in mount(sim.url(), "--files", list_of(FILES)).stderr

@@ -1,21 +1,17 @@
 """What a mount shows, and what reads give."""
 
-import contextlib
 import errno
 import mmap
-import os
 import random
 import subprocess
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import stager as library
 from harness import tree, wait_until
-from stager.cache.keys import BLOCK_SIZE
 from stager.fuse.status import read_status
 from stager.simulator import GeneratedBlobs
+from tests.fuse import reference
 from tests.fuse.support import MIB, error_of, walk
 
 FILES = {
@@ -142,53 +138,27 @@ def test_a_list_is_confirmed_by_listing_and_sizes_cost_no_bytes(sim, mount, mnt,
     assert sim.stats.get == 1
 
 
-NAMES = st.lists(st.text("a.0-é", min_size=1, max_size=2), min_size=1, max_size=3)
-SIZES = st.sampled_from([0, 1, 4097, BLOCK_SIZE, BLOCK_SIZE + 1, 5 * BLOCK_SIZE - 1])
-TREES = st.lists(st.tuples(NAMES, SIZES), min_size=1, max_size=8)
+@pytest.mark.parametrize(("seed", "cache_size"), [(0, "1G"), (1, "4M"), (2, "0")])
+def test_random_use_of_a_random_tree_matches_a_plain_folder(
+    sim, mount, mnt, tmp_path, list_of, seed, cache_size
+):
+    sim.put_all(files := reference.plant(tmp_path / "plain", seed))
+    mount(
+        sim.url(), "--cache-size", cache_size, *(["--files", list_of(files)] if seed == 1 else [])
+    )
+    reference.compare(mnt, tmp_path / "plain", seed)
 
 
-def listing(folder):
-    return {
-        os.path.relpath(parent, folder): (sorted(folders), sorted(files))
-        for parent, folders, files in os.walk(folder)
-    }
-
-
-def test_random_trees_and_reads_match_a_plain_folder(sim, mount, mnt, tmp_path, list_of):
-    plain, blobs, noise = tmp_path / "plain", {}, random.Random(0).randbytes(6 * BLOCK_SIZE)
-
-    @settings(max_examples=25)
-    @given(TREES)
-    def plant(files):  # side by side under one mount, because each mount starts a process
-        top = f"t{len(blobs)}"
-        for parts, size in files:
-            name = "/".join([top, *parts])
-            if not {".", ".."} & set(parts):
-                with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
-                    (plain / name).parent.mkdir(parents=True, exist_ok=True)
-                    (plain / name).write_bytes(data := noise[len(blobs) :][:size])
-                    blobs[name] = data
-
-    plant()
-    sim.put_all(blobs)
-    mount(sim.url(), "--files", list_of(blobs), "--cache-size", "4M")
-    assert listing(mnt) == listing(plain)
-
-    @settings(max_examples=300)
-    @given(st.sampled_from(list(blobs)), st.integers(0, 5 * BLOCK_SIZE), st.integers(0, MIB), NAMES)
-    def compare(name, offset, length, parts):
-        offset %= len(blobs[name]) + 2
-        with open(mnt / name, "rb") as ours, open(plain / name, "rb") as theirs:
-            assert os.pread(ours.fileno(), length, offset) == os.pread(
-                theirs.fileno(), length, offset
-            )
-            os.posix_fadvise(ours.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        other = "/".join([name.split("/")[0], *(part for part in parts if part != "..")])
-        assert (mnt / other).is_dir() == (plain / other).is_dir()
-        assert (mnt / other).is_file() == (plain / other).is_file()
-
-    compare()
-    assert tree(mnt) == blobs
+@pytest.mark.parametrize("flags", [[], ["--fill"]])
+def test_scripts_run_and_modes_and_times_are_those_of_a_plain_folder(sim, mount, mnt, flags):
+    blob = sim.put("bin/hello", b"#!/bin/sh\necho hello\n")
+    blob.modified -= 5000
+    mount(sim.url(), *flags)
+    wait_until(lambda: read_status(mnt).fill in ("off", "bound"))
+    assert subprocess.check_output([mnt / "bin/hello"]) == b"hello\n"
+    assert subprocess.check_output(["ls", "-a", mnt / "bin"]).split() == [b".", b"..", b"hello"]
+    assert {(mnt / name).stat().st_mode & 0o777 for name in ("bin", "bin/hello")} == {0o755}
+    assert (mnt / "bin/hello").stat().st_mtime == blob.modified
 
 
 def test_refused_credentials_deny_reads_until_they_are_renewed(sim, mount, mnt, tmp_path):

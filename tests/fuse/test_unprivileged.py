@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from harness import ROOT
+from tests.fuse import reference
 
 # In a mount table of its own, the user gets the /dev/fuse that distributions give everyone, and a
 # folder. The capability only lets it run a Python that may lie in root's home.
@@ -24,14 +25,18 @@ exec setpriv --reuid 65534 --regid 65534 --clear-groups \\
 
 
 @pytest.mark.root
-def test_a_user_mounts_reads_and_unmounts(sim):
-    sim.put("d/a.txt", b"hello\n")
+def test_a_user_mounts_reads_and_unmounts(sim, tmp_path):
+    (plain := tmp_path / "plain" / "d").mkdir(parents=True)
+    (plain / "a.txt").write_text("hello\n")
+    sim.put_all({"d/a.txt": b"hello\n", **reference.plant(plain.parent, seed=4)})
+    compare = shlex.join(reference.command("photos", plain.parent, seed=4))
     stager = f"PYTHONPATH={shlex.quote(str(ROOT))} {shlex.quote(sys.executable)} -m stager"
     script = f"""
         {stager} mount {shlex.quote(sim.url())} photos --daemon
         {stager} wait photos --timeout 30
         grep -o 'user_id=65534' /proc/self/mountinfo
         cat photos/d/a.txt
+        {compare}
         {stager} unmount photos
         ls photos
     """
