@@ -65,9 +65,15 @@ def require_mount(path: str, volume: bool | str) -> None:
             )
 
 
+def current_umask() -> int:
+    os.umask(mask := os.umask(0o077))  # it can be read only by setting it
+    return mask
+
+
 @contextlib.contextmanager
-def umask(mask: int) -> Iterator[None]:
-    before = os.umask(mask)
+def umask(octal: str | None) -> Iterator[None]:
+    """Without a config's own, the caller's holds."""
+    before = os.umask(current_umask() if octal is None else int(octal, 8))
     try:
         yield
     finally:

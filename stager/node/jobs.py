@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import os
 import random
+import stat
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from time import monotonic
@@ -195,7 +196,8 @@ class _Mount(HookJob):
 
     def __init__(self, table: dict[str, Any], session: Session, schedule: Deadlines) -> None:
         super().__init__(table, session, schedule)
-        keywords = {"allow_other": os.geteuid() == 0} | only(MountOptions, table)
+        is_public = os.geteuid() == 0 and not boot.current_umask() & stat.S_IROTH
+        keywords = {"allow_other": is_public} | only(MountOptions, table)
         self._options = Options(MountOptions, keywords)
         self.turn = Turn(self.dest, arguments_key(table["source"], self._options))
         self._ready: Ready | None = None
@@ -258,9 +260,10 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         retry_until=now + settings.get("retry_for", timeout or _RETRY_SECONDS),
         timeout=timeout,
     )
-    async with recording_refusal(lambda: [table["dest"] for table in config.datasets]):
-        session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
-        jobs = hook_jobs(config, session, schedule)
+    with boot.umask(settings.get("umask")):  # it also decides who may read a mount
+        async with recording_refusal(lambda: [table["dest"] for table in config.datasets]):
+            session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
+            jobs = hook_jobs(config, session, schedule)
     files = StatusFiles(settings)
 
     def publish() -> HookReport:
@@ -280,7 +283,7 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
             await asyncio.sleep(_PUBLISH_SECONDS)
             await recheck()
 
-    with boot.umask(int(settings.get("umask", "022"), 8)):
+    with boot.umask(settings.get("umask")):
         publishing = asyncio.create_task(publish_often())
         try:
             async with (

@@ -32,6 +32,6 @@ async def supervise(config: Config, report: HookReport, timeout: float | None) -
             tables = [table for table in config.datasets if table["dest"] in lost]
             await run_hook(replace(config, settings=settings, datasets=tables), timeout, False)
             files = StatusFiles(config.settings)
-            with boot.umask(int(settings.get("umask", "022"), 8)):
+            with boot.umask(settings.get("umask")):
                 files.write(HookReport([await in_thread(as_it_stands, d) for d in report.datasets]))
                 start_monitor(files, report)

@@ -35,12 +35,20 @@ def systemd(monkeypatch):
         yield lines
 
 
+def test_the_callers_umask_holds(stager, photos, tmp_path, write_config):
+    table = {"source": photos.url(), "dest": tmp_path / "nvme/a"}
+    stager("hook", write_config(table, status_file="nvme/out/status.json"), umask=0o077)
+    assert tree(table["dest"])
+    assert not [path for path in tmp_path.glob("nvme/**/*") if path.stat().st_mode & 0o077]
+
+
 def test_a_boot(stager, photos, tmp_path, write_config, systemd):
     first, second = tmp_path / "nvme/a", tmp_path / 'nvme/b "é" \\'
     (tmp_path / "labels.csv").write_text("file,label\ncam0/00.jpg,fox\ncam0/02.jpg,deer\n")
     config = write_config(
         {"source": photos.url(), "dest": first, "files": "labels.csv", "shard": "auto"},
         {"source": photos.url("cam1"), "dest": second},
+        umask="022",
         status_file="out/status.json",
         prometheus_file="out/stager.prom",
     )
