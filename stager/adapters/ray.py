@@ -31,6 +31,7 @@ from stager.store.urls import BLOB_SCHEMES, parse_location, scheme_of
 
 try:
     import ray
+    from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
     raise UsageError("stager.adapters.ray needs Ray. Install stager's extra `ray`.") from None
@@ -41,6 +42,7 @@ __all__ = ["ClusterReport", "NodeReport", "download"]
 
 _POLL_SECONDS = 0.5
 _MAX_STARTS = 8
+_SLIVER = 0.001  # of a resource
 _DEAL_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
 
 
@@ -58,6 +60,7 @@ class ClusterReport:
     nodes: list[NodeReport]  # in the order of their indexes
     failures: list[Failure] = field(repr=False)  # names that were not found, and files that failed
     missing_names: list[Failure] = field(default_factory=list, repr=False)  # within `allow_missing`
+    _holders: "_Holders | None" = field(default=None, repr=False, compare=False)
 
     @property
     def failed(self) -> int:
@@ -94,6 +97,9 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     that is lost goes to one that has none, for which it waits up to `node_timeout` seconds.
     A `dest` that is a function is called on each node. With `replicate`, each node fetches a
     part, and gets the rest from the others through the object store.
+
+    An autoscaler is asked for the nodes that are lacking. It leaves them all up for as long as
+    the returned report is kept.
     """
     if nodes is not None:
         COUNT.parse(nodes, "nodes")
@@ -106,7 +112,9 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
         raise UsageError("Connect to the cluster with ray.init() first.")
     count = nodes or len(_usable_nodes(resource))
     if not count:
-        raise UsageError(f"No live node has {resource or 'a CPU or a GPU'}. Give `nodes` to wait.")
+        raise UsageError(
+            f"No live node has {resource or 'a CPU or a GPU'}. Give `nodes` to ask for some."
+        )
 
     with tempfile.TemporaryDirectory(prefix="stager-") as folder:
         path = os.path.join(folder, "cluster.stager")
@@ -147,13 +155,14 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
             ray.kill(actors.popitem()[1])
 
     start = start_replicas if replicate else start_shards
+    cluster = _Cluster(count, resource, node_timeout, start, together=replicate)
     try:
-        reports = _Cluster(count, resource, node_timeout, start, together=replicate).run()
+        reports = cluster.run()
     finally:
         end_actors()
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
-    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names)
+    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, cluster.holders)
 
 
 def _connection(source: Place, options: dict[str, Any]) -> dict[str, Any]:
@@ -214,6 +223,22 @@ def _usable_nodes(resource: str | None) -> dict[str, str]:
     }
 
 
+class _Holders(dict[str, Any]):
+    """An actor on each node, by its id. The autoscaler removes no node that runs one."""
+
+    def hold(self, node_id: str) -> None:
+        place = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        holder: Any = ray.remote(num_cpus=0)(_Holder)
+        self[node_id] = holder.options(scheduling_strategy=place).remote()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Holders, ()  # a copy of the report holds nothing
+
+
+class _Holder:
+    pass
+
+
 @dataclass
 class _Share:
     index: int
@@ -243,6 +268,8 @@ class _Cluster:
         self._resource = resource
         self._patience = patience
         self._start = start
+        self._request: PlacementGroup | None = None
+        self.holders = _Holders()
 
     def run(self) -> list[NodeReport]:
         try:
@@ -250,6 +277,7 @@ class _Cluster:
                 live = _usable_nodes(self._resource)
                 for share in self._shares:
                     self._place(share, live)
+                self._ask_for_nodes(any(share.node_id is None for share in self._shares))
                 self._start_idle()
                 reports = [
                     NodeReport(share.index, share.node_id, live[share.node_id], share.report)
@@ -260,9 +288,19 @@ class _Cluster:
                     return reports
                 self._collect(live)
         finally:
+            self._ask_for_nodes(False)
             for share in self._shares:
                 if share.task is not None:
                     ray.cancel(share.task)
+
+    def _ask_for_nodes(self, are_lacking: bool) -> None:
+        """A group that waits for a node apiece is how an autoscaler learns of the need."""
+        if are_lacking and self._request is None:
+            bundles = [{self._resource or "CPU": _SLIVER}] * len(self._shares)
+            self._request = placement_group(bundles, strategy="STRICT_SPREAD")
+        elif not are_lacking and self._request is not None:
+            remove_placement_group(self._request)  # training may need every whole CPU and GPU
+            self._request = None
 
     def _place(self, share: _Share, live: dict[str, str]) -> None:
         now = time.monotonic()
@@ -274,6 +312,8 @@ class _Cluster:
         if share.node_id is None:
             taken = {other.node_id for other in self._shares}
             share.node_id = next((node_id for node_id in live if node_id not in taken), None)
+            if share.node_id:
+                self.holders.hold(share.node_id)
         if share.node_id is None and now - share.unplaced_since > self._patience:
             raise UnavailableError(
                 f"No node came for share {share.index} of {len(self._shares)} in "

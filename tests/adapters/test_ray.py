@@ -1,5 +1,6 @@
 """A real Ray cluster on this machine: a head and two nodes, each with a folder for a disk."""
 
+import gc
 import json
 import os
 import shutil
@@ -105,7 +106,22 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     with pytest.raises(stager.UsageError, match=r"Share \d, on .* is not a folder"):
         download(photos.url(), "/dev/null")
     with pytest.raises(stager.UnavailableError, match="No node came for share 2 of 3"):
-        download(photos.url(), disks("few"), nodes=3, node_timeout=0.1)
+        download(photos.url(), disks("few"), nodes=3, node_timeout=3)
+
+    # An autoscaler saw a request for three nodes, and sees an actor on each staged one.
+    (asked,) = ray.util.placement_group_table().values()
+    assert (asked["strategy"], len(asked["bundles"])) == ("STRICT_SPREAD", 3)
+    wait_until(
+        lambda: [g["state"] for g in ray.util.placement_group_table().values()] == ["REMOVED"]
+    )
+
+    def held():
+        actors = ray._private.state.actors().values()
+        return {actor["Address"]["NodeID"] for actor in actors if actor["State"] == "ALIVE"}
+
+    wait_until(lambda: held() == {node.node_id for node in result.nodes})
+    del result
+    wait_until(lambda: gc.collect() >= 0 and not held())
 
     # A node is killed in mid-download.
     photos.fail(stall=True)
