@@ -7,6 +7,8 @@ import json
 import logging
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from stager.store.settings import Settings
@@ -19,7 +21,7 @@ _IDENTITY_VARIABLES = (
     *("IDENTITY_ENDPOINT", "MSI_ENDPOINT", "OBO_ENDPOINT", "AZURE_POD_IDENTITY_AUTHORITY_HOST"),
     *("AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE", "DEFAULT_IDENTITY_CLIENT_ID"),
 )
-# By the name of its class: the ways to sign in that are worth a mention when all fail.
+# By the name of the credential's class.
 _ORIGINS = {
     "EnvironmentCredential": "the service principal in AZURE_CLIENT_ID",
     "ClientSecretCredential": "the service principal in the storage settings",
@@ -29,7 +31,7 @@ _ORIGINS = {
     "AzureCliCredential": "`az login`",
 }
 # The user set these up on purpose, so no other identity may stand in when they fail.
-_DELIBERATE = ("EnvironmentCredential", "ClientSecretCredential", "WorkloadIdentityCredential")
+_DELIBERATE = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE")
 
 
 class Token(NamedTuple):
@@ -96,7 +98,7 @@ def _one_line(said: object) -> str:
 
 
 class _SignIn:
-    """azure-identity's chain, except that a broken endpoint does not hide `az login`.
+    """DefaultAzureCredential, with AzureML's identities and with the endpoint's status noted.
 
     It is made anew for each token, because a credential's cache would hand back the old one.
     """
@@ -110,30 +112,35 @@ class _SignIn:
         self._complaint = ""
 
     def ask(self, scope: str, wanted: dict[str, Any]) -> tuple[Any, str]:
-        from azure.identity import ChainedTokenCredential, CredentialUnavailableError
-
-        reasons, may_pass = [], False
-        for credential in self._credentials():
-            name = type(credential).__name__
+        reasons: list[str] = []
+        may_pass = False
+        for make in self._credentials():
             self._note_reply(None)
-            noted = _Noted(credential)
             try:
-                # Only inside a chain does a managed identity give up quickly outside Azure.
-                with credential:
-                    token = ChainedTokenCredential(noted).get_token(scope, **wanted)
-                return token, self._origin(name)
-            except Exception as failure:
-                error = noted.error or failure
-            absent = isinstance(error, CredentialUnavailableError)
-            if name in _ORIGINS and not (absent and name in _DELIBERATE):
-                status = f" (HTTP {self._status})" if self._status else ""
-                reasons.append(f"{name}{status}: {_one_line(self._complaint or error)}")
+                with (credential := make()):
+                    token = credential.get_token(scope, **wanted)
+            except Exception as error:
+                token = None
+                reasons += self._reasons(error)
             if self._status in _BUSY:  # another identity would have other rights
-                raise NoTokenError(reasons[-1] if reasons else _one_line(error), busy=True)
+                raise NoTokenError(
+                    " ".join(self._reasons(None)) or f"HTTP {self._status}.", busy=True
+                )
+            if token:
+                used = getattr(credential, "_successful_credential", credential)
+                return token, self._origin(type(used).__name__)
             may_pass = may_pass or self._may_pass()
-            if name in _DELIBERATE and not absent:
-                break
-        raise NoTokenError(" ".join(reasons), may_pass=may_pass)
+        raise NoTokenError(" ".join(dict.fromkeys(reasons)), may_pass=may_pass)
+
+    def _reasons(self, error: Exception | None) -> list[str]:
+        """A chain's message has a line for each credential, most of which were never set up."""
+        *passed, last = str(error or "").split("\n\t")
+        lines = [line for line in passed if line.startswith(("Managed", "AzureCli"))]
+        if not passed or last.startswith(tuple(_ORIGINS)):
+            lines.append(last)
+        if self._complaint:
+            lines.append(f"The endpoint answered {self._status}: {self._complaint}")
+        return [_one_line(line) for line in lines if line]
 
     def _may_pass(self) -> bool:
         if self._status == 0:  # outside Azure, no endpoint will ever answer
@@ -150,7 +157,7 @@ class _SignIn:
         self._status = reply.status_code if reply else unanswered
         self._complaint = reply.text() if reply and reply.status_code >= 400 else ""
 
-    def _credentials(self) -> list[Any]:
+    def _credentials(self) -> list[Callable[[], Any]]:
         from azure import identity
 
         for logger in map(logging.getLogger, ("azure.identity", "msal")):
@@ -164,31 +171,20 @@ class _SignIn:
         given = self._settings.identity
         if "client_secret" in given:
             names = given.get("tenant_id", ""), given.get("client_id", "")
-            return [identity.ClientSecretCredential(*names, given["client_secret"], **client)]
-        default = identity.DefaultAzureCredential(
-            managed_identity_client_id=self._client_id, **client
+            return [
+                partial(identity.ClientSecretCredential, *names, given["client_secret"], **client)
+            ]
+        default = partial(
+            identity.DefaultAzureCredential, managed_identity_client_id=self._client_id, **client
         )
-        chain: list[Any] = list(default.credentials)
+        ways: list[Callable[[], Any]] = [default]
+        if self._chosen_id and any(map(os.environ.get, _DELIBERATE)):
+            return ways
         if url := os.environ.get("OBO_ENDPOINT"):
-            ahead = _DELIBERATE + (("ManagedIdentityCredential",) if self._chosen_id else ())
-            chain.insert(0, OnBehalfOfUser(url, client))
-            chain.sort(key=lambda credential: type(credential).__name__ not in ahead)
-        return chain
-
-
-class _Noted:
-    """Keeps a credential's own error, which a chain turns into text."""
-
-    def __init__(self, credential: Any) -> None:
-        self._credential = credential
-        self.error: Exception | None = None
-
-    def get_token(self, *scopes: str, **options: Any) -> Any:
-        try:
-            return self._credential.get_token(*scopes, **options)
-        except Exception as error:
-            self.error = error
-            raise
+            ways.insert(1 if self._chosen_id else 0, partial(OnBehalfOfUser, url, client))
+        if identity_is_configured(self._settings):  # a broken endpoint would hide `az login`
+            ways.append(partial(default, exclude_managed_identity_credential=True))
+        return ways
 
 
 class OnBehalfOfUser:
