@@ -8,7 +8,9 @@ import argparse
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -144,13 +146,19 @@ def _at_scale(rounds: int, scale: float) -> str:
         for flags in (["--shard", "0/50"], ["--shard", "0/1000"]):
             with tempfile.TemporaryDirectory(dir=TMPFS) as dest:
                 argv = _stager("download", manifest, dest, *flags)
-                figures = time_process(argv, env=server.tls.env)
+                with ThreadPoolExecutor(1) as thread:
+                    started = time.perf_counter()
+                    running = thread.submit(time_process, argv, env=server.tls.env)
+                    while not (running.done() or any(Path(dest).rglob("*.bin"))):
+                        time.sleep(0.05)
+                    waited, figures = time.perf_counter() - started, running.result()
                 files = sum(1 for _ in Path(dest).rglob("*.bin"))
-            numbers = files, figures["seconds"], server.take_request_count(), figures["peak_mib"]
+            requests = server.take_request_count()
+            numbers = files, waited, figures["seconds"], requests, figures["peak_mib"]
             rows.append([" ".join(flags), *map(tables.number, numbers)])
     size = f"A manifest of {info.files:,} packed files, {info.bytes // MIB:,} MiB."
     return f"{size}\n\n" + tables.markdown(
-        ["Selection", "Files", "Seconds", "Requests", "Peak MiB"], rows
+        ["Selection", "Files", "First file, s", "Seconds", "Requests", "Peak MiB"], rows
     )
 
 
