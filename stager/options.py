@@ -338,6 +338,10 @@ class ManifestOptions(MissingOptions, RunOptions, SourceOptions, total=False):
         bool,
         Option(SWITCH, None, "Pin the members of the selected tars, in place of the tars.", False),
     ]
+    tar_folders: Annotated[
+        bool,
+        Option(SWITCH, None, "Like --inside-tars, with the members of a.tar under a/.", False),
+    ]
 
 
 class InspectOptions(RunOptions, SourceOptions, total=False):

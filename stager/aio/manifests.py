@@ -29,7 +29,12 @@ async def manifest(
     async with deadline(options.timeout), Session(options) as session:
         pinning = Pinning(await session.open_subset(source, options), options.allow_missing)
         async with reporting(options.progress, pinning.progress):
-            return await pinning.save(target, options.slice_size, inside_tars=options.inside_tars)
+            return await pinning.save(
+                target,
+                options.slice_size,
+                inside_tars=options.inside_tars,
+                tar_folders=options.tar_folders,
+            )
 
 
 async def inspect(source: Place, **keywords: Unpack[InspectOptions]) -> InspectReport:

@@ -73,13 +73,20 @@ class Pinning:
         )
 
     async def save(
-        self, target: OutFile, slice_size: int | None, *, inside_tars: bool = False
+        self,
+        target: OutFile,
+        slice_size: int | None,
+        *,
+        inside_tars: bool = False,
+        tar_folders: bool = False,
     ) -> ManifestReport:
         """Write a manifest file. If every name fails, the file is left as it was."""
         started, engine = monotonic(), self.subset.engine
         self.subset.leave_out(target.path)
         with target.writing() as file:
-            info = await self.write(file, slice_size, inside_tars=inside_tars)
+            info = await self.write(
+                file, slice_size, inside_tars=inside_tars, tar_folders=tar_folders
+            )
             if not (written := bool(info.files or not self.failures)):
                 raise AbandonWrite
         failures, missing = self.failed_and_missing()
@@ -115,15 +122,21 @@ class Pinning:
         return self.failures, []
 
     async def write(
-        self, out: BinaryIO, slice_size: int | None = None, *, inside_tars: bool = False
+        self,
+        out: BinaryIO,
+        slice_size: int | None = None,
+        *,
+        inside_tars: bool = False,
+        tar_folders: bool = False,
     ) -> ManifestInfo:
         """Write the files that can be pinned as a manifest. The stream is left open."""
         writer = ManifestWriter(out, self.subset.store.url, slice_size)
         pinned = self.batches()
-        if inside_tars:
+        if inside_tars or tar_folders:
             from stager.sources.tars import TarIndexer
 
-            pinned = TarIndexer(self.subset.engine, self.subset.store, self.failures).expand(pinned)
+            engine, store = self.subset.engine, self.subset.store
+            pinned = TarIndexer(engine, store, self.failures, folders=tar_folders).expand(pinned)
         async with aclosing(pinned) as batches:
             async for batch in batches:
                 writer.add(batch)

@@ -27,7 +27,11 @@ _RANGES_AHEAD = 2
 class TarIndexer:
     """Reads each tar once, for its members' places and checksums, and keeps none of it."""
 
-    def __init__(self, engine: Engine, store: Store, failures: list[Failure]) -> None:
+    def __init__(
+        self, engine: Engine, store: Store, failures: list[Failure], *, folders: bool
+    ) -> None:
+        """With `folders`, each tar's members lie in a folder that is named after it."""
+        self._folders = folders
         self._engine = engine
         self._store = store
         self._failures = failures
@@ -75,6 +79,8 @@ class TarIndexer:
                         blob=tar.blob_name,
                         offset=member.offset + (tar.offset or 0),
                     )
+                if self._folders:
+                    member = member._replace(path=f"{tar.path[: -len('.tar')]}/{member.path}")
                 spool.add(0, member)
         except tar_format.CompressedTarError:
             raise _compressed(tar.path) from None
@@ -112,7 +118,10 @@ def _left_out(batch: list[Entry], kept: list[Entry], tar: Entry | None) -> Itera
     identities = set(map(id, kept))
     for entry in batch:
         if id(entry) not in identities:
-            repeated = "An earlier file has the same name, and only that one is indexed."
+            repeated = (
+                "An earlier tar or file has the same name, and only that one is indexed. "
+                "To keep both, add --tar-folders, which gives each tar a folder."
+            )
             failure = Failure(entry.path, None, Cause.COLLISION.value, repeated)
             if entry.problem:
                 failure = unusable(entry)

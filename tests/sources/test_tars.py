@@ -1,6 +1,8 @@
 import gzip
 import io
+import os
 import random
+import subprocess
 import tarfile
 
 import pytest
@@ -29,9 +31,11 @@ def tar(members, form=tarfile.GNU_FORMAT):
 def index(sim, tmp_path, monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
 
-    def make(blobs):
+    def make(blobs, **options):
         sim.put_all(blobs)
-        return library.manifest(sim.url(), tmp_path / "m.stager", inside_tars=True, **QUIET)
+        return library.manifest(
+            sim.url(), tmp_path / "m.stager", inside_tars=True, **QUIET, **options
+        )
 
     return make
 
@@ -53,19 +57,58 @@ def test_members_are_staged_by_name_with_no_copy(stager, sim, tmp_path):
     assert sim.stats.bytes_sent < 1000
 
 
-def test_unsafe_repeated_and_linked_members_are_named_failures(index, tmp_path):
-    odd = [
-        ("../up", b"x"),
-        ("/etc/x", b"x"),
-        ("soft", [tarfile.SYMTYPE]),
-        ("hard", [tarfile.LNKTYPE]),
-    ]
-    odd += [("pipe", [tarfile.FIFOTYPE]), (".stager-ready", b"x"), ("a.jpg", b"again")]
-    report = index({"0.tar": tar([("a.jpg", b"first"), *odd]), "1.tar": tar([("a.jpg", b"third")])})
-    assert [failure.path for failure in report.failures] == [name for name, _ in odd] + ["a.jpg"]
-    assert "In 1.tar" in report.failures[-1].detail
+def test_what_cannot_be_a_file_fails_by_name(index, tmp_path):
+    odd = [("../up", b"x"), ("hard", [tarfile.LNKTYPE]), ("soft", [tarfile.SYMTYPE])]
+    odd += [("pipe", [tarfile.FIFOTYPE]), (".stager-ready", b"x")]
+    report = index({"0.tar": tar([*odd, ("a.jpg", b"first")])})
+    assert [failure.path for failure in report.failures] == [name for name, _ in odd]
     library.download(report.path, tmp_path / "dest", **QUIET)
     assert tree(tmp_path / "dest") == {"a.jpg": b"first"}
+
+
+def test_shards_with_the_same_keys_are_kept_in_folders(index, tmp_path):
+    shards = {"s/0.tar": tar([("a.jpg", b"first")]), "s/1.tar": tar([("a.jpg", b"second")])}
+    (failure,) = index(shards).failures
+    assert "In s/1.tar" in failure.detail and "--tar-folders" in failure.detail
+    library.download(index(shards, tar_folders=True).path, tmp_path / "dest", **QUIET)
+    assert tree(tmp_path / "dest") == {"s/0/a.jpg": b"first", "s/1/a.jpg": b"second"}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_files_are_those_that_gnu_tar_extracts(write, tmp_path, seed):
+    rng, archive = random.Random(seed), tmp_path / "tars/0.tar"
+    names = [f"{folder}{name}" for folder in ("", "d/", "d/é" * 30 + "/") for name in "abc"]
+    form, incremental = ["gnu", "posix", "oldgnu"][seed % 3], seed % 2
+    archive.parent.mkdir()
+    for turn in range(3):
+        chosen = rng.sample(names, 5)
+        folder = write(
+            {name: rng.randbytes(rng.choice([0, 9, 700])) for name in chosen[1:]}, f"{turn}"
+        )
+        (folder / chosen[0]).parent.mkdir(parents=True, exist_ok=True)
+        os.link(folder / chosen[1], folder / chosen[0])
+        flags = ["-P", f"--transform=s,^,{rng.choice(['', '/', './', './/', '//./'])},"]
+        given = [name.replace("/", rng.choice(["/", "//", "/./"]), 1) for name in chosen]
+        if incremental and not turn:
+            flags, given = [f"--listed-incremental={tmp_path}/snapshot"], ["."]
+        command = ["tar", "-rf" if turn else "-cf", archive, f"--format={form}", *flags, *given]
+        subprocess.run(command, cwd=folder, check=True)
+    (expected := tmp_path / "expected").mkdir()
+    subprocess.run(["tar", "-xf", archive], cwd=expected, check=True)
+    report = library.manifest(archive.parent, tmp_path / "m.stager", inside_tars=True, **QUIET)
+    assert not report.failures
+    library.download(report.path, tmp_path / "dest", **QUIET)
+    assert tree(tmp_path / "dest") == tree(expected)
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix"])
+def test_a_sparse_member_fails_by_its_real_name(index, write, form):
+    folder = write({"holes": b"start", "plain": b"p"})
+    os.truncate(folder / "holes", MIB)
+    flags = ["--sparse", "--hole-detection=raw", f"--format={form}"]
+    data = subprocess.check_output(["tar", "-c", *flags, "holes", "plain"], cwd=folder)
+    report = index({"0.tar": data})
+    assert (report.files, [failure.path for failure in report.failures]) == (1, ["holes"])
 
 
 @pytest.mark.parametrize("name", ["0.tar.gz", "0.tgz", "0.tar"])
