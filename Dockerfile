@@ -3,7 +3,7 @@ FROM python:3.12-slim-bookworm AS build
 COPY pyproject.toml README.md LICENSE /source/
 COPY stager /source/stager
 RUN python -m venv /opt/stager \
-    && /opt/stager/bin/pip install --no-cache-dir '/source[parquet,xlsx]'
+    && /opt/stager/bin/pip install --no-cache-dir '/source[parquet]'
 
 FROM python:3.12-slim-bookworm
 RUN apt-get update \

@@ -19,7 +19,7 @@ from stager.destination.ready import read_ready
 from stager.destination.state import STATE, State, is_unchanged
 from stager.errors import StagerError, UsageError
 from stager.files import boot_id
-from stager.lists import ListBase, Pattern, Query, read_list
+from stager.lists import ListBase, Part, Pattern, Query, read_lists
 from stager.manifests import manifest_layout, tar_format
 from stager.manifests.entry import Entry, mark_problems
 from stager.manifests.manifest_file import Manifest
@@ -62,7 +62,8 @@ def lists(data, _):
     (label, column), data = variant(data, [*labels, *(("-", query) for query in queries)])
     base = ListBase("photos", "v1/", parse_location(SOURCE, None).relative)
     with suppress(UsageError):
-        for batch in read_list(io.BytesIO(data), label, base, column):
+        query = column if isinstance(column, Query) else Query.of(column)
+        for batch in read_lists([Part(label, lambda: io.BytesIO(data))], base, query):
             if not isinstance(batch, Pattern):
                 check_safe(batch)
 

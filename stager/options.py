@@ -203,6 +203,10 @@ class ListOptions(TypedDict, total=False):
             "Only the list's rows with COLUMN=A,B or COLUMN!=A. Can be repeated.",
         ),
     ]
+    encoding: Annotated[
+        str | None,
+        Option(TEXT, "NAME", "The list's text encoding, such as windows-1252. By default, UTF-8."),
+    ]
 
 
 class _SharedSelectionOptions(ListOptions, GlobOptions, total=False):
@@ -477,10 +481,10 @@ def query_of(options: Options) -> "Query":
     from stager.lists import Query
 
     name = options.name_template if hasattr(options, "name_template") else options.name
-    query = Query.of(options.column, name, options.strip_prefix, options.where)
+    query = Query.of(options.column, name, options.strip_prefix, options.where, options.encoding)
     if query.columns and not isinstance(options.files, str | os.PathLike | ListFiles):
         raise UsageError("--column names a column of a list file. Give the file with --files.")
-    if query != Query() and options.files is None:
+    if query != Query(encoding=query.encoding) and options.files is None:
         raise UsageError(
             "--name, --strip-prefix and --where work on a list. Give one with --files, or "
             "choose among the names in storage with --include."

@@ -64,7 +64,7 @@ class Orders:
             self._first = await in_thread(self._locate, names, subset.base)
             return
         if str(options.files) != str(order):
-            query = Query(strip_prefix=query.strip_prefix)
+            query = Query(strip_prefix=query.strip_prefix, encoding=query.encoding)
 
         def read(stream: BinaryIO) -> Sequence[int]:
             with stream:

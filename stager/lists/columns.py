@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from stager.errors import UsageError
+from stager.lists.content import ENCODING_ADVICE, UNDECODED
 from stager.lists.names import ListBase, shown, to_entry
-from stager.lists.paths import Path
+from stager.lists.query import position
+from stager.lists.rows import Column
 
 # Patterns are compiled on first use: a plain list needs few of them.
 _WORD = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
@@ -39,17 +40,11 @@ _NESTED = r"[^\W\d_][^/\\]*[/\\]|[/\\][^/\\]*[^\W\d_]"  # a slash and a letter: 
 _TAIL = 300  # of a cell is enough to judge it; a SAS is shorter
 
 
-class Column(NamedTuple):
-    heading: str  # "" in a table without a header
-    path: Path
-    cells: Sequence[str]  # one for each of the first rows
-
-    @property
-    def key(self) -> str:
-        """A nested column is judged by the last part of its heading that is not a `*`."""
-        if says_path(self.heading):
-            return self.heading
-        return self.heading.removesuffix(".*").rpartition(".")[2]
+def key(column: Column) -> str:
+    """A nested column is judged by the last part of its heading that is not a `*`."""
+    if says_path(column.heading):
+        return column.heading
+    return column.heading.removesuffix(".*").rpartition(".")[2]
 
 
 def _words(heading: str) -> str:
@@ -103,11 +98,6 @@ def holds_files(cells: Sequence[str]) -> bool:
     return _mostly(_EXTENSION, cells)
 
 
-def position(column: str) -> int | None:
-    """The index that a `--column` given as a number means."""
-    return int(column) - 1 if re.fullmatch(r"[1-9][0-9]{0,8}", column) else None
-
-
 def same_heading(heading: str, column: str) -> bool:
     return heading.strip().casefold() == column.strip().casefold()
 
@@ -139,6 +129,9 @@ def choose(columns: Sequence[Column], base: ListBase) -> Column:
 
 
 def refusal(trouble: str, columns: Sequence[Column]) -> UsageError:
+    starts = (text for column in columns for text in (column.heading, *column.cells[:1]))
+    if any(UNDECODED in text for text in starts):
+        trouble = f"its first row does not decode. {ENCODING_ADVICE} As read, {trouble}"
     return UsageError(
         f"{trouble}. Choose one with --column, by heading or number, or build names with "
         f"--name: {describe(columns, columns)}."
@@ -171,7 +164,8 @@ def candidates(columns: Sequence[Column], base: ListBase) -> list[Column]:
         return found
     found = [column for column in found if not is_elsewhere(column, base)] or found
     names = [[to_entry(cell, 0, base).path for cell in column.cells] for column in found]
-    for column, mine in zip(found, names, strict=True):
+    # Of columns that agree, an identifier is the least sure to go on naming the files.
+    for column, mine in sorted(zip(found, names, strict=True), key=lambda pair: is_id(pair[0])):
         others = zip(found, names, strict=True)
         if all(
             theirs == mine or _stands_for(other, theirs, column, mine) for other, theirs in others
@@ -191,13 +185,13 @@ def evident(columns: Sequence[Column]) -> list[Column]:
         column
         for column in columns
         if _mostly(_DATA_FILE, column.cells)
-        or (says_path(column.key) and any(column.cells))
-        or (suggests_path(column.key) and holds_files(column.cells))
+        or (says_path(key(column)) and any(column.cells))
+        or (suggests_path(key(column)) and holds_files(column.cells))
     ]
-    if any(says_path(column.key) for column in found):
+    if any(says_path(key(column)) for column in found):
         return found
     # A column that says so is likelier to be meant than the others, even if it is blank so far.
-    return [column for column in columns if says_path(column.key) or column in found]
+    return [column for column in columns if says_path(key(column)) or column in found]
 
 
 def _possible(columns: Sequence[Column]) -> list[Column]:
@@ -205,7 +199,7 @@ def _possible(columns: Sequence[Column]) -> list[Column]:
     found = [
         column
         for column in filled
-        if suggests_path(column.key) or holds_files(column.cells) or _mostly(_NESTED, column.cells)
+        if suggests_path(key(column)) or holds_files(column.cells) or _mostly(_NESTED, column.cells)
     ]
     return found or (filled if len(filled) == 1 else [])
 
@@ -219,12 +213,12 @@ def is_elsewhere(column: Column, base: ListBase) -> bool:
 
 
 def is_id(column: Column) -> bool:
-    return re.fullmatch(r"(file |image |img |audio |video )?id", _words(column.key)) is not None
+    return re.fullmatch(r"(file |image |img |audio |video )?id", _words(key(column))) is not None
 
 
 def _stands_for(other: Column, theirs: list[str], column: Column, mine: list[str]) -> bool:
     """Whether `other` is only the identifier, or the last segment, of the file in `column`."""
-    words, own = _words(other.key), _words(column.key)
+    words, own = _words(key(other)), _words(key(column))
     if not words or not any(column.cells):
         return False
     is_path = re.fullmatch(_OWN_PATH, own) is not None

@@ -1,23 +1,45 @@
 """What storage tools write: their lines, their folder rows, and Blob Inventory reports."""
 
+import json
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from stager.errors import UsageError
-from stager.lists.columns import Column, asked_for
+from stager.lists import limits
+from stager.lists.columns import asked_for, key
 from stager.lists.names import ListBase, shown
-from stager.lists.paths import Path
 from stager.lists.query import Query
+from stager.lists.rows import Column, Path, Skipped, cell_text, values_at
 
-FOLDERS = "folders"
-FAILURE_KEYS = {"path", "row", "cause", "detail"}
+LS_KEYS = ["files", "folders"]  # of `stager ls --json`
+_FAILURE_KEYS = {"path", "row", "cause", "detail"}
+_FAILURES_VERSION = 1
+_MESSAGE = Skipped("messages")
 
 
 class LineFormat(NamedTuple):
     row: str  # a pattern whose groups are the columns
     messages: str = r"(?!)"  # the lines that are no rows
     sign: str = ""  # what some line must begin with, where `row` also fits ordinary names
+
+    def row_of(self, line: str) -> dict[str, str] | Skipped:
+        if len(line) <= 2 * limits.MAX_NAME:
+            if found := re.fullmatch(self.row, line):
+                cells = found.groupdict()
+                return {name: cells[name].strip() for name in cells} | {"path": cells["path"]}
+            if folder := re.fullmatch(r"\w+sum: '?(.+?)'?: Is a directory", line):
+                return {"path": folder[1] + "/"}
+            if re.fullmatch(self.messages, line):
+                return _MESSAGE
+        odd = Skipped("the line is not in the form of those above it", is_failure=True)
+        return odd if line.strip() else {}
+
+    def columns(self, lines: Iterable[str]) -> list[Column]:
+        rows = [row for row in map(self.row_of, lines) if isinstance(row, dict)]
+        headings = re.compile(self.row).groupindex
+        return [Column(name, (name,), [row.get(name, "") for row in rows]) for name in headings]
 
 
 _TIME = r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d(?::[\d.]+)?Z?"
@@ -52,19 +74,36 @@ def find_line_format(lines: Sequence[str]) -> LineFormat | None:
     return None
 
 
-class Filter(NamedTuple):
-    """Keeps the rows whose cells at `paths`, as text, pass the test."""
+def azcopy_row(row: Any) -> object:
+    """AzCopy writes each row as JSON inside a string, among its other messages."""
+    kind = row.get("MessageType") if isinstance(row, dict) else None
+    with suppress(ValueError, KeyError):
+        if kind == "ListObject":
+            return json.loads(cell_text(row["MessageContent"]))
+    return _MESSAGE if kind in ("Info", "ListSummary", "EndOfJob") else row
 
-    reason: str
-    paths: tuple[Path, ...]
-    keeps: Callable[..., bool]
+
+def check_record(record: object) -> None:
+    """Refuses stager's own JSON where it is no whole list."""
+    if not isinstance(record, dict):
+        return
+    if record.get("format") == "stager-manifest":
+        raise UsageError("it is a stager manifest. Pass it as SOURCE, without --files.")
+    if record.keys() >= {*LS_KEYS, "error"}:
+        raise UsageError("it is from a `stager ls` that failed part of the way. List again.")
+    version = record.get("version")
+    if isinstance(version, int) and version > _FAILURES_VERSION and record.keys() >= _FAILURE_KEYS:
+        raise UsageError(
+            f"it is a failures file of version {version}, and this stager reads version "
+            f"{_FAILURES_VERSION}. Upgrade stager."
+        )
 
 
 _FOLDER_FLAGS = ("isdir", "isdirectory", "is_dir", "is_directory", "hdi_isfolder", "psiscontainer")
 
 
 def folder_flags(columns: Sequence[Column]) -> list[Path]:
-    return [column.path for column in columns if column.key.lower() in _FOLDER_FLAGS]
+    return [column.path for column in columns if key(column).lower() in _FOLDER_FLAGS]
 
 
 _STATE_FIELDS = {"hdi_isfolder", "deleted", "snapshot", "versionid", "iscurrentversion"}
@@ -75,15 +114,33 @@ _REPORT_FIELDS = {"name", "etag", "blobtype", "accesstier", *_STATE_FIELDS}
 _CONTAINER = r"[a-z0-9$][a-z0-9-]{2,62}/"
 
 
-class Inventory(NamedTuple):
-    """A report's names begin with the container, and it lists more than the live files."""
+class StoredNames(NamedTuple):
+    """Names that a program took from storage: those of an inventory report or a failures file."""
 
     column: Column
-    root: str
-    filters: list[Filter]
+    root: str = ""  # a report's names begin with the container
+    states: dict[str, Path] | None = None  # a report lists more than the live files
+    has_others: bool = False  # whether rows outside SOURCE are to be expected
+
+    def skipped(self, row: object) -> Skipped | None:
+        name = cell_text(next(iter(values_at(row, self.column.path)), ""))
+        if self.has_others and name and (name == self.root or not name.startswith(self.root)):
+            return Skipped("outside SOURCE in an inventory report")
+        state = {
+            field: "".join(map(cell_text, values_at(row, path))).lower()
+            for field, path in (self.states or {}).items()
+        }
+        return None if _is_live(state) else Skipped("deleted or old in an inventory report")
 
 
-def find_inventory(columns: Sequence[Column], query: Query, base: ListBase) -> Inventory | None:
+def stored_names(columns: Sequence[Column], query: Query, base: ListBase) -> StoredNames | None:
+    headings = {column.heading: column for column in columns}
+    if headings.keys() >= _FAILURE_KEYS and not query.templates():
+        return StoredNames(headings["path"])
+    return _inventory(columns, query, base)
+
+
+def _inventory(columns: Sequence[Column], query: Query, base: ListBase) -> StoredNames | None:
     """A report leaves rows out, so a table is taken for one only if headings and names agree."""
     fields = {column.heading.strip().lower(): column for column in columns}
     if "name" not in fields or len(fields) < 2 or query.names or query.strip_prefix:
@@ -114,21 +171,8 @@ def find_inventory(columns: Sequence[Column], query: Query, base: ListBase) -> I
         is_report = bool(ours) or (bool(root) and 2 * in_containers > len(names))
     if not is_report:
         return None
-    filters = [
-        Filter(
-            "outside SOURCE in an inventory report",
-            (fields["name"].path,),
-            lambda name: not name or (name.startswith(root) and name != root),
-        ),
-        Filter(
-            "deleted or old in an inventory report",
-            tuple(fields[field].path for field in states),
-            lambda *cells: _is_live(dict(zip(states, map(str.lower, cells), strict=True))),
-        ),
-    ]
-    if query.columns and not has_states:
-        del filters[0]  # such a row, further down, is a failure
-    return Inventory(fields["name"], root, [each for each in filters if each.paths])
+    paths = {field: fields[field].path for field in states}
+    return StoredNames(fields["name"], root, paths, has_others=has_states or not query.columns)
 
 
 def _two_readings(name: str, root: str, for_report: str) -> UsageError:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import yaml
 
 from stager.errors import UsageError
 from stager.lists import limits
-from stager.lists.names import URL, ListBase, Pattern, relative, shown, to_entry
-from stager.lists.text import ListBytes
+from stager.lists.content import Content
+from stager.lists.names import URL, ListBase, Pattern, check_decoded, relative, shown, to_entry
 from stager.manifests import globs
 from stager.manifests.entry import Entry
 
@@ -17,120 +18,79 @@ _KINDS = ("file", "folder", "pattern")
 # These parse the files or reshape their columns. Any other step may change which files are meant.
 _HARMLESS = (
     r"read_(delimited|parquet|json_lines)|(drop|keep)_columns|convert_column_types"
-    r"|extract_columns_from_partition_format"
+    r"|extract_columns_from_partition_format|null|"
 )
 
 
-class _TextStream:
-    """Blocks of text as the file that the YAML parser expects."""
-
-    def __init__(self, texts: Iterator[str]) -> None:
-        self._texts = filter(None, texts)
-        self.unparsed = 0  # characters read since the parser last found something
-
-    def read(self, size: int = -1) -> str:
-        if self.unparsed > limits.MAX_LINE:
+def read_mltable(content: Content, base: ListBase) -> Iterator[Entry | Pattern]:
+    # The transformations stand below the paths, and are checked before any file is named.
+    for section, place, text, line in _scalars(content, last=False):
+        is_key = not place or (len(place) == 1 and not place[0] % 2)
+        is_step = is_key and not re.fullmatch(_HARMLESS, text)
+        # A stream_info column holds the names of further files.
+        if section == "transformations" and (is_step or text == "stream_info"):
             raise UsageError(
-                f"it has a value longer than {limits.MAX_LINE:,} characters. Check its quotes."
+                f"{shown(text)} on line {line} changes which files are meant, and stager "
+                "applies no transformations. Remove it, and choose the files with --take, "
+                "--sample or --include, or give --files the table that names them."
             )
-        text = next(self._texts, "")
-        self.unparsed += len(text)
-        return text
+    kind = ""
+    for section, place, text, line in _scalars(content, last=True):
+        if section != "paths":
+            continue
+        if len(place) != 1 or not (place[0] % 2 or (kind := text) in _KINDS):
+            raise UsageError(
+                f"line {line} is not what `paths:` holds. "
+                "Write each item as `- file: NAME`, `- folder: NAME` or `- pattern: GLOB`."
+            )
+        check_decoded(text, line)
+        if place[0] % 2:
+            is_file = kind == "file" or not text
+            yield to_entry(text, line, base) if is_file else _pattern(kind, text, line, base)
+    if not kind:
+        raise UsageError("it is YAML without the `paths:` items of an MLTable file. Add some.")
 
 
-def read_mltable(content: ListBytes, base: ListBase) -> Iterator[Entry | Pattern]:
+def _scalars(content: Content, *, last: bool) -> Iterator[tuple[str, tuple[int, ...], str, int]]:
+    """Each text below a top-level key: that key, its place in a list's item, itself, its line.
+
+    A place counts keys and values alike. Unlike a loaded document, the parser's events stream
+    and leave `007` as text.
+    """
+    texts, parsed = filter(None, content.texts(last=last)), content.characters
+
+    def read(size: int) -> str:
+        if content.characters - parsed > limits.MAX_LINE:
+            raise UsageError(f"a value is longer than {limits.MAX_LINE:,} characters.")
+        return next(texts, "")
+
+    section, places = "", [0]
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
     try:
-        _check_transformations(_events(content.texts()))
-        for kind, path, row in _paths(_events(content.texts(last=True))):
-            if kind == "file" or not path:
-                yield to_entry(path, row, base)
-            else:
-                yield _pattern(kind, path, row, base)
+        for event in yaml.parse(SimpleNamespace(read=read), loader):
+            parsed = content.characters
+            if isinstance(event, yaml.CollectionStartEvent):
+                places.append(0)
+                if len(places) > _MAX_DEPTH:
+                    raise RecursionError
+            elif isinstance(event, yaml.CollectionEndEvent):
+                places.pop()
+                places[-1] += 1
+            elif isinstance(event, yaml.NodeEvent):
+                text = event.value if isinstance(event, yaml.ScalarEvent) else None
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                if len(places) == 2 and not places[1] % 2:
+                    section = text or ""
+                elif text is None:  # an alias, which neither section may hold
+                    yield section, (), f"*{event.anchor}", line
+                else:
+                    yield section, tuple(places[3:]), text, line
+                places[-1] += 1
     except (yaml.YAMLError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a SAS.
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}" if mark else "it"
         raise UsageError(f"{place} is not valid YAML. Check its indents and quotes.") from None
-
-
-def _events(texts: Iterator[str]) -> Iterator[tuple[int, yaml.Event]]:
-    """Events with their depth. Unlike a loaded document, they stream and leave `007` as text."""
-    depth = 0
-    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-    stream = _TextStream(texts)
-    for event in yaml.parse(stream, loader):
-        stream.unparsed = 0
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        yield depth, event
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        if depth > _MAX_DEPTH:
-            raise UsageError(f"line {_line(event)} is nested too deeply for an MLTable file.")
-
-
-def _check_transformations(events: Iterator[tuple[int, yaml.Event]]) -> None:
-    """Before any file is named, though they stand below the paths."""
-    section, is_step = None, False
-    for depth, event in events:
-        if (text := _scalar(event)) is None:
-            is_step = depth == 2 and isinstance(event, yaml.MappingStartEvent)
-        elif depth == 1:
-            section = text
-        elif section == "transformations" and text:
-            # A stream_info column holds the names of further files.
-            is_choice = (is_step or depth == 2) and not re.fullmatch(_HARMLESS, text)
-            if is_choice or text == "stream_info":
-                raise UsageError(
-                    f"{shown(text)} on line {_line(event)} changes which files are meant, and "
-                    "stager applies no transformations. Remove it, and choose the files with "
-                    "--take, --sample or --include, or give --files the table that names them."
-                )
-            is_step = False
-
-
-def _paths(events: Iterator[tuple[int, yaml.Event]]) -> Iterator[tuple[str, str, int]]:
-    found = False
-    nodes = 0  # under the top mapping, where keys and values take turns
-    for depth, event in events:
-        if depth != 1 or not isinstance(event, yaml.NodeEvent):
-            continue
-        nodes += 1
-        if nodes % 2 and _scalar(event) == "paths":
-            found = True
-            nodes += 1
-            yield from _items(events)
-    if not found:
-        raise UsageError("it is YAML without the `paths:` list of an MLTable file. Add one.")
-
-
-def _items(events: Iterator[tuple[int, yaml.Event]]) -> Iterator[tuple[str, str, int]]:
-    _, event = next(events)
-    if not isinstance(event, yaml.SequenceStartEvent):
-        raise _unexpected(event)
-    for _, event in events:
-        if isinstance(event, yaml.SequenceEndEvent):
-            return
-        if not isinstance(event, yaml.MappingStartEvent):
-            raise _unexpected(event)
-        while not isinstance(key := next(events)[1], yaml.MappingEndEvent):
-            kind, path = _scalar(key), _scalar(next(events)[1])
-            if kind not in _KINDS or path is None:
-                raise _unexpected(key)
-            yield kind, path, _line(key)
-
-
-def _scalar(event: yaml.Event) -> str | None:
-    return event.value if isinstance(event, yaml.ScalarEvent) else None
-
-
-def _line(event: yaml.Event) -> int:
-    return event.start_mark.line + 1 if event.start_mark else 1
-
-
-def _unexpected(event: yaml.Event) -> UsageError:
-    return UsageError(
-        f"line {_line(event)} is not what `paths:` holds. "
-        "Write each item as `- file: NAME`, `- folder: NAME` or `- pattern: GLOB`."
-    )
 
 
 def _pattern(kind: str, path: str, row: int, base: ListBase) -> Entry | Pattern:

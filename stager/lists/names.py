@@ -1,24 +1,29 @@
-"""Turns names, as people write them, into entries."""
+"""Turns names, as people write them, into entries, and finds the folders among them."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, pairwise, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from stager.errors import UsageError
 from stager.lists import limits
+from stager.lists.content import ENCODING_ADVICE, UNDECODED
+from stager.manifests import globs
 from stager.manifests.entry import Entry
+from stager.manifests.scratch import ScratchTable
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
-_ODD_ENDS = re.compile(r"\n(?:[./]|(?<=/\n))")  # of names joined by line feeds
+_ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
 _SECRET = r"(?is)(\?|\bsig=|AccountKey=).*"
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 OUTSIDE = "the URL is outside SOURCE; if SOURCE has a copy, take its start off with --strip-prefix"
 TOO_LONG = f"the name is longer than {limits.MAX_NAME:,} characters"
+_FOLDERS_IN_MEMORY = 20_000
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,16 @@ def without_secrets(text: str) -> str:
 
 def shown(cell: str) -> str:
     """A user's cell as a message may quote it."""
-    text = without_secrets(cell[:2000])
+    text = without_secrets(cell[:2000]).replace(UNDECODED, "\ufffd")
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def check_decoded(cell: object, number: int) -> None:
+    if isinstance(cell, dict | list):
+        for item in cell.values() if isinstance(cell, dict) else cell:
+            check_decoded(item, number)
+    elif isinstance(cell, str) and UNDECODED in cell:
+        raise UsageError(f"{shown(cell)} in row {number} does not decode. {ENCODING_ADVICE}")
 
 
 def relative(name: str) -> str:
@@ -86,19 +99,21 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
 
 
 def plain_entries(names: Sequence[str], rows: Sequence[int], base: ListBase) -> list[Entry] | None:
-    """`to_entry` for many names that are not blank, or None if some may be folders or failures.
+    """`to_entry` for many names, or None if some may be blank, folders or failures.
 
     A few scans of them all spare most lists any work per name.
     """
     text = "\n" + "\n".join(names) + "\n"
+    if not _is_unicode(text) or max(map(len, names), default=0) > limits.MAX_NAME:
+        return None
     # One character is found far faster than several.
-    if (":" in text and "://" in text) or ("=" in text and "sig=" in text):
-        return None
-    if base.strip_prefix or not _is_unicode(text) or max(map(len, names)) > limits.MAX_NAME:
-        return None
+    if base.strip_prefix or (":" in text and "://" in text) or ("=" in text and "sig=" in text):
+        entries = list(map(to_entry, names, rows, repeat(base)))
+        is_odd = any(entry.problem or entry.path[-1] == "/" for entry in entries)
+        return None if is_odd or not all(map(str.strip, names)) else entries
     if "\\" in text or _ODD_ENDS.search(text):
         names = list(map(relative, names))
-        if not all(names) or any(name[-1] == "/" for name in names):
+        if not all(map(str.strip, names)) or any(name[-1] == "/" for name in names):
             return None
     given: dict[str, Iterable[Any]] = {"path": names, "row": rows}
     fields = zip(*(given.get(name, repeat(None)) for name in Entry._fields), strict=False)
@@ -134,3 +149,48 @@ def _is_unicode(text: str) -> bool:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:
         return False
+
+
+class Folders:
+    """Finds the folder rows that stand for files which the list does not name.
+
+    A recursive listing has each folder beside its files, and loses nothing when the folder's row
+    is left out. A listing of one level has only the row. So has an empty folder, which only the
+    source can tell apart.
+    """
+
+    def __init__(self) -> None:
+        self._parents: set[str] = set()  # of the files
+        self._rows: list[tuple[str, int]] = []
+        self._table: ScratchTable | None = None
+        self._has_rows = False
+
+    def add_files(self, paths: Iterable[str]) -> None:
+        self._parents.update(map(itemgetter(0), map(str.rpartition, paths, repeat("/"))))
+        if len(self._parents) > _FOLDERS_IN_MEMORY:
+            self._spill()
+
+    def add_folder(self, path: str, row: int) -> None:
+        self._rows.append((path, row))
+        self._has_rows = True
+        if len(self._rows) > _FOLDERS_IN_MEMORY:
+            self._spill()
+
+    def without_files(self) -> Iterator[Pattern]:
+        """Call once, at the end of the lists."""
+        if self._has_rows:
+            # In sorted order, whatever lies in a folder comes straight after the folder.
+            items = chain(chain.from_iterable(self._spill().by_key()), [("", 0)])
+            for (path, row), (following, _) in pairwise(items):
+                if row and not following.startswith(path):
+                    yield Pattern(globs.escape(path) + "**", row, must_be_empty=True)
+
+    def close(self) -> None:
+        if self._table:
+            self._table.close()
+
+    def _spill(self) -> ScratchTable:
+        self._table = self._table or ScratchTable(2)
+        self._table.add(chain(self._rows, ((f"{parent}/_", 0) for parent in self._parents)))
+        self._rows, self._parents = [], set()
+        return self._table

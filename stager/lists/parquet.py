@@ -2,27 +2,38 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from itertools import chain
+from typing import IO, Any
 
 import pyarrow
 import pyarrow.parquet
 
 from stager.errors import UsageError
-from stager.lists import limits, paths, text
-from stager.lists.columns import Column
+from stager.lists import limits
+from stager.lists.content import JOINED
 from stager.lists.names import shown
-from stager.lists.paths import KEYS, VALUES, Path, Step
-from stager.lists.rows import Block, Table, Wanted, is_blank
+from stager.lists.rows import (
+    KEYS,
+    VALUES,
+    Block,
+    Column,
+    Path,
+    Table,
+    dotted,
+    first_text,
+    is_blank,
+    parse_path,
+)
 
 # Nothing tells the size of a cell before it is read, so only a few are read at a time.
-_ROWS_AT_A_TIME = 16
+_ROWS_AT_A_TIME = 32
 # A page is unpacked whole, and may hold a thousand cells.
 _MAX_CELL_BYTES = 64 << 10
 _SMALL_CHUNK_BYTES = 64 << 20
 
 
 class ParquetTable(Table):
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         # Without these settings a whole row group's column is held in memory.
         self._file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         metadata, schema = self._file.metadata, self._file.schema_arrow
@@ -35,21 +46,20 @@ class ParquetTable(Table):
         self._stored = {
             path: self._file.schema.column(i).path for i, (path, _) in enumerate(leaves)
         }
-        self._maps = {path[0] for path in self._stored if KEYS in path}
+        self._maps = any(KEYS in path for path in self._stored)
         self._heavy = self._survey_chunks(stream, list(self._stored))
-        self.is_empty = not metadata.num_rows
         texts = [path for path, kind in leaves if _is_text(kind) and path not in self._heavy]
         cells: dict[Path, list[str]] = {path: [] for path in self._stored}
         size = 0
-        for _, row in self._rows(texts) if texts else ():
+        for row in self._rows(texts) if texts else ():
             for path in cells:
-                cells[path].append(paths.first_text(row, path)[: limits.MAX_NAME + 1])
+                cells[path].append(first_text(row, path))
                 size += len(cells[path][-1]) + 8
             if len(cells[texts[0]]) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
                 break
-        self.columns = [Column(paths.dotted(path), path, found) for path, found in cells.items()]
+        self.columns = [Column(dotted(p), p, cells[p]) for p in cells if metadata.num_rows]
 
-    def _survey_chunks(self, stream: BinaryIO, leaves: list[Path]) -> set[Path]:
+    def _survey_chunks(self, stream: IO[bytes], leaves: list[Path]) -> set[Path]:
         """The columns whose cells are too large to read. Also refuses files that were joined."""
         metadata, heavy, stored = self._file.metadata, set(), 0
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
@@ -63,21 +73,19 @@ class ParquetTable(Table):
         unexplained = stream.seek(0, os.SEEK_END) - stored - metadata.serialized_size
         stream.seek(0)
         tail = b""
-        while stream.tell() < unexplained and (block := stream.read(text.BLOCK_BYTES)):
+        while stream.tell() < unexplained and (block := stream.read(limits.BLOCK_CHARACTERS)):
             if b"\0PAR1PAR1\x15" in tail + block:
-                raise UsageError(text.JOINED)
+                raise UsageError(JOINED)
             tail = block[-9:]
         return heavy
 
-    def find(self, column: str) -> Path | None:
-        if path := super().find(column):
-            return path
-        shape: dict[Step, Any] = {}
+    def find_nested(self, column: str) -> Path | None:
+        shape: dict[object, Any] = {}
         for leaf in self._stored:
             inner = shape
             for step in leaf:
                 inner = inner.setdefault(step, {})
-        path = paths.parse(column, [shape])
+        path = parse_path(column, shape)
         return path if path[0] in shape and self._needed([path]) else None
 
     def _needed(self, wanted: Sequence[Path]) -> list[Path]:
@@ -92,55 +100,42 @@ class ParquetTable(Table):
             )
         ]
 
-    def blocks(self, wanted: Wanted) -> Iterator[Block]:
-        needed = self._needed(wanted.paths)
+    def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
+        needed = self._needed(wanted)
         if heavy := self._heavy.intersection(needed):
             raise UsageError(
-                f"the cells of {shown(paths.dotted(heavy.pop()))} average over 64 KiB, too much "
+                f"the cells of {shown(dotted(heavy.pop()))} average over 64 KiB, too much "
                 "for names or labels. Choose another column with --column."
             )
-        others = self._rows([path for path in self._stored if path not in self._heavy])
-        for first, cells in self._runs(needed):
-            names = cells[wanted.names[0][0]]
-            rows = range(first, first + len(names))
-            blank = set()
-            if not self._heavy and not all(
-                isinstance(name, str) and name.strip() for name in names
-            ):
-                for row in (row for row, name in zip(rows, names, strict=True) if is_blank(name)):
-                    if is_blank(next(whole for number, whole in others if number == row)):
-                        blank.add(row)
-            if blank:
-                cells = {
-                    step: [cell for row, cell in zip(rows, values, strict=True) if row not in blank]
-                    for step, values in cells.items()
-                }
-            yield Block([row for row in rows if row not in blank], cells, len(blank))
+        # Only a row whose wanted cells are blank has its other cells looked at.
+        light = [path for path in self._stored if path not in self._heavy]
+        whole_rows, first = enumerate(self._rows(light), 1), 1
+        for rows in self._runs(needed):
+            numbers = range(first, first + len(rows))
+            for number, row in zip(numbers, rows, strict=True):
+                name = row[wanted[0][0]]
+                if not (isinstance(name, str) and name.strip()) and is_blank(row):
+                    whole = next(cells for at, cells in whole_rows if at == number)
+                    row[None] = True if self._heavy or not is_blank(whole) else None
+            yield numbers, rows
+            first += len(rows)
 
-    def _rows(self, leaves: list[Path]) -> Iterator[tuple[int, dict[Step, object]]]:
-        for first, cells in self._runs(leaves):
-            for row, values in enumerate(zip(*cells.values(), strict=True), first):
-                yield row, dict(zip(cells, values, strict=True))
+    def _rows(self, leaves: list[Path]) -> Iterator[Any]:
+        return chain.from_iterable(self._runs(leaves))
 
-    def _runs(self, leaves: list[Path]) -> Iterator[tuple[int, dict[Step, list[object]]]]:
-        """The number of a first row, and the cells from there on."""
+    def _runs(self, leaves: list[Path]) -> Iterator[list[Any]]:
         keys = [leaf for leaf in self._stored if leaf[-1] == KEYS]
         leaves = [*leaves, *(k for k in keys if any(p[: len(k) - 1] == k[:-1] for p in leaves))]
         stored = list(dict.fromkeys(self._stored[leaf] for leaf in leaves))
-        first, rows, size = 1, 0, 0
-        cells: dict[Step, list[object]] = {}
+        rows: list[Any] = []
+        size = 0
         for batch in self._file.iter_batches(_ROWS_AT_A_TIME, columns=stored, use_threads=False):
-            for name, array in zip(batch.schema.names, batch.columns, strict=True):
-                values = array.to_pylist()
-                cells.setdefault(name, []).extend(
-                    map(_dicts, values) if name in self._maps else values
-                )
-            rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
-            if rows + _ROWS_AT_A_TIME > limits.BATCH_ROWS or size > limits.BLOCK_CHARACTERS:
-                yield first, cells
-                first, rows, size, cells = first + rows, 0, 0, {}
-        if rows:
-            yield first, cells
+            rows += map(_dicts, batch.to_pylist()) if self._maps else batch.to_pylist()
+            size += batch.get_total_buffer_size()
+            if len(rows) + _ROWS_AT_A_TIME > limits.BATCH_ROWS or size > limits.BLOCK_CHARACTERS:
+                yield rows
+                rows, size = [], 0
+        yield rows
 
 
 def _leaves(kind: Any, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -1,11 +1,13 @@
 """What the user asks of a list: which rows to keep, and how a row gives a name."""
 
+import io
 import posixpath
 import re
 import string
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
@@ -22,6 +24,12 @@ _CONVERSIONS: dict[str, Callable[[str], str]] = {
     "nfd": partial(unicodedata.normalize, "NFD"),
 }
 _PADDING = r"0([1-9][0-9]?)d?"
+_EXPONENT = r"-?(\d(\.\d+)?[eE][-+]?\d{1,3}|0\.0{6}\d+)"
+
+
+def position(column: str) -> int | None:
+    """The index that a `--column` given as a number means."""
+    return int(column) - 1 if re.fullmatch(r"[1-9][0-9]{0,8}", column) else None
 
 
 class Field(NamedTuple):
@@ -110,7 +118,9 @@ class Condition(NamedTuple):
             raise UsageError(
                 f"--where {shown(text)} is no condition. Write COLUMN=A,B or COLUMN!=A."
             )
-        choices = (value.replace("\\,", ",") for value in re.split(r"(?<!\\),", values))
+        choices = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", values)]
+        # JSON's `1e-05` is read as a decimal, which prints in another form.
+        choices += [str(Decimal(value)) for value in choices if re.fullmatch(_EXPONENT, value)]
         return cls(column.removesuffix("!"), frozenset(choices), not column.endswith("!"))
 
 
@@ -122,6 +132,7 @@ class Query:
     names: tuple[str, ...] = ()
     strip_prefix: str = ""
     where: tuple[str, ...] = ()
+    encoding: str = ""  # of text without a byte-order mark, where it is not UTF-8
 
     @classmethod
     def of(
@@ -130,8 +141,9 @@ class Query:
         name: object = None,
         strip_prefix: object = None,
         where: object = None,
+        encoding: object = None,
     ) -> Self:
-        """Checks the flags' values. All but `strip_prefix` are a string or several."""
+        """Checks the flags' values. `column`, `name` and `where` are a string or several."""
         if not isinstance(strip_prefix, str | None):
             raise UsageError("--strip-prefix takes one folder, as text.")
         query = cls(
@@ -139,6 +151,7 @@ class Query:
             _texts(name, "--name"),
             strip_prefix or "",
             _texts(where, "--where"),
+            _encoding(encoding),
         )
         query.used_columns()  # parses them all
         return query
@@ -148,6 +161,7 @@ class Query:
         flags = {"column": self.columns, "name": self.names, "where": self.where}
         keywords = {key: list(value) for key, value in flags.items()}
         given: dict[str, Any] = keywords | {"strip_prefix": self.strip_prefix}
+        given["encoding"] = self.encoding
         return {key: value for key, value in given.items() if value}
 
     def templates(self) -> list[Template]:
@@ -162,11 +176,24 @@ class Query:
     def used_columns(self) -> list[str]:
         return [*self.name_columns(), *(condition.column for condition in self.conditions())]
 
+    def headings(self) -> list[str]:
+        return [column for column in self.used_columns() if position(column) is None]
+
     def fingerprint(self) -> str:
         """Stored fingerprints hold the `repr` of a lone column, or of None."""
         if len(self.columns) <= 1 and self == Query(self.columns):
             return repr(self.columns[0] if self.columns else None)
-        return ascii((self.columns, self.names, self.strip_prefix, self.where))
+        return ascii((self.columns, self.names, self.strip_prefix, self.where)) + self.encoding
+
+
+def _encoding(name: Any) -> str:
+    try:
+        return "" if name is None else io.TextIOWrapper(io.BytesIO(), name).encoding
+    except (LookupError, TypeError, ValueError):
+        raise UsageError(
+            f"--encoding {shown(str(name))} is not a text encoding. "
+            "Use a name such as utf-8, windows-1252, windows-1251 or shift_jis."
+        ) from None
 
 
 def _texts(value: object, flag: str) -> tuple[str, ...]:

@@ -1,22 +1,41 @@
 """Reads lists one after another, or the names that a program holds, as batches of entries."""
 
 import os
+import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import groupby, islice
 from typing import IO, NamedTuple
 
-from stager.errors import UsageError
+from stager.errors import StagerError, UsageError
 from stager.lists import limits
-from stager.lists.columns import Column
-from stager.lists.formats import Found, read_file
-from stager.lists.listings import FOLDERS
-from stager.lists.names import ListBase, shown, without_secrets
-from stager.lists.naming import Labels, Namer, Reading
+from stager.lists.content import FORMATS, JOINED, Content
+from stager.lists.names import ListBase, Pattern, shown, without_secrets
+from stager.lists.naming import FOLDERS, Account, Labels, Namer, Reading
 from stager.lists.query import Query
-from stager.lists.rows import Account, Block, Table, Wanted
+from stager.lists.rows import Block, Column, Table
 from stager.manifests.entry import Entry
+
+Found = Iterator[list[Entry] | Pattern]
+
+_PARQUET, _ZIP = b"PAR1\x15", b"PK\x03\x04"
+_UNREAD = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV.",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip.",
+    b"\xfd7zXZ\0": "compressed with xz. Unpack it, or use gzip.",
+    b"BZh91AY&SY": "compressed with bzip2. Unpack it, or use gzip.",
+    b"%PDF-": f"a PDF file. {FORMATS}",
+}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = r'\{"|\[+((null|\d+),)*\{?"'
+_MLTABLE_PATHS = r"(?m)^paths:[ \t]*(#|\[|$)"
+_MARKUP = r"(?i)\s*<(\?xml|!doctype|html)"
+# What lies beside the parts of a list: hidden files, `__MACOSX/`, Spark's `_SUCCESS`, a README.
+_NO_PART = (
+    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(?i:readme|licen[cs]e)([-_][A-Z0-9]+)?(\.[^/]*)?$)|\.(md|rst)$"
+)
 
 
 class Part(NamedTuple):
@@ -39,7 +58,7 @@ def read_lists(
             label = without_secrets(part.label) if "://" in part.label else part.label
             name = "the list on standard input" if label == "-" else f"the list {label}"
             with part.open() as stream:
-                yield from filter(None, read_file(stream, label, query, reading))
+                yield from filter(None, _read_file(stream, label, query, reading))
         name = "the lists" if len(parts) > 1 else name
         _check_end(reading, "it holds no names. Leave out --files to take all of SOURCE.")
         yield from reading.folders.without_files()
@@ -53,19 +72,12 @@ def read_lists(
         reading.folders.close()
 
 
-def read_list(
-    stream: IO[bytes], label: str, base: ListBase, column: str | Query | None = None
-) -> Found:
-    """`read_lists` for one open file."""
-    query = column if isinstance(column, Query) else Query.of(column)
-    return read_lists([Part(label, lambda: nullcontext(stream))], base, query)
-
-
 def read_given(names: Iterable[object], base: ListBase, query: Query, account: Account) -> Found:
     """`read_lists` for names that a program holds. To a query they are column 1."""
     reading = _reading(base, query, account, None, several=False)
     with closing(reading.folders):
-        yield from filter(None, Namer(_GivenNames(names), query, reading, "files").batches())
+        table = Table([Column("", (), [])], _given_blocks(_iterate(names)))
+        yield from Namer(table, query, reading, "files").batches()
         _check_end(reading, "files holds no names. Leave it out to take all of SOURCE.")
         yield from reading.folders.without_files()
 
@@ -98,24 +110,15 @@ def _check_end(reading: Reading, empty: str) -> None:
     raise UsageError(empty)
 
 
-class _GivenNames(Table):
-    def __init__(self, names: Iterable[object]) -> None:
-        self._items = _iterate(names)
-        self.columns = [Column("", (0,), [])]
-
-    def blocks(self, wanted: Wanted) -> Iterator[Block]:
-        first = 1
-        while batch := list(islice(self._items, limits.BATCH_ROWS)):
-            texts = [
-                item.rstrip("\r\n") if type(item) is str else _as_name(item, row)
-                for row, item in enumerate(batch, first)
-            ]
-            filled = list(map(str.strip, texts))
-            rows = list(compress(range(first, first + len(batch)), filled))
-            first += len(batch)
-            if first - 1 > limits.MAX_ROWS:
-                raise UsageError(f"files has more than {limits.MAX_ROWS:,} items. Split it.")
-            yield Block(rows, {0: list(compress(texts, filled))}, len(batch) - len(rows))
+def _given_blocks(names: Iterator[object]) -> Iterator[Block]:
+    first = 1
+    while batch := list(islice(names, limits.BATCH_ROWS)):
+        texts = [
+            item.rstrip("\r\n") if type(item) is str else _as_name(item, row)
+            for row, item in enumerate(batch, first)
+        ]
+        yield range(first, first + len(batch)), texts
+        first += len(batch)
 
 
 def _iterate(names: Iterable[object]) -> Iterator[object]:
@@ -141,3 +144,148 @@ def _as_name(item: object, row: int) -> str:
         f"Item {row} of files is of type {kind}, not a name. Pass strings or paths; "
         "with pandas, read the column with dtype=str."
     )
+
+
+def list_parts(names: Iterable[str], advice: str) -> list[str]:
+    """Of the files in a folder or a zip file, those that make up the list, in order."""
+    parts = sorted(name for name in names if not re.search(_NO_PART, name))
+    # Roboflow's `_annotations.csv` is a part, but `_manifest.json` beside Parquet files is not.
+    if usual := {_suffix(name) for name in parts if not posixpath.basename(name).startswith("_")}:
+        parts = [name for name in parts if _suffix(name) in usual]
+    kinds = {_suffix(name): name for name in parts}
+    if len(kinds) > 1:
+        examples = ", ".join(map(shown, islice(kinds.values(), 5)))
+        raise UsageError(f"it holds files of several kinds, such as {examples}. {advice}")
+    if not parts:
+        raise UsageError("it holds no files.")
+    return parts
+
+
+def _suffix(name: str) -> str:
+    suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
+    return "" if suffix[1:].isdigit() else suffix
+
+
+def _read_file(
+    stream: IO[bytes], label: str, query: Query, reading: Reading, *, zipped: bool = False
+) -> Found:
+    with closing(Content(stream, query.encoding)) as content:
+        for magic, what in _UNREAD.items():
+            if content.head.startswith(magic):
+                raise UsageError(f"it is {what}")
+        if content.head.startswith(_PARQUET):
+            yield from _read_parquet(content, label, query, reading)
+        elif content.head.startswith(_ZIP):
+            yield from _read_zip(content, label, query, reading, zipped)
+        else:
+            yield from _read_text(content, label, query, reading)
+
+
+def _read_table(table: Table | None, label: str, query: Query, reading: Reading) -> Found:
+    if table and (table.columns or table.sparse):  # else it has no rows
+        yield from Namer(table, query, reading, label).batches()
+
+
+def _read_text(content: Content, label: str, query: Query, reading: Reading) -> Found:
+    head = "".join(islice(content.texts(), 2))  # the first may lack the end of its last line
+    name, suffix = posixpath.basename(label).lower(), _suffix(label)
+    if re.match(_MARKUP, head):
+        raise UsageError(f"it is HTML or XML, perhaps a saved error page. {FORMATS}")
+    if suffix in _JSON_SUFFIXES or _starts_as_json(head):
+        yield from _read_json(content, head, label, query, reading)
+    elif name == "mltable" or suffix in (".yaml", ".yml") or re.search(_MLTABLE_PATHS, head):
+        yield from _read_mltable(content, query, reading)
+    else:
+        from stager.lists.text import text_table
+
+        table = text_table(content.whole_lines(last=True), suffix, query, reading.base)
+        yield from _read_table(table, label, query, reading)
+
+
+def _read_json(content: Content, head: str, label: str, query: Query, reading: Reading) -> Found:
+    from ijson import JSONError
+
+    from stager.lists.json_lists import json_tables
+
+    try:
+        for table, part in json_tables(content, head, _suffix(label), query, reading.base):
+            yield from _read_table(table, label, part, reading)
+    except (JSONError, ArithmeticError) as error:
+        if not head.strip():
+            return
+        # The rest of the parser's message quotes the text, which may hold a SAS.
+        found = re.search(r"error: ([^\n\\.]{1,80})", str(error))
+        cause = found[1].replace("premature EOF", "it is cut short") if found else "a bad value"
+        raise UsageError(
+            f"it is not valid JSON ({cause}). `python -m json.tool` shows where. "
+            "Mend it or export it again."
+        ) from None
+
+
+def _starts_as_json(head: str) -> bool:
+    """`[2024] a.jpg` and `{guid}.jpg` are names, so a bracket alone does not make JSON."""
+    start = "".join(head.lstrip()[:1000].split())
+    return start in ("[]", "{}") or re.match(_JSON_START, start) is not None
+
+
+def _read_mltable(content: Content, query: Query, reading: Reading) -> Found:
+    from stager.lists.mltable import read_mltable
+
+    if query.used_columns() or (reading.labels and reading.labels.column):
+        raise UsageError("an MLTable file has no columns. Leave out --column, --name and --where.")
+    for _, run in groupby(read_mltable(content, reading.base), type):
+        while items := list(islice(run, limits.BATCH_ROWS)):
+            entries = [item for item in items if isinstance(item, Entry)]
+            failed = sum(entry.problem is not None for entry in entries)
+            reading.account.failed += failed
+            reading.account.given += len(items) - failed
+            yield entries
+            yield from (item for item in items if isinstance(item, Pattern))
+
+
+def _read_parquet(content: Content, label: str, query: Query, reading: Reading) -> Found:
+    try:
+        from stager.lists.parquet import ParquetTable
+    except ImportError:
+        raise UsageError("reading parquet needs an extra: pip install 'stager[parquet]'") from None
+    with _damage_refused("parquet"):
+        yield from _read_table(ParquetTable(content.file()), label, query, reading)
+
+
+def _read_zip(content: Content, label: str, query: Query, reading: Reading, zipped: bool) -> Found:
+    import zipfile
+
+    with _damage_refused("zip or xlsx"), zipfile.ZipFile(file := content.file()) as archive:
+        members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
+        if min(member.header_offset for member in archive.infolist()):
+            raise UsageError(JOINED)
+        if "xl/workbook.xml" in members:
+            from stager.lists.xlsx import xlsx_table
+
+            table = xlsx_table(file, archive, query, reading.base)
+            yield from _read_table(table, label, query, reading)
+            return
+        if zipped or any(member.flag_bits & 1 for member in members.values()):
+            raise UsageError("it is a zip file with a password, or inside another. Unpack it.")
+        names = list_parts(members, "Unpack it, and give the list itself to --files.")
+        reading.several = reading.several or len(names) > 1
+        for name in names:
+            try:
+                with archive.open(name) as member:
+                    yield from _read_file(member, f"{label}/{name}", query, reading, zipped=True)
+            except UsageError as error:
+                raise UsageError(f"in {shown(name)}, {error}") from None
+
+
+@contextmanager
+def _damage_refused(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (StagerError, RecursionError):
+        raise
+    except MemoryError:
+        raise UsageError("reading it needs more memory than there is. Save it as CSV.") from None
+    except Exception as error:  # on a damaged file these libraries raise nearly anything
+        raise UsageError(
+            f"it is damaged, or not {kind} ({type(error).__name__}). Copy or export it again."
+        ) from None

@@ -1,92 +1,122 @@
-"""What every format is read as: a table of rows, and an account of what became of them."""
+"""What every format is read as: numbered rows, whose cells are reached by paths.
 
-import abc
-import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+A row is text, a list of cells, or nested objects. A path is a series of keys or a cell's index,
+and arrays on the way are entered.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from stager.lists import columns
-from stager.lists.columns import Column
-from stager.lists.paths import Path, Step
+from stager.lists import limits
 
-LIST_STARTS = ('["', "['")
-_ITEM = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "\"'")
-
-
-class Number(str):
-    """A JSON number, kept as it is written: `1e5` is a name like any other."""
-
-    __slots__ = ()
+VALUES = "*"
+KEYS = "*~"
+_MAX_DEPTH = 6  # of the columns that are offered; a path that is asked for may be deeper
 
 
-class Block(NamedTuple):
-    """Some rows. `cells` has a value for each row, under the first step of each wanted path."""
-
-    rows: Sequence[int]
-    cells: Mapping[Step, Sequence[object]]
-    blank: int = 0  # rows beside these that hold nothing
-    messages: int = 0  # lines beside these that a tool printed among its names
-    problems: Mapping[int, str] = {}  # why some of these rows cannot be read
-
-
-class Wanted(NamedTuple):
-    """The paths whose cells are to be read."""
-
-    names: Sequence[Path]
-    others: Sequence[Path] = ()  # for filters and labels
-
-    @property
-    def paths(self) -> list[Path]:
-        return [*self.names, *self.others]
-
-
-class Table(abc.ABC):
-    columns: list[Column]
-    is_empty = False
-    titles = 0  # rows above the header
-    sparse = False  # whether a row leaves out the columns that it does not fill
-
-    @abc.abstractmethod
-    def blocks(self, wanted: Wanted) -> Iterator[Block]:
-        """Every row."""
-
-    def find(self, column: str) -> Path | None:
-        """The path that a heading, a number or dotted text means."""
-        found = columns.asked_for(self.columns, column)
-        return found.path if found else None
+Path = tuple[str | int, ...]
+# The item that was taken from each array or object, by its id. Two paths through one array see
+# the same item, so `--where images.kind=rgb` judges the image whose path is being read.
+Taken = dict[int, Any]
+Block = tuple[Sequence[int], Sequence[Any]]  # the numbers of some rows, and the rows
 
 
 @dataclass
-class Account:
-    """What became of the rows so far. A row that names several files counts once for each."""
+class Skipped:
+    """Stands for a row that is counted as filtered, or else reported as a failure."""
 
-    columns: list[str] = field(default_factory=list)  # that gave names, or `--name`'s templates
-    templates: list[str] = field(default_factory=list)  # the same, each as `--name` would say it
-    asked_with: str = ""  # the flag that chose them, if one did
-    given: int = 0  # names, with their repeats
-    repeats: int = 0  # counted by whoever drops them
-    filtered: Counter[str] = field(default_factory=Counter)  # by the reason
-    blank: int = 0
-    failed: int = 0
-    has_sas: bool = False  # whether URLs carry a SAS, which is not used
+    reason: str
+    is_failure: bool = False
 
-    @property
-    def rows(self) -> int:
-        return self.given + self.filtered.total() + self.blank + self.failed
 
-    def as_dict(self) -> dict[str, Any]:
-        return {
-            "columns": list(self.columns),
-            "read": self.rows,
-            "names": self.given - self.repeats,
-            "repeats": self.repeats,
-            "filtered": self.filtered.total(),
-            "blank": self.blank,
-            "failed": self.failed,
-            "filtered_by": dict(+self.filtered),
-        }
+class Column(NamedTuple):
+    heading: str  # "" in a table without a header
+    path: Path
+    cells: Sequence[str]  # one for each of the first rows
+
+
+class Table:
+    sparse = False  # whether a row leaves out the columns that it does not fill
+
+    def __init__(self, columns: list[Column], blocks: Iterable[Block] = ()) -> None:
+        self.columns, self._blocks = columns, blocks
+
+    def blocks(self, wanted: Sequence[Path]) -> Iterable[Block]:
+        """Every row, blank ones included. Cells that are not wanted may be left out."""
+        return self._blocks
+
+    def find_nested(self, column: str) -> Path | None:
+        """The path that dotted text means, where it is not the heading of one of `columns`."""
+        return None
+
+
+def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]:
+    """Each value at the end of `path`."""
+    if path and isinstance(path[0], int):
+        value, path = value[path[0]] if path[0] < len(value) else None, path[1:]
+    while path and isinstance(value, dict) and path[0] not in (VALUES, KEYS):
+        if path[0] not in value:
+            return
+        value, path = value[path[0]], path[1:]
+    if isinstance(value, list):
+        for index in [taken[id(value)]] if id(value) in taken else range(len(value)):
+            yield from walk(value[index], path, taken | {id(value): index})
+    elif not path:
+        yield value, taken
+    elif isinstance(value, dict):
+        for key in [taken[id(value)]] if id(value) in taken else value:
+            item = key if path[0] == KEYS else value[key]
+            yield from walk(item, path[1:], taken | {id(value): key})
+
+
+def values_at(value: object, path: Path) -> list[object]:
+    return [found for found, _ in walk(value, path, {})]
+
+
+def first_text(row: object, path: Path) -> str:
+    texts = (cell for cell, _ in walk(row, path, {}) if isinstance(cell, str) and cell)
+    return next(texts, "")[: limits.MAX_NAME + 1]
+
+
+def parse_path(column: str, sample: object) -> Path:
+    """The path that dotted text means. The sample tells keys that hold dots, and their case."""
+    words = column.split(".")
+    path: Path = ()
+    while words:
+        keys = {key for each in values_at(sample, path) if isinstance(each, dict) for key in each}
+        known = {key.strip().casefold(): key for key in keys} | {key: key for key in keys}
+        for length in range(len(words), 0, -1):
+            text = ".".join(words[:length])
+            if step := known.get(text) or known.get(text.strip().casefold()):
+                break
+        path, words = (*path, step or words[0]), words[length:]
+    return path
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def leaves(sample: list[object]) -> list[Path]:
+    """The paths to the plain values of the sample's rows, in the order in which they appear."""
+    found: dict[Path, None] = {}
+
+    def visit(value: object, path: Path) -> None:
+        if isinstance(value, list) and value:
+            for item in value:
+                visit(item, path)
+        elif isinstance(value, dict) and value:
+            for key, item in value.items() if len(path) < _MAX_DEPTH else ():
+                visit(item, (*path, key))
+        elif len(found) < limits.MAX_COLUMNS:
+            found[path] = None
+
+    visit(sample, ())
+    # A value that is null in one row and an object in another is no column of its own.
+    inner = {path[:end] for path in found for end in range(len(path))}
+    return [path for path in found if path not in inner or (path and first_text(sample, path))]
 
 
 def cell_text(cell: object) -> str:
@@ -101,32 +131,15 @@ def cell_text(cell: object) -> str:
 
 
 def plain_value(cell: object) -> object:
-    """A cell as a program expects it, with JSON's numbers as numbers."""
-    if isinstance(cell, Number):
-        return int(cell) if cell.lstrip("-").isdigit() and len(cell) < 100 else float(cell)
+    """A cell as a program expects it. JSON's fractions are read as decimals, to keep the digits."""
     if isinstance(cell, dict):
         return {key: plain_value(item) for key, item in cell.items()}
-    return list(map(plain_value, cell)) if isinstance(cell, list) else cell
-
-
-def written_list(cell: object) -> object:
-    """The items of text such as `['a.jpg', 'b.jpg']`, as pandas writes a list into a CSV."""
-    if cell == "[]":
-        return []
-    if not isinstance(cell, str) or not re.fullmatch(rf"\[(?:(?:{_ITEM})[,\s]*+)++\]", cell):
-        return cell
-    import json
-
-    try:
-        items: list[str] = json.loads(cell)
-    except ValueError:
-        items = [re.sub(r"\\([\\'])", r"\1", item[1:-1]) for item in re.findall(_ITEM, cell)]
-    return items
+    if isinstance(cell, list):
+        return list(map(plain_value, cell))
+    return float(cell) if isinstance(cell, Decimal) else cell
 
 
 def is_blank(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(map(is_blank, value.values()))
-    if isinstance(value, list):
-        return all(map(is_blank, value))
+    if isinstance(value, dict | list):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
     return not value.strip() if isinstance(value, str) else value is None

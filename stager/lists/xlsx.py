@@ -1,43 +1,38 @@
-"""Lists in Excel workbooks.
-
-The sheets' XML is streamed here, since openpyxl holds any cell or row whole, however large, and
-fills in every empty cell up to the last one that has a format.
-"""
+"""Lists in Excel workbooks."""
 
 import datetime
-import posixpath
-import re
-from array import array
+import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
-from xml.parsers import expat
+from typing import IO, Any
 from zipfile import ZipFile
 
+import openpyxl
+
 from stager.errors import UsageError
-from stager.lists import columns, limits, tables, text
+from stager.lists import columns, limits, tables
 from stager.lists.names import ListBase, shown
 from stager.lists.query import Query
 from stager.lists.rows import Table, cell_text
-from stager.lists.tables import CellTable, Row
+from stager.lists.tables import Row
 
 _MAX_SHEET_ROWS = 1_048_576  # as in Excel
-_MAX_CELL = 32_767  # characters, as in Excel
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_TEXT_BYTES = 128 << 20
-_MAX_DEFINITIONS = 100_000  # of sheets or styles
-_DATE_FORMATS = {*range(14, 23), *range(27, 37), *range(45, 48), *range(50, 59)}  # built in
+_MAX_ROW_BYTES = 2 << 20
+_MAX_OTHER_BYTES = 32 << 20
 
-Event = tuple[str, Any]  # a start tag and its attributes, or "/tag" and the text before it
-Cells = tuple[int, list[object]]
+# It warns of styles and extensions that it would lose on saving.
+warnings.filterwarnings("ignore", module=r"openpyxl\.(reader|styles|worksheet\._reader)")
 
 
-def xlsx_table(archive: ZipFile, query: Query, base: ListBase) -> Table | None:
-    if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
-        raise UsageError("it unpacks to more than 1 GiB. Save the sheet as CSV.")
-    book = _Workbook(archive)
-    samples = {title: rows for title in book.sheets if (rows := _sample(book, title))}
+def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) -> Table | None:
+    _check_sizes(archive)
+    book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+    if not book.worksheets:
+        raise UsageError("it has no sheet that can be read. Save it as an ordinary xlsx or CSV.")
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    samples = {sheet.title: sample for sheet in visible if (sample := _sample(sheet))}
     # The one sheet that lists files; sheets of notes or totals beside it are passed over.
     if len(samples) > 1:
         samples = {title: s for title, s in samples.items() if _lists_files(s, query)} or samples
@@ -47,15 +42,64 @@ def xlsx_table(archive: ZipFile, query: Query, base: ListBase) -> Table | None:
             "Save the right one as CSV, or hide the others."
         )
     for title, sample in samples.items():
-        return CellTable(sample, tables.locate_header(sample, query, base), book.runs(title))
+        blocks = ((list(some), list(some.values())) for some in _rows(book[title]))
+        return tables.CellTable(sample, tables.locate_header(sample, query, base), blocks)
     return None
 
 
-def _sample(book: "_Workbook", title: str) -> list[Row]:
+def _check_sizes(archive: ZipFile) -> None:
+    """openpyxl holds all shared text, all styles and each row whole, however large they are."""
+    parts = archive.infolist()
+    if sum(part.file_size for part in parts) > _MAX_UNPACKED_BYTES:
+        raise UsageError("it unpacks to more than 1 GiB. Save the sheet as CSV.")
+    for part in parts:
+        is_text = "sharedstrings" in part.filename.lower()
+        if is_text and part.file_size > _MAX_TEXT_BYTES:
+            raise UsageError("it holds more than 128 MiB of text. Save the sheet as CSV.")
+        if part.filename.endswith(("styles.xml", "workbook.xml")):
+            if part.file_size > _MAX_OTHER_BYTES:
+                raise UsageError("it has too many sheets or styles. Save the sheet as CSV.")
+        elif is_text or part.filename.startswith("xl/worksheets/sheet"):
+            with archive.open(part) as xml:
+                while len(block := xml.read(_MAX_ROW_BYTES)) == _MAX_ROW_BYTES:
+                    if b"</sheetData>" in block:
+                        break
+                    if not any(tag in block for tag in (b"row>", b"row ", b"si>")):
+                        raise UsageError("a row or cell is larger than 2 MiB. Save it as CSV.")
+
+
+def _rows(sheet: Any) -> Iterator[dict[int, list[object]]]:
+    """Some rows at a time, by their numbers, each up to its last cell that holds something."""
+    sheet.reset_dimensions()  # a file may understate its size
+    some: dict[int, list[object]] = {}
+    size = 0
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        limits.check_columns(len(values))
+        if number > _MAX_SHEET_ROWS:
+            raise UsageError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows. Save it as CSV.")
+        cells = list(map(_cell, values))
+        while cells and cells[-1] == "":
+            cells.pop()
+        if values:  # else the file has no such row
+            some[number] = cells
+            size += len(cells) + sum(map(len, map(cell_text, cells)))
+        if len(some) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
+            yield some
+            some, size = {}, 0
+    yield some
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date()
+    return "" if value is None else value.strip() if isinstance(value, str) else value
+
+
+def _sample(sheet: Any) -> list[Row]:
     sample, size = [], 0
-    for row, cells in chain.from_iterable(book.runs(title)):
+    for number, cells in chain.from_iterable(map(dict.items, _rows(sheet))):
         if cells:
-            sample.append((row, list(map(cell_text, cells))))
+            sample.append((number, list(map(cell_text, cells))))
             size += len(cells) + sum(map(len, sample[-1][1]))
         if len(sample) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
             break
@@ -63,163 +107,9 @@ def _sample(book: "_Workbook", title: str) -> list[Row]:
 
 
 def _lists_files(sample: list[Row], query: Query) -> bool:
-    header = tables.find_header(sample, query)
-    headings = [] if header is None else sample[header][1]
-    if asked := tables.headings_asked(query):
+    _, headings = tables.find_header(sample, query) or tables.NO_HEADER
+    if asked := query.headings():
         return any(columns.same_heading(heading, name) for heading in headings for name in asked)
     return any(map(columns.says_path, headings)) or any(
         map(columns.holds_files, tables.by_column(sample))
     )
-
-
-class _Workbook:
-    def __init__(self, archive: ZipFile) -> None:
-        self._archive = archive
-        parts, kinds = {}, {}
-        for _, link in self._definitions("xl/_rels/workbook.xml.rels", "Relationship"):
-            parts[link["Id"]] = posixpath.normpath(posixpath.join("/xl", link["Target"]))[1:]
-            kinds[link["Type"].rpartition("/")[2]] = parts[link["Id"]]
-        self.sheets = {
-            sheet["name"]: parts[next(sheet[key] for key in sheet if key.endswith(":id"))]
-            for _, sheet in self._definitions("xl/workbook.xml", "sheet")
-            if sheet.get("state", "visible") == "visible"
-        }
-        self._date_styles = self._read_date_styles(kinds["styles"]) if "styles" in kinds else set()
-        # One buffer, since a million Python strings would take twice the room.
-        self._strings, self._ends = bytearray(), array("I", [0])
-        if "sharedStrings" in kinds:
-            self._read_strings(kinds["sharedStrings"])
-
-    def _events(self, part: str) -> Iterator[Event]:
-        events: list[Event] = []
-        pieces: list[str] = []
-
-        def start(tag: str, attributes: dict[str, str]) -> None:
-            pieces.clear()
-            events.append((tag.rpartition(":")[2], attributes))
-
-        def end(tag: str) -> None:
-            events.append(("/" + tag.rpartition(":")[2], "".join(pieces)))
-            pieces.clear()
-
-        def refuse(*_: object) -> None:
-            raise ValueError("a workbook declares no entities")
-
-        parser = expat.ParserCreate()
-        parser.buffer_text = True
-        parser.StartElementHandler, parser.EndElementHandler = start, end
-        parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = pieces.append, refuse
-        with self._archive.open(part) as file:
-            unparsed = depth = 0
-            while block := file.read(text.BLOCK_BYTES):
-                parser.Parse(block)
-                unparsed = 0 if events else unparsed + len(block)
-                _check_cell(unparsed // 32)  # no character takes that many bytes, even escaped
-                depth += len(events) - 2 * sum(tag[0] == "/" for tag, _ in events)
-                if depth > 100:
-                    raise ValueError("nested too deeply")
-                yield from events
-                events.clear()
-            parser.Parse(b"", True)
-            yield from events
-
-    def _definitions(self, part: str, *tags: str) -> Iterator[Event]:
-        for count, event in enumerate(e for e in self._events(part) if e[0] in tags):
-            if count > _MAX_DEFINITIONS:
-                raise UsageError("it has too many sheets or styles. Save the sheet as CSV.")
-            yield event
-
-    def _read_date_styles(self, part: str) -> set[str]:
-        """A date is stored as a number, and only its format tells them apart."""
-        dates, formats = set(map(str, _DATE_FORMATS)), []
-        in_cell_styles = False
-        for tag, found in self._definitions(part, "numFmt", "cellXfs", "/cellXfs", "xf"):
-            if tag == "numFmt":
-                code = re.sub(r'"[^"]*"|\[[^\]]*\]|[\\_].', "", found.get("formatCode", "")[:255])
-                if re.search(r"(?i)[dmyhs]", code):
-                    dates.add(found["numFmtId"])
-            elif tag != "xf":
-                in_cell_styles = tag == "cellXfs"
-            elif in_cell_styles:
-                formats.append(found.get("numFmtId"))
-        return {str(style) for style, number in enumerate(formats) if number in dates}
-
-    def _read_strings(self, part: str) -> None:
-        value, is_phonetic = "", False
-        for tag, found in self._events(part):
-            if tag in ("rPh", "/rPh"):
-                is_phonetic = tag == "rPh"
-            elif tag == "/t" and not is_phonetic:
-                value += found
-                _check_cell(len(value))
-            elif tag == "/si":
-                self._strings += value.encode()
-                self._ends.append(len(self._strings))
-                value = ""
-                if len(self._strings) + 4 * len(self._ends) > _MAX_TEXT_BYTES:
-                    raise UsageError("it holds more than 128 MiB of text. Save the sheet as CSV.")
-
-    def runs(self, title: str) -> Iterator[list[Cells]]:
-        """The rows, each up to its last cell that holds something."""
-        run: list[Cells] = []
-        cells: list[object] = []
-        cell: dict[str, str] = {}
-        row = rows = index = count = size = 0
-        value, is_phonetic = "", False
-        for tag, found in self._events(self.sheets[title]):
-            if tag == "c":
-                cell, value, count = found, "", count + 1
-                index = _column_number(found["r"]) if "r" in found else index + 1
-                limits.check_columns(max(index, count))
-            elif tag in ("/v", "/t") and not is_phonetic:
-                value += found
-                _check_cell(len(value))
-            elif tag == "/c" and value and (typed := self._value(value, cell)) != "":
-                size += max(0, index - len(cells)) + len(cell_text(typed))
-                limits.check_line(size - limits.BLOCK_CHARACTERS, row)
-                cells += [""] * (index - len(cells))
-                cells[index - 1] = typed
-            elif tag == "row":
-                row, rows, cells, index, count = int(found.get("r", row + 1)), rows + 1, [], 0, 0
-                if max(row, rows) > _MAX_SHEET_ROWS:
-                    raise UsageError(
-                        f"a sheet has more than {_MAX_SHEET_ROWS:,} rows. Save it as CSV."
-                    )
-            elif tag == "/row":
-                run.append((row, cells))
-                if len(run) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
-                    yield run
-                    run, size = [], 0
-            elif tag in ("rPh", "/rPh"):
-                is_phonetic = tag == "rPh"
-        yield run
-
-    def _value(self, value: str, cell: dict[str, str]) -> object:
-        kind = cell.get("t", "n")
-        if kind == "s":
-            value = self._strings[self._ends[int(value)] : self._ends[int(value) + 1]].decode()
-        elif kind == "b":
-            return value == "1"
-        elif kind == "d":
-            return datetime.datetime.fromisoformat(value)
-        elif kind == "n":
-            if cell.get("s") in self._date_styles:
-                with suppress(OverflowError):
-                    day = datetime.datetime(1899, 12, 30) + datetime.timedelta(float(value))
-                    return day if float(value) % 1 else day.date()
-            return int(value) if re.fullmatch(r"-?\d{1,100}", value) else float(value)
-        return value.replace("_x005F_", "_").strip()
-
-
-def _column_number(reference: str) -> int:
-    number = 0
-    for letter in reference.rstrip("0123456789")[:4].upper():
-        number = 26 * number + ord(letter) - ord("A") + 1
-    return number
-
-
-def _check_cell(length: int) -> None:
-    if length > _MAX_CELL:
-        raise UsageError(
-            f"a cell is longer than Excel's limit of {_MAX_CELL:,} characters. Save it as CSV."
-        )

@@ -208,7 +208,7 @@ def _check_dataset(table: dict[str, Any]) -> None:
     for other, group in _MODES.items():
         if misplaced := table.keys() & (declared(group).keys() - declared(_MODES[mode]).keys()):
             raise UsageError(f'{min(misplaced)} needs mode = "{other}".')
-    for key in ("column", "name", "strip_prefix", "where"):
+    for key in ("column", "name", "strip_prefix", "where", "encoding"):
         if key in table and "files" not in table:
             raise UsageError(f"{key} works on the columns of a list. Give the list with files.")
     if volume := table.get("require_mount"):

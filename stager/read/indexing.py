@@ -9,6 +9,7 @@ from operator import le
 from stager.manifests.entry import Entry
 from stager.progress import log
 from stager.read.index import UNKNOWN, Columns, Index
+from stager.sources.failures import unusable
 from stager.sources.listing import Batches
 from stager.threads import in_thread
 
@@ -17,8 +18,7 @@ _TAR_BLOCK = 512
 
 
 def warn_left_out(entry: Entry) -> None:
-    row = f" (row {entry.row})" if entry.row else ""
-    log.warning("Left out %r%s: %s", entry.path[:200], row, entry.problem)
+    log.warning("Left out %r%s: %s", entry.path[:200], unusable(entry).where, entry.problem)
 
 
 async def build_index(

@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Set
 from contextlib import nullcontext, suppress
+from dataclasses import replace
+from itertools import product
 from typing import Any, BinaryIO, NamedTuple
 
 from stager.errors import UsageError
@@ -57,9 +59,10 @@ def _column(rows: list[list[str]], index: int) -> str | list[str]:
 
 
 def _read(kept: KeptList, names: Set[str]) -> _Table | None:
-    for query in _queries(kept.record):
+    # An older stager read text that was not UTF-8 as Windows-1252, and recorded no encoding.
+    for query, encoding in product(_queries(kept.record), ("", "windows-1252")):
         with suppress(UsageError):
-            table = _read_with(kept, query, names)
+            table = _read_with(kept, replace(query, encoding=query.encoding or encoding), names)
             if len(table.rows) == len(names):
                 return table
     return None

@@ -46,6 +46,10 @@ def read_all(files, account=None, labels=None, **flags):
     return found
 
 
+def first_batch(pipe):
+    return next(read_lists([Part("-", lambda: pipe)], BASE, Query()))
+
+
 def read(data, label="-", column=None, **flags):
     return read_all({label: data}, column=column, **flags)
 

@@ -112,6 +112,7 @@ def test_glued_identifiers_are_a_failure_but_more_labels_are_not():
     assert paths(usual + "im2,tag1,tag2\n", "a.csv", name="{1}.jpg")[-1] == "im2.jpg"
 
 
-def test_a_header_glued_to_a_row_does_not_change_its_label():
+def test_a_header_glued_to_a_row_is_a_failure():
     text = "path,label\na.jpg,cat" + "path,label\nb.jpg,cat\n"
-    assert paths(text, where="label=cat") == ["a.jpg", "b.jpg"]
+    glued, other = read(text, where="label=cat")
+    assert "its own --files" in glued.problem and other.path == "b.jpg"

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from stager.errors import UsageError
-from stager.lists import Account, Labels, Query, json_values, read_given
+from stager.lists import Account, Labels, Query, limits, read_given
 from tests.lists.reading import BASE, SAS, SOURCE, counts, paths, read_all, refusal, rows
 
 PAIRS = "image,mask,split\na.png,m/a.png,train\nb.png,,val\n\n,,train\nc.png,m/c.png,test\n"
@@ -165,7 +165,7 @@ COCO = {
 PANOPTIC = COCO | {"annotations": [{"file_name": "1.png"}]}
 
 
-@pytest.mark.parametrize("small", [json_values.SMALL, 10], ids=["decoded", "walked"])
+@pytest.mark.parametrize("small", [limits.TEXT_CHARACTERS, 10], ids=["whole", "in pieces"])
 @pytest.mark.parametrize(
     ("document", "flags", "names"),
     [
@@ -176,7 +176,7 @@ PANOPTIC = COCO | {"annotations": [{"file_name": "1.png"}]}
             {"column": "features.assets.*.href", "where": "features.assets.*.roles=overview"},
             "s1/p.jpg s2/p.jpg",
         ),
-        (SCENES, {"name": "{root}/{id}", "where": "properties.eo:cloud.cover=0"}, "eo/s1"),
+        (SCENES, {"name": "eo/{id}", "where": "properties.eo:cloud.cover=0"}, "eo/s1"),
         (SCENES["features"][0], {"column": "assets.*.href"}, "s1/r.tif s1/p.jpg"),
         (SCENES["features"][0], {"column": "assets.red.href"}, "s1/r.tif"),
         (COCO, {}, "c/1.JPG c/2.JPG"),
@@ -206,8 +206,7 @@ PANOPTIC = COCO | {"annotations": [{"file_name": "1.png"}]}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_names_anywhere_in_json(monkeypatch, small, document, flags, names):
-    monkeypatch.setattr(json_values, "SMALL", small)
-    monkeypatch.setattr("stager.lists.text.BLOCK_BYTES", small)
+    monkeypatch.setattr(limits, "TEXT_CHARACTERS", small)
     assert paths(json.dumps(document), "a.json", **flags) == names.split()
 
 
@@ -221,28 +220,24 @@ def nested(chance, depth):
     return f"{chance.random()}.jpg" if kind == "name" else chance.choice([None, 1, '"]}\\', ""])
 
 
-def test_a_large_value_gives_the_names_that_it_would_give_if_small(monkeypatch):
-    def names(text, size, flags):
-        monkeypatch.setattr(json_values, "SMALL", size)
-        monkeypatch.setattr("stager.lists.text.BLOCK_BYTES", size)
+def test_an_array_gives_the_names_that_its_items_would_give_as_lines(monkeypatch):
+    def entries(text, flags):
         try:
-            entries = read_all({"a.json": text}, **flags)
+            return read_all({"a.json": text}, **flags)
         except UsageError:
             return []
-        # The items of an indented document may be blank, and a large row never is.
-        return sorted(e.path for e in entries if not (e.problem and "\n " in text))
 
     chance, read = random.Random(0), 0
     for _ in range(200):
         records = [{"a": nested(chance, 4), "b": nested(chance, 2), "id": 1} for _ in range(2)]
-        text = chance.choice(
-            [lines(*records), json.dumps(records), json.dumps(records[0], indent=1)]
-        )
         flags = {"column": chance.choice(["a", "a.b", "a.*", "a.*.c", "a.*~", ["a.a", "b"]])}
         flags["where"] = chance.choice([None, None, "a.c!=1", "b!="])
-        small = names(text, 1 << 16, flags)
-        assert names(text, 8, flags) == small, (text, flags)
-        read += bool(small)
+        monkeypatch.setattr(limits, "TEXT_CHARACTERS", 1 << 16)
+        found = entries(lines(*records), flags)
+        monkeypatch.setattr(limits, "TEXT_CHARACTERS", chance.randint(1, 9))
+        text = json.dumps(records, indent=chance.choice([None, 1]))
+        assert entries(text, flags) == found, (text, flags)
+        read += bool(found)
     assert read > 50
 
 
@@ -252,13 +247,14 @@ def test_a_large_value_gives_the_names_that_it_would_give_if_small(monkeypatch):
         (PANOPTIC, {}, "'annotations.file_name', 'images.file_name'"),
         (PANOPTIC, {"column": "file_name"}, "'annotations.file_name', 'images.file_name'"),
         (COCO, {"where": "annotations.category_id=1"}, "not in the rows that give the names"),
+        (SCENES, {"name": "{root}/{id}"}, "write the value itself"),
         (COCO, {"column": "images.flie_name"}, "'images.file_name'"),
         ({"image": "a.jpg", "masks": ["m.png"]}, {}, "'image', 'masks'"),
         ([{"file_name": "0.png", "depth": "depth/0.png"}], {}, "'depth'"),
         ([{"image_id": "0.png", "mask_path": "m/0.png"}], {}, "'mask_path'"),
         ([{"image": "0a1b", "mask": "m/0.png"}], {}, "'image'"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_two_readings_are_both_shown(document, flags, shown):
     assert shown in refusal(json.dumps(document), **flags)
@@ -302,9 +298,9 @@ def test_labels_come_from_the_row_of_each_name():
     found = {}
     read_all({"-": text}, labels=Labels(None, lambda e, cells: found.update({e.path: cells})))
     assert found == {
-        "a.jpg": {"site": "1", "shots.tags": ["x"]},
-        "b.jpg": {"site": "1", "shots.tags": None},
-        "c.jpg": {"site": "2", "shots.tags": ["x", "y"]},
+        "a.jpg": {"site": 1, "shots.tags": ["x"]},
+        "b.jpg": {"site": 1, "shots.tags": None},
+        "c.jpg": {"site": 2, "shots.tags": ["x", "y"]},
     }
 
 

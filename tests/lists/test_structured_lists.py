@@ -10,12 +10,13 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from stager.errors import UsageError
-from stager.lists import Pattern, json_values, limits, read_list
+from stager.lists import Pattern, limits
 from stager.lists.names import OUTSIDE
 from stager.manifests.entry import Entry
-from tests.lists.reading import BASE, SAS, SOURCE, paths, read, refusal, rows
+from tests.lists.reading import SAS, SOURCE, Pipe, first_batch, paths, read, refusal, rows
 
 
 @pytest.mark.parametrize("label", ["a.json", "-"])
@@ -43,10 +44,14 @@ def test_json_lines_may_hold_one_row():
     assert paths('{"pic": "a.jpg", "label": ["cat"]}') == ["a.jpg"]
 
 
-def test_json_rows_are_lines_or_places_in_a_line():
-    assert rows('[\n"a",\n\n"b"\n]') == [(2, "a"), (4, "b")]
-    assert rows('["a", null, 1e5]') == [(1, "a"), (3, "1e5")]
+def test_json_rows_are_lines_or_places_in_an_array():
+    assert rows('[\n"a",\n\n"b"\n]') == [(1, "a"), (2, "b")]
+    assert rows('["a", null, 1.50]') == [(1, "a"), (3, "1.50")]
     assert rows('{"path": "a"}\n\n{"label": "x"}') == [(1, "a"), (3, "(row 3)")]
+
+
+def test_a_number_too_long_for_int_does_no_harm():
+    assert paths('[{"path": "a.jpg", "n": ' + "9" * 5000 + "}]") == ["a.jpg"]
 
 
 def test_json_values_may_straddle_blocks():
@@ -55,7 +60,6 @@ def test_json_values_may_straddle_blocks():
 
 
 def test_an_object_too_large_to_hold_is_streamed(monkeypatch):
-    monkeypatch.setattr(json_values, "SMALL", 20_000)
     monkeypatch.setattr(limits, "MAX_LINE", 50_000)
     names = [f"{i:040}.jpg" for i in range(5000)]
     images = [{"file_name": name} for name in names]
@@ -155,7 +159,7 @@ def test_parquet_skips_blank_rows_and_reports_nameless_ones():
     names = [f"{i}.jpg" for i in range(1500)]
     data = parquet(label=[1] * 1500 + [None, 2, 3], pic=[*names, None, None, "./z.jpg"])
     assert rows(data) == [*enumerate(names, 1), (1502, "(row 1502)"), (1503, "z.jpg")]
-    assert len(next(read_list(io.BytesIO(data), "a.parquet", BASE))) <= 1000
+    assert len(first_batch(Pipe(data))) <= 1000
 
 
 def test_parquet_columns():
@@ -235,7 +239,7 @@ def test_parquet_structs_lists_and_maps():
 
 
 def test_parquet_cells_too_large_for_names_are_refused(monkeypatch):
-    assert "longer than 8,192" in refusal(parquet(path=["x" * 9000] * 200))
+    assert "longer than 8,192" in read(parquet(path=["x" * 9000] * 200))[0].problem
     monkeypatch.setattr("stager.lists.parquet._SMALL_CHUNK_BYTES", 1000)
     data = parquet(path=["a.jpg", "b.jpg"], text=["x" * 100_000, "y" * 100_000])
     assert paths(data) == ["a.jpg", "b.jpg"]
@@ -249,19 +253,23 @@ def with_sheet(rows):
         zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as changed,
     ):
         for name in original.namelist():
-            sheet = f"<worksheet><sheetData>{rows}</sheetData></worksheet>"
+            sheet = f"<worksheet xmlns='{SHEET_MAIN_NS}'><sheetData>{rows}</sheetData></worksheet>"
             changed.writestr(name, sheet if name.endswith("sheet2.xml") else original.read(name))
     return file.getvalue()
 
 
 def test_xlsx_cells_that_hold_nothing_cost_nothing():
-    name = '<c t="inlineStr"><is><r><t>a</t></r><r><t>.jpg</t></r><rPh><t>ei</t></rPh></is></c>'
+    phonetic = '<rPh sb="0" eb="1"><t>ei</t></rPh>'
+    name = f'<c t="inlineStr"><is><r><t>a</t></r><r><t>.jpg</t></r>{phonetic}</is></c>'
     assert rows(with_sheet(f'<row r="7">{name}<c r="XFD7" s="0"/></row>')) == [(7, "a.jpg")]
 
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [("<c><v>" + "1" * 3_000_000 + "</v></c>", "32,767"), ("<c/>" * 20_000, "16,384 columns")],
+    [
+        ("<c><v>" + "1" * 5_000_000 + "</v></c>", "larger than 2 MiB"),
+        ("<c/>" * 20_000, "16,384 columns"),
+    ],
     ids=["cell", "row"],
 )
 def test_xlsx_past_the_limits_of_excel_is_refused(row, cause):

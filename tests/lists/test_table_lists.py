@@ -159,6 +159,11 @@ def test_a_first_row_whose_label_reads_like_a_heading_is_kept(text):
     assert paths(text, "a.csv", "1") == [line.split(",")[0] for line in text.splitlines()]
 
 
+def test_an_unquoted_comma_is_harmless_only_behind_a_whole_name():
+    assert paths("id,pic,text\n1,a.jpg,Hi, you\n2,b.jpg,Go\n", column="pic") == ["a.jpg", "b.jpg"]
+    assert read("thumb,id\na.jpg,x,y\nb.jpg,z\n", name="{id}.png")[0].problem
+
+
 def test_titles_are_counted():
     found = counts("Survey,\nMay,\npath,label\na.jpg,cat\n", "a.csv")
     assert (found["read"], found["filtered_by"]) == (3, {"above the header": 2})

@@ -7,9 +7,9 @@ import pandas
 import pytest
 
 from stager.errors import UsageError
-from stager.lists import limits, read_list, read_names
+from stager.lists import limits, read_names
 from stager.manifests.entry import Entry
-from tests.lists.reading import BASE, SAS, SOURCE, Pipe, paths, read, refusal, rows
+from tests.lists.reading import BASE, SAS, SOURCE, Pipe, first_batch, paths, read, refusal, rows
 
 AWKWARD = ["50%.jpg", "a#b.jpg", "a%20b.jpg", "a b.jpg", "é+.jpg", "k=v,w.jpg", "007", "1e5", "NA"]
 AWKWARD += ["#x", "*.jpg", "a;b.jpg", "why?.jpg", "../d.jpg", "b//c.jpg", "a\u2028b.jpg"]
@@ -39,16 +39,22 @@ def test_urls_are_located_and_lose_their_secrets():
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    ("encoding", "flag"),
+    [
+        *((encoding, None) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        *((encoding, encoding) for encoding in ("utf-16-le", "utf-16-be", "cp1252")),
+        ("utf-8-sig", "cp1252"),
+    ],
 )
-def test_encodings_and_line_ends(encoding, end):
+def test_encodings_and_line_ends(encoding, flag, end):
     data = end.join(["", "é€.jpg", " ", "b.jpg"]).encode(encoding)
-    assert rows(data) == rows(gzip.compress(data)) == [(2, "é€.jpg"), (4, "b.jpg")]
+    found = rows(data, encoding=flag)
+    assert found == rows(gzip.compress(data), encoding=flag) == [(2, "é€.jpg"), (4, "b.jpg")]
 
 
-def test_windows_1252_may_first_show_late():
+def test_a_byte_that_does_not_decode_may_first_show_late():
     data = "\r\n".join(["ü.jpg", *MANY]).encode() + "\r\né.jpg".encode("cp1252")
-    assert rows(data) == list(enumerate(["ü.jpg", *MANY, "é.jpg"], 1))
+    assert "row 12002 does not decode" in refusal(data)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,8 @@ def test_joined_gzip_files_are_read_whole():
         (gzip.compress(b"a.jpg\n", mtime=0)[:-8] + bytes(8), "damaged"),
         (bytes(range(256)), "not text"),
         (b"long-name.jpg\0other-name.jpg\0", "NUL"),
-        (b"\xff\xfea\0b", "UTF-16"),
+        (b"\xff\xfea\0b", "--encoding"),
+        ("a.jpg".encode("utf-16-le"), "--encoding utf-16-le"),
         (b"\xd0\xcf\x11\xe0", "Excel"),
         (b"<?xml version='1.0'?><Error/>", "XML"),
     ],
@@ -111,7 +118,7 @@ def test_an_endless_line_is_refused_early(monkeypatch, start, filler):
     monkeypatch.setattr(limits, "MAX_LINE", 50_000)
     pipe = Pipe(start + filler * 2_000_000)
     with pytest.raises(UsageError, match=r"longer than|not closed"):
-        list(read_list(pipe, "-", BASE))
+        first_batch(pipe)
     assert pipe.taken < 1_000_000
 
 
@@ -135,19 +142,18 @@ def test_too_many_rows_are_refused(monkeypatch):
 )
 def test_the_first_batch_needs_only_the_top(start, row):
     pipe = Pipe(start + row * 200_000)
-    batch = next(read_list(pipe, "-", BASE))
+    batch = first_batch(pipe)
     assert [entry.path for entry in batch] == ["a/b.jpg"] * 1000
     assert pipe.taken < 300_000
 
 
 def test_plain_text_loads_no_other_reader():
     program = (
-        "import io, sys; from stager.lists import *; before = set(sys.modules);"
-        "list(read_list(io.BytesIO(b'a.jpg'), '-', ListBase()));"
-        "print({'csv', 'json', 'zlib'} & set(sys.modules) - before,"
-        "{'yaml', 'pyarrow', 'openpyxl'} & set(sys.modules))"
+        "import io, sys; from stager.lists import *;"
+        "list(read_lists([Part('-', lambda: io.BytesIO(b'a.jpg'))], ListBase(), Query()));"
+        "print({'ijson', 'yaml', 'pyarrow', 'openpyxl'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"set() set()"
+    assert subprocess.check_output([sys.executable, "-c", program]).strip() == b"set()"
 
 
 def named(names):

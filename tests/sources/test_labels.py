@@ -62,6 +62,15 @@ def test_diff_finds_the_column_of_a_version_that_did_not_record_it(photos, liste
     assert difference.label_changes == {"a.jpg": {"kind": {"old": "fox", "new": "owl"}}}
 
 
+def test_diff_reads_labels_that_were_kept_in_windows_1252(photos, tmp_path):
+    registry, files = tmp_path / "registry", tmp_path / "labels.csv"
+    for kind in ("écureuil", "âne"):
+        files.write_text(f"path,kind\na.jpg,{kind}\n", encoding="cp1252")
+        library.register(photos, "d", files=files, registry=registry)
+    changes = library.diff_datasets("d:1", "d:2", registry=registry).label_changes
+    assert changes == {"a.jpg": {"kind": {"old": "écureuil", "new": "âne"}}}
+
+
 def test_diff_takes_manifests_and_needs_no_registry(photos, tmp_path):
     old, new = tmp_path / "old.stager", tmp_path / "new.stager"
     library.manifest(photos, old, exclude="c.jpg")

@@ -76,7 +76,7 @@ def from_columns(files: Any, column: Any) -> tuple[ListFiles, Callable[[str], An
             )
 
     listed = ListFiles(*files) if isinstance(files, ListFiles) else ListFiles(files)
-    listed.labels = lists.Labels(column if isinstance(column, str) else None, take)
+    listed.labels = lists.Labels(column, take)
     return listed, labels.__getitem__
 
 

@@ -1,0 +1,108 @@
+"""Lists that libraries alone would misread or refuse, from the file down to DEST."""
+
+import json
+
+import pytest
+
+import stager as library
+from harness import tree
+from stager.errors import UsageError
+
+NAMES = ["a.jpg", "b.jpg"]
+
+
+@pytest.fixture
+def download(write, tmp_path):
+    source = write(dict.fromkeys([*NAMES, "щи.jpg", "two\r\nlines.jpg"], b"x"), "source")
+
+    def run(content, name="list.csv", **flags):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        dest = tmp_path / "dest"
+        library.download(source, dest, files=tmp_path / name, prune=True, **flags)
+        return sorted(tree(dest))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.txt", "a.jpg\nщи.jpg\n"),
+        ("list.csv", "path,n\na.jpg,1\nщи.jpg,2\n"),
+        ("list.csv", "Файл\na.jpg\nщи.jpg\n"),
+        ("list.json", '["a.jpg", "щи.jpg"]'),
+        ("list.jsonl", '{"path": "a.jpg"}\n{"path": "щи.jpg"}\n'),
+        ("MLTable", "paths:\n- file: a.jpg\n- file: щи.jpg\n"),
+    ],
+)
+def test_a_name_in_another_encoding_needs_the_flag(download, name, text):
+    flags = {"column": "Файл"} if "Файл" in text else {}
+    for each in ({}, flags):
+        with pytest.raises(UsageError, match="--encoding"):
+            download(text.encode("cp1251"), name, **each)
+    assert download(text.encode("cp1251"), name, encoding="cp1251", **flags) == ["a.jpg", "щи.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.csv", "path,kind,Größe\na.jpg,fox,1\nb.jpg,écureuil,2\n"),
+        ("list.json", '[{"path": "a.jpg", "kind": "fox"}, {"path": "b.jpg", "kind": "écureuil"}]'),
+    ],
+)
+def test_bytes_that_do_not_decode_matter_only_where_they_are_used(download, name, text):
+    data = text.encode("cp1252")
+    assert download(data, name) == NAMES
+    assert download(data, name, where="kind=fox") == ["a.jpg"]
+    with pytest.raises(UsageError, match="--encoding"):
+        download(data, name, where="kind!=écureuil")
+    assert download(data, name, where="kind=écureuil", encoding="cp1252") == ["b.jpg"]
+
+
+def test_the_encoding_is_a_flag_and_a_hook_key(stager, write, tmp_path):
+    source = write({"щи.jpg": b"x"}, "source")
+    (names := tmp_path / "list.txt").write_bytes("щи.jpg".encode("cp1251"))
+    flags = [source, tmp_path / "dest", "--files", names, "--encoding"]
+    assert "not a text encoding" in stager("download", *flags, "base64", code=2).stderr
+    stager("download", *flags, "windows-1251")
+    keys = 'source = "source"\ndest = "hooked"\nfiles = "list.txt"\nencoding = "cp1251"\n'
+    (tmp_path / "node.toml").write_text(f"[[dataset]]\n{keys}")
+    library.hook(tmp_path / "node.toml")
+    assert tree(tmp_path / "dest") == tree(tmp_path / "hooked") == {"щи.jpg": b"x"}
+
+
+def test_a_quoted_cell_keeps_its_line_ends(download):
+    assert download('n,path\r\n1,"two\r\nlines.jpg"\r\n') == ["two\r\nlines.jpg"]
+
+
+@pytest.mark.parametrize("reference", ["image_id", "file_name"])
+@pytest.mark.parametrize("annotated", [NAMES, NAMES[:1]])
+def test_parts_that_name_the_same_files_are_no_ambiguity(download, reference, annotated):
+    coco = {
+        "annotations": [{reference: name} for name in annotated * 2],
+        "images": [{"id": name, "file_name": name} for name in NAMES],
+    }
+    assert download(json.dumps(coco), "coco.json") == NAMES
+
+
+def test_parts_that_differ_only_far_down_are_both_offered(download):
+    parts = {"one": ["a.jpg"] * 300, "two": ["a.jpg"] * 300 + ["b.jpg"]}
+    with pytest.raises(UsageError, match="'one', 'two'"):
+        download(json.dumps(parts), "list.json")
+
+
+@pytest.mark.parametrize("as_lines", [False, True])
+def test_what_python_writes_beyond_json_is_read(download, as_lines):
+    rows = [
+        {"path": "a.jpg", "rate": 1e-05, "n": float("nan"), "text": '\\" NaN \ud83d'},
+        {"path": "b.jpg", "rate": 0.5, "n": float("-inf"), "text": "\udce9 \U0001f98a"},
+    ]
+    text = "\n".join(map(json.dumps, rows)) if as_lines else json.dumps(rows)
+    assert download(text, "list.json", where="n=") == NAMES
+    assert download(text, "list.json", where="rate!=1e-05") == ["b.jpg"]
+
+
+def test_a_bad_row_is_named_once(stager, write, tmp_path):
+    source, text = write({"a.jpg": b"x"}), "path,n\n,1\na.jpg,2\n"
+    result = stager("download", source, tmp_path / "dest", "--files", "-", input=text, code=1)
+    assert result.stderr.count("(row 2)") == 1
