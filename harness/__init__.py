@@ -8,12 +8,13 @@ ROOT = Path(__file__).parents[1]
 
 
 def tree(folder):
-    """Every file under a folder, as {relative path: bytes}, less stager's own state at the top."""
+    """Every file under a folder, as {relative path: bytes}, less stager's own files."""
     folder = Path(folder)
     return {
         path.relative_to(folder).as_posix(): path.read_bytes()
         for path in sorted(folder.rglob("*"))
-        if path.is_file() and not (path.parent == folder and path.name.startswith(".stager"))
+        if path.is_file()
+        and not path.name.startswith(".stager" if path.parent == folder else ".stager-tmp-")
     }
 
 

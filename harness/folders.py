@@ -16,7 +16,8 @@ ANOTHER_BOOT = b"00000000-0000-0000-0000-000000000000"
 
 def leftovers(dest):
     """stager's own files that have no place in a finished folder."""
-    return sorted({path.name for path in dest.glob(".stager*")} - LASTING)
+    found = [*dest.glob(".stager*"), *dest.rglob(".stager-tmp-*")]
+    return sorted({path.name for path in found} - LASTING)
 
 
 def is_ready(dest):
@@ -84,7 +85,7 @@ def workers_of(pid):
             with contextlib.suppress(OSError):
                 for child in (task / "children").read_text().split():
                     command = Path(f"/proc/{child}/cmdline").read_bytes()
-                    if b"workers" in command and has_open(child, ".stager-journal"):
+                    if b"engine.processes" in command and has_open(child, ".stager-journal"):
                         found.append(int(child))
     return found
 

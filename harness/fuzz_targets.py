@@ -26,7 +26,7 @@ from stager.manifests.manifest_file import Manifest
 from stager.manifests.selection import Selection
 from stager.manifests.shards import Shard
 from stager.staging.partial import RANGES, Partial, partial_name
-from stager.store.base import MemorySink, Read, RequestError
+from stager.store.base import Read, RequestError
 from stager.store.blob_rest import BlobRest
 from stager.store.replies import parse_listing
 from stager.store.signers import Sas
@@ -213,7 +213,7 @@ def listing_seeds():
 
 
 async def _exchange(read, reply):
-    """`read` goes by the tuned path; None is a HEAD, which goes by the general one."""
+    """A `read` of None is a HEAD."""
 
     class Server(asyncio.Protocol):
         def connection_made(self, transport):
@@ -225,13 +225,14 @@ async def _exchange(read, reply):
 
     with closing(await asyncio.get_running_loop().create_server(Server, "127.0.0.1", 0)) as server:
         port = server.sockets[0].getsockname()[1]
-        rest, sink = BlobRest(parse_location(f"http://127.0.0.1:{port}/a/c", None)), MemorySink()
+        rest = BlobRest(parse_location(f"http://127.0.0.1:{port}/a/c", None))
         try:
             if read is None:
                 assert (await rest.properties(Sas("sig=SECRET"), "a")).size in range(1 << 63)
-            elif found := await rest.get(Sas("sig=SECRET"), read, sink):
+            elif body := await rest.get(Sas("sig=SECRET"), read):
+                found, data = body.properties, await body.read(body.length)
                 assert found.size in range(1 << 63)
-                assert sum(map(len, sink.chunks)) == min(read.length, found.size - read.offset)
+                assert len(data) == min(read.length, found.size - read.offset)
                 assert read.if_match in (None, found.etag)
         except (RequestError, StagerError) as error:
             assert "SECRET" not in str(error) or b"SECRET" in reply

@@ -15,7 +15,7 @@ from stager.options import SourceOptions
 from stager.session import Session
 from stager.sources.listing import Lister
 from stager.sources.request import Address
-from stager.store.base import Cause, MemorySink, Read, RequestError
+from stager.store.base import Cause, Read, RequestError
 from stager.store.content import encode_md5
 
 AWKWARD = ["50%.jpg", "a#b?.jpg", "a%20b.jpg", "a b+é.jpg", "k=v,w&<x>.jpg"]
@@ -28,9 +28,10 @@ class Opened:
         self.store, self.engine = store, engine
 
     async def get(self, *read, **conditions):
-        sink = MemorySink()
-        properties = await self.engine.call(self.store.get, Read(*read, **conditions), sink)
-        return b"".join(sink.chunks), properties
+        body = await self.engine.call(self.store.open, Read(*read, **conditions))
+        if body is None:
+            return b"", None
+        return bytes(await body.read(body.length)), body.properties
 
     async def properties(self, name):
         return await self.engine.call(self.store.properties, name)

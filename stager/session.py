@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, BinaryIO, Self
 from stager.azureml.cells import CellLocator
 from stager.azureml.urls import DATASTORE_SCHEMES, is_asset, parse_asset
 from stager.engine.engine import Engine
-from stager.engine.gate import Gate, affordable_concurrency
-from stager.engine.pacer import DEFAULT_CONCURRENCY, Pacer
+from stager.engine.gate import Gate, Limits
+from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
 from stager.lists import Account, ListBase, Part, Query
@@ -37,8 +37,7 @@ from stager.sources.patterns import ExactNames, Meaning, find_meaning
 from stager.sources.request import Address, Source
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.store.access import Access
-from stager.store.base import Store
-from stager.store.credentials import Credential
+from stager.store.base import Credential, Store
 from stager.store.settings import Settings
 from stager.store.urls import BLOB_SCHEMES, Location, parse_location, redact, scheme_of
 from stager.threads import in_thread
@@ -56,8 +55,8 @@ class Session(contextlib.AsyncExitStack):
     def __init__(self, options: Options) -> None:
         """It takes the connection options."""
         super().__init__()
-        concurrency = affordable_concurrency(options.concurrency or DEFAULT_CONCURRENCY)
-        self.gate = Gate(Pacer(concurrency, options.max_requests, options.max_bandwidth))
+        self.gate = Gate(Pacer())
+        self.gate.limit(Limits(options.concurrency, options.max_requests, options.max_bandwidth))
         self._registry = options.registry or os.environ.get(REGISTRY_VARIABLE, "").strip()
         self._access = Access(
             options.storage_options, options.sas_file, self._registry, options.secrets

@@ -8,11 +8,10 @@ from urllib.parse import quote, urlsplit
 
 from stager.errors import UsageError
 from stager.store.base import Cause, RequestError
+from stager.store.client import Client
+from stager.store.connection import Reply
 from stager.store.entra import Tokens
-from stager.store.general_http import GeneralTransport
-from stager.store.http import proxy_for
 from stager.store.refusals import challenged_tenant, classify, request_id
-from stager.store.replies import Reply
 from stager.store.settings import Settings
 from stager.store.shared_secrets import Secrets
 from stager.store.signers import Bearer, Signer
@@ -39,7 +38,7 @@ class ManagementRest:
             )
         scope = f"{endpoint.origin}/.default"
         self._tokens = Tokens(settings, secrets, endpoint.origin, scope, _NO_SIGN_IN)
-        self._http = GeneralTransport(endpoint, proxy_for(endpoint))
+        self._http = Client(endpoint)
 
     async def request(
         self, method: str, resource: str, body: Mapping[str, Any] | None = None
@@ -47,12 +46,11 @@ class ManagementRest:
         bearer = await self._tokens.current()
         headers = f"authorization: Bearer {bearer.token}\r\n"
         headers += "accept: application/json\r\n"
-        data = None if body is None else json.dumps(body).encode()
+        data = b"" if body is None else json.dumps(body).encode()
         if data:
             headers += f"content-type: application/json\r\ncontent-length: {len(data)}\r\n"
         target = f"{quote(resource)}?api-version={_API_VERSION}"
-        reply = Reply()
-        await self._http.request(method, target, headers, reply, data, slow=True)
+        reply = await self._http.request(method, target, headers, data, slow=True)
         if reply.status not in (200, 201):
             error = _refusal(reply, bearer)
             if reply.status == 401 and self._tokens.give_up(
@@ -70,7 +68,7 @@ class ManagementRest:
 
 def _json_object(reply: Reply) -> dict[str, Any]:
     try:
-        value = json.loads(reply.content)
+        value = json.loads(bytes(reply.content))
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}

@@ -22,9 +22,7 @@ from stager.engine.engine import Engine
 from stager.engine.gate import Gate
 from stager.engine.pacer import Pacer
 from stager.errors import StagerError, UsageError
-from stager.store.base import Cause, RequestError
-from stager.store.credentials import Credential
-from stager.store.refusals import NotAuthenticatedError
+from stager.store.base import Cause, Credential, NotAuthenticatedError, RequestError
 from stager.store.settings import Settings
 from stager.store.shared_secrets import Secrets
 from stager.store.signers import Sas, SharedKey, Signer

@@ -8,9 +8,10 @@ only while that run lasts, so one that was damaged on its way is not served for 
 import contextlib
 import os
 import struct
-import zlib
 from array import array
 from collections.abc import Sequence
+
+from zlib_ng import zlib_ng
 
 from stager.cache.contents import Cache
 from stager.cache.copying import Opened, write_all
@@ -40,14 +41,14 @@ class BlockCache(Cache):
             if self._fitting_trailer(record, key):
                 with self._open_data(key) as data:
                     block = os.pread(data, BLOCK_SIZE, number * BLOCK_SIZE)
-                if array("I", [zlib.crc32(block)]).tobytes() == os.pread(record, 4, 4 * number):
+                if array("I", [zlib_ng.crc32(block)]).tobytes() == os.pread(record, 4, 4 * number):
                     return block
                 self.discard(key)
         (crc,) = self._part_sums(key, range(number, number + 1))
         if crc is not None:
             name = _part_name(key)
             with contextlib.suppress(OSError), Opened(name + DATA, self.space.fd) as data:
-                if zlib.crc32(block := os.pread(data, BLOCK_SIZE, number * BLOCK_SIZE)) == crc:
+                if zlib_ng.crc32(block := os.pread(data, BLOCK_SIZE, number * BLOCK_SIZE)) == crc:
                     return block
             with contextlib.suppress(OSError), Opened(name, self.space.fd, os.O_WRONLY) as record:
                 os.pwrite(record, bytes(_SLOT.size), number * _SLOT.size)
@@ -82,7 +83,7 @@ class BlockCache(Cache):
                     offset = number * BLOCK_SIZE
                     grown += self.space.cost(len(block)) if _is_hole(data, offset) else 0
                     write_all(data, block, offset)
-                    os.pwrite(record, _SLOT.pack(zlib.crc32(block), run), number * _SLOT.size)
+                    os.pwrite(record, _SLOT.pack(zlib_ng.crc32(block), run), number * _SLOT.size)
                     self.space.touch(record)  # writing has changed its time
             return grown + disk_use(os.fstat(record)) - before
 

@@ -12,11 +12,12 @@ import contextlib
 import os
 import stat
 import struct
-import zlib
 from array import array
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from stager.cache import copying
 from stager.cache.copying import NEW_FILE, Opened
@@ -26,6 +27,7 @@ from stager.errors import DiskError
 from stager.files import Place
 from stager.manifests.entry import name_bytes
 from stager.progress import log
+from stager.store.body import Bytes
 
 _TRAILER = struct.Struct("<qI??24s48s")  # the fields of `Trailer`
 TRAILER_SIZE = _TRAILER.size
@@ -111,12 +113,12 @@ class Cache:
                 if not trailer.fits(key):
                     return None
                 self.space.touch_once(key.name, record)
-            is_sound = zlib.crc32(body) == trailer.crc32
+            is_sound = zlib_ng.crc32(body) == trailer.crc32
             if not trailer.is_inline:
                 with self._open_data(key) as source:
                     data = os.read(source, key.size)
                 starts = range(0, key.size, BLOCK_SIZE)
-                sums = array("I", (zlib.crc32(data[at : at + BLOCK_SIZE]) for at in starts))
+                sums = array("I", (zlib_ng.crc32(data[at : at + BLOCK_SIZE]) for at in starts))
                 is_sound = sums.tobytes() == body
         except OSError:
             return None
@@ -125,7 +127,7 @@ class Cache:
             return None
         return data
 
-    def put(self, key: Key, data: bytes, *, wait: bool = True) -> bool:
+    def put(self, key: Key, data: Bytes, *, wait: bool = True) -> bool:
         """Keep a small file, and say whether that worked. It costs four system calls.
 
         Without `wait`, it gives up where it would wait for a lock or remove other files.
@@ -177,7 +179,7 @@ class Cache:
                 target = held.enter_context(Opened(name, dir_fd, NEW_FILE, 0o666))
                 if not trailer.is_inline:
                     is_sound = copying.copy(source, target, key.size) == body
-                elif is_sound := len(body) == key.size and zlib.crc32(body) == trailer.crc32:
+                elif is_sound := len(body) == key.size and zlib_ng.crc32(body) == trailer.crc32:
                     if copying.clone(source, target):
                         os.ftruncate(target, key.size)
                     else:
@@ -218,10 +220,10 @@ class Cache:
             yield fd
 
     def _write_record(
-        self, key: Key, body: bytes, *, is_inline: bool, clone_of: int | None = None
+        self, key: Key, body: Bytes, *, is_inline: bool, clone_of: int | None = None
     ) -> None:
         facts = is_inline, key.checksum, name_bytes(key.md5), _short_etag(key.etag)
-        trailer = _TRAILER.pack(key.size, zlib.crc32(body), *facts)
+        trailer = _TRAILER.pack(key.size, zlib_ng.crc32(body), *facts)
         try:
             opened = Opened(key.name, self.space.fd, NEW_FILE)
         except FileExistsError:  # another version, or a damaged copy

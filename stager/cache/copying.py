@@ -2,10 +2,12 @@
 
 import fcntl
 import os
-import zlib
 from array import array
 
+from zlib_ng import zlib_ng
+
 from stager.cache.keys import BLOCK_SIZE
+from stager.store.body import Bytes
 
 NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 READ_ONLY = 0o444
@@ -27,7 +29,7 @@ class Opened:
         os.close(self._fd)
 
 
-def write_all(fd: int, data: bytes, offset: int) -> None:
+def write_all(fd: int, data: Bytes, offset: int) -> None:
     written = os.pwrite(fd, data, offset)
     while written < len(data):
         written += os.pwrite(fd, data[written:], offset + written)
@@ -47,7 +49,7 @@ def block_sums(source: int, size: int, copy_to: int | None = None) -> bytes:
     sums = array("I")
     for offset in range(0, size, BLOCK_SIZE):
         block = os.pread(source, min(BLOCK_SIZE, size - offset), offset)
-        sums.append(zlib.crc32(block))
+        sums.append(zlib_ng.crc32(block))
         if copy_to is not None:
             write_all(copy_to, block, offset)
     return sums.tobytes()

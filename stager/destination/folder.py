@@ -48,7 +48,7 @@ class Folder:
         self._may_be_ready = True
         self._flushing = threading.Lock()
         self._flush_errno = 0
-        self._temporary = f"{TEMPORARY}{os.urandom(4).hex()}-"
+        self.temporary_prefix = f"{TEMPORARY}{os.urandom(4).hex()}-"
 
     def close(self) -> None:
         # An abandoned thread must fail, not write to whatever is opened next under this number.
@@ -113,7 +113,32 @@ class Folder:
         return os.open(name, flags | _SAFELY, 0o666, dir_fd=self.fd)
 
     def temporary_name(self) -> str:
-        return f"{self._temporary}{next(_temporary_numbers)}"
+        return f"{self.temporary_prefix}{next(_temporary_numbers)}"
+
+    def temporary_beside(self, path: str) -> str:
+        """A name in the folder of `path`, so that writers do not all wait for one folder's lock.
+
+        Call `expect_temporaries` first.
+        """
+        parent, slash, _ = path.rpartition("/")
+        if parent not in self._real_folders:
+            self._check_folder(parent, create=True)
+        return f"{parent}{slash}{self.temporary_prefix}{next(_temporary_numbers)}"
+
+    def expect_temporaries(self) -> None:
+        """Leave a file named by their prefix. If this run is killed, the next looks for them."""
+        os.close(self.open(self.temporary_prefix, os.O_WRONLY | os.O_CREAT))
+
+    def remove_temporaries(self) -> None:
+        """Those at the top, and those anywhere that have a prefix which lies at the top."""
+        names = [name for name in self.own_files() if name.startswith(TEMPORARY)]
+        if prefixes := tuple(name for name in names if name.endswith("-")):
+            for path, _, files, fd in os.fwalk(dir_fd=self.fd):
+                for name in files:
+                    if path != "." and name.startswith(prefixes):
+                        os.unlink(name, dir_fd=fd)
+        for name in names:
+            self.remove(name)
 
     def own_files(self) -> list[str]:
         with os.scandir(self.fd) as found:

@@ -3,25 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from stager.engine.gate import Gate
 from stager.engine.retries import History, RetryPolicy
-from stager.engine.watchdog import Attempt, Direct, not_started
+from stager.engine.watchdog import Attempt
 from stager.store.base import Cause, RequestError
 from stager.store.http import current_traffic, stalled
 
 T = TypeVar("T")
 
 _THROTTLED_SHOWN_SECONDS = 5.0
-
-
-class Setback(NamedTuple):
-    """A request's latest failure."""
-
-    error: BaseException
-    history: History
-    reissues: int  # attempts that were given up because they hung
 
 
 class Engine:
@@ -41,89 +33,72 @@ class Engine:
     def is_throttled(self) -> bool:
         return monotonic() - self._throttled_at < _THROTTLED_SHOWN_SECONDS
 
+    def count_in(self, requests: int, throttled: int, last_error: str) -> None:
+        """What a worker process has done for the same operation."""
+        self.requests += requests
+        self.throttled += throttled
+        self.last_error = last_error or self.last_error
+        if throttled:
+            self._throttled_at = monotonic()
+
     async def call(
         self,
         attempt: Callable[..., Awaitable[T]],
         *args: Any,
         size: int | None = 0,
-        measure: Callable[..., int] | None = None,
+        measure: Callable[[T], int] | None = None,
         urgent: bool = False,
-        after: Setback | None = None,
     ) -> T:
         """Await `attempt(*args)` under the pacer until it succeeds or is given up.
 
-        `size` is the bytes it will move, or None if unknown; `measure(result, *args)` tells how
-        many it did. An urgent call, which somebody waits for, goes ahead of all ordinary ones
-        and may exceed the window. An attempt that hangs is cancelled and made again. Raises
-        `RequestError` when this request is lost, and `StagerError` when the whole operation is.
-
-        With `after`, it carries on a request whose first attempt was made through `begin`.
+        `size` is the bytes it will move, or None if unknown; `measure(result)` tells how many it
+        did. An urgent call, which somebody waits for, goes ahead of all ordinary ones and may
+        exceed the window. An attempt that hangs is cancelled and made again. Raises `RequestError`
+        when this request is lost, and `StagerError` when the whole operation is.
         """
-        gate, task = self.gate, asyncio.current_task(self._loop)
+        gate, policy, task = self.gate, self.policy, asyncio.current_task(self._loop)
         assert task is not None
-        setback = after
+        history: History | None = None
         while True:
-            if setback is not None:
-                await self._rest(setback)
             guess = gate.pacer.typical_size if size is None else size
             asked_at = sent_at = monotonic()
             if not gate.try_enter(sent_at, guess):
                 sent_at = await gate.enter(guess, urgent)
             self.requests += 1
-            watched = Attempt(task.cancel, setback.reissues if setback else 0, sent_at, guess)
-            watched.patience = self.policy.patience
-            if setback is not None:
-                if (self.policy.answered_at or 0) > asked_at:  # it only waited for its turn
-                    setback.history.since += sent_at - asked_at
-                watched.patience -= sent_at - setback.history.since
+            watched = Attempt(task.cancel, history.reissues if history else 0, sent_at, guess)
+            watched.patience = policy.patience
+            if history is not None:
+                if (policy.answered_at or 0) > asked_at:  # it only waited for its turn
+                    history.since += sent_at - asked_at
+                watched.patience -= sent_at - history.since
             current_traffic.set(watched)
             gate.watch(watched)
             try:
                 result = await attempt(*args)
-                moved = measure(result, *args) if measure else size or 0
             except BaseException as raised:
                 error = raised
-                if (
-                    watched.hung
-                    and task.uncancel() == 0
-                    and isinstance(error, asyncio.CancelledError)
-                ):
+                was_cancelled = isinstance(error, asyncio.CancelledError)
+                if watched.hung and task.uncancel() == 0 and was_cancelled:
                     error = stalled(watched.silent_seconds)
-                setback = self.failed(watched, error, setback)
+                history = self._failed(watched, error, history)
                 if not isinstance(error, RequestError):
                     raise
             else:
                 if watched.hung:  # it finished all the same
                     task.uncancel()
-                self.succeeded(watched, moved)
+                self._succeeded(watched, measure(result) if measure else size or 0)
                 return result
+            await self._rest(error, history)
 
-    async def _rest(self, setback: Setback) -> None:
-        if not isinstance(setback.error, RequestError):
-            raise setback.error
-        delay = self.policy.delay(monotonic(), setback.error, setback.history, self.sleeping)
+    async def _rest(self, error: RequestError, history: History) -> None:
+        delay = self.policy.delay(monotonic(), error, history, self.sleeping)
         self.sleeping += 1
         try:
             await asyncio.sleep(delay)
         finally:
             self.sleeping -= 1
 
-    def begin(self, now: float, size: int | None) -> Direct | None:
-        """A first attempt that has no task, if storage is well and the pacer lets it start now.
-
-        The caller makes it, and reports its end to `succeeded`, or to `failed` and then to `call`.
-        """
-        gate, policy = self.gate, self.policy
-        guess = gate.pacer.typical_size if size is None else size
-        if policy.streak or policy.answered_at is None or not gate.try_enter(now, guess):
-            return None
-        watched = Direct(not_started, 0, now, guess)
-        watched.patience = policy.patience
-        self.requests += 1
-        gate.watch(watched)
-        return watched
-
-    def succeeded(self, watched: Attempt, moved: int) -> None:
+    def _succeeded(self, watched: Attempt, moved: int) -> None:
         gate, policy, sent_at = self.gate, self.policy, watched.sent_at
         now = policy.answered_at = monotonic()
         policy.streak = 0
@@ -133,11 +108,10 @@ class Engine:
         gate.pacer.succeeded(now, sent_at, watched.guess, moved, watched.name)
         gate.left(now, watched)
 
-    def failed(
-        self, watched: Attempt, error: BaseException, earlier: Setback | None = None
-    ) -> Setback:
+    def _failed(self, watched: Attempt, error: BaseException, earlier: History | None) -> History:
         now, pacer = monotonic(), self.gate.pacer
-        history = earlier.history if earlier else History(now - watched.silent_seconds)
+        history = earlier or History(now - watched.silent_seconds)
+        history.reissues = watched.reissues + watched.hung
         pacer.failed()
         if isinstance(error, RequestError):
             self.last_error = error.detail
@@ -150,4 +124,4 @@ class Engine:
                     now, watched.sent_at, watched.guess, error, watched.name, history.is_fresh
                 )
         self.gate.left(now, watched)
-        return Setback(error, history, watched.reissues + 1 if watched.hung else watched.reissues)
+        return history

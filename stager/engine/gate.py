@@ -4,26 +4,53 @@ import asyncio
 import contextlib
 import os
 import resource
+import sys
 from collections import deque
 from time import monotonic, thread_time
+from typing import NamedTuple
 
-from stager.engine.pacer import LARGE_REQUEST, OBSERVE_SECONDS, Pacer
+from stager.engine.pacer import DEFAULT_CONCURRENCY, LARGE_REQUEST, OBSERVE_SECONDS, Pacer
 from stager.engine.watchdog import TICK_SECONDS, Attempt, Watchdog
+from stager.errors import UsageError
 from stager.threads import busy_seconds, times_slept
 
 _URGENT_EXTRA = 64  # places beyond the window, so that readers do not wait for each other
 _RESERVED_FILES = 24
-_FILES_PER_REQUEST = 3  # a socket on each HTTP path, and the file being written
+_FEWEST_FILES = 16
+_FILES_PER_REQUEST = 3  # a socket to the source, one to the registry, and the file being written
 
 
-def affordable_concurrency(wanted: int) -> int:
-    """As much of `wanted` as the limit on open files allows."""
+def affordable_concurrency() -> int:
+    """As many requests at once as the limit on open files allows."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
-        return wanted
+        return sys.maxsize
+    free = limit
     with contextlib.suppress(OSError):
-        limit -= len(os.listdir("/proc/self/fd"))
-    return max(1, min(wanted, (limit - _RESERVED_FILES) // _FILES_PER_REQUEST))
+        free -= len(os.listdir("/proc/self/fd"))
+    if free < _FEWEST_FILES:
+        raise UsageError(
+            f"This process may open only {limit} files, and needs {limit - free + _FEWEST_FILES} "
+            "or more. Raise `ulimit -n`."
+        )
+    return max(1, (free - _RESERVED_FILES) // _FILES_PER_REQUEST)
+
+
+class Limits(NamedTuple):
+    """The user's ceilings. They hold for all of a command's processes together."""
+
+    concurrency: int | None = None
+    max_requests: float | None = None
+    max_bandwidth: float | None = None
+    is_fixed: bool = False  # always use all of the concurrency, in order to measure it
+
+    def share(self, processes: int) -> "Limits":
+        return Limits(
+            self.concurrency and max(1, self.concurrency // processes),
+            self.max_requests and self.max_requests / processes,
+            self.max_bandwidth and self.max_bandwidth / processes,
+            self.is_fixed,
+        )
 
 
 class Gate:
@@ -31,6 +58,11 @@ class Gate:
 
     def __init__(self, pacer: Pacer) -> None:
         self.pacer = pacer
+        self.limits = self.share = Limits()  # the command's, and each of its processes'
+        self._processes = 1
+        self._affordable = affordable_concurrency()
+        if pacer.concurrency > self._affordable:
+            pacer.limit(self._affordable, None, None)
         self.watchdog = Watchdog()
         self.cpu_share = 0.0  # of the loop's thread, lately
         self._urgent: deque[tuple[asyncio.Future[float], float]] = deque()
@@ -40,6 +72,20 @@ class Gate:
         self._sampled_at, self._cpu, self._busy = monotonic(), thread_time(), busy_seconds()
         self._slept = times_slept()
         pacer.observe(self._sampled_at, 0, 0, streaming=False)
+
+    def limit(self, limits: Limits) -> None:
+        self.limits, before = limits, self.share
+        self.share = share = limits.share(self._processes)
+        if share != before:
+            concurrency = min(share.concurrency or DEFAULT_CONCURRENCY, self._affordable)
+            self.pacer.limit(concurrency, share.max_requests, share.max_bandwidth)
+            if share.is_fixed:
+                self.pacer.fix_window(concurrency)
+
+    def count_processes(self, more: int) -> None:
+        """So many more, or fewer, share the limits from now on."""
+        self._processes += more
+        self.limit(self.limits)
 
     def try_enter(self, now: float, size: float) -> bool:
         """Start an ordinary request, if it need not wait."""

@@ -61,6 +61,15 @@ class Pacer:
         self._started = self._successes = self.bytes_moved = 0
         self._recent: deque[tuple[float, _Counts]] = deque(maxlen=12)
 
+    def limit(self, concurrency: int, max_requests: float | None, max_bytes: float | None) -> None:
+        """Change the user's ceilings, and keep what has been learnt of storage."""
+        self._window.set_most(concurrency)
+        self.concurrency, self.window = concurrency, self._window.size
+        self.window_for_large = self._window.for_large
+        self.requests.set_ceiling(max_requests or math.inf)
+        self.bytes.set_ceiling(max_bytes or math.inf)
+        self._has_ceiling = bool(max_requests or max_bytes)
+
     def fix_window(self, size: int) -> None:
         """For measuring what one size delivers."""
         self._window = Window(size, fixed=True)

@@ -29,6 +29,10 @@ class Rate:
     def set(self, rate: float) -> None:
         self.rate = min(rate, self._ceiling)
 
+    def set_ceiling(self, ceiling: float) -> None:
+        self.rate = ceiling if self.rate == self._ceiling else min(self.rate, ceiling)
+        self._ceiling = ceiling
+
     def spend(self, now: float, units: float) -> None:
         self.holds_back = self.free_at > now - _CATCH_UP_SECONDS
         # A request that was planned before a cut may be far too large for the new rate.

@@ -12,6 +12,7 @@ _FIRST_CONTACT_SECONDS = 12.0  # a host that has never answered is more likely a
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 5.0
 _LONGEST_LONE_DELAY = 0.3  # a few requests burden nobody, and a run may be waiting for just them
+_LONE_SECONDS = 2.0  # since the last answer; after that even a few requests back off
 _OUTAGE_STREAK = 8
 _MAX_CHECKSUM_ATTEMPTS = 3
 _NOBODYS_FAULT = (Cause.THROTTLED, Cause.UNREACHABLE, Cause.CREDENTIALS)
@@ -25,6 +26,7 @@ class History:
     since: float
     failures: int = 0
     corruptions: int = 0
+    reissues: int = 0  # attempts that were given up because they hung
 
     @property
     def is_fresh(self) -> bool:
@@ -47,6 +49,11 @@ class RetryPolicy:
     def in_outage(self) -> bool:
         return self.streak >= _OUTAGE_STREAK
 
+    def others_answered(self, at: float | None) -> None:
+        """Another process of this operation had its latest answer then."""
+        if at is not None and at > (self.answered_at or 0):
+            self.answered_at, self.streak = at, 0
+
     def delay(
         self, now: float, error: RequestError, history: History, others: float = math.inf
     ) -> float:
@@ -61,7 +68,8 @@ class RetryPolicy:
             self.streak += 1
         history.failures += 1
         left = self._time_left(now, error, history)
-        is_lone = others < _OUTAGE_STREAK and self.answered_at is not None
+        is_served = self.answered_at is not None and now - self.answered_at < _LONE_SECONDS
+        is_lone = others < _OUTAGE_STREAK and is_served
         longest = _LONGEST_LONE_DELAY if is_lone else _LONGEST_DELAY
         backoff = min(longest, _FIRST_DELAY * 1.5 ** min(history.failures - 1, 20))
         return error.retry_after + min(left, backoff * random.uniform(0.5, 1))

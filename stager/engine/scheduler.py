@@ -52,17 +52,7 @@ class _Group:
 class Scheduler(Generic[T]):
     """Awaits `handle(item)` for every item. A handler makes its requests one after another."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        handle: Callable[[T], Awaitable[None]],
-        start: Callable[[deque[T], int], int] = lambda *_: 0,
-    ) -> None:
-        """`start(items, most)` is offered the items first, and says how many it took from their
-        head. It calls `finished` for them later.
-        """
-        self._start = start
-        self._started = 0  # items that `start` has taken. They count as running
+    def __init__(self, engine: Engine, handle: Callable[[T], Awaitable[None]]) -> None:
         self._engine = engine
         self._handle = handle
         self._items: deque[T] = deque()
@@ -73,10 +63,6 @@ class Scheduler(Generic[T]):
         self._fed = False
         self._wanted = asyncio.Event()
         self._finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    @property
-    def waiting(self) -> int:
-        return len(self._items)
 
     async def fan_out(self, jobs: Iterable[Job]) -> None:
         """From a handler: run `jobs`, such as a file's ranges, ahead of all waiting items.
@@ -93,15 +79,6 @@ class Scheduler(Generic[T]):
             self._running += 1
         if group.error is not None:
             raise group.error
-
-    def finished(self, count: int, rests: list[Job]) -> None:
-        """So many of the items that `start` took have been handled, but for `rests`."""
-        if rests:
-            self._follow_ups.append(iter(rests))
-        self._running -= count
-        self._started -= count
-        self._widen()
-        self._check_end()
 
     async def run(self, batches: AsyncIterator[list[T]]) -> None:
         """Return when all is handled. The first exception stops everything, and is raised."""
@@ -149,23 +126,11 @@ class Scheduler(Generic[T]):
         if self._finished.done():
             return
         room = self._width() - self._running
-        if room > 0 and not self._follow_ups:
-            try:
-                room -= self._offer(room)
-            except Exception as error:  # the caller may be a callback, from which nobody would hear
-                self._finished.set_exception(error)
-                return
         for _ in range(room if self._follow_ups else min(room, len(self._items))):
             self._running += 1
             runner = asyncio.create_task(self._run_jobs())
             self._runners.add(runner)
             runner.add_done_callback(self._ended)
-
-    def _offer(self, most: int) -> int:
-        taken = self._start(self._items, most)
-        self._running += taken
-        self._started += taken
-        return taken
 
     async def _run_jobs(self) -> None:
         items, follow_ups, pacer = self._items, self._follow_ups, self._engine.gate.pacer
@@ -177,8 +142,6 @@ class Scheduler(Generic[T]):
                         continue
                     await job()
                 elif items:
-                    if self._offer(1):  # it has taken over this place
-                        return
                     await self._handle(items.popleft())
                 else:
                     return
@@ -200,6 +163,6 @@ class Scheduler(Generic[T]):
             self._check_end()
 
     def _check_end(self) -> None:
-        is_busy = self._runners or self._started or self._items or self._follow_ups
+        is_busy = self._runners or self._items or self._follow_ups
         if self._fed and not is_busy and not self._finished.done():
             self._finished.set_result(None)

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from stager.engine.window import THIN_STREAM
 from stager.store.http import Traffic
@@ -43,16 +42,6 @@ class Attempt(Traffic):
         if self.hung or self.sent > _SMALL_UPLOAD:  # then silence does not show that nothing moves
             return False
         return self.silent_seconds >= max(self.patience, _LEAST_SILENCE)
-
-
-class Direct(Attempt):
-    """An attempt that no task awaits. Whoever makes it sets `cancel`, and later calls `done`."""
-
-    __slots__ = ("args", "done", "item")
-
-    args: tuple[Any, ...]
-    item: Any  # for its owner
-    done: Callable[["Direct", Any], None]  # takes its result, or its exception
 
 
 class Watchdog:
@@ -128,7 +117,3 @@ class Watchdog:
         # A restart loses what has arrived, so wait at least as long as that took.
         allowed = max(_LEAST_SILENCE, _SLOWER * usual, attempt.moving_seconds)
         return bool(attempt.silent_seconds > allowed * 3**attempt.reissues)
-
-
-def not_started() -> None:
-    """The `cancel` of an attempt that has not been made yet."""

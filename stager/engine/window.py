@@ -57,6 +57,10 @@ class Window:
         self._busy = 0.0
         self._bytes_a_second = math.inf
 
+    def set_most(self, most: int) -> None:
+        self.size = min(self.size, most)
+        self._most, self._least, self._easy = most, min(EASY_SIZE // 2, most), min(EASY_SIZE, most)
+
     @property
     def for_large(self) -> int:
         """A window that tiny files have opened may be far too wide for large ones."""

@@ -1,68 +1,37 @@
-"""Worker processes that make attempts for the engine.
+"""Dealing jobs to workers, in batches. The parent is worker 0, so a small run starts no process.
 
-Pacing, retries, credentials and counting stay in the parent, so a worker holds nothing that its
-death could lose: its attempts fail like broken connections, and are made again.
+The parent does nothing for each request. It remembers which jobs a worker has not yet reported,
+and deals those again if the worker dies.
 """
 
 import asyncio
 import os
-import pickle
-import socket
-import subprocess
-import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from functools import partial
-from itertools import count
-from random import random
-from time import monotonic, thread_time
-from typing import Any, NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple, TypeVar
 
-from stager.engine.watchdog import Direct, not_started
-from stager.store.base import Abort, Cause, RequestError
-from stager.store.http import Traffic, current_traffic
-from stager.threads import in_thread, usable_cores
+from stager.engine.engine import Engine
+from stager.engine.jobs import Job
+from stager.engine.lanes import Done, Handler, Lanes
+from stager.engine.processes import OpenHandler, Process
+from stager.store.base import Store
+from stager.threads import cancel_and_wait, usable_cores
 
+T = TypeVar("T")
 
-class Handler(NamedTuple):
-    """Makes attempts. `shortcut` starts those that need no task, and returns the others."""
-
-    call: Callable[..., Awaitable[Any]]
-    shortcut: Callable[[list[Direct]], list[Direct]] = list
-
-    def start(self, attempts: list[Direct]) -> None:
-        for attempt in self.shortcut(attempts):
-            attempt.cancel = in_task(attempt, partial(self.call, *attempt.args)).cancel
-
-
-_GIVEN_UP = RequestError(Cause.NETWORK, "The attempt was given up.")
 _BUSY = 0.85
 _WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to start
-_MOST_AUTOMATIC = 32
 _MOST_DEATHS = 8
 _LOOK_SECONDS = 0.1
 _FROZEN_LOOKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
-_HANDFUL = 8  # attempts that go to one worker together
-_COORDINATE_ONLY_FROM = 3  # workers, whose traffic then keeps the parent busy enough
-
-
-def in_task(attempt: Direct, make: Callable[[], Awaitable[Any]]) -> asyncio.Task[object]:
-    async def outcome() -> object:
-        current_traffic.set(attempt)
-        try:
-            return await make()
-        except Exception as error:
-            return error
-
-    task = asyncio.create_task(outcome())
-    task.add_done_callback(
-        lambda _: attempt.done(attempt, _GIVEN_UP if task.cancelled() else task.result())
-    )
-    return task
+_REPORT_SECONDS = 0.01  # of the parent's own lanes
 
 
 def workers_wanted(wanted: int, most: int, cpu_shares: Sequence[float], seconds_left: float) -> int:
-    """How many workers to have next. `cpu_shares` are the ready ones'; at first, the parent's."""
-    all_started = len(cpu_shares) >= wanted
+    """How many processes to have next, beside the parent. `cpu_shares` are of all ready ones."""
+    all_started = len(cpu_shares) > wanted
     busy = sum(cpu_shares) > _BUSY * len(cpu_shares)
     if all_started and busy and seconds_left > _WORTH_A_WORKER_SECONDS:
         return min(most, 2 * wanted + 1)
@@ -96,201 +65,198 @@ class IdleCores:
         return sum(sum(ticks[3:5]) for ticks in cores), sum(map(sum, cores))  # idle and iowait
 
 
-class Channel(asyncio.Protocol):
-    """Pickled messages over a socket. Those of one turn of the loop travel together."""
-
-    def __init__(self, receive: Callable[[list[Any]], None], closed: Callable[[], None]) -> None:
-        self._receive = receive
-        self._closed = closed
-        self._incoming = bytearray()
-        self._outgoing: list[object] = []
-
-    async def open(self, connection: socket.socket) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=connection)
-
-    def send(self, message: object) -> None:
-        if not self._outgoing:
-            self._loop.call_soon(self._flush)
-        self._outgoing.append(message)
-
-    def _flush(self) -> None:
-        frame = pickle.dumps(self._outgoing, pickle.HIGHEST_PROTOCOL)
-        self._outgoing = []
-        if not self._transport.is_closing():
-            self._transport.write(len(frame).to_bytes(4) + frame)
-
-    def data_received(self, data: bytes) -> None:
-        buffer = self._incoming
-        buffer += data
-        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
-            messages = pickle.loads(buffer[4:end])
-            del buffer[:end]
-            self._receive(messages)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._closed()
-
-
-class Worker:
-    """The parent's end of one process."""
+class _Order:
+    """The jobs of one call of `Workers.do`."""
 
     def __init__(self) -> None:
-        self.pending: dict[int, tuple[Traffic, Callable[[Any, Any], None]]] = {}
-        self.ready = False
-        self.dead = False
-        self.cpu_share = 0.0
-        self._silent_looks = 0
-        self._numbers = count()
-        self._channel = Channel(self._receive, self._lost)
+        self.open = 1  # batches that are out, and stacks of jobs that wait to be dealt
+        self.summaries: deque[Any] = deque()
+        self.changed = asyncio.Event()
 
-    async def start(self, make_handler: Callable[[], Handler], keep_fds: Sequence[int]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                pass_fds=(theirs.fileno(), *keep_fds),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                process_group=0,  # Ctrl-C is for the parent
-            )
-        await self._channel.open(ours)
-        self._channel.send(make_handler)
-        self._look()
-
-    def _look(self) -> None:
-        """It cannot notice its own stalls. A run that is being stopped still waits for it."""
-        if self.ready:
-            self._silent_looks += 1
-        if self._silent_looks > _FROZEN_LOOKS:
-            self.process.kill()
-        elif not self.dead:
-            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
-
-    def send(
-        self, args: tuple[Any, ...], traffic: Traffic, done: Callable[[Any, Any], None]
-    ) -> Abort:
-        """After an abort, `done(traffic, outcome)` comes once the worker has stopped writing."""
-        number = next(self._numbers)
-        self.pending[number] = traffic, done
-        self._channel.send((number, args))
-        return partial(self._channel.send, (number, None))
-
-    async def call(self, *args: Any) -> Any:
-        outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        abort = self.send(args, current_traffic.get(), lambda _, value: outcome.set_result(value))
-        try:
-            value = await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            abort()
-            await asyncio.shield(outcome)  # it must have stopped writing before another attempt
-            raise
-        if isinstance(value, Exception):
-            raise value
-        return value
-
-    def _receive(self, messages: list[tuple[int | None, Any]]) -> None:
-        for number, value in messages:
-            if number is None:
-                self._hear(*value)
-            else:
-                traffic, done = self.pending.pop(number)
-                done(traffic, value)
-
-    def _hear(self, cpu_share: float, under_way: list[tuple[Any, ...]]) -> None:
-        self.ready, self._silent_looks, self.cpu_share = True, 0, cpu_share
-        for call, *state in under_way:
-            if call in self.pending:
-                traffic = self.pending[call][0]
-                traffic.name, traffic.received, traffic.waiting = state
-
-    def _lost(self) -> None:
-        self.ready, self.dead = False, True
-        detail = "A worker process ended."
-        self._receive([(number, RequestError(Cause.NETWORK, detail)) for number in self.pending])
+    def close_one(self) -> None:
+        self.open -= 1
+        self.changed.set()
 
 
-class WorkerPool:
-    """Spreads calls over `local` and workers, each of which builds its own with `make_handler`."""
+class _Batch(NamedTuple):
+    order: _Order
+    jobs: list[Job]
+    done: list[int]
+
+
+class _Worker:
+    """What the parent knows of a worker."""
+
+    lanes: Lanes | Process
+
+    def __init__(self) -> None:
+        self.batches: dict[int, _Batch] = {}
+        self.jobs = 0  # that it has not reported
+        self.done_lately = self.done_before = 0  # since the last look, and in the look before
+
+    @property
+    def room(self) -> int:
+        """It holds enough to keep its lanes busy while the parent looks elsewhere."""
+        return 2 * self.lanes.width + self.done_before - self.jobs
+
+
+class Workers:
+    """Inside `run`, any number of tasks may `do` jobs."""
 
     def __init__(
         self,
-        local: Handler,
-        make_handler: Callable[[], Handler],
+        engine: Engine,
+        store: Store,
+        handler: Handler,
+        open_handler: OpenHandler,
         processes: int | None,
-        keep_fds: Sequence[int] = (),
+        fds: Sequence[int] = (),
     ) -> None:
-        """`processes` counts this one. None adds workers while that seems to help."""
-        self._local = local
-        self._make_handler = make_handler
-        self._keep_fds = keep_fds
-        self._most = (processes or min(usable_cores(), _MOST_AUTOMATIC)) - 1
+        """`processes` counts this one; None adds more while that helps. They inherit `fds`."""
+        self.processes = 1  # the most that have worked at once
+        self.lost_jobs = False  # a process has ended in the middle of some
+        self._engine = engine
+        self._store = store
+        self._open_handler = open_handler
+        self._fds = fds
+        most = (processes or usable_cores()) if store.in_worker else 1
+        self._most = min(most, engine.gate.limits.concurrency or most) - 1
         self._wanted = self._most if processes else 0
         self._idle_cores: IdleCores | None = None  # while more workers would help
-        self._workers: list[Worker] = []
-        self._ready: list[Worker] = []
-        self._local_calls = 0
-        self._turns = count()
+        self._own = _Worker()
+        self._own.lanes = self._lanes = Lanes(
+            engine, handler, partial(self._hear, self._own), _REPORT_SECONDS
+        )
+        self._workers = [self._own]
+        self._started: list[Process] = []
+        self._waiting: deque[tuple[_Order, Iterable[Job]]] = deque()
+        self._numbers = count()
+        self._dealt = asyncio.Event()
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @property
-    def processes(self) -> int:
-        """The most that have worked at once."""
-        return 1 + min(self._wanted, len(self._workers))
+    def ready(self) -> list[Process]:
+        return [process for process in self._started if process.width]
 
     @property
-    def pids(self) -> list[int]:
-        """Of the workers that are ready."""
-        return [worker.process.pid for worker in self._ready]
+    def is_starting(self) -> bool:
+        return len(self.ready) < self._wanted
 
-    def _choose(self) -> Worker | None:
-        """None for this process. The less busy of two is nearly as good as the least of all."""
-        ready = self._ready
-        worker, other = ready[next(self._turns) % len(ready)], ready[int(random() * len(ready))]
-        if len(other.pending) < len(worker.pending):
-            worker = other
-        helps = len(ready) < _COORDINATE_ONLY_FROM
-        if worker.dead or (helps and self._local_calls * 1.5 < len(worker.pending)):
-            return None
-        return worker
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.jobs for worker in self._workers)
 
-    def call(self, *args: Any) -> Awaitable[Any]:
-        if not self._ready:
-            return self._local.call(*args)
-        worker = self._choose()
-        return worker.call(*args) if worker else self._call_here(args)
+    @property
+    def arriving(self) -> int:
+        """The bytes of all unfinished replies."""
+        return self._engine.gate.watchdog.arriving + sum(p.status.arriving for p in self._started)
 
-    async def _call_here(self, args: tuple[Any, ...]) -> Any:
-        self._local_calls += 1
+    async def run(self, work: Coroutine[Any, Any, T], seconds_left: Callable[[], float]) -> T:
+        """Await `work`, unless a worker fails. Afterwards no worker writes any more."""
+        working = asyncio.create_task(work)
+        endless = map(asyncio.create_task, (self._lanes.run(), self._look(seconds_left)))
+        tasks: list[asyncio.Future[Any]] = [working, *endless, self._failure]
         try:
-            return await self._local.call(*args)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
+            return working.result()
         finally:
-            self._local_calls -= 1
+            for worker in self._workers[1:]:
+                self._take_back(worker)
+            self._waiting.clear()
+            await asyncio.gather(cancel_and_wait(*tasks), *(p.close() for p in self._started))
 
-    def start(self, attempts: list[Direct]) -> None:
-        """`call` with no coroutine."""
-        if not self._ready:
-            return self._local.start(attempts)
-        for first in range(0, len(attempts), _HANDFUL):
-            some = attempts[first : first + _HANDFUL]
-            if worker := self._choose():
-                for attempt in some:
-                    attempt.cancel = worker.send(attempt.args, attempt, attempt.done)
+    async def do(self, jobs: Iterable[Job], *, first: bool = False) -> AsyncGenerator[Any, None]:
+        """Yields summaries until all the jobs have ended. They are drawn only as they are dealt."""
+        order = _Order()
+        (self._waiting.appendleft if first else self._waiting.append)((order, iter(jobs)))
+        self._deal()
+        while order.open or order.summaries:
+            if order.summaries:
+                yield order.summaries.popleft()
             else:
-                self._local_calls += len(some)
-                for attempt in some:
-                    attempt.done = partial(self._done_here, attempt.done)
-                self._local.start(some)
+                order.changed.clear()
+                await order.changed.wait()
 
-    def _done_here(self, done: Callable[[Direct, Any], None], attempt: Direct, value: Any) -> None:
-        self._local_calls -= 1
-        done(attempt, value)
+    async def wait_for_room(self) -> None:
+        """Until the last jobs that were given are being dealt."""
+        while len(self._waiting) > 1:
+            self._dealt.clear()
+            await self._dealt.wait()
 
-    async def adjust(self, cpu_share: float, seconds_left: float) -> None:
-        """Call ten times a second, with this loop's CPU use and a guess at the time to go."""
-        alive = [worker for worker in self._workers if not worker.dead]
-        self._ready = [worker for worker in alive if worker.ready]
-        shares = [worker.cpu_share for worker in self._ready] if self._wanted else [cpu_share]
+    def _deal(self) -> None:
+        """In rounds of growing size, so that a few jobs are spread out and many cost little."""
+        while self._waiting and (workers := [w for w in self._workers if w.room > 0]):
+            order, jobs = self._waiting[0]
+            hands: dict[_Worker, list[Job]] = {worker: [] for worker in workers}
+            workers.sort(key=lambda worker: worker.jobs)
+            size, has_more = 1, True
+            while workers and has_more:
+                for worker in workers:
+                    wanted = min(size, worker.room)
+                    some = list(islice(jobs, wanted))
+                    hands[worker] += some
+                    worker.jobs += len(some)
+                    has_more = len(some) == wanted
+                workers, size = [worker for worker in workers if worker.room > 0], 2 * size
+            for worker, hand in hands.items():
+                if hand:
+                    order.open += 1
+                    worker.batches[number := next(self._numbers)] = _Batch(order, hand, [])
+                    worker.lanes.take((number, hand))
+            if not has_more:
+                self._waiting.popleft()
+                order.close_one()
+                self._dealt.set()
+
+    def _hear(self, worker: _Worker, news: list[Done] | Exception) -> None:
+        if worker not in self._workers:
+            return
+        try:
+            if isinstance(news, Exception):
+                raise news
+            for number, places, summary in news:
+                order, jobs, done = worker.batches[number]
+                done += places
+                worker.jobs -= len(places)
+                worker.done_lately += len(places)
+                order.summaries.append(summary)
+                order.changed.set()
+                if len(done) == len(jobs):
+                    del worker.batches[number]
+                    order.close_one()
+            if isinstance(worker.lanes, Process) and worker.lanes.is_dead:
+                self._take_back(worker)
+            self._deal()
+        except Exception as error:  # the caller is a callback, from which nobody would hear
+            if not self._failure.done():
+                self._failure.set_exception(error)
+
+    def _take_back(self, worker: _Worker) -> None:
+        self._workers.remove(worker)
+        self._engine.gate.count_processes(-1)
+        for order, jobs, done in worker.batches.values():
+            self.lost_jobs = True
+            lost = sorted(set(range(len(jobs))).difference(done))
+            self._waiting.appendleft((order, map(jobs.__getitem__, lost)))
+
+    async def _look(self, seconds_left: Callable[[], float]) -> None:
+        while True:
+            await self._start_wanted()
+            await asyncio.sleep(_LOOK_SECONDS)
+            for worker in self._workers:
+                worker.done_before, worker.done_lately = worker.done_lately, 0
+            for process in self.ready:
+                process.inform()
+                process.silent_looks += 1
+                if process.silent_looks > _FROZEN_LOOKS:  # it cannot notice its own stalls
+                    process.child.kill()
+            self._reconsider(seconds_left())
+            self._deal()
+
+    def _reconsider(self, seconds_left: float) -> None:
+        shares = [self._engine.gate.cpu_share, *(p.status.cpu_share for p in self.ready)]
         wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
         if wanted <= self._wanted:
             self._idle_cores = None
@@ -298,66 +264,21 @@ class WorkerPool:
             self._idle_cores = IdleCores()
         else:
             self._wanted = min(wanted, self._wanted + self._idle_cores.lately())
-        if len(self._workers) - len(alive) < _MOST_DEATHS:
-            for _ in range(self._wanted - len(alive)):
-                worker = Worker()
-                try:
-                    await worker.start(self._make_handler, self._keep_fds)
-                except OSError:  # out of processes or files: go on with those there are
-                    self._most = self._wanted = len(alive)
-                    return
-                self._workers.append(worker)
 
-    async def close(self) -> None:
-        self._ready = []
-        for worker in self._workers:
-            worker.process.kill()
-        for worker in self._workers:
-            await in_thread(worker.process.wait)
-
-
-class _Server:
-    """The worker's end. It exits at once when the parent's socket closes, however that happens."""
-
-    def __init__(self) -> None:
-        self._handler: Handler | None = None
-        self._under_way: dict[int, Direct] = {}
-        self._channel = Channel(self._receive, lambda: os._exit(0))
-
-    async def serve(self, fd: int) -> None:
-        await self._channel.open(socket.socket(fileno=fd))
-        while True:
-            wall, cpu = monotonic(), thread_time()
-            await asyncio.sleep(0.25)
-            cpu_share = (thread_time() - cpu) / (monotonic() - wall)
-            under_way = [
-                (number, attempt.name, attempt.received, attempt.waiting)
-                for number, attempt in self._under_way.items()
-            ]
-            self._channel.send((None, (cpu_share, under_way)))
-
-    def _receive(self, messages: list[Any]) -> None:
-        if self._handler is None:
-            self._handler = messages.pop(0)()
-            self._channel.send((None, (0.0, [])))
-        attempts = []
-        for number, args in messages:
-            if args is not None:
-                attempts.append(attempt := Direct(not_started, 0))
-                attempt.args, attempt.item, attempt.done = args, number, self._answer
-                self._under_way[number] = attempt
-        self._handler.start(attempts)
-        for number, args in messages:
-            if args is None and number in self._under_way:
-                self._under_way[number].cancel()
-
-    def _answer(self, attempt: Direct, value: object) -> None:
-        del self._under_way[attempt.item]
-        attempt.cancel = not_started  # which would be a cycle
-        self._channel.send((attempt.item, value))
-
-
-if __name__ == "__main__":
-    import uvloop
-
-    uvloop.run(_Server().serve(int(sys.argv[1])))
+    async def _start_wanted(self) -> None:
+        alive = len(self._workers) - 1
+        if len(self._started) - alive >= _MOST_DEATHS:
+            return
+        for _ in range(self._wanted - alive):
+            worker = _Worker()
+            process = worker.lanes = Process(self._engine, self._store, partial(self._hear, worker))
+            try:
+                process.spawn(self._fds)
+            except OSError:  # out of processes or files: go on with those there are
+                self._most = self._wanted = len(self._workers) - 1
+                return
+            self._started.append(process)
+            self._workers.append(worker)
+            self._engine.gate.count_processes(1)
+            self.processes = max(self.processes, len(self._workers))
+            await process.begin(self._open_handler)

@@ -17,10 +17,12 @@ from typing import Any, Literal
 from stager.engine.engine import Engine
 from stager.engine.gate import affordable_concurrency
 from stager.engine.pacer import DEFAULT_CONCURRENCY
+from stager.engine.reads import probe
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
 from stager.fuse.launching import OwnedMount
+from stager.manifests.entry import Entry
 from stager.option_parsing import Options, place_text
 from stager.options import MountOptions
 from stager.read.opening import cache_dir_of
@@ -28,12 +30,11 @@ from stager.registry.layout import is_reference
 from stager.session import Session
 from stager.sources.listing import Lister
 from stager.sources.subset import Subset
-from stager.store.base import Cause, MemorySink, Read, RequestError
-from stager.store.general_http import GeneralTransport
-from stager.store.http import connect_failure, proxy_for
+from stager.store.base import Cause, RequestError
+from stager.store.client import Client
+from stager.store.http import Headers, connect_failure, proxy_for
 from stager.store.identities import NoTokenError, fetch_token, identity_is_configured
 from stager.store.refusals import parse_date
-from stager.store.replies import Reply
 from stager.store.signers import Withheld
 from stager.store.urls import Endpoint, is_loopback, parse_location, redact
 from stager.threads import in_thread
@@ -180,16 +181,16 @@ class Checkup:
 
     async def _reach(self, endpoint: Endpoint) -> bool:
         if endpoint not in self._reached:
-            reply = Reply()
+            headers: Headers = {}
             self._reached[endpoint] = (
                 await self._check("DNS", _dns(endpoint))
-                and await self._check("TLS", _connect(endpoint, reply))
-                and await self._check("clock", _clock(reply))
+                and await self._check("TLS", _connect(endpoint, headers))
+                and await self._check("clock", _clock(headers))
             )
         return self._reached[endpoint]
 
     async def _get(self, subset: Subset, name: str) -> None:
-        await self._engine.call(subset.store.get, Read(name, 0, 1), MemorySink())
+        await probe(self._engine, subset.store, Entry(name))
 
     async def _credential(self, subset: Subset) -> str:
         with contextlib.suppress(RequestError):  # storage knew the caller, whatever else it said
@@ -257,13 +258,13 @@ async def _dns(endpoint: Endpoint) -> str:
     return found
 
 
-async def _connect(endpoint: Endpoint, reply: Reply) -> str:
-    """Any answer will do, so no credential is sent."""
-    transport = GeneralTransport(endpoint, proxy_for(endpoint))
+async def _connect(endpoint: Endpoint, headers: Headers) -> str:
+    """Any answer will do, so no credential is sent. It fills in the reply's `headers`."""
+    client = Client(endpoint)
     try:
-        await transport.request("HEAD", f"{endpoint.base}/", "", reply)
+        headers |= (await client.request("HEAD", f"{endpoint.base}/", "")).headers
     finally:
-        await transport.close()
+        await client.close()
     if endpoint.secure:
         return f"The certificate of {endpoint.authority} is trusted."
     if is_loopback(endpoint.host):
@@ -271,8 +272,8 @@ async def _connect(endpoint: Endpoint, reply: Reply) -> str:
     raise _Warning(f"{endpoint.authority} is reached without it. Write the URL with https://.")
 
 
-async def _clock(reply: Reply) -> str:
-    if (theirs := parse_date(reply.headers.get(b"date", b""))) is None:
+async def _clock(headers: Headers) -> str:
+    if (theirs := parse_date(headers.get(b"date", b""))) is None:
         raise _Warning("Storage did not tell its time. Check that the host is a Blob service.")
     if abs(skew := time.time() - theirs) < _NOTABLE_SKEW:
         return f"Within {abs(skew) + 1:.0f} s of storage's."
@@ -322,7 +323,7 @@ def _cache_disk(cache_dir: str) -> str:
 def _open_files(concurrency: int | None) -> str:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = concurrency or DEFAULT_CONCURRENCY
-    if (allowed := affordable_concurrency(wanted)) < wanted:
+    if (allowed := affordable_concurrency()) < wanted:
         raise _Warning(
             f"The limit of {limit:,} allows {allowed} requests at once, not {wanted}. Raise it "
             "with `ulimit -n 65536`, systemd's LimitNOFILE or Docker's --ulimit nofile=65536."

@@ -10,7 +10,8 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple, Protocol
 
-from stager.engine.reads import join_neighbours, read_entry, read_run, read_whole
+from stager.engine.jobs import Job, join_neighbours
+from stager.engine.reads import read_entry, read_job, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UsageError
 from stager.lists import ListBase
@@ -185,13 +186,13 @@ class _StoreLoader:
                 if run[0].offset is None:
                     fetched[run[0].path] = await read_whole(engine, store, run[0])
                     return
-                outcomes = await read_run(engine, store, run)
+                outcomes = await read_job(engine, store.open, Job(run))
             except RequestError as error:
                 raise self._ending(run[0], error) from None
             for entry, outcome in zip(run, outcomes, strict=True):
                 if isinstance(outcome, RequestError):
                     raise self._ending(entry, outcome)
-                fetched[entry.path] = outcome
+                fetched[entry.path] = bytes(outcome[1])
 
         async def runs() -> AsyncIterator[list[list[Entry]]]:
             yield [[entry] for entry in entries if entry.offset is None]

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stager.engine.reads import estimate_runs
+from stager.engine.jobs import estimate_runs
 from stager.manifests import tar_format
 from stager.manifests.entry import Entry, name_bytes
 from stager.manifests.manifest_layout import field_fault, pack_fault

@@ -2,8 +2,7 @@
 
 import asyncio
 import enum
-import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from time import monotonic
@@ -12,12 +11,13 @@ from typing import NamedTuple
 from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
 from stager.engine.engine import Engine
-from stager.engine.reads import join_neighbours, ranges, read_of, read_pinned, read_run
+from stager.engine.jobs import Job, join_neighbours, ranges
+from stager.engine.reads import read_job
 from stager.manifests.entry import Entry
 from stager.read.index import Index
 from stager.read.memory import Memory, Piece
-from stager.store.base import Cause, Properties, Read, RequestError, Store
-from stager.store.checksums import check_md5
+from stager.store.base import Cause, Read, RequestError, Store
+from stager.store.body import Body
 from stager.threads import cancel_and_wait
 from stager.units import MIB
 
@@ -73,30 +73,6 @@ class Fetch:
 
 def blocks_of(start: int, end: int) -> range:
     return range(start // BLOCK_SIZE, -(-end // BLOCK_SIZE)) if start < end else range(0)
-
-
-class _BlockSink:
-    """Cuts a reply into blocks as it arrives."""
-
-    def __init__(self, block_size: int) -> None:
-        self._blocks: list[bytes] = []
-        self._pieces: list[memoryview] = []
-        self._room = self._block_size = block_size
-
-    def begin(self, properties: Properties) -> None:
-        pass
-
-    def write(self, chunk: bytes) -> None:
-        rest = memoryview(chunk)
-        while len(rest) >= self._room:
-            self._blocks.append(b"".join([*self._pieces, rest[: self._room]]))
-            rest, self._pieces, self._room = rest[self._room :], [], self._block_size
-        if rest:
-            self._pieces.append(rest)
-            self._room -= len(rest)
-
-    def finish(self) -> list[bytes]:
-        return [*self._blocks, b"".join(self._pieces)] if self._pieces else self._blocks
 
 
 class Blocks:
@@ -227,9 +203,8 @@ class Blocks:
         return fetch
 
     async def _run(self, fetch: Fetch) -> None:
-        is_run = fetch.files[0].is_packed
         try:
-            await (self._download_run(fetch) if is_run else self._download(fetch))
+            await self._download(fetch)
         except Exception as error:
             _fail(fetch, error)
             fetch.answered.set()
@@ -285,41 +260,32 @@ class Blocks:
             return self.cache.put_blocks(files[0].key, fetch.numbers.start, list(blocks.values()))
         return False not in [self.cache.put(file.key, blocks[file.position, 0]) for file in files]
 
-    async def _download_run(self, fetch: Fetch) -> None:
-        fetch.sent = True
-        run = [file.entry for file in fetch.files]
-        outcomes = await read_run(
-            self._engine, self._store, run, checksum=self.checksum, urgent=fetch.is_urgent
+    async def _download(self, fetch: Fetch) -> None:
+        def source(read: Read) -> Awaitable[Body | None]:
+            fetch.sent = True
+            return self._store.open(read)
+
+        first, job = fetch.files[0], Job([file.entry for file in fetch.files])
+        if not first.is_packed:
+            job = Job(job.entries, fetch.numbers.start * BLOCK_SIZE, fetch.size)
+        outcomes = await read_job(
+            self._engine,
+            source,
+            job,
+            checksum=self.checksum and first.is_small,
+            urgent=fetch.is_urgent,
         )
         for file, outcome in zip(fetch.files, outcomes, strict=True):
-            if isinstance(outcome, bytes):
-                fetch.blocks[file.position, 0] = outcome
-            else:
+            if isinstance(outcome, RequestError):
                 fetch.errors[file.position] = outcome
-
-    async def _download(self, fetch: Fetch) -> None:
-        file = fetch.files[0]
-        entry = file.entry
-
-        async def attempt(read: Read) -> list[bytes]:
-            fetch.sent, sink = True, _BlockSink(SMALL_FILE if file.is_small else BLOCK_SIZE)
-            found = await self._store.get(read, sink)
-            assert found is not None
-            blocks = sink.finish()
-            same = found.etag == entry.etag if entry.etag else found.md5 in (None, entry.md5)
-            if not same or found.size != entry.size:
-                raise RequestError(
-                    Cause.CHANGED, "The blob has changed since it was pinned or first seen."
-                )
-            if self.checksum and file.is_small and (md5 := entry.md5 or found.md5):
-                check_md5(hashlib.md5(blocks[0], usedforsecurity=False).digest(), md5)
-            return blocks
-
-        async def call(read: Read) -> list[bytes]:
-            return await self._engine.call(attempt, read, size=fetch.size, urgent=fetch.is_urgent)
-
-        read = read_of(entry, fetch.numbers.start * BLOCK_SIZE, fetch.size, entry.etag)
-        fetch.blocks = dict(zip(fetch.pieces(), await read_pinned(call, read, entry), strict=True))
+            elif file.is_small:
+                fetch.blocks[file.position, 0] = bytes(outcome[1])
+            else:
+                data = memoryview(outcome[1])
+                for place, piece in enumerate(fetch.pieces()):
+                    fetch.blocks[piece] = bytes(data[place * BLOCK_SIZE :][:BLOCK_SIZE])
+        if not fetch.blocks:
+            raise fetch.errors[first.position]
 
 
 def _fail(fetch: Fetch, error: Exception) -> None:

@@ -5,47 +5,37 @@ all blocks are there. Only then does the cache take them for the file's content.
 """
 
 import asyncio
-import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Coroutine
 
+from zlib_ng import zlib_ng
+
 from stager.read.blocks import Blocks, Fetch, File
 from stager.read.failures import Failures
 from stager.store.base import RequestError
-from stager.store.checksums import OrderedMd5, check_crc32
+from stager.store.checksums import Check
 from stager.threads import cancel_and_wait, in_thread
 
 _REMEMBERED_FILES = 4096
 
 
-class _Check:
+class _Reading:
     def __init__(self, file: File, is_cached: bool) -> None:
         self.file = file
         self.is_cached = is_cached  # whole, so that it was compared before
         self.served: set[int] = set()
         self.sums = array("I")  # of the blocks that have been hashed
         self.finishing: asyncio.Task[None] | None = None
-        self._md5 = OrderedMd5()
-        self._crc32 = 0
+        self.whole = Check(file.entry.md5, file.entry.crc32)
 
     @property
     def is_hashed(self) -> bool:
         return len(self.sums) == self.file.key.blocks
 
     def add(self, block: bytes) -> None:
-        self.sums.append(zlib.crc32(block))
-        if self.file.entry.crc32 is None:
-            self._md5.update(block)
-        else:
-            self._crc32 = zlib.crc32(block, self._crc32)
-
-    def compare(self) -> None:
-        entry = self.file.entry
-        if entry.crc32 is None:
-            self._md5.check(entry.md5 or "")
-        else:
-            check_crc32(self._crc32, entry.crc32)
+        self.sums.append(zlib_ng.crc32(block))
+        self.whole.update(block)
 
 
 class Checks:
@@ -54,7 +44,7 @@ class Checks:
         self._blocks = blocks
         self._cache = blocks.cache
         self._failures = failures
-        self._checks: OrderedDict[int, _Check] = OrderedDict()
+        self._checks: OrderedDict[int, _Reading] = OrderedDict()
         self._tasks: set[asyncio.Task[None]] = set()
         blocks.on_end.append(self._stored)
 
@@ -64,9 +54,9 @@ class Checks:
     def _has_checksum(self, file: File) -> bool:
         return self._blocks.checksum and bool(file.entry.md5 or file.entry.crc32 is not None)
 
-    def _check_of(self, file: File) -> _Check:
+    def _check_of(self, file: File) -> _Reading:
         if (check := self._checks.get(file.position)) is None:
-            check = self._checks[file.position] = _Check(file, self._cache.has(file.key))
+            check = self._checks[file.position] = _Reading(file, self._cache.has(file.key))
             if len(self._checks) > _REMEMBERED_FILES:
                 self._checks.popitem(last=False)
         self._checks.move_to_end(file.position)
@@ -91,7 +81,7 @@ class Checks:
         if len(check.served) == file.key.blocks and (check.finishing or not check.is_hashed):
             await self.finish(file)
 
-    def _follow(self, check: _Check, number: int, block: bytes) -> None:
+    def _follow(self, check: _Reading, number: int, block: bytes) -> None:
         """The kernel's reads come a little mixed, so those just before may still be in memory."""
         while (needed := len(check.sums)) in check.served:
             piece = check.file.position, needed
@@ -114,11 +104,11 @@ class Checks:
             else:
                 self._finish_soon(self._check_of(file))
 
-    def _finish_soon(self, check: _Check) -> None:
+    def _finish_soon(self, check: _Reading) -> None:
         if not check.finishing and self._cache.has_all_blocks(check.file.key):
             check.finishing = self._behind(self._finish(check))
 
-    async def _finish(self, check: _Check) -> None:
+    async def _finish(self, check: _Reading) -> None:
         file = check.file
         try:
             if not self._has_checksum(file):
@@ -131,15 +121,15 @@ class Checks:
         finally:
             check.finishing = None
 
-    def _hash_the_rest(self, check: _Check) -> None:
+    def _hash_the_rest(self, check: _Reading) -> None:
         key = check.file.key
         while not check.is_hashed and (block := self._cache.get_block(key, len(check.sums))):
             check.add(block)
 
-    def _passes(self, check: _Check) -> bool:
+    def _passes(self, check: _Reading) -> bool:
         position = check.file.position
         try:
-            check.compare()
+            check.whole.compare()
         except RequestError as error:
             self._checks.pop(position, None)
             if check.served:  # otherwise another try does no harm

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 from stager.formats import refuse_newer
 from stager.manifests.entry import Entry, name_bytes
-from stager.store.base import Properties
+from stager.store.body import Properties
 
 _FORMAT, _VERSION = b"stagerix", 3
 _HEADER = struct.Struct("=8s13Q")

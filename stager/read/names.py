@@ -12,7 +12,8 @@ from stager.read.failures import Failures
 from stager.read.index import Index
 from stager.sources.dense_names import DenseNames, Wanted
 from stager.sources.listing import PAGE
-from stager.store.base import Properties, RequestError, Store
+from stager.store.base import RequestError, Store
+from stager.store.body import Properties
 from stager.threads import iterate_in_thread
 
 _RETRY_SECONDS = 5.0

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import BinaryIO, NamedTuple
 
 from stager.engine.engine import Engine
-from stager.engine.reads import read_bytes
+from stager.engine.reads import read_range
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError, UsageError
 from stager.manifests.entry import Entry
@@ -17,7 +17,7 @@ from stager.registry.layout import Record, Reference, bad_name, is_name
 from stager.registry.versions import DatasetVersion
 from stager.sources.listing import Lister
 from stager.sources.remote_files import copy_blob
-from stager.store.base import Cause, Page, Read, RequestError, Store
+from stager.store.base import Cause, Page, RequestError, Store
 from stager.threads import iterate_in_thread
 
 _MOST_LISTED = 20
@@ -59,9 +59,10 @@ class Catalog:
         return {name: sorted(found[name]) for name in sorted(found)}
 
     async def _read_small(self, path: str) -> bytes | None:
-        read = Read(path, 0, layout.MAX_RECORD_BYTES)
         try:
-            data, _ = await read_bytes(self.engine, self.store, read, urgent=True)
+            data, _ = await read_range(
+                self.engine, self.store, Entry(path), 0, layout.MAX_RECORD_BYTES, urgent=True
+            )
         except RequestError as error:
             if error.cause is Cause.NOT_FOUND:
                 return None

@@ -15,8 +15,8 @@ from stager.replication.group import Bytes, Group, LinkError, Peer, Topic
 from stager.replication.holdings import Holdings
 from stager.replication.pieces import Pieces
 from stager.replication.schedule import Schedule
+from stager.staging.fetching import Fetcher
 from stager.staging.plan import Task
-from stager.staging.run import Site
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB
 
@@ -56,9 +56,9 @@ class Exchange:
         self._given = 0  # by weight
         group.answers[Topic.PIECE] = self._answer
 
-    async def supply(self, tasks: AsyncIterator[list[Task]], site: Site) -> None:
+    async def supply(self, tasks: AsyncIterator[list[Task]], fetcher: Fetcher) -> None:
         group, pieces = self._group, self._pieces
-        self._holdings = holdings = Holdings(pieces, site, self._engine)
+        self._holdings = holdings = Holdings(pieces, fetcher)
         held = await holdings.survey(tasks, self._unpinned)
         group.publish(holds=held)
         proving = self._start(self._prove())
@@ -77,7 +77,7 @@ class Exchange:
             await self._follow(schedule, holdings)
         finally:
             await cancel_and_wait(*self._tasks)
-        await site.fetch(holdings.rest())
+        await fetcher.fetch(holdings.rest())
 
     async def _prove(self) -> None:
         await self._proof.read()

@@ -8,11 +8,9 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
-from functools import partial as bind
-from typing import NamedTuple
 
-from stager.engine.engine import Engine
-from stager.engine.reads import gaps, ranges, read_of, read_pinned
+from stager.engine.jobs import gaps
+from stager.engine.pipeline import Failed, Part
 from stager.manifests.entry import Entry
 from stager.manifests.scratch import ScratchTable
 from stager.progress import log
@@ -20,11 +18,11 @@ from stager.replication.group import Bytes
 from stager.replication.pieces import Payload, Piece, Pieces, pack_files, unpack_files
 from stager.replication.schedule import as_bits, numbers_in
 from stager.staging.assembly import Assembly
-from stager.staging.landing import FileRange
+from stager.staging.fetching import Fetcher
 from stager.staging.partial import Partial, discard_partial, partial_name
 from stager.staging.plan import Task
-from stager.staging.run import Site
-from stager.store.base import Cause, Properties, Read, RequestError, Sink
+from stager.store.base import Cause, RequestError
+from stager.store.body import Body, Properties
 from stager.threads import in_thread
 
 Span = tuple[int, int]
@@ -39,7 +37,6 @@ class _LargeFile:
         size = entry.size or 0
         self.gaps = gaps(size, resumed.done) if resumed else [(0, size)]
         self.bytes_left = sum(end - start for start, end in self.gaps)
-        self.modified = 0.0
         self.assembly: Assembly | None = None
         self.opening = asyncio.Lock()
         self.is_given_up = False  # it is left for the ordinary download
@@ -49,26 +46,11 @@ class _LargeFile:
         return [(start, end) for start, end in overlaps if start < end]
 
 
-class _Received(NamedTuple):
-    """Answers a read as storage would, so that these bytes land like any others."""
-
-    entry: Entry
-    content: Payload
-
-    async def get(self, read: Read, sink: Sink) -> Properties:
-        properties = _properties(self.entry)._replace(modified=self.content.modified or None)
-        sink.begin(properties)
-        if writing := sink.write(self.content.data):  # type: ignore[arg-type]
-            await asyncio.shield(writing)
-        return properties
-
-
 class Holdings:
-    def __init__(self, pieces: Pieces, site: Site, engine: Engine) -> None:
+    def __init__(self, pieces: Pieces, fetcher: Fetcher) -> None:
         self._pieces = pieces
-        self._site = site
-        self._engine = engine
-        self._folder = site.writer.folder
+        self._fetcher = fetcher
+        self._folder = fetcher.landing.folder
         self._lacking = [0] * len(pieces)  # the files of each piece
         self._lacked: list[int] = []  # the same, as the run began
         # How the files looked when they were known to be right: by piece, or by a large one's name.
@@ -86,7 +68,7 @@ class Holdings:
                 await in_thread(needed.add, [(entry.path,) for entry, _ in batch])
             await in_thread(self._mark, needed)
         self._lacked = list(self._lacking)
-        self._failed.update(failure.path for failure in self._site.tally.failures)
+        self._failed.update(failure.path for failure in self._fetcher.tally.failures)
         held = (number for number, lacking in enumerate(self._lacking) if not lacking)
         return as_bits(held, len(self._pieces))
 
@@ -109,12 +91,7 @@ class Holdings:
 
     def _large_file(self, entry: Entry) -> _LargeFile:
         if entry.path not in self._large:
-            plan, resumed = self._site.plan, None
-            if partial_name(entry.path) in plan.leftovers:
-                resumed = Partial.resume(self._folder, entry.path, plan.origin(entry))
-            if resumed and not _is_same_version(resumed.properties, entry):
-                resumed = None
-            self._large[entry.path] = _LargeFile(entry, resumed)
+            self._large[entry.path] = _LargeFile(entry, self._fetcher.resumable(entry))
         return self._large[entry.path]
 
     def lacking(self, number: int) -> int:
@@ -131,7 +108,7 @@ class Holdings:
         """What no piece has brought. The ordinary download fetches it, or reports why it cannot."""
         for large in self._large.values():
             large.is_given_up = True
-            self._site.plan.leftovers.add(partial_name(large.entry.path))
+            self._fetcher.plan.leftovers.add(partial_name(large.entry.path))
         return [*self._unpinned, *((large.entry, None) for large in self._large.values())]
 
     async def fetch(self, number: int) -> None:
@@ -139,7 +116,7 @@ class Holdings:
         entries, span = self._pieces[number]
         if span is None:
             if places := numbers_in(self._lacking[number]):
-                await self._site.fetch([(entries[place], None) for place in places])
+                await self._fetcher.fetch([(entries[place], None) for place in places])
             landed = (entries[place] for place in numbers_in(self._lacked[number]))
             self._stamps[number] += await in_thread(self._stamp, landed)
         elif self._lacking[number]:
@@ -168,26 +145,26 @@ class Holdings:
                 "%r failed its checksum as the nodes had it. It is fetched again.", entry.path
             )
 
+    async def _deliver(self, entry: Entry, start: int, is_whole: bool, content: Payload) -> Part:
+        """Another node is a source like storage, so its bytes are checked and land alike."""
+        found = _properties(entry)._replace(modified=content.modified or None)
+        body, tally = Body(found, len(content.data), content.data), self._fetcher.tally
+        (outcome,) = await self._fetcher.pipeline.deliver(entry, found, start, is_whole, body)
+        if isinstance(outcome, Failed):
+            raise outcome.error
+        tally.bytes += body.length
+        tally.bytes_from_nodes += body.length
+        return outcome
+
     async def _land_file(self, entry: Entry, content: Payload) -> bool:
-        site, read = self._site, read_of(entry, 0, len(content.data), entry.etag)
-        whole = FileRange(entry.path, site.plan.origin(entry), read, True, entry.size, entry.md5)
         try:
-            await site.writer.land(_Received(entry, content).get, whole)
+            await self._deliver(entry, 0, True, content)
         except RequestError as error:
             if error.cause is Cause.CHECKSUM:
                 self._warn_of_damage(entry)
             return False
-        self._count_received(read.length)
-        self._count_landed(entry)
+        self._fetcher.tally.land(entry.path, entry.size or 0, entry.etag or "")
         return True
-
-    def _count_received(self, size: int) -> None:
-        self._site.tally.bytes += size
-        self._site.tally.bytes_from_nodes += size
-
-    def _count_landed(self, entry: Entry) -> None:
-        self._site.tally.downloaded += 1
-        self._site.tally.add(entry.path, entry.size or 0, entry.etag or "")
 
     async def _add_range(self, large: _LargeFile, span: Span, content: Payload | None) -> None:
         """Without `content`, it comes from storage."""
@@ -197,52 +174,32 @@ class Holdings:
         try:
             assembly = await self._assembly(large)
             if content is None:
-                for start, end in ranges(spans, self._engine.gate.pacer):
-                    read = read_of(entry, start, end - start, entry.etag)
-                    found = await read_pinned(bind(self._fetch_range, entry), read, entry)
+                await self._fetcher.fetch_ranges(assembly, spans)
             else:
-                read = read_of(entry, span[0], len(content.data), entry.etag)
-                get = _Received(entry, content).get
-                found = await self._site.writer.land(get, self._range(entry, read))
-                self._count_received(read.length)
-            large.modified = found.modified or large.modified
-            for start, end in spans:
-                await assembly.add(start, end)
+                await assembly.add(await self._deliver(entry, span[0], False, content))
             large.bytes_left -= sum(end - start for start, end in spans)
             if not large.bytes_left:
-                await assembly.commit(large.modified or None)
+                await self._fetcher.commit(assembly)
                 self._stamps[entry.path] = self._stamp([entry])
                 del self._large[entry.path]
-                self._count_landed(entry)
         except (RequestError, OSError) as error:
             large.is_given_up = True
             if isinstance(error, RequestError) and error.cause is Cause.CHECKSUM:
                 self._warn_of_damage(entry)
-                with self._folder.writing():
-                    discard_partial(self._folder, entry.path)
+                assembly.discard()
 
     async def _assembly(self, large: _LargeFile) -> Assembly:
         async with large.opening:
             if large.assembly is None:
                 entry, partial = large.entry, large.resumed
-                origin = self._site.plan.origin(entry)
+                origin = self._fetcher.plan.origin(entry)
                 if partial is None:
                     discard_partial(self._folder, entry.path)
                     os.close(self._folder.open(partial_name(entry.path), os.O_WRONLY | os.O_CREAT))
                     partial = Partial.begin(self._folder, entry.path, origin, _properties(entry))
-                large.assembly = Assembly(self._site.writer, entry, origin, partial)
+                large.assembly = Assembly(self._fetcher.landing, entry, partial)
                 await large.assembly.reserve()
         return large.assembly
-
-    def _range(self, entry: Entry, read: Read) -> FileRange:
-        return FileRange(entry.path, self._site.plan.origin(entry), read, False, entry.size)
-
-    async def _fetch_range(self, entry: Entry, read: Read) -> Properties:
-        found: Properties = await self._engine.call(
-            self._site.attempt, self._range(entry, read), size=read.length
-        )
-        self._site.tally.bytes += read.length
-        return found
 
     async def answer(self, number: int, files: int) -> list[Bytes]:
         """These files of a piece, as far as they are known to be right here."""
@@ -274,7 +231,8 @@ class Holdings:
             content = await in_thread(self._read, partial_name(path), span[0], size)
             if content is None and not large.bytes_left:  # it has just been given its name
                 content = await in_thread(self._read, path, span[0], size)
-        content = content and content._replace(modified=large.modified)
+        modified = large.assembly and large.assembly.partial.properties.modified
+        content = content and content._replace(modified=modified or 0)
         return await in_thread(pack_files, [None if large.is_given_up else content])
 
     def _read(self, name: str, start: int, size: int) -> Payload | None:
@@ -289,7 +247,3 @@ class Holdings:
 
 def _properties(entry: Entry) -> Properties:
     return Properties(entry.size or 0, entry.etag or "", entry.md5)
-
-
-def _is_same_version(found: Properties, entry: Entry) -> bool:
-    return found.size == entry.size and entry.etag in (None, found.etag)

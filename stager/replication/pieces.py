@@ -8,12 +8,13 @@ import marshal
 import os
 import struct
 import tempfile
-import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stager.engine.reads import RANGE_SIZE, SMALLEST_RANGE
+from zlib_ng import zlib_ng
+
+from stager.engine.jobs import RANGE_SIZE, SMALLEST_RANGE
 from stager.manifests.entry import Entry
 from stager.manifests.scratch import scratch_error
 from stager.replication.group import Bytes
@@ -86,7 +87,7 @@ def pack_files(contents: Iterable[Payload | None]) -> list[Bytes]:
     parts: list[Bytes] = []
     for content in contents:
         data, modified = content or Payload(b"", 0)
-        parts += [_FILE_HEADER.pack(content is not None, zlib.crc32(data), modified), data]
+        parts += [_FILE_HEADER.pack(content is not None, zlib_ng.crc32(data), modified), data]
     return parts
 
 
@@ -98,7 +99,7 @@ def unpack_files(answer: memoryview, sizes: Iterable[int]) -> Iterator[Payload |
         is_sent, crc32, modified = _FILE_HEADER.unpack_from(answer)
         end = _FILE_HEADER.size + (size if is_sent else 0)
         data, answer = answer[_FILE_HEADER.size : end], answer[end:]
-        is_sound = is_sent and len(data) == size and zlib.crc32(data) == crc32
+        is_sound = is_sent and len(data) == size and zlib_ng.crc32(data) == crc32
         yield Payload(data, modified) if is_sound else None
 
 

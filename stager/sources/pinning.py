@@ -18,7 +18,8 @@ from stager.sources.failures import Failure, are_allowed, in_list_order, unusabl
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures
 from stager.sources.listing import PAGE, Batches
 from stager.sources.subset import Subset
-from stager.store.base import Properties, RequestError
+from stager.store.base import RequestError
+from stager.store.body import Properties
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import Allowance
 

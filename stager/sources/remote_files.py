@@ -1,40 +1,34 @@
 """Copies of the lists and manifests that users name by URL."""
 
-import hashlib
 import shutil
+from contextlib import aclosing
 from typing import BinaryIO
 
 from stager.engine.engine import Engine
-from stager.engine.reads import RANGE_SIZE, read_bytes
-from stager.errors import CredentialError, DiskError, UnavailableError, UsageError
+from stager.engine.jobs import RANGE_SIZE
+from stager.engine.reads import read_chunks
+from stager.errors import CredentialError, DiskError, UsageError
 from stager.lists import Part, list_parts
 from stager.manifests import globs
+from stager.manifests.entry import Entry
 from stager.sources.listing import Lister
 from stager.sources.name_lists import PARTS_ADVICE, closed_part
-from stager.store.base import Cause, Read, RequestError, Store
-from stager.store.content import encode_md5
+from stager.store.base import Cause, RequestError, Store
 from stager.store.urls import redact, scheme_of
 from stager.threads import in_thread
 
 
 async def copy_blob(engine: Engine, store: Store, name: str, out: BinaryIO) -> None:
-    read, digest = Read(name, 0, RANGE_SIZE), hashlib.md5(usedforsecurity=False)
     try:
-        while True:
-            data, properties = await read_bytes(engine, store, read, urgent=True)
-            digest.update(data)
-            out.write(data)
-            read = read._replace(offset=read.offset + len(data), if_match=properties.etag)
-            if read.offset >= properties.size:
-                break
+        async with aclosing(read_chunks(engine, store, Entry(name), first=RANGE_SIZE)) as chunks:
+            async for chunk in chunks:
+                out.write(chunk)
     except RequestError as error:
         if error.cause in (Cause.NOT_FOUND, Cause.FOLDER):
             raise UsageError(f"There is no file {store.url}{name}. Check the URL.") from None
         raise error.ending(f"read {store.url}{name}") from None
     except OSError as error:
         raise DiskError(f"Cannot copy {name}: {error.strerror}. Set TMPDIR elsewhere.") from None
-    if properties.md5 not in (None, encode_md5(digest.digest())):
-        raise UnavailableError(f"{store.url}{name} does not match its stored MD5. Try again.")
 
 
 async def copy_parts(engine: Engine, store: Store, name: str, folder: str) -> list[Part]:

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from contextlib import aclosing, closing
 
 from stager.engine.engine import Engine
-from stager.engine.reads import range_size, read_entry
+from stager.engine.jobs import range_size
+from stager.engine.reads import read_entry
 from stager.errors import UsageError
 from stager.manifests import tar_format
 from stager.manifests.dedupe import Deduper

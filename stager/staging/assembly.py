@@ -1,13 +1,18 @@
 """Putting a large file together from its ranges, wherever they come from."""
 
 import asyncio
-import os
+from collections.abc import Callable
+from typing import TypeVar
 
+from stager.engine.pipeline import Part
 from stager.manifests.entry import Entry
-from stager.staging.landing import RangeWriter
-from stager.staging.partial import RANGES, Partial
-from stager.store.checksums import OrderedMd5
+from stager.staging.landing import Landing
+from stager.staging.partial import RANGES, Partial, discard_partial
+from stager.staging.plan import Room
+from stager.store.checksums import Check
 from stager.units import MIB
+
+T = TypeVar("T")
 
 _RESERVE_STEP = 256 * MIB  # so that a run can be stopped between two
 
@@ -15,54 +20,65 @@ _RESERVE_STEP = 256 * MIB  # so that a run can be stopped between two
 class Assembly:
     """`reserve`, `add` each range once it is written, then `commit`."""
 
-    def __init__(self, writer: RangeWriter, entry: Entry, origin: str, partial: Partial) -> None:
-        """`entry` has an MD5 only if that was pinned."""
-        self._writer = writer
-        self._entry = entry
-        self._origin = origin
-        self._partial = partial
-        self._stored_md5 = (entry.md5 or partial.properties.md5) if writer.checksum else None
-        self._md5 = OrderedMd5()
+    def __init__(self, landing: Landing, entry: Entry, partial: Partial) -> None:
+        self.entry = entry
+        self.partial = partial
+        self._landing = landing
+        stored = (partial.properties.md5, entry.crc32) if landing.rules.checksum else ()
+        self._check = Check(*stored)
         self._hashing = asyncio.Lock()
 
     async def reserve(self) -> None:
-        size = self._partial.properties.size
+        if self.entry.size is None:  # so the plan could not count it
+            await self._on_thread(0, self._make_room)
+        size = self.partial.properties.size
         for start in range(0, size, _RESERVE_STEP):
             length = min(_RESERVE_STEP, size - start)
-            await self._writer.disk.on_thread(length, self._partial.reserve, start, length)
+            await self._on_thread(length, self.partial.reserve, start, length)
 
-    async def add(self, start: int, end: int, crc32: int | None = None) -> None:
+    async def add(self, part: Part) -> None:
+        found = self.partial.properties
+        self.partial.properties = found._replace(modified=found.modified or part.found.modified)
         try:
-            if noting := self._writer.disk.run(0, self._partial.add, start, end, crc32):
-                await noting
-            if self._stored_md5 and not self._hashing.locked():
-                await self._hash_ranges()
+            self.partial.add(part.start, part.start + part.length, part.crc32)
         except OSError as error:
-            raise self._writer.folder.failure(error) from None
+            raise self._landing.folder.failure(error) from None
+        if self._check.has_md5 and not self._hashing.locked():
+            async with self._hashing:  # MD5 takes bytes only in order, so it trails the ranges
+                while end := self.partial.done.get(self._check.position):
+                    await self._on_thread(end - self._check.position, self._hash_to, end)
 
-    async def commit(self, modified: float | None = None) -> None:
-        """`modified` is the blob's time, if that was not known at the start."""
-        if modified is not None:
-            self._partial.properties = self._partial.properties._replace(modified=modified)
-        if self._stored_md5:
-            await self._hash_ranges()
-            self._md5.check(self._stored_md5)
-        await self._writer.disk.on_thread(0, self._commit)
+    async def commit(self) -> None:
+        found, check = self.partial.properties, self._check
+        if check.has_md5:
+            async with self._hashing:
+                await self._on_thread(0, self._hash_to, found.size)
+        else:
+            check.crc32 = await self._on_thread(0, self.partial.crc32)
+        check.compare()
+        whole = Part(self.entry, found, 0, found.size, True, check.crc32)
+        await self._on_thread(found.size, self._commit, whole)
 
-    async def _hash_ranges(self) -> None:
-        """Read the finished ranges back from the page cache, to hash them in order."""
-        async with self._hashing:
-            while end := self._partial.done.get(self._md5.position):
-                await self._writer.disk.on_thread(end - self._md5.position, self._hash_to, end)
+    def _make_room(self) -> None:
+        room, needed = Room(self._landing.folder), self.partial.unallocated()
+        if self._landing.cache is not None:
+            room.widen(needed, self._landing.cache.make_room)
+        room.require(needed, 0)
 
     def _hash_to(self, end: int) -> None:
-        for chunk in self._partial.read(self._md5.position, end):
-            self._md5.update(chunk)
+        for chunk in self.partial.read(self._check.position, end):
+            self._check.update(chunk)
 
-    def _commit(self) -> None:
-        writer, partial = self._writer, self._partial
-        if not (self._entry.md5 or partial.properties.md5):
-            partial.properties = partial.properties._replace(crc32=partial.crc32())
-        fd = writer.folder.open(partial.name, os.O_RDONLY)
-        writer.commit(self._entry, self._origin, partial.properties, partial.name, fd)
-        writer.folder.remove(partial.name + RANGES)
+    def _commit(self, whole: Part) -> None:
+        self._landing.commit(whole, self.partial.name)
+        self._landing.folder.remove(self.partial.name + RANGES)
+
+    async def _on_thread(self, size: int, work: Callable[..., T], *args: object) -> T:
+        try:
+            return await self._landing.disk.on_thread(size, work, *args)
+        except OSError as error:
+            raise self._landing.folder.failure(error) from None
+
+    def discard(self) -> None:
+        with self._landing.folder.writing():
+            discard_partial(self._landing.folder, self.entry.path)

@@ -1,168 +1,148 @@
-"""One attempt to bring a range of a blob to the disk. Runs in the main process or in a worker."""
+"""A folder as the pipeline's sink. Every process of a download has one.
 
-import abc
+A file lands in four steps. It is written under a temporary name beside its own, checked, recorded
+in the journal, and renamed.
+"""
+
 import asyncio
 import contextlib
-import hashlib
 import os
-from collections.abc import Awaitable, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
+from stager.cache.copying import Opened, write_all
 from stager.destination.flushing import start_writeback
 from stager.destination.folder import Folder
-from stager.destination.journal import NO_CRC, TRUSTED, UNCHECKED, Fields, JournalWriter
+from stager.destination.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
+from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part
 from stager.manifests.entry import Entry
 from stager.staging.disk import Disk
 from stager.staging.partial import partial_name
 from stager.staging.reuse import FolderCache
-from stager.store.base import (
-    Cause,
-    Get,
-    LendingSink,
-    Properties,
-    Read,
-    RequestError,
-)
-from stager.store.checksums import check_md5, crc32_of
+from stager.store.base import Cause, RequestError
+from stager.store.body import Body, Bytes
+from stager.store.checksums import Check
+from stager.threads import cancel_and_wait
 from stager.units import KIB
 
-_WRITE_SIZE = 96 * KIB
-_MAX_BACKLOG = 512 * KIB  # of one reply, waiting for a write that is under way
-_BUFFER_SIZE = 512 * KIB  # of those that a long reply is received into
-_MAX_CHUNKS = 512  # in one write; the system allows 1,024
-_LARGEST_BATCH = 16  # files for `land_all`, which holds up the event loop
-_BATCH_SHARE = 64  # of the limit on open files, since each of the disk's threads may hold a batch
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_FILES_PER_TURN = 64  # that may hold up the event loop, before the disk's speed is judged again
+_SMALL_FILE = 64 * KIB  # waits for the others that arrive in the same turn of the event loop
 
-WholeFile = tuple[str, list[Any], int, str, str, str]  # path, chunks, size, origin, ETag and MD5
-
-
-class Delivery(Protocol):
-    """What one request brings: a range of a file, or a run of packed files. It can be pickled."""
-
-    def land(self, writer: "RangeWriter", get: Get) -> Awaitable[Any]: ...
+_Written = tuple[str, Fields]  # a temporary name, and the record of its file
 
 
-class FileRange(NamedTuple):
-    path: str
-    origin: str
-    read: Read
-    opening: bool  # the first request for its file; if that holds the whole blob, the file lands
-    size: int | None = None  # as pinned
-    md5: str | None = None
+class Rules(NamedTuple):
+    """How a run's files land. It can be pickled."""
 
-    def entry(self) -> Entry:
-        read = self.read
-        blob = None if read.name == self.path else read.name
-        return Entry(self.path, md5=self.md5, blob=blob, offset=read.member and read.member.offset)
-
-    def land(self, writer: "RangeWriter", get: Get) -> Awaitable[Properties | None]:
-        return FileSink(writer, self).receive(get, self.read)
+    origin: Callable[[Entry], str]
+    checksum: bool = True
+    preserve_times: bool = False
 
 
-class RangeWriter:
-    def __init__(
-        self,
-        folder: Folder,
-        checksum: bool,
-        cache: FolderCache | None = None,
-        preserve_times: bool = False,
-    ) -> None:
-        self.preserve_times = preserve_times
+class Landing:
+    def __init__(self, folder: Folder, rules: Rules, cache: FolderCache | None = None) -> None:
         self.folder = folder
-        self.checksum = checksum
+        self.rules = rules
         self.cache = cache
-        self.lands_batches = cache is None and not preserve_times
-        self.batch_size = max(1, min(_LARGEST_BATCH, os.sysconf("SC_OPEN_MAX") // _BATCH_SHARE))
-        self.disk = Disk(may_wait=cache is not None)
-        self.received = 0
-
-        self.free_buffers: list[Any] = []
+        self.disk = Disk()
+        self._shares_with_cache = cache is not None and cache.shares_space
+        self._waiting: list[tuple[File, asyncio.Future[list[Outcome]]]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
         with folder.writing():
             self.journal = JournalWriter(folder)
 
-    @cached_property
-    def loop(self) -> asyncio.AbstractEventLoop:
-        return asyncio.get_running_loop()  # which costs a system call
+    async def settle(self) -> None:
+        """Wait until nothing more is being written."""
+        await cancel_and_wait(*self._tasks)
 
-    def land(self, get: Get, delivery: Delivery) -> Awaitable[Any]:
-        return delivery.land(self, get)
+    def close(self) -> None:
+        self.disk.close()
+        self.journal.close()
 
-    def commit(
-        self, entry: Entry, origin: str, properties: Properties, temporary: str, fd: int
-    ) -> None:
-        """Record a whole file, give it its name, and keep it in any cache. Closes `fd`.
+    async def put(self, files: list[File]) -> list[Outcome]:
+        """Python is much quicker in one loop over many files than between replies."""
+        if len(files) != 1 or len(files[0][1]) > _SMALL_FILE or self.disk.is_slow:
+            return await self._land(files)
+        if not self._waiting:
+            self._tasks.add(task := asyncio.create_task(self._land_waiting()))
+            task.add_done_callback(self._tasks.discard)
+        landed: asyncio.Future[list[Outcome]] = self._loop.create_future()
+        self._waiting.append((files[0], landed))
+        return await landed
 
-        `entry` says where the bytes came from, and has their MD5 if that was pinned. Without
-        any MD5, the CRC-32 in `properties` is recorded for `verify`.
-        """
-        path, md5 = entry.path, entry.md5 or properties.md5 or ""
+    async def _land_waiting(self) -> None:
+        waiting, self._waiting = [item for item in self._waiting if not item[1].done()], []
         try:
-            status = os.fstat(fd)
-            if status.st_size != properties.size:
-                raise RequestError(Cause.CHECKSUM, "The file on the disk has the wrong length.")
-            if self.preserve_times and properties.modified is not None:
-                status = self._backdate(fd, path, properties.modified)
-            if self.cache is not None:
-                landed = entry._replace(size=properties.size, etag=properties.etag, md5=md5 or None)
-                self.cache.take(landed, temporary)
-                status = os.lstat(temporary, dir_fd=self.folder.fd)
-        finally:
-            os.close(fd)
-        has_true_md5 = md5 and entry.offset is None
-        crc32 = NO_CRC if has_true_md5 or properties.crc32 is None else properties.crc32
-        self.journal.add([self._record(path, status, origin, properties.etag, md5, crc32)])
-        self.folder.place(temporary, path)
-        if status.st_nlink > 2:  # renaming leaves it if both names are links to the cache's file
-            self.folder.remove(temporary)
+            outcomes = await self._land([file for file, _ in waiting])
+        except Exception as error:
+            for _, landed in waiting:
+                if not landed.done():
+                    landed.set_exception(error)
+            return
+        for (_, landed), outcome in zip(waiting, outcomes, strict=True):
+            if not landed.done():
+                landed.set_result([outcome])
 
-    def land_all(self, files: Sequence[WholeFile]) -> int:
-        """Write and commit checked files, each step for all before the next, which is quicker.
+    async def _land(self, files: list[File]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for first in range(0, len(files), _FILES_PER_TURN):
+            some = files[first : first + _FILES_PER_TURN]
+            size = sum([len(data) for _, data in some])
+            if self._shares_with_cache:
+                outcomes += await self.disk.on_thread(size, self._write_all, some)
+            else:
+                outcomes += await self.disk.run(size, len(some), self._write_all, some)
+        return outcomes
 
-        Returns how many have landed, from the first on. The others are left for `commit`, which
-        does what is unusual, and says what is wrong.
-        """
-        if not self.lands_batches:
-            return 0
-        folder, landed = self.folder, 0
-        names = [folder.temporary_name() for _ in files]
-        fds: list[int] = []
-        records = []
+    def _write_all(self, files: list[File]) -> list[Outcome]:
+        written, troubles = [], {}
+        for part, data in files:
+            try:
+                written.append(self._write(part, data))
+            except (OSError, RequestError) as error:
+                troubles[part.entry.path] = error
+        troubles |= self._name_all(written)
+        if not troubles:
+            return [part for part, _ in files]
+        return [self._outcome(part, troubles.get(part.entry.path)) for part, _ in files]
+
+    def _outcome(self, part: Part, error: OSError | RequestError | None) -> Outcome:
+        """Raises what is more than this file's trouble."""
+        if error is None:
+            return part
+        trouble = self.folder.failure(error) if isinstance(error, OSError) else error
+        if not isinstance(trouble, RequestError) or trouble.cause is Cause.NETWORK:
+            raise trouble
+        return Failed(part.entry, trouble)
+
+    def _write(self, part: Part, data: Bytes) -> _Written:
+        temporary = self.folder.temporary_beside(part.entry.path)
+        fd = self.folder.open(temporary, _NEW_FILE)
         try:
-            for name in names:
-                fds.append(folder.open(name, _NEW_FILE))
-            for fd, (_, chunks, *_) in zip(fds, files, strict=True):
-                os.writev(fd, chunks)
-            for fd, (path, chunks, size, origin, etag, md5) in zip(fds, files, strict=True):
-                if (status := os.fstat(fd)).st_size != size:
-                    return 0
-                is_packed = origin == md5
-                crc32 = NO_CRC if md5 and not is_packed else crc32_of(chunks)
-                records.append(self._record(path, status, origin, etag, md5, crc32))
-            while fds:
-                os.close(fds.pop())
-            self.journal.add(records)
-            for name, file in zip(names, files, strict=True):
-                folder.place(name, file[0])
-                landed += 1
-        except OSError:
-            pass
-        finally:
-            for fd in fds:
-                with contextlib.suppress(OSError):
-                    os.close(fd)
-            for name in names[landed:]:
-                with contextlib.suppress(OSError):
-                    folder.remove(name)
-        return landed
+            try:
+                write_all(fd, data, 0)
+                if self._shares_with_cache and self.cache:
+                    self.cache.take(part, temporary)
+                return temporary, self._record(part, fd)
+            finally:
+                os.close(fd)  # a network filesystem may tell of a full disk only now
+        except BaseException:
+            self.discard(temporary)
+            raise
 
-    def _record(
-        self, path: str, status: os.stat_result, origin: str, etag: str, md5: str, crc32: int
-    ) -> Fields:
-        trust = UNCHECKED if md5 and not self.checksum else TRUSTED
-        md5 = md5 if md5.isprintable() else ""
-        return path, status.st_size, status.st_mtime_ns, origin, etag, md5, trust, crc32, 1
+    def _record(self, part: Part, fd: int) -> Fields:
+        """What the journal is to say of a file that is whole."""
+        entry, found, rules, status = part.entry, part.found, self.rules, os.fstat(fd)
+        if status.st_size != found.size:
+            raise RequestError(Cause.CHECKSUM, "The file on the disk has the wrong length.")
+        if rules.preserve_times and found.modified is not None:
+            status = self._backdate(fd, entry.path, found.modified)
+        trust = UNCHECKED if found.md5 and not rules.checksum else TRUSTED
+        md5 = found.md5 if found.md5 and found.md5.isprintable() else ""
+        facts = rules.origin(entry), found.etag, md5, trust, part.crc32, 1
+        return entry.path, found.size, status.st_mtime_ns, *facts
 
     def _backdate(self, fd: int, path: str, modified: float) -> os.stat_result:
         os.utime(fd, (modified, modified))
@@ -172,195 +152,96 @@ class RangeWriter:
             self.folder.remove(path)
         return new
 
-    def close(self) -> None:
-        self.disk.close()
-        self.journal.close()
-
-
-class DiskSink(abc.ABC):
-    """Gathers a reply's chunks into large writes, with at most one under way."""
-
-    __slots__ = ("_chunks", "_has_ended", "_held", "_offset", "_writer", "_writing")
-
-    def __init__(self, writer: RangeWriter, offset: int) -> None:
-        self._writer = writer
-        self._chunks: list[Any] = []
-        self._held = 0
-        self._has_ended = False  # the last write has begun
-        self._offset = offset
-        self._writing: asyncio.Future[None] | None = None
-
-    @abc.abstractmethod
-    def begin(self, properties: Properties) -> None: ...
-
-    @abc.abstractmethod
-    def _write(self, chunks: list[Any], size: int, offset: int, final: Properties | None) -> None:
-        """It may run on a thread. With `final`, the reply has ended."""
-
-    @abc.abstractmethod
-    def _discard(self) -> None:
-        """Remove what a failed attempt has half written."""
-
-    async def receive(self, get: Get, read: Read) -> Properties | None:
+    def _name_all(self, written: list[_Written]) -> dict[str, OSError]:
+        """Record the files, and only then rename them, so that a kill loses track of none."""
+        troubles: dict[str, OSError] = {}
         try:
-            properties = await get(read, self)
-            if properties is not None:
-                if not self._has_ended:
-                    if self._writing is not None:
-                        await self._settle()
-                    self._start_write(properties)
-                if self._writing is not None:
-                    await self._settle()
-        except BaseException:
-            await self._abandon()
-            raise
-        return properties
-
-    def write(self, chunk: bytes) -> asyncio.Future[None] | None:
-        self._writer.received += len(chunk)
-        return self._take(chunk)
-
-    def _take(self, chunk: bytes | memoryview) -> asyncio.Future[None] | None:
-        self._chunks.append(chunk)
-        self._held += len(chunk)
-        if self._held <= _WRITE_SIZE:
-            return None
-        if self._writing is not None:
-            if not self._writing.done():
-                return self._writing if self._held > _MAX_BACKLOG else None
-            self._writing.result()
-        self._start_write(None)
-        return None
-
-    def _start_write(self, final: Properties | None) -> None:
-        chunks, size, offset = self._chunks, self._held, self._offset
-        self._chunks, self._held, self._offset = [], 0, offset + size
-        self._has_ended = final is not None
-        self._writing = self._writer.disk.run(size, self._write, chunks, size, offset, final)
-
-    async def _settle(self) -> None:
-        if self._writing is not None:
-            await asyncio.shield(self._writing)  # a thread cannot be stopped, so never lose track
-
-    async def _abandon(self) -> None:
-        """Outlasts a cancellation: a late write must not land on the next attempt's bytes."""
-        cancelled = None
-        while self._writing is not None and not self._writing.done():
-            try:
-                with contextlib.suppress(Exception):
-                    await self._settle()
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if self._writing is not None:
-            self._writing.exception()  # the attempt has failed already
-        with contextlib.suppress(OSError):
-            self._discard()
-        if cancelled is not None:
-            raise cancelled
-
-
-class FileSink(DiskSink, LendingSink):
-    __slots__ = (
-        "_buffer",
-        "_crc32",
-        "_fd",
-        "_file_range",
-        "_filled",
-        "_has_lent",
-        "_hash",
-        "_name",
-        "_whole",
-    )
-
-    def __init__(self, writer: RangeWriter, file_range: FileRange) -> None:
-        DiskSink.__init__(self, writer, file_range.read.offset)
-        self._file_range = file_range
-        self._fd: int | None = None
-        self._whole = False
-        self._buffer: memoryview | None = None
-        self._has_lent = False
-        self._crc32: int | None = None
-
-    async def receive(self, get: Get, read: Read) -> Properties | None:
-        properties = await DiskSink.receive(self, get, read)
-        return properties and properties._replace(crc32=self._crc32)
-
-    def space(self) -> memoryview:
-        if self._buffer is None:
-            free = self._writer.free_buffers
-            self._buffer = memoryview(free.pop() if free else bytearray(_BUFFER_SIZE))
-            self._filled, self._has_lent = 0, True
-        return self._buffer[self._filled :]
-
-    def filled(self, count: int) -> asyncio.Future[None] | None:
-        self._filled += count
-        self._writer.received += count
-        if self._filled < _BUFFER_SIZE:
-            return None
-        buffer, self._buffer = self._buffer, None
-        assert buffer is not None
-        return self._take(buffer)
-
-    def _start_write(self, final: Properties | None) -> None:
-        if final is not None and self._buffer is not None:
-            self._chunks.append(self._buffer[: self._filled])
-            self._held, self._buffer = self._held + self._filled, None
-        DiskSink._start_write(self, final)
-
-    def begin(self, properties: Properties) -> None:
-        file_range, writer = self._file_range, self._writer
-        if file_range.size is not None and 0 <= properties.size != file_range.size:
-            raise RequestError(Cause.CHANGED, "The blob changed.")
-        self._whole = whole = file_range.opening and properties.size <= file_range.read.length
-        self._name = writer.folder.temporary_name() if whole else partial_name(file_range.path)
-        checked = whole and writer.checksum and (file_range.md5 or properties.md5)
-        self._hash = hashlib.md5(usedforsecurity=False) if checked else None
-        self._crc32 = None if file_range.md5 or properties.md5 else 0
-
-    def _write(self, chunks: list[Any], size: int, offset: int, final: Properties | None) -> None:
-        writer, file_range = self._writer, self._file_range
-        if self._crc32 is not None:
-            self._crc32 = crc32_of(chunks, self._crc32)
-        if self._hash is not None:
-            for chunk in chunks:
-                self._hash.update(chunk)
-            if final:
-                check_md5(self._hash.digest(), file_range.md5 or final.md5)
-        try:
-            if (fd := self._fd) is None:
-                flags = os.O_WRONLY
-                if file_range.opening:
-                    flags |= os.O_CREAT | (os.O_EXCL if self._whole else os.O_TRUNC)
-                fd = self._fd = writer.folder.open(self._name, flags)
-            written = os.pwritev(fd, chunks[:_MAX_CHUNKS], offset) if size else 0
-            while written < size:
-                written += os.pwrite(fd, b"".join(chunks)[written:], offset + written)
-            if self._has_lent:
-                writer.free_buffers += [c.obj for c in chunks if isinstance(c, memoryview)]
-            if final is not None:
-                self._fd = None
-                if self._whole:
-                    final = final._replace(crc32=self._crc32)
-                    writer.commit(file_range.entry(), file_range.origin, final, self._name, fd)
-                else:
-                    start = file_range.read.offset
-                    start_writeback(fd, start, offset + size - start)
-                    os.close(fd)
+            self.journal.add([record for _, record in written])
         except OSError as error:
-            raise writer.folder.failure(error) from None
+            for temporary, _ in written:
+                self.discard(temporary)
+            raise self.folder.disk_error(error) from None
+        is_linked = self.cache is not None and self.cache.hard_links
+        for temporary, record in written:
+            try:
+                self.folder.place(temporary, record[0])
+            except OSError as error:
+                troubles[record[0]] = error
+            # Renaming also leaves the temporary name if both are links to the cache's file.
+            if is_linked or record[0] in troubles:
+                self.discard(temporary)
+        return troubles
 
-    def write_whole(self, properties: Properties, chunks: list[Any]) -> None:
-        """A reply that is in memory already."""
+    def commit(self, part: Part, temporary: str, *, is_new: bool = True) -> None:
+        """Land a checked file that is written already, and keep a new one in any cache."""
         try:
-            self.begin(properties)
-            self._write(chunks, properties.size, 0, properties)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                self._discard()
+            if is_new and self.cache is not None:
+                self.cache.take(part, temporary)
+            with Opened(temporary, self.folder.fd) as fd:
+                record = self._record(part, fd)
+            for trouble in self._name_all([(temporary, record)]).values():
+                raise trouble
+        except OSError as error:
+            raise self.folder.failure(error) from None
+
+    def discard(self, temporary: str) -> None:
+        with contextlib.suppress(OSError):
+            self.folder.remove(temporary)
+
+    async def stream(self, part: Part, body: Body, check: Check) -> None:
+        """A whole file lands. A range goes into the hidden file that is being put together."""
+        output = _Output(self.folder, part, check)
+        try:
+            for start in range(0, part.length, PIECE):
+                data = await body.read(min(PIECE, part.length - start))
+                await self.disk.run(len(data), 1, output.write, data)
+            if part.is_whole:
+                check.compare()
+                whole = part._replace(crc32=check.crc32)
+                copied = part.length if self.cache else 0
+                await self.disk.run(copied, 1, self.commit, whole, output.name)
+        except BaseException as error:
+            output.close()
+            if part.is_whole:
+                self.discard(output.name)
+            if isinstance(error, OSError):
+                raise self.folder.failure(error) from None
             raise
 
-    def _discard(self) -> None:
-        if self._whole:
-            self._writer.folder.remove(self._name)
+
+class _Output:
+    """The file that a long reply goes to. The first write opens it, and the last one closes it."""
+
+    def __init__(self, folder: Folder, part: Part, check: Check) -> None:
+        self.name = ""
+        self._folder = folder
+        self._part = part
+        self._check = check
+        self._fd: int | None = None
+
+    def write(self, data: Bytes) -> None:
+        part, check = self._part, self._check
+        if self._fd is None:
+            self._fd = self._open()
+        offset = part.start + check.position
+        check.update(data)
+        write_all(self._fd, data, offset)
+        if check.position == part.length:
+            if not part.is_whole:
+                start_writeback(self._fd, part.start, part.length)
+            fd, self._fd = self._fd, None
+            os.close(fd)
+
+    def _open(self) -> int:
+        path = self._part.entry.path
+        if self._part.is_whole:
+            self.name, flags = self._folder.temporary_beside(path), _NEW_FILE
+        else:
+            self.name = partial_name(path)
+            flags = os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if self._part.opening else 0)
+        return self._folder.open(self.name, flags)
+
+    def close(self) -> None:
         if self._fd is not None:
-            os.close(self._fd)
+            with contextlib.suppress(OSError):
+                os.close(self._fd)

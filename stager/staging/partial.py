@@ -5,12 +5,13 @@ import json
 import os
 from collections.abc import Iterator
 
+from zlib_ng import zlib_ng
+
 from stager.destination.folder import PARTIAL, Folder
-from stager.engine.reads import gaps
+from stager.engine.jobs import gaps
 from stager.files import boot_id
 from stager.formats import refuse_newer
-from stager.store.base import Properties
-from stager.store.checksums import combine_crc32, crc32_of
+from stager.store.body import Properties
 
 RANGES = ".ranges"
 VERSION = 1
@@ -29,7 +30,7 @@ class Partial:
         self.name = partial_name(path)
         self.properties = properties
         self.done: dict[int, int] = {}
-        self._crcs: dict[int, int | None] = {}  # by the start of each range
+        self._crcs: dict[int, int] = {}  # by the start of each range
 
     @classmethod
     def begin(cls, folder: Folder, path: str, origin: str, properties: Properties) -> "Partial":
@@ -67,22 +68,26 @@ class Partial:
             return None
         if not 0 < status.st_size <= size:
             return None
-        while not gaps(size, partial.done):
+        while not partial.gaps():
             del partial.done[max(partial.done)]
         return partial
 
-    def add(self, start: int, end: int, crc32: int | None = None) -> None:
+    def gaps(self) -> list[tuple[int, int]]:
+        return gaps(self.properties.size, self.done)
+
+    def add(self, start: int, end: int, crc32: int) -> None:
         self._append([start, end])
         self.done[start], self._crcs[start] = end, crc32
 
     def crc32(self) -> int:
-        """Of the whole file. It reads only ranges that came without one, as from an earlier run."""
+        """Of the whole file. It reads only the ranges that an earlier run wrote."""
         whole = position = 0
         for start, end in sorted(self.done.items()):
             if start == position and (known := self._crcs.get(start)) is not None:
-                whole = combine_crc32(whole, known, end - start)
+                whole = zlib_ng.crc32_combine(whole, known, end - start)
             else:
-                whole = crc32_of(self.read(position, end), whole)
+                for chunk in self.read(position, end):
+                    whole = zlib_ng.crc32(chunk, whole)
             position = max(position, end)
         return whole
 

@@ -5,9 +5,10 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from time import monotonic
 
-from stager.destination.folder import PARTIAL, TEMPORARY, Folder
+from stager.destination.folder import PARTIAL, Folder
 from stager.destination.journal import LABELS, NO_CRC, TRUSTED, UNCHECKED, FileRecord
 from stager.destination.state import State, is_unchanged
 from stager.errors import DiskError
@@ -19,7 +20,7 @@ from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import Reuse
 from stager.store.base import Cause
-from stager.store.content import encode_md5
+from stager.store.checksums import matches
 from stager.threads import in_thread
 from stager.units import format_size
 
@@ -74,8 +75,7 @@ class Plan:
         self._tally = tally
         self._least_trust = TRUSTED if checksum else UNCHECKED
         self._room_is_checked = False
-        self._source = _short_hash(source.url)
-        self._kind = LABELS if source.is_labels else ""
+        self.origin = partial(_origin, _short_hash(source.url), LABELS if source.is_labels else "")
         self._beside = beside
         self._keeper = keeper
         self._ignores_case = folder.ignores_case()
@@ -87,10 +87,9 @@ class Plan:
         """Remove what dead runs left, but for large files, which may resume."""
         resumable = 0
         with self._folder.writing():
+            self._folder.remove_temporaries()
             for name in self._folder.own_files():
-                if name.startswith(TEMPORARY):
-                    self._folder.remove(name)
-                elif name.startswith(PARTIAL):
+                if name.startswith(PARTIAL):
                     self.leftovers.add(name)
                     resumable += os.lstat(name, dir_fd=self._folder.fd).st_blocks * 512
             self._room = Room(self._folder, resumable)
@@ -98,16 +97,6 @@ class Plan:
     def ignore_room(self) -> None:
         """For a run that fetches nothing, in place of `clear_temporaries`."""
         self._room_is_checked = True
-
-    def origin(self, entry: Entry) -> str:
-        if entry.blob is None:
-            return self._source
-        if entry.offset is not None:  # it is the same file in whichever pack it lies
-            return entry.md5 or ""
-        pinned_by_content = entry.md5 and not entry.etag  # so the same wherever it is stored
-        return self._kind + _short_hash(
-            entry.blob if pinned_by_content else self._source + entry.blob
-        )
 
     async def check_room_first(self, reuse: Reuse) -> None:
         """For a manifest that may not fit, add up what is missing before fetching anything."""
@@ -118,8 +107,7 @@ class Plan:
         async for batch in self._entries.batches():
             usable = [entry for entry in batch if entry.problem is None]
             tasks, _, _ = await in_thread(self._sort_out, usable)
-            tasks = await in_thread(list, (task for task in tasks if reuse.takes_space(task[0])))
-            more_size, more_files = await in_thread(self._growth, tasks)
+            more_size, more_files = await in_thread(self._growth, tasks, reuse)
             size, files = size + more_size, files + more_files
         await in_thread(self._room.widen, size, reuse.make_room)
         self._room.require(size, files)
@@ -168,7 +156,7 @@ class Plan:
         if not self._room_is_checked:
             growth = sum(sizes) - freed, len(sizes)
             if not self._room.holds(*growth):  # only now is it worth looking at every file
-                growth = await in_thread(self._growth, tasks)
+                growth = await in_thread(self._growth, tasks, reuse)
                 await in_thread(self._room.widen, growth[0], reuse.make_room)
             self._room.claim(*growth)
         return tasks
@@ -206,23 +194,22 @@ class Plan:
             record = records.get(entry.path)
             if record is None or record.is_labels or not self._folder.status(entry.path):
                 free.append(entry)
-            elif self._md5(entry.path) == entry.md5:
+            elif self._has_md5_of(entry):
                 self._tally.skip([record])
             else:
                 detail = "A file of the data has this name. Stage the labels in another folder."
                 self._tally.fail(entry, Cause.COLLISION, detail)
         return free
 
-    def _md5(self, path: str) -> str:
-        with self._folder.writing(), open(self._folder.open(path, os.O_RDONLY), "rb") as file:
-            digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-        return encode_md5(digest.digest())
+    def _has_md5_of(self, entry: Entry) -> bool:
+        with self._folder.writing():
+            return bool(entry.md5) and matches(self._folder.chunks(entry.path), entry.md5)
 
-    def _growth(self, tasks: list[Task]) -> tuple[int, int]:
+    def _growth(self, tasks: list[Task], reuse: Reuse) -> tuple[int, int]:
         """The bytes and the files that these add to the folder, less those that they replace."""
         size = files = 0
         for entry, _ in tasks:
-            if entry.size is not None:
+            if entry.size is not None and reuse.takes_space(entry):
                 there = self._folder.status(entry.path)
                 size += entry.size - (there.st_size if there else 0)
                 if there is None:
@@ -239,13 +226,12 @@ class Plan:
             return self.known_bytes + self.unsized * self.known_bytes // self._large_found
         return None
 
-    def found_size(self, entry: Entry, to_transfer: int, to_allocate: int) -> None:
+    def found_size(self, entry: Entry, to_transfer: int) -> None:
         """A large file has shown how much of it there is to fetch."""
         self.known_bytes += to_transfer - (entry.size or 0)
         if entry.size is None:
             self._large_found += 1
             self.unsized -= 1
-            Room(self._folder).require(to_allocate, 0)
 
     def _sort_out(self, entries: list[Entry]) -> tuple[list[Task], list[FileRecord], int]:
         """Entries to fetch, records of those already right, and bytes that will be replaced."""
@@ -318,6 +304,16 @@ def _prefix_within(source: str | None, dest: str) -> str | None:
         return None
     prefix = os.path.relpath(os.path.realpath(source), os.path.realpath(dest)) + "/"
     return None if prefix.startswith("../") else prefix
+
+
+def _origin(source: str, kind: str, entry: Entry) -> str:
+    """Where a file came from, as its record says it."""
+    if entry.blob is None:
+        return source
+    if entry.offset is not None:  # it is the same file in whichever pack it lies
+        return entry.md5 or ""
+    pinned_by_content = entry.md5 and not entry.etag  # so the same wherever it is stored
+    return kind + _short_hash(entry.blob if pinned_by_content else source + entry.blob)
 
 
 def _short_hash(text: str) -> str:

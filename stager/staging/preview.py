@@ -12,7 +12,7 @@ from typing import Any
 
 from stager.destination.folder import Folder
 from stager.destination.state import State, copy_of_state
-from stager.engine import reads
+from stager.engine import jobs
 from stager.files import nearest_existing
 from stager.manifests.entry import Entry
 from stager.option_parsing import Options
@@ -140,7 +140,7 @@ async def _preview(
 
 def _requests(entries: list[Entry], subset: Subset) -> int:
     pacer = subset.engine.gate.pacer
-    runs = sum(1 for _ in reads.join_neighbours(filter(reads.joins_runs, entries), pacer))
-    alone = (entry.size or 1 for entry in entries if not reads.joins_runs(entry))
-    step = reads.range_size(pacer)
+    runs = sum(1 for _ in jobs.join_neighbours(filter(jobs.joins_runs, entries), pacer))
+    alone = (entry.size or 1 for entry in entries if not jobs.joins_runs(entry))
+    step = jobs.range_size(pacer)
     return runs + sum(math.ceil(size / step) for size in alone)

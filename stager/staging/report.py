@@ -101,7 +101,7 @@ class Tally:
         self.bytes_from_nodes = 0  # of those
         self.staged_bytes = 0
         self.failures: list[Failure] = []
-        self._digesting = digesting
+        self.is_digesting = digesting
         self._sum = 0
         self._lines: list[str] = []
 
@@ -112,7 +112,7 @@ class Tally:
     @property
     def digest(self) -> str:
         """Of the staged files' names, sizes and ETags. A sum, so their order does not matter."""
-        self._fold()
+        self.fold()
         return _digest(self._sum)
 
     def totals(self, leftovers: int) -> Totals:
@@ -120,15 +120,28 @@ class Tally:
 
     def add(self, path: str, size: int, etag: str) -> None:
         self.staged_bytes += size
-        if self._digesting:
+        if self.is_digesting:
             self._lines.append(f"{size} {etag}\0{path}")
             if len(self._lines) >= _FOLD_EVERY:
-                self._fold()
+                self.fold()
 
-    def _fold(self) -> None:
+    def fold(self) -> None:
         hashes = [blake2b(line.encode(), digest_size=32).digest() for line in self._lines]
         self._sum += sum(map(int.from_bytes, hashes))
         self._lines.clear()
+
+    def land(self, path: str, size: int, etag: str) -> None:
+        self.downloaded += 1
+        self.add(path, size, etag)
+
+    def merge(self, other: "Tally") -> None:
+        """Add what a worker has counted, and folded."""
+        self.downloaded += other.downloaded
+        self.skipped += other.skipped
+        self.reused.update(other.reused)
+        self.bytes += other.bytes
+        self.staged_bytes += other.staged_bytes
+        self._sum += other._sum
 
     def reuse(self, how: str, entry: Entry) -> None:
         self.skipped += 1

@@ -3,28 +3,29 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
 import os
-import zlib
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
+
+from zlib_ng import zlib_ng
 
 from stager.cache.contents import Cache, cache_dir_at
 from stager.cache.copying import READ_ONLY, Opened, clone
 from stager.cache.keys import Key, key_of
 from stager.destination.folder import Folder
-from stager.destination.journal import NO_CRC, TRUSTED, UNCHECKED, JournalWriter
+from stager.destination.journal import NO_CRC, TRUSTED, JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
+from stager.engine.pipeline import File, Part
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.option_parsing import Options
 from stager.sources.dense_names import with_properties
 from stager.staging.report import Tally
 from stager.store.base import Store
-from stager.store.checksums import crc32_of
-from stager.store.content import encode_md5
+from stager.store.body import Properties
+from stager.store.checksums import Check, matches
 from stager.threads import in_thread
-from stager.units import MIB
 
 _THREADS = 4
 _FILES_PER_TURN = 512  # between two looks at the progress, and two chances to stop
@@ -84,16 +85,39 @@ class FolderCache:
             return None
         return entry._replace(size=key.size, etag=key.etag, md5=key.md5 or None)
 
-    def give(self, entry: Entry, temporary: str) -> bool:
-        """Make `temporary` in the folder from the cache, if that has the file."""
-        key, folder = self.key(entry), self._folder
-        return self.cache.copy_out(key, temporary, folder.fd, hard_link=self.hard_links)
+    def get(self, entry: Entry) -> File | None:
+        """A small file, if the cache has it."""
+        if (data := self.cache.get(self.key(entry)) if entry.size else b"") is None:
+            return None
+        return _whole(entry, zlib_ng.crc32(data)), data
 
-    def take(self, entry: Entry, temporary: str) -> None:
-        """Keep a checked file of the folder. `cache.put` is cheaper, but makes no link."""
-        if entry.size:
+    def give(self, entry: Entry, temporary: str) -> Part | None:
+        """Make `temporary` in the folder from the cache, if that has the file."""
+        key, folder, check = self.key(entry), self._folder, Check()
+        if not self.cache.copy_out(key, temporary, folder.fd, hard_link=self.hard_links):
+            return None
+        for chunk in folder.chunks(temporary):
+            check.update(chunk)
+        return _whole(entry, check.crc32)
+
+    def put(self, files: list[File], wait: bool = True) -> list[File]:
+        """Keep small files that are checked. Without `wait`, it returns those that need that."""
+        return [
+            (part, data)
+            for part, data in files
+            if data and not self.cache.put(self._key_of(part), data, wait=wait)
+        ]
+
+    def take(self, part: Part, temporary: str) -> None:
+        """Keep a checked file of the folder. `put` is cheaper, but makes no link."""
+        if part.length:
             with Opened(temporary, self._folder.fd) as source:
-                self.cache.copy_in(self.key(entry), source, hard_link=self.hard_links)
+                self.cache.copy_in(self._key_of(part), source, hard_link=self.hard_links)
+
+    def _key_of(self, part: Part) -> Key:
+        name, found = self.key(part.entry).name, part.found
+        facts = found.size, found.etag, found.md5 or "", part.entry.crc32
+        return Key(name, *facts, self.access.checksum)
 
     def expect(self, entries: list[Entry]) -> None:
         """Leave room on a shared disk for these files, which are about to be staged."""
@@ -127,6 +151,11 @@ class FolderCache:
         return False
 
 
+def _whole(entry: Entry, crc32: int) -> Part:
+    size = entry.size or 0
+    return Part(entry, Properties(size, entry.etag or "", entry.md5), 0, size, True, crc32)
+
+
 class Reuse:
     def __init__(
         self,
@@ -144,7 +173,6 @@ class Reuse:
         self._folder = folder
         self._tally = tally
         self._cache = cache
-        self._trust = TRUSTED if cache is None or cache.access.checksum else UNCHECKED
         self._cache_has_files = cache is not None and not cache.cache.space.is_empty
         with folder.writing(), os.scandir(folder.fd) as found:
             self._may_adopt = adopts and any(
@@ -162,8 +190,7 @@ class Reuse:
         return self._cache.make_room(size) if self._cache else 0
 
     async def sift(self, entries: list[Entry], origin: Callable[[Entry], str]) -> list[Entry]:
-        """Stage those that can be staged without a request, and return the others."""
-
+        """Adopt those that lie in the folder already. Returns the others, for cache or storage."""
         if self._cache is not None:
             await in_thread(self._cache.expect, entries)
         if not (self._may_adopt or self._cache_has_files):
@@ -171,23 +198,24 @@ class Reuse:
         if bare := await in_thread(self._worth_asking_about, entries):
             found = await with_properties(self._engine, self._store, bare)
             entries = [found.get(entry.path, entry) for entry in entries]
-        adoptable = await in_thread(self.adoptable, entries)
+        if not (adoptable := await in_thread(self.adoptable, entries)):
+            return entries
         left: list[Entry] = []
         with self._folder.writing(), contextlib.closing(JournalWriter(self._folder)) as journal:
 
-            def stage_all(some: list[Entry]) -> list[str | None]:
-                return [self._stage(e, origin(e), journal, e.path in adoptable) for e in some]
+            def adopt_all(some: list[Entry]) -> list[bool]:
+                return [e.path in adoptable and self._adopt(e, origin(e), journal) for e in some]
 
             for start in range(0, len(entries), _FILES_PER_TURN):
                 turn = entries[start : start + _FILES_PER_TURN]
                 step = -(-len(turn) // _THREADS)
                 shares = [turn[at : at + step] for at in range(0, len(turn), step)]
-                done = await asyncio.gather(*(in_thread(stage_all, share) for share in shares))
-                for entry, how in zip(turn, (how for each in done for how in each), strict=True):
-                    if how is None:
-                        left.append(entry)
+                done = await asyncio.gather(*(in_thread(adopt_all, share) for share in shares))
+                for entry, is_adopted in zip(turn, chain(*done), strict=True):
+                    if is_adopted:
+                        self._tally.reuse("adopted", entry)
                     else:
-                        self._tally.reuse(how, entry)
+                        left.append(entry)
         return left
 
     def _worth_asking_about(self, entries: list[Entry]) -> list[Entry]:
@@ -217,34 +245,13 @@ class Reuse:
 
         return {entry.path for entry in entries if not is_replaced(entry)}
 
-    def _stage(self, entry: Entry, origin: str, journal: JournalWriter, adopts: bool) -> str | None:
-        def record(status: os.stat_result, crc32: int = NO_CRC, *, written: bool = True) -> None:
-            trust = self._trust if entry.md5 else TRUSTED
-            facts = entry.etag or "", entry.md5 or "", trust, crc32, int(written)
-            journal.add([(entry.path, status.st_size, status.st_mtime_ns, origin, *facts)])
-
-        if entry.size is None or not (entry.md5 or "").isprintable():
-            return None
-        if adopts and (status := self._matching_file(entry)):
-            record(status, NO_CRC if entry.crc32 is None else entry.crc32, written=False)
-            return "adopted"
-        if self._cache is None:
-            return None
-        folder, temporary = self._folder, self._folder.temporary_name()
-        try:
-            if not entry.size:
-                os.close(folder.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
-            elif not self._cache.give(entry, temporary):
-                return None
-            is_pinned_by_md5 = entry.md5 and entry.offset is None
-            crc32 = NO_CRC if is_pinned_by_md5 else crc32_of(folder.chunks(temporary))
-            record(os.lstat(temporary, dir_fd=folder.fd), crc32)
-            folder.place(temporary, entry.path)
-        except OSError:
-            return None  # an ordinary fetch meets the same trouble, and reports it
-        finally:
-            folder.remove(temporary)  # renaming leaves it if both names are links to one file
-        return "cached"
+    def _adopt(self, entry: Entry, origin: str, journal: JournalWriter) -> bool:
+        if not (entry.md5 or "").isprintable() or (status := self._matching_file(entry)) is None:
+            return False
+        crc32 = NO_CRC if entry.crc32 is None else entry.crc32
+        facts = origin, entry.etag or "", entry.md5 or "", TRUSTED, crc32, 0
+        journal.add([(entry.path, status.st_size, status.st_mtime_ns, *facts)])
+        return True
 
     def foresee(self, entries: list[Entry]) -> list[str | None]:
         """How each pinned entry would be staged without a request, if so. Nothing is written."""
@@ -263,17 +270,14 @@ class Reuse:
         if before is None or before.st_size != entry.size or not entry.md5:
             return None
         try:
-            with open(self._folder.open(entry.path, os.O_RDONLY), "rb", buffering=0) as file:
-                md5, crc32 = hashlib.md5(usedforsecurity=False), 0
-                while chunk := file.read(MIB):
-                    md5.update(chunk)
-                    if entry.crc32 is not None:
-                        crc32 = zlib.crc32(chunk, crc32)
-                after = os.fstat(file.fileno())
+            is_equal = matches(self._folder.chunks(entry.path), entry.md5, entry.crc32)
         except OSError:
             return None
-        is_steady = (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
-        is_equal = encode_md5(md5.digest()) == entry.md5 and entry.crc32 in (None, crc32)
+        after = self._folder.status(entry.path)
+        is_steady = after and (after.st_ino, after.st_mtime_ns) == (
+            before.st_ino,
+            before.st_mtime_ns,
+        )
         return after if is_steady and is_equal else None
 
 

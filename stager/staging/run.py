@@ -2,35 +2,34 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from stager.destination.folder import PARTIAL, TEMPORARY, Folder
+from stager.destination.folder import PARTIAL, Folder
 from stager.destination.journal import JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
-from stager.engine.workers import WorkerPool
+from stager.engine.workers import Workers
 from stager.errors import DiskError
+from stager.manifests.entry import Entry
 from stager.option_parsing import Options
 from stager.progress import Progress, log, seconds_left
 from stager.sources.failures import Failure, are_allowed, in_list_order
 from stager.sources.first_failures import FirstFailures
 from stager.sources.request import EntryStream, Requested
 from stager.staging import markers
-from stager.staging.fetching import fetch_tasks
+from stager.staging.fetching import Fetcher
 from stager.staging.keeping import Keeper
-from stager.staging.landing import RangeWriter
+from stager.staging.landing import Landing, Rules
 from stager.staging.plan import Plan, Task
-from stager.staging.pools import open_writing_pool
 from stager.staging.pruning import Leftovers, count_outdated, share_of
 from stager.staging.report import Report, Tally, Totals
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
-from stager.staging.transfer import Attempt
+from stager.staging.worker import FolderWorker
 from stager.store.base import Cause, RequestError, Store
-from stager.threads import cancel_and_wait, in_thread
+from stager.threads import in_thread, task_group
 from stager.units import MIB
 
 _FLUSH_SECONDS = 30.0
@@ -49,24 +48,14 @@ class Terms:
     beside: bool = False  # the folder's marker and failures are another request's
 
 
-class Site(NamedTuple):
-    """The parts of a run with which a supplier lands files."""
-
-    plan: Plan
-    writer: RangeWriter
-    tally: Tally
-    attempt: Attempt
-    fetch: Callable[[list[Task]], Awaitable[None]]  # from storage, in the ordinary way
-
-
 class Supplier(Protocol):
     """Brings a run's files, which it has pinned, from wherever it can."""
 
-    async def supply(self, tasks: AsyncIterator[list[Task]], site: Site) -> None:
-        """Land each file, or give it to `site.fetch`."""
+    async def supply(self, tasks: AsyncIterator[list[Task]], fetcher: Fetcher) -> None:
+        """Land each file, or give it to `fetcher.fetch`."""
 
     def failed(self, path: str) -> None:
-        """`site.fetch` has not landed this file."""
+        """`fetcher.fetch` has not landed this file."""
 
 
 class Staging:
@@ -119,8 +108,7 @@ class Staging:
         self._leftovers = Leftovers(
             folder, self._state, terms.inputs, request.source.is_labels, self._share
         )
-        self._writer: RangeWriter | None = None
-        self._pool: WorkerPool | None = None
+        self._workers: Workers | None = None
         # A run that knows only a part of the request cannot tell what is left over.
         self._knows_all = terms.earlier is None and (request.source.is_labels or not terms.beside)
         self._prunes = options.prune and self._knows_all
@@ -129,6 +117,7 @@ class Staging:
         self._at_end = False  # every selected name has had its turn
         self._flushing = False
         self._started = monotonic()
+        self._last_progress = Progress(), self._started
         self._last_sign: tuple[object, float] = None, self._started
 
     async def run(self) -> Report:
@@ -152,12 +141,10 @@ class Staging:
             )
             await in_thread(self._plan.clear_temporaries)
             await self._plan.check_room_first(self._reuse)
-            self._writer = writer = RangeWriter(
-                folder, checksum, cache, self._options.preserve_times
-            )
-            with contextlib.closing(writer):
+            rules = Rules(self._plan.origin, checksum, self._options.preserve_times)
+            with contextlib.closing(Landing(folder, rules, cache)) as landing:
                 try:
-                    await self._stage(writer)
+                    await self._stage(landing)
                 finally:
                     tally.failures += self._terms.unlisted
                     if tally.failures and not self._terms.beside:  # also of a run that is cut short
@@ -165,7 +152,7 @@ class Staging:
                             markers.write_failures(folder, tally.failures, self._unfinished())
                 await self._first_failures.check_at_end()
                 self._flushing = True
-                return await in_thread(self._conclude, writer)
+                return await in_thread(self._conclude, landing.journal)
 
     def _open_cache(self) -> FolderCache | None:
         options = self._options
@@ -183,46 +170,42 @@ class Staging:
         if first.request != self._request.fingerprint or first.staged is not None:
             self._folder.remove(markers.UNFINISHED)
 
-    async def _stage(self, writer: RangeWriter) -> None:
-        self._pool = pool = open_writing_pool(self._store, writer, self._options.processes)
-        jobs = (
-            self._fetch_and_prune(pool, writer),
-            self._flush_often(writer),
-            self._size_pool(pool),
+    async def _stage(self, landing: Landing) -> None:
+        engine, folder, plan, tally = self._engine, self._folder, self._plan, self._tally
+        own = FolderWorker(engine, self._store, landing, plan.pinned, tally.is_digesting)
+        # Workers share the lock, so that the next run cannot start while one still writes.
+        fds = [fd for fd in (folder.fd, folder.lock_fd) if fd is not None]
+        self._workers = workers = Workers(
+            engine, self._store, own, own.in_worker(), self._options.processes, fds
         )
-        tasks = list(map(asyncio.create_task, jobs))
+        fetcher = Fetcher(workers, engine.gate.pacer, own, plan, tally, self._failed)
+
+        async def work() -> None:
+            async with task_group() as group:
+                flushing = group.create_task(self._flush_often(landing.journal))
+                await self._fetch_and_prune(fetcher)
+                flushing.cancel()
+
+        with folder.writing():
+            folder.expect_temporaries()
         try:
-            # The last two end only by failing, which ends the run at once.
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            await workers.run(work(), self._seconds_left)
         finally:
-            await cancel_and_wait(*tasks)
-            await pool.close()
+            await landing.settle()
+            if not workers.lost_jobs:  # so no temporary file is left
+                landing.discard(folder.temporary_prefix)
 
-    async def _fetch_and_prune(self, pool: WorkerPool, writer: RangeWriter) -> None:
-        manifest = self._request.source.manifest
-        parts = self._engine, self._store, pool, writer, self._plan, self._tally
-        fetch_all = partial(
-            fetch_tasks, *parts, self._failed, packed=bool(manifest and manifest.packed)
-        )
-
-        async def fetch(some: list[Task]) -> None:
-            await fetch_all(_once(some))
-
+    async def _fetch_and_prune(self, fetcher: Fetcher) -> None:
         async with contextlib.aclosing(self._plan.tasks(self._reuse, prune=self._prunes)) as tasks:
             if self._supplier is None:
-                await fetch_all(tasks)
+                await fetcher.fetch_all(tasks)
             else:
-                attempt = partial(self._store.signed, pool.call)
-                await self._supplier.supply(
-                    tasks, Site(self._plan, writer, self._tally, attempt, fetch)
-                )
+                await self._supplier.supply(tasks, fetcher)
         blocked, self._blocked = self._blocked, None
         if blocked:
             if self._is_clean():
                 await in_thread(self._leftovers.make_way_for, [task[0].path for task in blocked])
-            await fetch(blocked)
+            await fetcher.fetch(blocked)
         if self._prunes and self._is_clean():
             await in_thread(self._leftovers.prune)
         elif self._options.prune:
@@ -267,47 +250,43 @@ class Staging:
             staged=self._staged() if self._at_end and not refused else None,
         )
 
-    async def _failed(self, task: Task, error: RequestError) -> None:
+    async def _failed(self, entry: Entry, error: RequestError) -> None:
         if self._supplier is not None:
-            self._supplier.failed(task[0].path)
+            self._supplier.failed(entry.path)
         if error.cause is Cause.COLLISION and self._blocked is not None:
-            self._blocked.append(task)  # what is in the way may be about to be pruned
+            self._blocked.append((entry, None))  # what is in the way may be about to be pruned
             return
-        self._tally.fail(task[0], error.cause, error.detail)
+        self._tally.fail(entry, error.cause, error.detail)
         await self._first_failures.check(error.cause)
 
-    async def _flush_often(self, writer: RangeWriter) -> None:
+    async def _flush_often(self, journal: JournalWriter) -> None:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
             with self._folder.writing():
-                await in_thread(writer.journal.flush)
+                await in_thread(journal.flush)
 
-    async def _size_pool(self, pool: WorkerPool) -> None:
-        earlier, left = self.progress(), 0.0
-        while True:
-            await pool.adjust(self._engine.gate.cpu_share, left)
-            await asyncio.sleep(0.1)
-            later = self.progress()
-            if later.total_files is None:  # a listing that goes on has more to come
-                left = 60 if later.bytes > earlier.bytes else 0
-            else:
-                left = seconds_left(earlier, later, 0.1) or 0
-            earlier = later
+    def _seconds_left(self) -> float:
+        """A guess, from the progress since the last call."""
+        (earlier, then), later, now = self._last_progress, self.progress(), monotonic()
+        self._last_progress = later, now
+        if later.total_files is None:  # a listing that goes on has more to come
+            return 60 if later.files > earlier.files or later.bytes > earlier.bytes else 0
+        return seconds_left(earlier, later, now - then) or 0
 
-    def _conclude(self, writer: RangeWriter) -> Report:
-        folder, tally, terms = self._folder, self._tally, self._terms
+    def _conclude(self, journal: JournalWriter) -> Report:
+        folder, terms = self._folder, self._terms
         may_resume = terms.beside or not self._is_clean()
-        useless = (TEMPORARY,) if may_resume else (TEMPORARY, PARTIAL)
-        # Listing a large folder is slow, and a file that came at the first try leaves nothing.
-        had_more_tries = self._engine.last_error or self._engine.requests > tally.downloaded
         with folder.writing():
-            if self._plan.leftovers or had_more_tries:
+            # Listing a large folder is slow, so it is done only if something may be left.
+            if folder.status(folder.temporary_prefix):
+                folder.remove_temporaries()
+            if not may_resume and (self._plan.leftovers or self._engine.last_error):
                 for name in folder.own_files():
-                    if name.startswith(useless):
+                    if name.startswith(PARTIAL):
                         folder.remove(name)
-            writer.journal.flush()
+            journal.flush()
             self._keeper.settle()
-            if writer.journal.size() > _LONG_JOURNAL:
+            if journal.size() > _LONG_JOURNAL:
                 with contextlib.suppress(DiskError):  # the journal serves as well
                     self._state.load()
             report = self.report()
@@ -349,7 +328,7 @@ class Staging:
             seconds=round(monotonic() - self._started, 3),
             requests=self._engine.requests,
             throttled=self._engine.throttled,
-            processes=self._pool.processes if self._pool else 1,
+            processes=self._workers.processes if self._workers else 1,
             failures_file=f"{folder.path}/{markers.FAILURES}" if written else None,
             rows=account.as_dict() if (account := self._request.account) else None,
             failures=failures,
@@ -360,9 +339,10 @@ class Staging:
     def progress(self) -> Progress:
         engine, tally, plan = self._engine, self._tally, self._plan
         now = monotonic()
-        received = self._writer.received if self._writer else 0
-        sign = engine.policy.answered_at, received, engine.gate.watchdog.arriving
-        if sign != self._last_sign[0] or not (engine.gate.pacer.in_flight or engine.sleeping):
+        workers = self._workers
+        sign = engine.policy.answered_at, tally.staged, tally.bytes, workers and workers.arriving
+        is_waiting = engine.gate.pacer.in_flight or engine.sleeping or (workers and workers.is_busy)
+        if sign != self._last_sign[0] or not is_waiting:
             self._last_sign = sign, now
         state, detail = "running", ""
         if self._flushing:
@@ -380,7 +360,3 @@ class Staging:
             state=state,
             detail=detail,
         )
-
-
-async def _once(tasks: list[Task]) -> AsyncIterator[list[Task]]:
-    yield tasks

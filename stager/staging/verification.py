@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -17,8 +16,7 @@ from stager.formats import Result
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
 from stager.store.base import Cause
-from stager.store.checksums import crc32_of
-from stager.store.content import encode_md5
+from stager.store.checksums import matches
 from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
 from stager.units import MIB, plural
 
@@ -156,12 +154,7 @@ class Verification:
 
     def _has_checksum(self, record: FileRecord) -> bool:
         chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
-        if not record.md5:
-            return crc32_of(chunks) == record.crc32
-        digest = hashlib.md5(usedforsecurity=False)
-        for chunk in chunks:
-            digest.update(chunk)
-        return encode_md5(digest.digest()) == record.md5
+        return matches(chunks, record.md5, None if record.crc32 == NO_CRC else record.crc32)
 
 
 def _jobs(batches: Iterator[list[FileRecord]]) -> Iterator[list[FileRecord]]:

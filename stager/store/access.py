@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
+from stager.store.base import Credential
 from stager.store.blob import BlobStore
-from stager.store.credentials import Credential, KeyCredential, SasFileCredential
+from stager.store.credentials import KeyCredential, SasFileCredential
 from stager.store.settings import Settings, as_storage_options, read_settings
 from stager.store.shared_secrets import Secrets
 from stager.store.signers import Sas, SharedKey, Signer, Withheld

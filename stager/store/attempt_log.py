@@ -37,8 +37,8 @@ async def logged(attempt: Awaitable[T], url: str, action: Any, args: tuple[Any, 
 
 
 def _describe(url: str, action: Any, args: tuple[Any, ...]) -> str:
-    for arg in args:
-        if isinstance(read := getattr(arg, "read", arg), Read):  # a worker's job holds its read
+    for read in args:
+        if isinstance(read, Read):
             return f"get {url}{read.name}, up to {read.length:,} bytes from {read.offset:,}"
     name = next((arg for arg in args if isinstance(arg, str)), "")
     return f"{getattr(action, '__name__', 'request').strip('_').replace('_', ' ')} {url}{name}"

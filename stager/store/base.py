@@ -1,13 +1,13 @@
 """What every store offers, and how one attempt fails."""
 
-import abc
-import asyncio
 import enum
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from stager.errors import CredentialError, StagerError, UnavailableError
 from stager.manifests.entry import Entry
+from stager.store.body import Body, Properties
 from stager.store.content import Content
 from stager.store.signers import Signer
 
@@ -78,11 +78,34 @@ class RequestError(Exception):
         return UnavailableError(message)
 
 
-class Member(NamedTuple):
-    """Where a packed file lies in its blob."""
+class NotAuthenticatedError(RequestError):
+    """The credential itself was refused, so a fresher one may pass."""
 
-    offset: int
-    size: int
+    tenant = ""  # the one whose tokens the account accepts
+    by_firewall = False  # then no credential can do better
+
+
+class Credential:
+    """Holds the current signer. This base never changes it."""
+
+    renew_at = math.inf  # on the monotonic clock
+
+    def __init__(self, signer: Signer) -> None:
+        self.signer = signer
+
+    def for_listing(self) -> "Credential":
+        return self
+
+    async def renew(self) -> None:
+        """Called before a request once `renew_at` has passed."""
+
+    async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
+        """Storage did not accept `refused`. Say whether another attempt can do better."""
+        return False
+
+    async def do_without(self, forbidden: Signer) -> bool:
+        """`forbidden` lacks a permission. Say whether another attempt can do better."""
+        return False
 
 
 class Read(NamedTuple):
@@ -94,19 +117,6 @@ class Read(NamedTuple):
     if_match: str | None = None
     if_none_match: str | None = None
     version_id: str | None = None
-    member: Member | None = None  # read this part as if it were the whole blob
-
-
-class Properties(NamedTuple):
-    """A whole blob's, whichever range was read."""
-
-    size: int
-    etag: str
-    md5: str | None = None
-    version_id: str | None = None
-    modified: float | None = None  # as a Unix time
-    crc32: int | None = None  # of only the range that was read, once it has been written
-    archived: bool = False
 
 
 class Page(NamedTuple):
@@ -120,62 +130,6 @@ class Page(NamedTuple):
     now: float | None = None  # by storage's clock
 
 
-class Sink(Protocol):
-    """Where one attempt's bytes go."""
-
-    def begin(self, properties: Properties) -> None: ...
-
-    def write(self, chunk: bytes) -> asyncio.Future[None] | None:
-        """Take the next bytes. A returned future holds back more until it is done."""
-
-
-class LendingSink(abc.ABC):
-    """A sink that also takes bytes into buffers of its own, which spares a long reply a copy."""
-
-    __slots__ = ()
-
-    @abc.abstractmethod
-    def space(self) -> memoryview: ...
-
-    @abc.abstractmethod
-    def filled(self, count: int) -> asyncio.Future[None] | None:
-        """Like `write`, for so many bytes at the start of the space."""
-
-
-class MemorySink:
-    def __init__(self) -> None:
-        self.chunks: list[bytes] = []
-
-    def begin(self, properties: Properties) -> None:
-        self.chunks.clear()
-
-    def write(self, chunk: bytes) -> None:
-        self.chunks.append(chunk)
-
-
-SignedGet = Callable[[Signer, Read, Sink], Awaitable[Properties | None]]
-
-
-Abort = Callable[[], None]
-Get = Callable[[Read, Sink], Awaitable[Properties | None]]
-
-
-class Gathered(Protocol):
-    """What came of a `StartGet`: a small blob that arrived plainly, unless there is a `rest`."""
-
-    traffic: Any
-    properties: Properties | None  # None as from `Store.get`
-    chunks: list[Any]
-    rest: Get | None  # carries on with any other reply, or raises why there is none
-
-
-# `SignedGet` with no coroutine. It is given the attempt's `Traffic`, and its end is told later.
-# None means that it did not start, since it would have had to wait for a connection.
-StartGet = Callable[[Signer, Read, Any], Abort | None]
-OnGathered = Callable[[list[Gathered]], None]
-OpenSmallGets = Callable[[OnGathered], StartGet | None]
-
-
 class Store(Protocol):
     """The files under one prefix. Every call is one attempt, and fails with `RequestError`."""
 
@@ -184,14 +138,9 @@ class Store(Protocol):
     lists_by_prefix: bool  # if not, a listing reads a whole folder whatever its prefix is
     may_be_file: bool  # the URL it was opened with could also be the address of one file
 
-    # `get` in two halves, so that the credential stays here while worker processes fetch.
-    signed_get: SignedGet
-    open_small_gets: OpenSmallGets
-    # Picklable. None if workers cannot help.
-    get_in_worker: Callable[[], tuple[SignedGet, OpenSmallGets]] | None
-
-    def ready_signer(self) -> Signer | None:
-        """One for a `StartGet`, unless the next attempt has to go through `signed`."""
+    credential: Credential
+    # Opens the same store in a worker process. It can be pickled, and is None if they cannot help.
+    in_worker: Callable[[Credential], "Store"] | None
 
     def signed(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
         """Run `attempt(signer, *args)` once."""
@@ -202,8 +151,8 @@ class Store(Protocol):
     def open_writer(self, call: "Call") -> "Writer":
         """`call` is the engine's, and paces and retries each request."""
 
-    async def get(self, read: Read, sink: Sink) -> Properties | None:
-        """Send the whole range to `sink`. None means that `if_none_match` still matches."""
+    async def open(self, read: Read) -> Body | None:
+        """The caller closes it. None means that `if_none_match` still matches."""
 
     async def properties(self, name: str) -> Properties: ...
 

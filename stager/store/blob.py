@@ -12,28 +12,20 @@ from stager.store import attempt_log
 from stager.store.base import (
     Call,
     Cause,
-    OpenSmallGets,
+    Credential,
+    NotAuthenticatedError,
     Page,
-    Properties,
     Read,
     RequestError,
-    SignedGet,
-    Sink,
+    Store,
     Writer,
 )
 from stager.store.blob_rest import BlobRest
-from stager.store.credentials import Credential
-from stager.store.members import with_members
-from stager.store.refusals import NotAuthenticatedError
-from stager.store.signers import Signer
+from stager.store.blob_writer import BlobWriter
+from stager.store.body import Body, Properties
 from stager.store.urls import Location
 
 T = TypeVar("T")
-
-
-def _get_in_worker(location: Location) -> tuple[SignedGet, OpenSmallGets]:
-    rest = BlobRest(location)
-    return with_members(rest.get), rest.open_small_gets
 
 
 class BlobStore:
@@ -43,32 +35,20 @@ class BlobStore:
     def __init__(self, location: Location, credential: Credential) -> None:
         self.url = location.url
         self._location = location
-        self._credential = credential
+        self.credential = credential
         self._rest = BlobRest(location)
-        self.signed_get: SignedGet = with_members(self._rest.get)
-        self.open_small_gets: OpenSmallGets = self._rest.open_small_gets
-        self.get_in_worker: Callable[[], tuple[SignedGet, OpenSmallGets]] | None = partial(
-            _get_in_worker, location
-        )
+        self.in_worker: Callable[[Credential], Store] | None = partial(BlobStore, location)
         self.may_be_file = bool(location.split()[1])
 
     def subfolder(self, prefix: str) -> "BlobStore":
         location = replace(self._location, path=self._location.prefix + prefix)
-        return BlobStore(location, self._credential)
+        return BlobStore(location, self.credential)
 
     def open_writer(self, call: Call) -> Writer:
-        from stager.store.blob_writer import BlobWriter  # it loads Microsoft's SDK
-
         return BlobWriter(call, self, self._location)
 
-    def ready_signer(self) -> Signer | None:
-        credential = self._credential
-        if credential.renew_at <= monotonic() or attempt_log.log.isEnabledFor(logging.INFO):
-            return None
-        return credential.signer
-
     def signed(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> Coroutine[Any, Any, T]:
-        return self._signed_by(self._credential, attempt, args)
+        return self._signed_by(self.credential, attempt, args)
 
     async def _signed_by(
         self, credential: Credential, attempt: Callable[..., Awaitable[T]], args: tuple[Any, ...]
@@ -88,18 +68,18 @@ class BlobStore:
                 detail += " In an az:// URL the container comes first, without the account."
             raise CredentialError(detail) from None
         except RequestError as error:
-            if error.cause is Cause.FORBIDDEN and credential.do_without(signer):
+            if error.cause is Cause.FORBIDDEN and await credential.do_without(signer):
                 raise RequestError(Cause.CREDENTIALS, error.detail) from None
             raise
 
-    def get(self, read: Read, sink: Sink) -> Coroutine[Any, Any, Properties | None]:
-        return self.signed(self.signed_get, read, sink)
+    def open(self, read: Read) -> Coroutine[Any, Any, Body | None]:
+        return self._signed_by(self.credential, self._rest.get, (read,))
 
     async def properties(self, name: str) -> Properties:
         return await self.signed(self._rest.properties, name)
 
     async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
-        credential = self._credential.for_listing()
+        credential = self.credential.for_listing()
         return await self._signed_by(
             credential, self._rest.list_page, (prefix, marker, shallow, most)
         )

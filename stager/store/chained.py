@@ -58,7 +58,7 @@ class Chain:
             page = await call(self._store.list_page, "", "", True, 1)
         except RequestError:
             page = None
-        if not (page and any(page)):
+        if not (page and (page.entries or page.folders)):
             raise UsageError(f"There is no file {self._store.url[:-1]}. Check the URL.")
 
     def copy_to(self, out: BinaryIO) -> None:

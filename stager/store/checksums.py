@@ -1,67 +1,69 @@
-"""Comparing bytes with the MD5 that is stored beside them."""
+"""Comparing a file's bytes with the checksum that is stored for them."""
 
-import functools
+import base64
 import hashlib
-import zlib
 from collections.abc import Iterable
 
+from zlib_ng import zlib_ng  # the same CRC-32 as zlib's, several times as fast
+
 from stager.store.base import Cause, RequestError
-from stager.store.content import encode_md5
-
-_CRC32_POLYNOMIAL = 0xEDB88320  # reflected: the top bit stands for x^0
+from stager.store.body import Bytes
 
 
-def check_md5(digest: bytes, stored: str | None) -> None:
-    if encode_md5(digest) != stored:
+class Check:
+    """Takes a file's bytes in order. It always computes their CRC-32, which costs next to nothing.
+
+    A packed file has both checksums, and is compared with the cheaper one.
+    """
+
+    def __init__(self, md5: str | None = None, crc32: int | None = None) -> None:
+        self.crc32 = 0
+        self.position = 0  # the next byte that it needs
+        self._stored_md5 = md5
+        self._stored_crc32 = crc32
+        self._md5 = hashlib.md5(usedforsecurity=False) if md5 and crc32 is None else None
+
+    @property
+    def has_md5(self) -> bool:
+        return self._md5 is not None
+
+    def update(self, data: Bytes) -> None:
+        self.crc32 = zlib_ng.crc32(data, self.crc32)
+        self.position += len(data)
+        if self._md5 is not None:
+            self._md5.update(data)
+
+    def passes(self) -> bool:
+        if self._md5 is not None:
+            return base64.b64encode(self._md5.digest()).decode() == self._stored_md5
+        return self._stored_crc32 in (None, self.crc32)
+
+    def compare(self) -> None:
+        if self.passes():
+            return
+        if self._md5 is None:
+            raise RequestError(Cause.CHECKSUM, "The bytes in the pack do not match their checksum.")
         raise RequestError(
             Cause.CHECKSUM,
             "The bytes do not match the stored MD5. If that is what is wrong, pass --no-checksum.",
         )
 
 
-class OrderedMd5:
-    """MD5 takes bytes only in order, so it trails the ranges of a file as they arrive."""
-
-    def __init__(self) -> None:
-        self.position = 0  # the next byte that it needs
-        self._hash = hashlib.md5(usedforsecurity=False)
-
-    def update(self, chunk: bytes) -> None:
-        self._hash.update(chunk)
-        self.position += len(chunk)
-
-    def check(self, stored: str) -> None:
-        check_md5(self._hash.digest(), stored)
+def checked_crc32(data: Bytes, md5: str | None = None, crc32: int | None = None) -> int:
+    """The CRC-32 of a file in memory, once it has passed its `Check`."""
+    if md5 is None or crc32 is not None:
+        found: int = zlib_ng.crc32(data)
+        if crc32 is None or found == crc32:
+            return found
+    check = Check(md5, crc32)
+    check.update(data)
+    check.compare()
+    return check.crc32
 
 
-def crc32_of(chunks: Iterable[bytes], crc32: int = 0) -> int:
+def matches(chunks: Iterable[Bytes], md5: str | None = None, crc32: int | None = None) -> bool:
+    """Whether a file has each of the checksums that are given."""
+    check = Check(md5)
     for chunk in chunks:
-        crc32 = zlib.crc32(chunk, crc32)
-    return crc32
-
-
-def combine_crc32(first: int, second: int, second_length: int) -> int:
-    """The CRC-32 of two ranges, one after the other, from that of each."""
-    return _multiply(first, _power_of_x(8 * second_length)) ^ second
-
-
-@functools.lru_cache
-def _power_of_x(exponent: int) -> int:
-    if exponent < 32:
-        return 1 << (31 - exponent)
-    return _multiply(_power_of_x(exponent // 2), _power_of_x(exponent - exponent // 2))
-
-
-def _multiply(one: int, other: int) -> int:
-    """Two polynomials over GF(2), modulo that of CRC-32."""
-    product = 0
-    for bit in reversed(range(32)):
-        if one >> bit & 1:
-            product ^= other
-        other = other >> 1 ^ (_CRC32_POLYNOMIAL if other & 1 else 0)
-    return product
-
-
-def check_crc32(found: int, stored: int | None) -> None:
-    if found != stored:
-        raise RequestError(Cause.CHECKSUM, "The bytes in the pack do not match their checksum.")
+        check.update(chunk)
+    return check.passes() and crc32 in (None, check.crc32)

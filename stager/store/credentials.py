@@ -1,12 +1,11 @@
 """Keys and SAS tokens, and how they stay fresh."""
 
-import math
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from stager.errors import CredentialError
-from stager.store.refusals import NotAuthenticatedError
+from stager.store.base import Credential, NotAuthenticatedError
 from stager.store.signers import Sas, SharedKey, Signer
 from stager.store.urls import clean_sas
 
@@ -14,29 +13,6 @@ _SAS_FILE_POLL = 1.0
 _SAS_ROTATION_GRACE = 30.0
 _START_SECONDS = 10.0
 _NOTABLE_SKEW = 120.0
-
-
-class Credential:
-    """Holds the current signer. This base never changes it."""
-
-    renew_at = math.inf  # on the monotonic clock
-
-    def __init__(self, signer: Signer) -> None:
-        self.signer = signer
-
-    def for_listing(self) -> "Credential":
-        return self
-
-    async def renew(self) -> None:
-        """Called before a request once `renew_at` has passed."""
-
-    async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
-        """Storage did not accept `refused`. Say whether another attempt can do better."""
-        return False
-
-    def do_without(self, forbidden: Signer) -> bool:
-        """`forbidden` lacks a permission. Say whether another attempt can do better."""
-        return False
 
 
 class KeyCredential(Credential):

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from time import monotonic
 
 from stager.errors import CredentialError
-from stager.store.base import Cause, RequestError
-from stager.store.credentials import Credential
+from stager.store.base import Cause, Credential, NotAuthenticatedError, RequestError
 from stager.store.identities import NoTokenError, Token, claims_of, fetch_token
-from stager.store.refusals import NotAuthenticatedError
 from stager.store.settings import Settings
 from stager.store.shared_secrets import Secrets
 from stager.store.signers import Bearer, Signer, Withheld
@@ -203,7 +201,7 @@ class EntraCredential(Credential):
             return True
         return self._go_anonymous()
 
-    def do_without(self, forbidden: Signer) -> bool:
+    async def do_without(self, forbidden: Signer) -> bool:
         return isinstance(forbidden, Bearer) and self._go_anonymous()
 
     def _go_anonymous(self) -> bool:

@@ -17,17 +17,15 @@ from stager.store import walking
 from stager.store.base import (
     Call,
     Cause,
-    OpenSmallGets,
+    Credential,
     Page,
-    Properties,
     Read,
     RequestError,
-    SignedGet,
-    Sink,
+    Store,
     Writer,
 )
+from stager.store.body import Body, Bytes, Properties
 from stager.store.http import current_traffic
-from stager.store.members import with_members
 from stager.store.signers import Signer
 from stager.store.urls import redact, scheme_of
 from stager.threads import in_thread
@@ -54,10 +52,28 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     return filesystem, path
 
 
+class _ChunkedBody(Body):
+    def __init__(
+        self,
+        properties: Properties,
+        start: int,
+        end: int,
+        read_chunk: Callable[[int, int], Awaitable[bytes]],
+    ) -> None:
+        super().__init__(properties, end - start, b"")
+        self._next, self._end, self._read_chunk = start, end, read_chunk
+
+    async def _receive(self, space: memoryview) -> Bytes:
+        if self._next == self._end:
+            return await super()._receive(space)
+        start, self._next = self._next, min(self._end, self._next + _CHUNK)
+        return await self._read_chunk(start, self._next)
+
+
 class FilesystemStore:
     lists_by_prefix = False
-    open_small_gets: OpenSmallGets = staticmethod(lambda _: None)
-    get_in_worker: Callable[[], tuple[SignedGet, OpenSmallGets]] | None = None
+    credential = Credential(Signer())
+    in_worker: Callable[[Credential], Store] | None = None
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._options = options
@@ -73,10 +89,6 @@ class FilesystemStore:
         self._walks: dict[str, Iterator[Found]] = {}
         self._markers = map(str, count())
         self.local_path = self._root if self._is_local else None
-        self.signed_get: SignedGet = with_members(self._get)
-
-    def ready_signer(self) -> None:
-        return None
 
     def signed(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
         return attempt(Signer(), *args)
@@ -133,25 +145,21 @@ class FilesystemStore:
     async def properties(self, name: str) -> Properties:
         return await self._call(self._properties, name, size=0)
 
-    async def get(self, read: Read, sink: Sink) -> Properties | None:
-        return await self.signed_get(Signer(), read, sink)
-
-    async def _get(self, signer: Signer, read: Read, sink: Sink) -> Properties | None:
+    async def open(self, read: Read) -> Body | None:
         properties = await self.properties(read.name)
         if properties.etag == read.if_none_match:
             return None
-        if read.if_match not in (None, properties.etag):
+        if read.if_match not in (None, properties.etag) or read.offset > properties.size:
             raise RequestError(Cause.CHANGED, "The file changed.")
-        sink.begin(properties)
+        if properties.size > read.length == 0:
+            raise RequestError(Cause.CHANGED, "The file is no longer empty.")
+
+        async def read_chunk(start: int, stop: int) -> bytes:
+            arguments = read.name, start, stop, properties
+            return await self._call(self._read_unchanged, *arguments, size=stop - start)
+
         end = min(properties.size, read.offset + read.length)
-        for start in range(read.offset, end, _CHUNK):
-            stop = min(end, start + _CHUNK)
-            chunk = await self._call(
-                self._read_unchanged, read.name, start, stop, properties, size=stop - start
-            )
-            if (backlog := sink.write(chunk)) is not None:
-                await asyncio.wait([backlog])
-        return properties
+        return _ChunkedBody(properties, read.offset, end, read_chunk)
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
         chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)

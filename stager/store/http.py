@@ -1,6 +1,5 @@
-"""The interface that both HTTP paths implement, and what they share."""
+"""The terms of HTTP requests: time limits, certificates, proxies, and how failures are told."""
 
-import asyncio
 import contextlib
 import errno
 import functools
@@ -8,7 +7,6 @@ import os
 import socket
 import ssl
 from contextvars import ContextVar
-from typing import Protocol
 
 from stager.errors import UnavailableError, UsageError
 from stager.store.base import Cause, RequestError
@@ -44,48 +42,6 @@ class Traffic:
 current_traffic = ContextVar("current_traffic", default=Traffic())  # noqa: B039
 
 
-class Lender(Protocol):
-    """Takes the rest of a body into buffers of its own, with no copy on the way."""
-
-    missing: int  # bytes of the body
-
-    def space(self) -> memoryview:
-        """Where the next bytes go. It is never longer than `missing`."""
-
-    def filled(self, count: int) -> asyncio.Future[None] | None:
-        """Like `Receiver.body`, for so many bytes of the space."""
-
-
-class Receiver(Protocol):
-    """Takes one reply. An exception from either method ends the request with that exception."""
-
-    def head(self, status: int, headers: Headers) -> Lender | None:
-        """The transport may use a returned lender in place of `body`, from any point on."""
-
-    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
-        """A returned future holds back more until it is done."""
-
-
-class Transport(Protocol):
-    async def request(
-        self,
-        method: str,
-        target: str,
-        headers: str,
-        receiver: Receiver,
-        body: bytes = b"",
-        *,
-        slow: bool = False,
-    ) -> None:
-        """Return once the reply is whole. Redirects are not followed; bodies are not decoded.
-
-        With a `body`, `headers` has its content-length, unless that is zero. A `slow` call is one
-        that the service may think about for long, so it is never hurried.
-        """
-
-    async def close(self) -> None: ...
-
-
 @functools.cache
 def _tls_context(cert_file: str | None, cert_dir: str | None, bundle: str | None) -> ssl.SSLContext:
     """It trusts the system's certificates, and those that the request for a token trusts."""
@@ -115,7 +71,8 @@ def proxy_for(endpoint: Endpoint) -> str | None:
         return None
     from urllib.request import getproxies, proxy_bypass
 
-    proxy = getproxies().get("https" if endpoint.secure else "http")
+    proxies = getproxies()
+    proxy = proxies.get("https" if endpoint.secure else "http") or proxies.get("all")
     if not proxy or proxy_bypass(endpoint.authority):
         return None
     if scheme_of(proxy) not in ("", "http", "https"):
@@ -137,6 +94,10 @@ def stalled(seconds: float) -> RequestError:
     return RequestError(Cause.STALLED, f"Storage sent next to nothing for {seconds:.0f} s.")
 
 
+def too_long() -> RequestError:
+    return RequestError(Cause.SERVER_ERROR, "Storage sent an unexpected reply: an endless body.")
+
+
 def broken(reason: object) -> RequestError:
     return RequestError(Cause.NETWORK, f"The connection broke: {redact(str(reason))[:200]}.")
 
@@ -150,6 +111,8 @@ def connect_failure(endpoint: Endpoint, error: BaseException) -> Exception:
             "behind a proxy that inspects TLS, point REQUESTS_CA_BUNDLE or SSL_CERT_FILE at "
             "its certificate."
         )
+    if isinstance(error, ssl.SSLError) and "WRONG_VERSION_NUMBER" in str(error):
+        return UsageError(f"{host} does not speak TLS. Write http://, or correct the port.")
     if isinstance(error, socket.gaierror):
         detail = f"DNS has no address for {host}. Check the account's name and this machine's DNS."
         if endpoint.is_azure:

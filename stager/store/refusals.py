@@ -5,7 +5,7 @@ import re
 import time
 
 from stager.errors import UsageError
-from stager.store.base import Cause, Limit, RequestError
+from stager.store.base import Cause, Limit, NotAuthenticatedError, RequestError
 from stager.store.http import Headers
 from stager.store.signers import Bearer, Sas, Signer, Withheld
 from stager.store.urls import redact
@@ -38,13 +38,6 @@ class BlocksGoneError(RequestError):
 
 class OverwriteRefusedError(RequestError):
     """The name is taken, and the credential may only create blobs."""
-
-
-class NotAuthenticatedError(RequestError):
-    """The credential itself was refused, so a fresher one may pass."""
-
-    tenant = ""  # the one whose tokens the account accepts
-    by_firewall = False  # then no credential can do better
 
 
 def classify(status: int, headers: Headers, body: bytes, signer: Signer, action: str) -> Exception:

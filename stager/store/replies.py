@@ -1,18 +1,18 @@
 """Readers of the Blob service's replies. Nothing in a reply is believed until it is checked."""
 
-import asyncio
 import functools
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from stager.manifests.entry import Entry
-from stager.store.base import Cause, LendingSink, Page, Properties, Read, RequestError, Sink
-from stager.store.http import Headers, Lender
+from stager.store.base import Cause, Page, Read, RequestError
+from stager.store.body import Body, Bytes, Properties
+from stager.store.connection import Reply
+from stager.store.http import Headers
 
-_MAX_ERROR_BYTES = 1 << 20
 MAX_LISTING_BYTES = 128 << 20
 _TOO_LARGE = 1 << 63
-_WORTH_LENDING = 1 << 20  # bytes
+_LINK = "it is a symbolic link that another tool stored, and holds only its target's name"
 _MONTHS = b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 
 
@@ -20,81 +20,44 @@ def unexpected(what: str) -> RequestError:
     return RequestError(Cause.SERVER_ERROR, f"Storage sent an unexpected reply: {what}.")
 
 
-class Reply:
-    """A reply kept in memory."""
+class _LongBody(Body):
+    __slots__ = ("_reply",)
 
-    __slots__ = ("_room", "content", "headers", "status")
+    def __init__(self, properties: Properties, length: int, reply: Reply) -> None:
+        super().__init__(properties, length, reply.content)
+        self._reply = reply
 
-    def __init__(self, most: int = _MAX_ERROR_BYTES) -> None:
-        self._room = most
-        self.content = bytearray()
+    async def _receive(self, space: memoryview) -> Bytes:
+        if self._reply.connection is None or len(space) > self._reply.missing:
+            return await super()._receive(space)
+        await self._reply.connection.readinto(space)
+        return b""
 
-    def head(self, status: int, headers: Headers) -> Lender | None:
-        self.status = status
-        self.headers = headers
-        return None
-
-    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
-        self.content += chunk
-        if len(self.content) > self._room:
-            raise unexpected("a body that does not end")
-        return None
+    def close(self) -> None:
+        if self._reply.connection is not None:
+            self._reply.connection.abort()
 
 
-class BlobReply(Reply):
-    """Passes the range that was asked for to a sink, and keeps any other reply."""
-
-    __slots__ = ("_lending", "_read", "_sink", "missing", "properties")
-
-    def __init__(self, read: Read, sink: Sink) -> None:
-        self._read = read
-        self._sink = sink
-        self.properties: Properties | None = None
-
-    def head(self, status: int, headers: Headers) -> Lender | None:
-        read = self._read
-        if status == 206:
-            properties = range_properties(headers, read)
-        elif status == 200:
-            properties = _whole_properties(headers, read)
+def blob_body(reply: Reply, read: Read) -> Body:
+    """Of a reply with status 200 or 206, if that holds exactly the range that was asked for."""
+    length = len(reply.content) + reply.missing
+    try:
+        if reply.status == 206:
+            properties = _range_properties(reply.headers, read)
         else:
-            super().__init__()
-            return super().head(status, headers)
-        self.properties, size = properties, properties.size
-        self.missing = read.length if size < 0 else min(read.length, size - read.offset)
-        self._sink.begin(properties)
-        if self.missing >= _WORTH_LENDING and isinstance(self._sink, LendingSink):
-            self._lending = self._sink
-            is_plain = headers.get(b"content-length") == b"%d" % self.missing
-            return self if is_plain else None
-        return None
-
-    def space(self) -> memoryview:
-        return self._lending.space()[: self.missing]
-
-    def filled(self, count: int) -> asyncio.Future[None] | None:
-        self.missing -= count
-        return self._lending.filled(count)
-
-    def body(self, chunk: bytes) -> asyncio.Future[None] | None:
-        if self.properties is None:
-            return super().body(chunk)
-        self.missing -= len(chunk)
-        if self.missing < 0:
-            raise unexpected("more bytes than the range holds")
-        return self._sink.write(chunk)
-
-    def checked(self, properties: Properties) -> Properties:
-        """The blob's properties, once the reply has ended and proved to be whole."""
-        if properties.size < 0:
-            return properties._replace(size=self._read.length - self.missing)
-        if self.missing:
-            raise unexpected("fewer bytes than the range holds")
-        return properties
+            properties = _whole_properties(reply.headers, read, length)
+        if length != min(read.length, properties.size - read.offset):
+            raise unexpected("more or fewer bytes than the range holds")
+    except RequestError:
+        if reply.connection is not None:
+            reply.connection.abort()
+        raise
+    if reply.connection is None:
+        return Body(properties, length, reply.content)
+    return _LongBody(properties, length, reply)
 
 
-def range_properties(headers: Headers, read: Read) -> Properties:
-    """Of a reply with status 206."""
+def _range_properties(headers: Headers, read: Read) -> Properties:
     try:
         span, _, total = headers[b"content-range"].partition(b"/")
         size = int(total)
@@ -105,17 +68,7 @@ def range_properties(headers: Headers, read: Read) -> Properties:
     return read_properties(headers, size, headers.get(b"x-ms-blob-content-md5"), read.if_match)
 
 
-def _whole_properties(headers: Headers, read: Read) -> Properties:
-    """Of a reply with status 200."""
-    try:
-        if b"content-length" in headers:
-            size = int(headers[b"content-length"])
-        elif b"chunked" in headers[b"transfer-encoding"].lower():
-            size = -1  # the last chunk will tell
-        else:
-            raise KeyError
-    except (KeyError, ValueError):
-        raise unexpected("a body of unknown length") from None
+def _whole_properties(headers: Headers, read: Read, size: int) -> Properties:
     if size > read.length == 0:
         raise RequestError(Cause.CHANGED, "The blob is no longer empty.")
     if read.offset or size > read.length:
@@ -127,11 +80,13 @@ def _whole_properties(headers: Headers, read: Read) -> Properties:
 def read_properties(
     headers: Headers, size: int, md5: bytes | None, if_match: str | None = None
 ) -> Properties:
-    if size <= 0 and (
+    if size == 0 and (
         headers.get(b"x-ms-meta-hdi_isfolder", b"").lower() == b"true"
         or headers.get(b"x-ms-resource-type") == b"directory"
     ):
         raise RequestError(Cause.FOLDER, "This is a folder. Name its files, or use --include.")
+    if b"x-ms-meta-is_symlink" in headers and headers[b"x-ms-meta-is_symlink"].lower() == b"true":
+        raise RequestError(Cause.BAD_NAME, f"{_LINK.capitalize()}.")
     etag = headers.get(b"etag", b"").decode("latin-1").strip('" ')
     if not etag or not etag.isprintable():
         raise unexpected("a blob without an ETag")  # also what a captive portal's page looks like
@@ -144,7 +99,8 @@ def read_properties(
         md5.decode("latin-1").strip() if md5 else None,
         version.decode("latin-1") if version else None,
         _unix_time(headers.get(b"last-modified", b"")),
-        archived=headers.get(b"x-ms-access-tier") == b"Archive",
+        headers.get(b"x-ms-access-tier") == b"Archive",
+        headers.get(b"x-ms-blob-type") == b"AppendBlob",
     )
 
 
@@ -160,7 +116,7 @@ def _unix_time(date: bytes) -> float | None:
         return None
 
 
-def parse_listing(xml: bytes | bytearray, root: str) -> Page:
+def parse_listing(xml: Bytes, root: str) -> Page:
     """One List Blobs reply, with `root` cut from the names and folder markers left out."""
     from xml.etree import ElementTree
 
@@ -184,13 +140,13 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
             if properties is None:
                 raise ValueError
             size = int(properties.findtext("Content-Length", ""))
+            metadata = blob.find("Metadata")
+            items = () if metadata is None else metadata
+            flags = [item.tag.lower() for item in items if (item.text or "").lower() == "true"]
             if size == 0 and (
                 name[-1:] in ("", "/")
                 or properties.findtext("ResourceType") == "directory"
-                or any(
-                    (item.tag.lower(), (item.text or "").lower()) == ("hdi_isfolder", "true")
-                    for item in blob.iterfind("Metadata/*")
-                )
+                or "hdi_isfolder" in flags
             ):
                 continue
             etag = properties.findtext("Etag", "").strip('"') or None
@@ -198,7 +154,8 @@ def parse_listing(xml: bytes | bytearray, root: str) -> Page:
             version = blob.findtext("VersionId") or None
             if not (0 <= size < _TOO_LARGE and f"{etag}{md5}{version}".isprintable()):
                 raise ValueError
-            entries.append(Entry(name, size, etag, md5, version))
+            problem = _LINK if "is_symlink" in flags else None
+            entries.append(Entry(name, size, etag, md5, version, None, None, problem))
             if properties.findtext("AccessTier") == "Archive":
                 archived.append(name)
             if (time := _unix_time(properties.findtext("Last-Modified", "").encode())) is not None:

@@ -85,7 +85,7 @@ async def _sweep(bench: Bench, end: float) -> list[Trial]:
     """Concurrency first, then processes at the best of it, then the disk. `end` is monotonic."""
     cap = bench.subset.engine.gate.pacer.concurrency
     widths = sorted({max(1, cap // divisor) for divisor in (64, 16, 4, 1)})
-    cores = usable_cores() if bench.subset.store.get_in_worker else 1
+    cores = usable_cores() if bench.subset.store.in_worker else 1
     counts = sorted({min(cores, count) for count in (2, 6, 16)} - {1})
     planned = len(widths) + len(counts) + 2
     trials: list[Trial] = []

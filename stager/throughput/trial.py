@@ -2,29 +2,31 @@
 
 import asyncio
 import contextlib
-import hashlib
 import random
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from time import monotonic
 from typing import NamedTuple
 
 from stager.destination.folder import Folder
 from stager.engine.engine import Engine
-from stager.engine.reads import SMALLEST_RANGE, probe, range_size, read_of
+from stager.engine.jobs import SMALLEST_RANGE, Job, range_size
+from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part, Pipeline
+from stager.engine.reads import probe
 from stager.engine.scheduler import Scheduler
-from stager.engine.workers import WorkerPool
+from stager.engine.workers import Workers
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.manifests.entry import Entry
 from stager.sources.subset import Subset
-from stager.staging.landing import FileRange, RangeWriter
-from stager.staging.pools import open_pool, open_writing_pool
-from stager.store.base import Cause, Get, Properties, RequestError
-from stager.threads import busy_seconds, in_thread
+from stager.staging.landing import Landing, Rules
+from stager.store.base import Cause, RequestError, Store
+from stager.store.body import Body
+from stager.store.checksums import Check
+from stager.threads import busy_seconds, in_thread, task_group
 from stager.throughput.results import Trial
 from stager.units import MIB
 
@@ -127,56 +129,19 @@ class Bench:
         self._speed = 64.0 * MIB  # a second, as last measured
 
     async def run(self, setting: Setting, seconds: float, most_bytes: int) -> Trial:
-        engine = Engine(self.subset.engine.gate)
-        engine.gate.pacer.fix_window(setting.concurrency)
+        engine, store = Engine(gate := self.subset.engine.gate), self.subset.store
+        gate.limit(gate.limits._replace(concurrency=setting.concurrency, is_fixed=True))
+        # Ranges short enough for several rounds of them, in the time and in the bytes.
+        in_time = max(SMALLEST_RANGE, int(self._speed * seconds / (4 * setting.concurrency)))
+        jobs = self._jobs(most_bytes, min(in_time, max(1, most_bytes // 16)))
         arrivals: list[_Arrival] = []
         async with contextlib.AsyncExitStack() as stack:
             folder = await stack.enter_async_context(self._folder()) if setting.disk else None
-            pool = await self._open_pool(stack, setting.processes, folder)
-
-            async def timed(file_range: FileRange) -> Properties | None:
-                began = monotonic()
-                properties: Properties | None = await self.subset.store.signed(
-                    pool.call, file_range
-                )
-                now, size = monotonic(), file_range.read.length
-                arrivals.append(
-                    _Arrival(
-                        now, now - began, size, size / file_range.size if file_range.size else 1
-                    )
-                )
-                self.moved += size
-                self.requests += 1
-                return properties
-
-            async def fetch(file_range: FileRange) -> None:
-                self.bytes_left -= file_range.read.length
-                try:
-                    await engine.call(timed, file_range, size=file_range.read.length)
-                except RequestError as error:
-                    engine.last_error = error.detail
-                    if error.cause is Cause.FORBIDDEN:
-                        raise error.ending(f"read {self.subset.store.url}") from None
-
-            pids = pool.pids
-            started, busy = monotonic(), _busy_seconds(pids)
-            scheduler = Scheduler(engine, fetch)
-            # Ranges short enough for several rounds of them, in the time and in the bytes.
-            in_time = max(SMALLEST_RANGE, int(self._speed * seconds / (4 * setting.concurrency)))
-            file_ranges = self._file_ranges(most_bytes, min(in_time, max(1, most_bytes // 16)))
-            work = asyncio.create_task(scheduler.run(_in_batches(file_ranges, scheduler)))
-            try:
-                await asyncio.wait([work], timeout=seconds)
-                while not (
-                    work.done() or arrivals or monotonic() > started + seconds + _MOST_OVERRUN
-                ):
-                    await asyncio.wait([work], timeout=0.05)
-                ended = monotonic()
-                cpu_share = (_busy_seconds(pids) - busy) / (ended - started) / (1 + len(pids))
-            finally:
-                work.cancel()
-                with contextlib.suppress(asyncio.CancelledError):
-                    await work
+            open_worker = partial(_TimedWorker, folder.path if folder else None, self.checksum)
+            own = stack.enter_context(contextlib.closing(open_worker(engine, store)))
+            workers = Workers(engine, store, own, open_worker, setting.processes)
+            timed = self._time(workers, jobs, seconds, arrivals)
+            started, ended, cpu_share = await workers.run(timed, lambda: 0)
             flushing = monotonic()
             if folder is not None:  # or the page cache would pass for the disk
                 with folder.writing():
@@ -187,13 +152,42 @@ class Bench:
                 f"No request finished in {ended - started:.1f} s. "
                 f"{engine.last_error or 'Allow more time with --seconds.'}"
             )
+        arrivals.sort()
         # A long download is written out while it fetches, so the slower of the two sets the pace.
         stretch = max(1, flushing / (ended - started))
         trial = _summarize(setting, arrivals, started, stretch, engine, min(1, cpu_share / stretch))
         self._speed = trial.mib_per_second * MIB
         return trial
 
-    def _file_ranges(self, most: int, longest: int) -> Iterator[FileRange]:
+    async def _time(
+        self,
+        workers: Workers,
+        jobs: Iterator[Job],
+        seconds: float,
+        arrivals: list[_Arrival],
+    ) -> tuple[float, float, float]:
+        """Returns when it started and ended, and how busy the processes were."""
+
+        async def collect() -> None:
+            async for some in workers.do(jobs):
+                arrivals.extend(some)
+                self.moved += sum(arrival.size for arrival in some)
+                self.requests += len(some)
+
+        give_up_at = monotonic() + _MOST_OVERRUN
+        while workers.is_starting and monotonic() < give_up_at:
+            await asyncio.sleep(0.02)
+        pids = [process.child.pid for process in workers.ready]
+        started, busy = monotonic(), _busy_seconds(pids)
+        async with task_group() as group:
+            await asyncio.wait([work := group.create_task(collect())], timeout=seconds)
+            while not (work.done() or arrivals or monotonic() > started + seconds + _MOST_OVERRUN):
+                await asyncio.wait([work], timeout=0.05)
+            ended = monotonic()
+            work.cancel()
+        return started, ended, (_busy_seconds(pids) - busy) / (ended - started) / (1 + len(pids))
+
+    def _jobs(self, most: int, longest: int) -> Iterator[Job]:
         """The sample again and again; of a large file, another range each time round."""
         entries, pacer = self.sample.entries, self.subset.engine.gate.pacer
         for number in self._numbers:
@@ -204,8 +198,9 @@ class Bench:
             length = min(step, size - offset)
             if (most := most - length) < 0:
                 return
-            read = read_of(entry, offset, length, None)
-            yield FileRange(f"{number % 100}/{number}", "", read, True, size)
+            self.bytes_left -= length
+            copy = entry._replace(path=f"{number % 100}/{number}", blob=entry.blob_name)
+            yield Job([copy]) if length == size else Job([copy], offset, length)
 
     @contextlib.asynccontextmanager
     async def _folder(self) -> AsyncIterator[Folder]:
@@ -219,54 +214,51 @@ class Bench:
         finally:
             await in_thread(partial(shutil.rmtree, path, ignore_errors=True))
 
-    async def _open_pool(
-        self, stack: contextlib.AsyncExitStack, processes: int, folder: Folder | None
-    ) -> WorkerPool:
-        store = self.subset.store
-        if folder is None:
-            discarding = partial(_Discarding, self.checksum)
-            pool = open_pool(store, discarding(), discarding, processes)
-        else:
-            writer = stack.enter_context(contextlib.closing(RangeWriter(folder, self.checksum)))
-            pool = open_writing_pool(store, writer, processes)
-        stack.push_async_callback(pool.close)
-        for _ in range(500):
-            await pool.adjust(0, 0)
-            if len(pool.pids) == processes - 1:
-                break
-            await asyncio.sleep(0.02)
-        return pool
 
+class _TimedWorker:
+    """A download's pipeline, and its sink. Without a folder, the bytes are checked and dropped."""
 
-async def _in_batches(
-    file_ranges: Iterator[FileRange], scheduler: Scheduler[FileRange]
-) -> AsyncIterator[list[FileRange]]:
-    while batch := list(islice(file_ranges, 500)):
-        yield batch
-        while scheduler.waiting > 2000:
-            await asyncio.sleep(0.01)
-
-
-class _HashingSink:
-    """Costs what a download costs, but for the disk."""
-
-    def __init__(self, checksum: bool) -> None:
+    def __init__(self, folder: str | None, checksum: bool, engine: Engine, store: Store) -> None:
+        self._engine = engine
+        self._url = store.url
         self._checksum = checksum
+        self._landing = Landing(Folder(folder), Rules(_origin, checksum)) if folder else None
+        self._pipeline = Pipeline(engine, store.open, self, pinned=False, checksum=checksum)
 
-    def begin(self, properties: Properties) -> None:
-        self._checksum = self._checksum and properties.md5 is not None
+    def close(self) -> None:
+        if self._landing:
+            self._landing.close()
+            self._landing.folder.close()
 
-    def write(self, chunk: bytes) -> None:
-        if self._checksum:
-            hashlib.md5(chunk, usedforsecurity=False)
+    async def handle(self, job: Job) -> _Arrival | None:
+        (outcome,) = await self._pipeline.fetch(job)
+        if isinstance(outcome, Failed):
+            self._engine.last_error = outcome.error.detail
+            if outcome.error.cause is Cause.FORBIDDEN:
+                raise outcome.error.ending(f"read {self._url}")
+            return None
+        now, size = monotonic(), outcome.found.size
+        latency = self._engine.gate.watchdog.latencies[-1]
+        return _Arrival(now, latency, outcome.length, outcome.length / size if size else 1)
+
+    def summarize(self, results: list[_Arrival | None]) -> list[_Arrival]:
+        return list(filter(None, results))
+
+    async def put(self, files: list[File]) -> list[Outcome]:
+        return await self._landing.put(files) if self._landing else [part for part, _ in files]
+
+    async def stream(self, part: Part, body: Body, check: Check) -> None:
+        if not part.is_whole:  # it gets a file of its own, and is hashed as in a download
+            part = part._replace(start=0, opening=True)
+            check = Check(part.found.md5 if self._checksum and not part.entry.offset else None)
+        if self._landing:
+            return await self._landing.stream(part, body, check)
+        for start in range(0, part.length, PIECE):
+            check.update(await body.read(min(PIECE, part.length - start)))
 
 
-class _Discarding:
-    def __init__(self, checksum: bool) -> None:
-        self._checksum = checksum
-
-    def land(self, get: Get, file_range: FileRange) -> Awaitable[Properties | None]:
-        return get(file_range.read, _HashingSink(self._checksum))
+def _origin(entry: Entry) -> str:
+    return ""
 
 
 def _busy_seconds(pids: list[int]) -> float:

@@ -151,3 +151,9 @@ def test_the_last_few_files_of_a_run_are_tried_again_soon(others, is_soon):
     policy, error = RetryPolicy(), RequestError(Cause.THROTTLED, "busy")
     policy.answered_at = 0
     assert (policy.delay(1, error, History(0, failures=15), others) < 0.5) == is_soon
+
+
+def test_a_few_requests_back_off_too_while_all_are_throttled():
+    policy, error = RetryPolicy(), RequestError(Cause.THROTTLED, "busy")
+    policy.answered_at = 0
+    assert policy.delay(5, error, History(0, failures=15), 0) > 2

@@ -272,14 +272,3 @@ def test_inspect_says_when_packing_would_help(stager, published, write):
     result = stager("inspect", write({}))
     assert "2,000 small files take a request each, and would take about 1 " in result.stdout
     assert library.inspect("photos:1", **QUIET).packing is None
-
-
-def test_what_a_dead_worker_left_of_a_pack_is_removed(sim, registry, write, tmp_path):
-    version = library.publish(write(files(50)), "photos", pack=True, **QUIET).dataset
-    dest = tmp_path / "dest"
-    rule = sim.fail(
-        "*.tar", reset=True, times=1, callback=lambda _: (dest / ".stager-tmp-1-1").touch()
-    )
-    library.download(version, dest, **QUIET)
-    assert rule.hits == 1
-    assert not folders.leftovers(dest)

@@ -169,7 +169,7 @@ def test_a_pinned_version_is_read_after_its_blob_is_replaced(sim, reading):
 
 def test_a_damaged_block_is_found_in_any_order_and_not_kept(sim, reading):
     sim.put("a", data := random.Random(0).randbytes(6 * BLOCK_SIZE))
-    sim.fail("a", corrupt=True, times=1)
+    sim.fail("a", corrupt=True, times=1, headers={"Content-MD5": ""})  # as if it had rotted
 
     def blocks(*numbers):
         async def read(reader):
@@ -180,3 +180,11 @@ def test_a_damaged_block_is_found_in_any_order_and_not_kept(sim, reading):
     with pytest.raises(OSError, match="stored MD5"):
         reading(blocks(5, 1, 4, 0, 3, 2))
     assert reading(lambda reader: reader.read(0)) == data
+
+
+@pytest.mark.parametrize("size", [1000, 6 * BLOCK_SIZE])
+def test_without_tls_damage_on_the_way_is_found_though_no_md5_is_stored(sim, reading, size):
+    sim.put("a", data := random.Random(0).randbytes(size), md5=False)
+    rule = sim.fail("a", corrupt=True, times=1)
+    assert reading(lambda reader: reader.read(0)) == data
+    assert rule.hits == 1

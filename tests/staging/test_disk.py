@@ -8,7 +8,6 @@ import os
 import random
 import resource
 import subprocess
-import threading
 from types import SimpleNamespace
 
 import pytest
@@ -20,9 +19,7 @@ from stager.destination import flushing
 from stager.destination.folder import LOCK, Folder
 from stager.destination.journal import JournalWriter
 from stager.files import try_lock
-from stager.staging.landing import FileRange, RangeWriter
 from stager.staging.partial import partial_name
-from stager.store.base import Cause, Properties, Read, RequestError
 from stager.units import KIB, MIB
 
 
@@ -166,37 +163,6 @@ def test_a_child_that_inherited_the_lock_does_not_keep_it(dest):
             assert try_lock(next_run.open(LOCK, os.O_RDWR))
 
 
-def test_a_failed_attempt_outlasts_its_write_even_if_it_is_cancelled(dest):
-    """Or the write could land on the bytes of the next attempt, which may be of a newer blob."""
-    disk_answers = threading.Event()
-
-    async def get(_read, sink):
-        sink.begin(Properties(20 * MIB, "old"))
-        sink.write(bytes(MIB))
-        raise RequestError(Cause.NETWORK, "cut")
-
-    async def play(lander):
-        lander.disk.run = lambda size, work, *args: lander.disk.on_thread(
-            size, lambda: (disk_answers.wait(30), work(*args))
-        )
-        attempt = asyncio.create_task(
-            lander.land(get, FileRange("a", "", Read("a", 0, 8 * MIB), True))
-        )
-        await asyncio.sleep(0)
-        attempt.cancel()
-        ended_early, _ = await asyncio.wait([attempt], timeout=0.05)
-        disk_answers.set()
-        await asyncio.wait([attempt])
-        assert not ended_early
-        assert attempt.cancelled()
-
-    with (
-        contextlib.closing(Folder(dest)) as folder,
-        contextlib.closing(RangeWriter(folder, True)) as lander,
-    ):
-        asyncio.run(play(lander))
-
-
 def test_a_full_disk_leaves_the_old_version_unready(write, tmpfs, registry):
     disk = tmpfs("size=256k")
     for content in (b"1", b"2" * 100 * KIB):
@@ -231,3 +197,11 @@ def test_where_nothing_can_be_withdrawn_wait_for_tells(write, tmpfs, registry):
         library.download("d:2", disk)
     with pytest.raises(library.UnavailableError, match="holds d:1, and not d:2"):
         library.wait(disk, for_source="d:2", timeout=0)
+
+
+def test_too_few_open_files_are_named_at_once(stager, sim, small, dest):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
+
+    assert "ulimit -n" in stager("download", sim.url(), dest, preexec_fn=limit, code=2).stderr
+    assert not sim.stats.requests

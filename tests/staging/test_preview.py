@@ -8,7 +8,7 @@ import pytest
 
 import stager as library
 from harness import tree
-from stager.engine.reads import RANGE_SIZE
+from stager.engine.jobs import RANGE_SIZE
 
 COUNTS = ("files", "downloaded", "skipped", "cached", "failed", "pruned", "bytes", "requests")
 

@@ -1,18 +1,26 @@
 """`--processes`: workers change the speed, and nothing else."""
 
-import asyncio
 import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from harness import wait_until
-from harness.folders import WorkerWait, assert_staged, is_running, write_list
-from stager.engine.workers import Handler, IdleCores, WorkerPool, workers_wanted
-from stager.store.base import RequestError
+from harness.folders import (
+    WorkerWait,
+    assert_staged,
+    has_open,
+    is_running,
+    key_of,
+    workers_of,
+    write_list,
+)
+from stager import download
+from stager.engine.workers import IdleCores, workers_wanted
 from stager.units import KIB, MIB
 
 
@@ -58,9 +66,9 @@ def test_a_worker_brings_its_share_of_the_right_bytes(start, sim, dest, count, s
 
 def test_a_killed_worker_loses_nothing_and_leaves_nothing(stager, start, sim, small, dest):
     stager("download", sim.url(), dest)  # so that most files need no request
-    blobs = {f"new/{n}": random.Random(n).randbytes(MIB) for n in range(12)}
+    blobs = {f"new/{n}": random.Random(n).randbytes(3 * MIB) for n in range(12)}
     sim.put_all(blobs)
-    process, worker = start("--concurrency", 4, rules=lambda: sim.fail(skip=4, stall=True))
+    process, worker = start("--concurrency", 4, rules=lambda: sim.fail(skip=2, stall=True))
     wait_until(lambda: has_open_temporary(worker))
     os.kill(worker, signal.SIGKILL)
     end_stalls(sim)
@@ -103,11 +111,11 @@ def test_a_small_job_stays_in_one_process(stager, sim, small, dest, tmp_path):
         pytest.param(0, 31, [0.5], 60, 0, id="a loop that waits for storage gets none"),
         pytest.param(0, 31, [0.99], 0.5, 0, id="a job that is nearly over gets none"),
         pytest.param(0, 0, [0.99], 60, 0, id="one core gets none"),
-        pytest.param(3, 31, [0.9, 0.95, 0.99], 60, 7, id="busy workers are doubled"),
-        pytest.param(3, 5, [0.9, 0.95, 0.99], 60, 5, id="up to the cores"),
-        pytest.param(3, 31, [0.99, 0.4, 0.4], 60, 3, id="workers with time to spare are enough"),
+        pytest.param(3, 31, [0.9, 0.9, 0.95, 0.99], 60, 7, id="busy workers are doubled"),
+        pytest.param(3, 5, [0.9, 0.9, 0.95, 0.99], 60, 5, id="up to the cores"),
+        pytest.param(3, 31, [0.99, 0.99, 0.4, 0.4], 60, 3, id="workers with time to spare do"),
         pytest.param(3, 31, [0.99], 60, 3, id="the last ones must have started first"),
-        pytest.param(1, 31, [], 60, 1, id="also the very first"),
+        pytest.param(1, 31, [0.99], 60, 1, id="also the very first"),
     ],
 )
 def test_when_auto_adds_workers(wanted, most, cpu_shares, seconds_left, next_wanted):
@@ -130,50 +138,43 @@ def test_which_cores_are_free(tmp_path, monkeypatch, idle_ticks, free):
 
 
 @pytest.mark.parametrize("idle", [0, 1])
-def test_a_busy_loop_gets_a_worker_only_for_an_idle_core(monkeypatch, idle):
-    monkeypatch.setattr("stager.engine.workers.usable_cores", lambda: 8)
+def test_a_busy_loop_gets_a_worker_only_for_an_idle_core(sim, small, dest, monkeypatch, idle):
+    monkeypatch.setattr("stager.engine.workers.usable_cores", lambda: 2)
+    monkeypatch.setattr("stager.engine.workers.workers_wanted", lambda *_: 1)
     monkeypatch.setattr(IdleCores, "lately", lambda _: idle)
-
-    async def play():
-        pool = WorkerPool(make_handler(), make_handler, None)
-        for _ in range(2):  # the first look at the cores only starts their measurement
-            await pool.adjust(0.99, 60)
-        processes = pool.processes
-        await pool.close()
-        return processes
-
-    assert asyncio.run(play()) == 1 + idle
+    sim.fail("0/00.bin", delay=1, times=1)
+    assert download(sim.url(), dest).processes == 1 + idle
 
 
-async def own_pid():
-    return os.getpid()
+def has_connected(pid):
+    """Whether it has a TCP connection, which it opens only for a job."""
+    inodes = {row.split()[9] for row in Path("/proc/net/tcp").read_text().splitlines()[1:]}
+    return any(has_open(pid, f"socket:[{inode}]") for inode in inodes)
 
 
-def make_handler():
-    return Handler(own_pid)
+def test_a_frozen_worker_is_killed_and_its_jobs_are_dealt_again(sim, small, dest, monkeypatch):
+    sim.fail(status=500)
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(download, sim.url(), dest, files=list(small), processes=2, timeout=60)
+        (worker,) = wait_until(lambda: workers_of(os.getpid()))
+        wait_until(lambda: has_connected(worker))
+        os.kill(worker, signal.SIGSTOP)
+        with monkeypatch.context() as patch:
+            patch.setattr("stager.engine.workers._FROZEN_LOOKS", 5)
+            wait_until(lambda: not is_running(worker))
+        sim.clear_faults()
+    assert run.result().downloaded == len(small)
+    assert_staged(dest, small)
 
 
-@pytest.mark.parametrize("stopping", [False, True], ids=["in a run", "as the run is stopped"])
-def test_a_frozen_worker_is_killed_and_its_attempts_end(monkeypatch, stopping):
-    async def play():
-        pool = WorkerPool(make_handler(), make_handler, 2)
-        try:
-            while (worker := await pool.call()) == os.getpid():
-                await pool.adjust(0, 0)
-                await asyncio.sleep(0.05)
-            os.kill(worker, signal.SIGSTOP)
-            attempt = asyncio.ensure_future(pool.call())
-            await asyncio.sleep(0)
-            if stopping:
-                attempt.cancel()
-            monkeypatch.setattr("stager.engine.workers._FROZEN_LOOKS", 2)
-            await asyncio.wait([attempt], timeout=10)
-            if stopping:
-                assert attempt.cancelled()
-            else:
-                with pytest.raises(RequestError, match="worker process ended"):
-                    attempt.result()
-        finally:
-            await pool.close()
-
-    asyncio.run(asyncio.wait_for(play(), 60))
+def test_workers_get_their_credential_from_the_parent(stager, sim, dest):
+    """Its key is refused until it signs with storage's time."""
+    sim.put_all(blobs := {str(n): b"x" for n in range(200)})
+    flags = "--processes", 2, "--max-requests", 150, "-vv"
+    process = stager.start("download", sim.url(sas=False), dest, *flags, env=key_of(sim))
+    (worker,) = wait_until(lambda: workers_of(process.pid))
+    wait_until(lambda: has_connected(worker) or process.poll() is not None)
+    sim.configure(clock_offset=3600)
+    log = process.finish().stderr
+    assert sum(line.count(" get ") for line in log.splitlines() if "done in" in line) == len(blobs)
+    assert_staged(dest, blobs)

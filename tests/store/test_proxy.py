@@ -44,8 +44,9 @@ def proxy(sim):
         server.shutdown()
 
 
-def test_everything_goes_through_the_proxy(stager, sim, proxy, tls, tmp_path):
-    env = tls.env | {"HTTPS_PROXY": f"http://me:p%40ss@{proxy.address}"}
+@pytest.mark.parametrize("variable", ["HTTPS_PROXY", "ALL_PROXY"])
+def test_everything_goes_through_the_proxy(stager, sim, proxy, tls, tmp_path, variable):
+    env = tls.env | {variable: f"http://me:p%40ss@{proxy.address}"}
     stager("download", sim.url(), tmp_path, "--processes", 2, env=env)
     assert tree(tmp_path) == FILES
     assert len(proxy.seen) >= sim.stats.connections > 0

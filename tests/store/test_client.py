@@ -1,4 +1,4 @@
-"""The contract that both HTTP paths keep."""
+"""The HTTP client, against a server that answers as it is told."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,9 @@ import pytest
 from harness import free_port
 from stager.errors import UnavailableError
 from stager.store import http
-from stager.store.base import Cause, MemorySink, Read, RequestError
-from stager.store.general_http import GeneralTransport
-from stager.store.replies import BlobReply, Reply
-from stager.store.tuned_http import TunedTransport
+from stager.store.base import Cause, Read, RequestError
+from stager.store.client import Client
+from stager.store.replies import blob_body
 from stager.store.urls import parse_endpoint
 from tests.store.scripted import CLOSE, Scripted, head, whole
 
@@ -22,23 +21,16 @@ ETAG = 'ETag: "0x1"'
 RANGE = (ETAG, "Content-Range: bytes 2-5/10")
 
 
-@pytest.fixture(params=[TunedTransport, GeneralTransport])
-def kind(request):
-    return request.param
-
-
 @pytest.fixture
-def converse(kind):
+def converse():
     """Runs `scenario(get, server)` against a server that has these replies."""
 
     async def run(scenario, *replies, tls=None):
-        async def get(receiver=None, target="/a?sig=SECRET"):
-            receiver = receiver or Reply()
-            await transport.request("GET", target, "x-ms-version: 1\r\n", receiver)
-            return receiver
+        def get(target="/a?sig=SECRET"):
+            return transport.request("GET", target, "x-ms-version: 1\r\n", streams=True)
 
         async with Scripted(*replies, tls=tls) as server, asyncio.timeout(60):
-            transport = kind(parse_endpoint(server.url))
+            transport = Client(parse_endpoint(server.url))
             try:
                 return await scenario(get, server)
             finally:
@@ -153,8 +145,7 @@ def test_a_broken_reply_is_a_network_failure(converse, steps):
 )
 def test_only_the_range_asked_for_passes_as_a_blob(converse, steps):
     async def read(get):
-        reply = await get(BlobReply(Read("a", 2, 4), MemorySink()))
-        reply.checked(reply.properties)
+        blob_body(await get(), Read("a", 2, 4))
 
     async def scenario(get, _):
         assert await failure(read(get)) in (Cause.SERVER_ERROR, Cause.NETWORK)
@@ -178,48 +169,43 @@ def test_a_connection_that_the_server_closed_is_replaced(converse, first):
     converse(scenario, first, [whole(200, b"again")])
 
 
-@pytest.mark.parametrize("ending", ["cancelled", "refused by the receiver"])
+def long_head(size):
+    return head(200, ETAG, f"Content-Length: {size}")
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "closed unread", "cancelled in its body"])
 def test_the_rest_of_an_abandoned_reply_reaches_nobody(converse, ending):
-    class Refusing(Reply):
-        def body(self, chunk):
-            if ending == "cancelled":
-                return self.task.cancel() and None
-            raise LookupError
+    async def read(get):
+        with contextlib.closing(blob_body(await get(), Read("a", 0, size))) as body:
+            if ending != "closed unread":
+                await body.read(size)
 
     async def scenario(get, server):
-        receiver = Refusing()
-        receiver.task = asyncio.create_task(get(receiver))
-        with pytest.raises(asyncio.CancelledError if ending == "cancelled" else LookupError):
-            await receiver.task
+        await asyncio.wait([reading := asyncio.create_task(read(get))], timeout=0.2)
+        assert reading.cancel() == (ending != "closed unread")
+        await asyncio.wait([reading])
         assert (await get()).content == b"again"
         assert server.connections == 2
 
-    converse(scenario, [HELLO[:-1]], [whole(200, b"again")])
+    size = 100 if ending == "cancelled" else 2 << 20
+    converse(scenario, [long_head(size), b"x"], [whole(200, b"again")])
 
 
-def test_a_full_receiver_holds_back_the_sender_and_is_no_stall(converse, monkeypatch):
+def test_a_reader_that_pauses_holds_back_the_sender_and_is_no_stall(converse, monkeypatch):
     monkeypatch.setattr(http, "STALL_SECONDS", 1)
-    size = 64 << 20
+    pieces, sent = [bytes([n]) * (1 << 20) for n in range(64)], asyncio.Event()
 
-    class Slow(Reply):
-        taken = 0
-
-        def body(self, chunk):
-            self.taken += len(chunk)
-            return None if self.room.done() else self.room
+    async def note_the_end(_):
+        sent.set()
 
     async def scenario(get, _):
-        receiver = Slow()
-        receiver.room = asyncio.get_running_loop().create_future()
-        request = asyncio.create_task(get(receiver))
+        body = blob_body(await get(), Read("a", 0, 64 << 20))
+        assert await body.read(1 << 20) == pieces[0]
         await asyncio.sleep(2.2)
-        assert 0 < receiver.taken < 4 << 20
-        monkeypatch.undo()
-        receiver.room.set_result(None)
-        await request
-        assert receiver.taken == size
+        assert not sent.is_set()
+        assert await body.read(63 << 20) == b"".join(pieces[1:])
 
-    converse(scenario, [head(200, f"Content-Length: {size}"), *[bytes(1 << 20)] * 64])
+    converse(scenario, [long_head(64 << 20), *pieces, note_the_end])
 
 
 def test_a_trickle_is_a_stall(converse, monkeypatch):
@@ -246,23 +232,25 @@ def test_tls_is_verified(converse, tls, monkeypatch):
     assert converse(scenario, [HELLO], tls=tls.server_context()) == b"hello"
 
 
-def test_a_trusted_certificate_for_another_host_is_refused(kind, tls, monkeypatch):
+def test_a_trusted_certificate_for_another_host_is_refused(tls, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tls.ca))
 
     async def scenario():
         server = await asyncio.start_server(print, "127.0.0.2", 0, ssl=tls.server_context())
-        transport = kind(parse_endpoint(f"https://127.0.0.2:{server.sockets[0].getsockname()[1]}"))
+        transport = Client(
+            parse_endpoint(f"https://127.0.0.2:{server.sockets[0].getsockname()[1]}")
+        )
         with contextlib.closing(server), pytest.raises(UnavailableError, match="mismatch"):
-            await transport.request("GET", "/", "", Reply())
+            await transport.request("GET", "/", "")
         await transport.close()
 
     asyncio.run(scenario())
 
 
-def test_a_closed_port_is_unreachable(kind):
+def test_a_closed_port_is_unreachable():
     async def scenario():
-        transport = kind(parse_endpoint(f"http://127.0.0.1:{free_port()}/account"))
-        request = transport.request("GET", "/a?sig=SECRET", "", Reply())
+        transport = Client(parse_endpoint(f"http://127.0.0.1:{free_port()}/account"))
+        request = transport.request("GET", "/a?sig=SECRET", "")
         assert await failure(request) is Cause.UNREACHABLE
         await transport.close()
 

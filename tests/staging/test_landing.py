@@ -1,4 +1,4 @@
-"""Once a run is under way, small files land without a task and long replies bypass the parser."""
+"""Small files land many at a time, and long replies a piece at a time."""
 
 import asyncio
 import errno
@@ -8,14 +8,12 @@ import threading
 
 import pytest
 
-from harness.folders import assert_staged, failures, gets, tree, write_list
-from stager import CredentialError, DiskError, aio, download, publish
-from stager.destination.folder import JOURNAL, Folder
-from stager.staging.direct import DirectFetcher
+from harness import wait_until
+from harness.folders import assert_staged, failures, gets, leftovers, tree, write_list
+from stager import CredentialError, DiskError, aio, download
 from stager.staging.disk import Disk
-from stager.staging.landing import FileSink, RangeWriter
+from stager.staging.landing import Landing
 from stager.staging.report import Tally
-from stager.staging.transfer import Transfer
 from stager.units import KIB, MIB
 
 LATE = "z/late.bin"  # asked for when connections are open and storage has answered
@@ -29,28 +27,14 @@ def many(sim):
     return blobs
 
 
-@pytest.fixture
-def in_tasks(monkeypatch):
-    """The files that a task fetched, each with whether its first attempt was made without one."""
-    seen, fetch = {}, Transfer.fetch
-
-    def spy(self, entry, have_etag, opened=None):
-        seen[entry.path] = opened is not None
-        return fetch(self, entry, have_etag, opened)
-
-    monkeypatch.setattr(Transfer, "fetch", spy)
-    return seen
-
-
 def stage(sim, dest, **options):
     return download(sim.url(), dest, concurrency=4, **options)
 
 
-def test_a_plain_success_needs_no_task(sim, many, dest, in_tasks):
+def test_the_report_counts_each_file_and_byte_once(sim, many, dest):
     report = stage(sim, dest)
     assert_staged(dest, many)
     assert (report.downloaded, report.bytes) == (len(many), sum(map(len, many.values())))
-    assert len(in_tasks) < len(many) / 4
 
 
 @pytest.mark.parametrize(
@@ -58,16 +42,15 @@ def test_a_plain_success_needs_no_task(sim, many, dest, in_tasks):
     [{"reset": True}, {"cut": True}, {"corrupt": True}, {"status": 500}, {"status": 503}],
     ids=str,
 )
-def test_a_failed_first_attempt_is_handed_to_the_retry_loop(sim, many, dest, in_tasks, fault):
+def test_a_failed_attempt_is_made_once_more(sim, many, dest, fault):
     sim.fail(LATE, **fault, times=1)
     report = stage(sim, dest)
     assert_staged(dest, many)
-    assert in_tasks[LATE]
     assert len(gets(sim, LATE)) == 2
     assert report.throttled == (fault.get("status") == 503)
 
 
-def test_the_first_attempt_counts_towards_giving_up(stager, sim, many, dest, tmp_path):
+def test_a_damaged_file_is_given_up_after_three_attempts(stager, sim, many, dest, tmp_path):
     sim.fail(LATE, corrupt=True)
     names = write_list(tmp_path / "names.txt", [*many, "z/missing.bin"])
     stager("download", sim.url(), dest, "--files", names, "--concurrency", 4, code=1)
@@ -75,7 +58,7 @@ def test_the_first_attempt_counts_towards_giving_up(stager, sim, many, dest, tmp
     assert len(gets(sim, LATE)) == 3
 
 
-def test_a_file_that_turns_out_large_keeps_its_first_range(sim, many, large, dest, in_tasks):
+def test_a_file_that_turns_out_large_keeps_its_first_range(sim, many, large, dest):
     stage(sim, dest)
     assert_staged(dest, many | {"large": large})
     assert sorted(gets(sim, "large"))[:2] == [0, 8 * MIB]
@@ -94,7 +77,7 @@ def test_long_replies_are_whole_at_every_edge_of_a_buffer(sim, dest):
 @pytest.fixture
 def on_threads(monkeypatch):
     """As on a slow disk."""
-    monkeypatch.setattr(Disk, "wants_thread", lambda *_: True)
+    monkeypatch.setattr(Disk, "is_slow", True)
 
 
 @pytest.mark.parametrize(
@@ -118,28 +101,24 @@ def test_a_bad_long_reply_spoils_no_file_while_threads_write(sim, dest, on_threa
     assert_staged(dest, blobs)
 
 
-def test_a_write_that_fails_on_a_thread_fails_its_file(sim, many, dest, on_threads, in_tasks):
+def test_a_write_that_fails_on_a_thread_fails_its_file(sim, many, dest, on_threads):
     (dest / LATE / "in the way").mkdir(parents=True)
     assert stage(sim, dest).downloaded == len(many) - 1
-    assert in_tasks[LATE]
     assert failures(dest) == {LATE: "collision"}
 
 
-def test_a_refused_credential_ends_the_run(sim, many, dest, in_tasks):
+def test_a_refused_credential_ends_the_run(sim, many, dest):
     sim.fail(LATE, status=403, code="AuthenticationFailed")
     with pytest.raises(CredentialError):
         stage(sim, dest)
-    assert in_tasks[LATE]
 
 
-@pytest.mark.parametrize(("owner", "method"), [(Tally, "add"), (DirectFetcher, "start")])
-def test_an_exception_in_a_callback_ends_the_run(sim, many, dest, monkeypatch, owner, method):
-    usual = getattr(owner, method)
-
-    def failing(*args):
-        if asyncio.current_task() is None:
-            raise MemoryError
-        return usual(*args)
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Tally, "add"), (Tally, "merge"), (Landing, "_write_all")]
+)
+def test_an_exception_anywhere_ends_the_run(sim, many, dest, monkeypatch, owner, method):
+    def failing(*_):
+        raise MemoryError
 
     monkeypatch.setattr(owner, method, failing)
     with pytest.raises(MemoryError):
@@ -148,20 +127,14 @@ def test_an_exception_in_a_callback_ends_the_run(sim, many, dest, monkeypatch, o
 
 def test_a_program_can_end_while_a_thread_writes(sim, many, dest, on_threads, monkeypatch):
     """`asyncio.run` then cancels every task, and waits for them."""
-    write_whole, write = FileSink.write_whole, os.pwritev
-    holding, may_write = threading.Event(), threading.Event()
-
-    def hold(*args):
-        holding.set()
-        write_whole(*args)
+    write, holding, may_write = os.pwrite, threading.Event(), threading.Event()
 
     def held_write(*args):
-        if holding.is_set():
-            may_write.wait()
+        holding.set()
+        may_write.wait()
         return write(*args)
 
-    monkeypatch.setattr(FileSink, "write_whole", hold)
-    monkeypatch.setattr(os, "pwritev", held_write)
+    monkeypatch.setattr(os, "pwrite", held_write)
 
     async def play():
         run = asyncio.create_task(aio.download(sim.url(), dest, concurrency=4))
@@ -169,26 +142,29 @@ def test_a_program_can_end_while_a_thread_writes(sim, many, dest, on_threads, mo
             await asyncio.sleep(0.01)
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
+        ended_early, _ = await asyncio.wait([run], timeout=0.1)
         may_write.set()
         await asyncio.wait([run], timeout=60)
+        assert not ended_early  # or a late write could land on the bytes of the next run
         assert run.cancelled()
 
     asyncio.run(play())
+    assert not leftovers(dest)
 
 
 @pytest.mark.parametrize("room", [3, 60])
 def test_a_torn_record_ends_the_run_though_space_comes_back(sim, many, dest, monkeypatch, room):
     """A record that followed it would be joined to it, and its file would land unrecorded."""
-    write, land_all = os.write, RangeWriter.land_all
+    write, name_all = os.write, Landing._name_all
 
     def on_a_full_disk(*args):
         with monkeypatch.context() as patch:
             patch.setattr(os, "write", lambda fd, data: write(fd, data[:room]))
-            monkeypatch.setattr(RangeWriter, "land_all", land_all)
-            return land_all(*args)
+            monkeypatch.setattr(Landing, "_name_all", name_all)
+            return name_all(*args)
 
-    monkeypatch.setattr(Disk, "wants_thread", lambda *_: False)
-    monkeypatch.setattr(RangeWriter, "land_all", on_a_full_disk)
+    monkeypatch.setattr(Disk, "is_slow", False)
+    monkeypatch.setattr(Landing, "_name_all", on_a_full_disk)
     with pytest.raises(DiskError, match="No space left"):
         stage(sim, dest, processes=1)
     landed = len(tree(dest))
@@ -196,43 +172,32 @@ def test_a_torn_record_ends_the_run_though_space_comes_back(sim, many, dest, mon
     assert_staged(dest, many)
 
 
-def test_a_batch_that_fails_to_close_leaves_nothing_open_or_behind(dest, monkeypatch):
+@pytest.mark.parametrize("size", [100, 2 * MIB])
+def test_a_file_that_fails_to_close_gets_no_name(sim, dest, monkeypatch, size):
     """A network filesystem tells of a full disk only then."""
-    folder, opened, close = Folder(str(dest)), [], os.close
-    writer, open_file = RangeWriter(folder, checksum=True), folder.open
-
-    def noting_open(*args):
-        opened.append(open_file(*args))
-        return opened[-1]
+    close = os.close
 
     def failing_close(fd):
+        name = os.readlink(f"/proc/self/fd/{fd}")
         close(fd)
-        if fd in opened:
-            opened.remove(fd)
+        if name.startswith(f"{dest}/a/"):
             raise OSError(errno.EDQUOT, "over the quota")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(folder, "open", noting_open)
-        patch.setattr(os, "close", failing_close)
-        assert writer.land_all([(name, [b"x"], 1, "origin", "0x1", "") for name in "abc"]) == 0
-    writer.close()
-    folder.close()
-    assert not opened
-    assert os.listdir(dest) == [JOURNAL]
+    sim.put("a/file", bytes(size))
+    monkeypatch.setattr(os, "close", failing_close)
+    with pytest.raises(DiskError, match="over the quota"):
+        stage(sim, dest)
+    assert (tree(dest), leftovers(dest)) == ({}, [])
 
 
-def test_batches_shrink_when_few_files_may_be_open(registry, write, dest, monkeypatch):
-    """Or the threads that unpack would use them all up, and packs would be fetched many times."""
-    given, sizes = {f"{n:02}": bytes([n]) * 100 for n in range(40)}, []
-    publish(write(given), "photos", pack=True)
-    land_all, sysconf = RangeWriter.land_all, os.sysconf
-
-    def spy(self, files):
-        sizes.append(len(files))
-        return land_all(self, files)
-
-    monkeypatch.setattr(RangeWriter, "land_all", spy)
-    monkeypatch.setattr(os, "sysconf", lambda key: 128 if key == "SC_OPEN_MAX" else sysconf(key))
-    download("photos:1", dest)
-    assert_staged(dest, given)
-    assert max(sizes) == 2
+def test_the_temporary_files_of_a_killed_run_go_wherever_they_lie(stager, sim, dest):
+    blobs = {"a/b/long": random.Random(0).randbytes(3 * MIB)}
+    sim.put_all(blobs)
+    sim.fail(stall=True, at=2 * MIB, times=1)
+    process = stager.start("download", sim.url(), dest)
+    wait_until(lambda: list(dest.glob("a/b/.stager-tmp-*")))
+    process.kill_group()
+    (dest / "a/.stager-tmp-0badf00d-7").write_bytes(b"of a run that has a/ as its DEST")
+    stager("download", sim.url(), dest)
+    assert leftovers(dest) == [".stager-tmp-0badf00d-7"]
+    assert tree(dest) == blobs

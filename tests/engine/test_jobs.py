@@ -1,7 +1,7 @@
 import pytest
 
+from stager.engine.jobs import gaps, join_neighbours, ranges
 from stager.engine.pacer import Pacer
-from stager.engine.reads import gaps, join_neighbours, ranges
 from stager.manifests.entry import Entry
 from stager.units import KIB, MIB
 

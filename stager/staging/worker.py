@@ -1,0 +1,145 @@
+"""A download's jobs as each of its processes does them: from the cache, or else from storage."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from stager.cache.keys import SMALL_FILE
+from stager.destination.folder import Folder
+from stager.engine.engine import Engine
+from stager.engine.jobs import Job, join_neighbours
+from stager.engine.pipeline import Failed, File, Outcome, Part, Pipeline
+from stager.engine.processes import OpenHandler
+from stager.manifests.entry import Entry
+from stager.staging.landing import Landing, Rules
+from stager.staging.report import Tally
+from stager.staging.reuse import CacheAccess, FolderCache
+from stager.store.base import RequestError, Store
+from stager.store.body import Body
+from stager.store.checksums import Check
+
+Result = tuple[Job, list[Outcome], Sequence[Part]]  # the last are those that came from the cache
+
+
+class Summary(NamedTuple):
+    """Of some jobs. Only what failed, and the ranges of large files, need more of the parent."""
+
+    tally: Tally
+    failed: list[Failed]
+    ranges: list[Part]
+
+
+class _AlsoCached:
+    """Gives the cache its copy of small files from memory. Others it takes as they land."""
+
+    def __init__(self, landing: Landing, cache: FolderCache) -> None:
+        self._landing = landing
+        self._cache = cache
+
+    async def put(self, files: list[File]) -> list[Outcome]:
+        outcomes, disk = await self._landing.put(files), self._landing.disk
+        if rest := files if disk.is_slow else self._cache.put(files, wait=False):
+            await disk.on_thread(0, self._cache.put, rest)
+        return outcomes
+
+    async def stream(self, part: Part, body: Body, check: Check) -> None:
+        await self._landing.stream(part, body, check)
+
+
+class FolderWorker:
+    def __init__(
+        self, engine: Engine, store: Store, landing: Landing, pinned: bool, digesting: bool
+    ) -> None:
+        self.landing = landing
+        cache, checksum = landing.cache, landing.rules.checksum
+        sink = _AlsoCached(landing, cache) if cache and not cache.shares_space else landing
+        self.pipeline = Pipeline(engine, store.open, sink, pinned=pinned, checksum=checksum)
+        self._pacer = engine.gate.pacer
+        self._cache = landing.cache
+        self._pinned = pinned
+        self._digesting = digesting
+
+    def in_worker(self) -> OpenHandler:
+        """Makes the same in another process, which has inherited the folder's descriptor."""
+        folder, access = self.landing.folder, self._cache.access if self._cache else None
+        place = folder.path, folder.fd, folder.temporary_prefix
+        return partial(_open, place, self.landing.rules, access, self._pinned, self._digesting)
+
+    async def handle(self, job: Job) -> Result:
+        if self._cache is None or job.length is not None or job.entries[0].size is None:
+            return job, await self.pipeline.fetch(job), ()
+        cached = await self._from_cache(self._cache, job.entries)
+        have = {part.entry.path for part in cached}
+        rest = [entry for entry in job.entries if entry.path not in have]
+        outcomes: list[Outcome] = []
+        for run in join_neighbours(rest, self._pacer) if have else [rest]:
+            outcomes += await self.pipeline.fetch(job._replace(entries=run))
+        return job, outcomes, cached
+
+    async def _from_cache(self, cache: FolderCache, entries: list[Entry]) -> list[Part]:
+        """What fails to land is left for storage's copy, which meets the same and reports it."""
+        landing = self.landing
+        outcomes: list[Outcome] = []
+        files: list[File] = []
+        held = 0
+        for entry in entries:
+            size = entry.size or 0
+            if size > SMALL_FILE or (size and cache.shares_space):
+                if cache.has(entry):
+                    outcomes += await landing.disk.on_thread(size, self._copy_out, cache, entry)
+            elif (file := cache.get(entry)) is not None:
+                files.append(file)
+                if (held := held + size) >= SMALL_FILE:
+                    outcomes += await landing.put(files)
+                    files, held = [], 0
+        if files:
+            outcomes += await landing.put(files)
+        return [outcome for outcome in outcomes if isinstance(outcome, Part)]
+
+    def _copy_out(self, cache: FolderCache, entry: Entry) -> list[Part]:
+        folder, temporary = self.landing.folder, ""
+        try:
+            temporary = folder.temporary_beside(entry.path)
+            if (part := cache.give(entry, temporary)) is None:
+                return []
+            self.landing.commit(part, temporary, is_new=False)
+        except (OSError, RequestError):
+            self.landing.discard(temporary)
+            return []
+        return [part]
+
+    def summarize(self, results: list[Result]) -> Summary:
+        summary = Summary(tally := Tally(digesting=self._digesting), [], [])
+        for job, outcomes, cached in results:
+            for outcome in outcomes:
+                if isinstance(outcome, Failed):
+                    summary.failed.append(outcome)
+                elif outcome.is_whole:
+                    tally.land(outcome.entry.path, outcome.length, outcome.found.etag)
+                else:
+                    summary.ranges.append(outcome)
+            for part in cached:
+                tally.reuse("cached", part.entry)
+            if job.unless and not outcomes:
+                tally.skipped += 1
+                tally.add(job.entries[0].path, job.unless[1], job.unless[0])
+        tally.bytes, self.pipeline.moved = self.pipeline.moved, 0
+        tally.fold()
+        return summary
+
+
+def _open(
+    place: tuple[str, int, str],
+    rules: Rules,
+    access: CacheAccess | None,
+    pinned: bool,
+    digesting: bool,
+    engine: Engine,
+    store: Store,
+) -> FolderWorker:
+    path, fd, prefix = place
+    folder = Folder(path, fd=fd)
+    folder.temporary_prefix = f"{prefix}{os.getpid()}-"
+    landing = Landing(folder, rules, access and FolderCache(access, folder))
+    return FolderWorker(engine, store, landing, pinned, digesting)

@@ -1,0 +1,58 @@
+"""A range of a blob as it arrives. Every source of bytes gives one, and the pipeline reads it."""
+
+from typing import NamedTuple
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Properties(NamedTuple):
+    """A whole blob's, whichever range was read."""
+
+    size: int
+    etag: str
+    md5: str | None = None
+    version_id: str | None = None
+    modified: float | None = None  # as a Unix time
+    archived: bool = False
+    may_grow: bool = False  # an append blob, whose ETag changes with each append
+
+
+class Body:
+    """Read it in order, then close it. This class holds all of it, and a subclass gets the rest."""
+
+    __slots__ = ("_held", "length", "properties")
+
+    def __init__(self, properties: Properties, length: int, held: Bytes) -> None:
+        self.properties = properties
+        self.length = length
+        self._held = held
+
+    async def read(self, size: int) -> Bytes:
+        """Exactly the next `size` bytes."""
+        if size == len(self._held):
+            data, self._held = self._held, b""
+        elif size < len(self._held):
+            held = memoryview(self._held)
+            data, self._held = held[:size], held[size:]
+        else:
+            data = bytearray(size)
+            await self.readinto(memoryview(data))
+        return data
+
+    async def readinto(self, space: memoryview) -> None:
+        """Fill all of `space`."""
+        while space:
+            if not self._held:
+                self._held = await self._receive(space)
+                if not self._held:
+                    return
+            count = min(len(self._held), len(space))
+            space[:count] = await self.read(count)
+            space = space[count:]
+
+    async def _receive(self, space: memoryview) -> Bytes:
+        """Return the next bytes, or else fill `space` and return none."""
+        raise EOFError("A read went past the end of its range.")
+
+    def close(self) -> None:
+        """What has not been read is dropped."""
