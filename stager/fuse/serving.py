@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import pickle
 import select
 import socket
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -18,6 +20,7 @@ from stager.cache.blocks import BlockCache
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.fuse import kernel, mount_point, mount_table
+from stager.fuse.large_index import build_in_parallel
 from stager.fuse.launching import MountRequest
 from stager.fuse.orders import Orders
 from stager.fuse.running import Prepared, mount_identity, run_fetcher
@@ -29,7 +32,7 @@ from stager.manifests.entry import Entry
 from stager.progress import log
 from stager.read.cached import CachedFiles
 from stager.read.index import Index
-from stager.read.indexing import build_index, warn_left_out
+from stager.read.indexing import build_index, finish_index, warn_left_out
 from stager.read.opening import cache_dir_of, reading_engine
 from stager.session import Session
 from stager.sources.failures import unusable
@@ -38,10 +41,11 @@ from stager.sources.subset import Subset
 from stager.store.base import Cause, RequestError
 from stager.store.shared_secrets import SharedSecrets
 from stager.threads import in_thread
-from stager.units import Allowance
+from stager.units import MIB, Allowance
 
 _PINNED_SECONDS = 2.0
 _NAMES = 200
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _STARTING_TICK_SECONDS = 0.005
 _LONGEST_NEWS = 1 << 17
 
@@ -61,6 +65,7 @@ def serve(
     if options.sas_file:
         options = options.replace(sas_file=os.path.abspath(os.path.expanduser(options.sas_file)))
     request = replace(request, options=options)
+    _keep_freed_memory()
     if isinstance(prepared := run(_prepare(request)), MountStatus):
         return on_ready(prepared)
     cache = BlockCache(options.cache_dir, options.cache_size)
@@ -74,6 +79,13 @@ def serve(
             mount_table.detach(request.mountpoint)
             with contextlib.suppress(OSError):
                 os.unlink(request.own_file(".order"))
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each large buffer to the kernel, and fault in pages for the next."""
+    with contextlib.suppress(AttributeError):  # another libc
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
 
 
 def _supervise(
@@ -144,14 +156,21 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
                 f"Cannot keep a cache in {options.cache_dir}: {error.strerror}. "
                 "Choose another --cache-dir."
             ) from None
-        modified = subset.lister.modified if subset.is_listed else None
-        batches = subset.entries().batches()
-        index = await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
+        index = await _index_of(subset, leave_out)
         await _check_storage(subset, index, options.allow_missing or Allowance())
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
     return Prepared(request, wanted, index, left_out, orders)
+
+
+async def _index_of(subset: Subset, leave_out: Callable[[Entry], None]) -> Index:
+    with contextlib.suppress(OSError, BrokenExecutor):  # no room for more processes
+        if builder := await in_thread(build_in_parallel, subset):
+            return await finish_index(builder, leave_out)
+    modified = subset.lister.modified if subset.is_listed else None
+    batches = subset.entries().batches()
+    return await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
 
 
 async def _attach(prepared: Prepared) -> int | MountStatus:

@@ -97,7 +97,7 @@ class Shared:
         self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum
         cores = usable_cores()
         self.servers = _counters(min(cores, _MOST_SERVERS))
-        self.fetchers = _counters(max(1, min(cores // 2, _MOST_FETCHERS)))
+        self.fetchers = _counters(min(cores, _MOST_FETCHERS))
         self.queues = [Queue() for _ in self.fetchers]
         packed_bytes = self.state.total_bytes if index.has_packs else 0
         self._stripe = max(1, _STRIPE * len(index) // packed_bytes) if packed_bytes else 1

@@ -97,14 +97,18 @@ class Unmounted(Exception):
     """A job raises it to end the mount. A job that merely returns is started again."""
 
 
+def follow_parent() -> None:
+    """Make a forked process end with its parent, and leave a terminal's signals to that."""
+    call_libc("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _be_child(job: Job, parent: int) -> NoReturn:
     code = 1
     try:
-        # Once all have died with the supervisor, readers get errors and do not wait for ever.
-        call_libc("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
-        for number in (signal.SIGINT, signal.SIGHUP):  # a terminal sends them to the whole group
-            signal.signal(number, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        follow_parent()  # once all have died, readers get errors and do not wait for ever
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if os.getppid() == parent:
             job()

@@ -43,7 +43,7 @@ def mark_problems(batch: list[Entry]) -> list[Entry]:
     """Set `problem` on each entry whose path or blob name is unsafe."""
     names = [entry.path for entry in batch]
     names += [entry.blob for entry in batch if entry.blob is not None]
-    if not names or _plainly_safe(names):
+    if not names or are_plainly_safe(names):
         return batch
     return [_marked(entry) for entry in batch]
 
@@ -57,7 +57,7 @@ def _marked(entry: Entry) -> Entry:
     return entry._replace(problem=problem) if problem else entry
 
 
-def _plainly_safe(names: list[str]) -> bool:
+def are_plainly_safe(names: list[str]) -> bool:
     """Clear a whole batch with a few scans. False means only that a closer look is needed."""
     text = f"/{'/'.join(names)}/"
     if "//" in text or "\0" in text or "\\" in text:

@@ -35,6 +35,22 @@ class Manifest:
     def __init__(self, stream: BinaryIO, label: str) -> None:
         self._reader = ManifestReader(stream, label)
         self.info = self._reader.info
+        self.columns = self._reader.columns
+
+    def lines(self) -> Iterator[bytes]:
+        """The text of all entries, for `columns`. Its digest is compared at the end."""
+        from hashlib import sha256
+
+        digest = sha256()
+        for record in self._reader.slices:
+            files = 0
+            for text in self._reader.whole_lines(record):
+                if (files := files + text.count(b"\n")) > record.files:
+                    raise self._reader.damaged("a slice does not agree with the index")
+                digest.update(text)
+                yield text
+        if digest.hexdigest() != self.info.digest:
+            raise self._reader.damaged("its entries do not match its digest")
 
     def select(self, selection: Selection, *, spread: bool = False) -> Iterator[list[Entry]]:
         """Yield the selected entries in order, after checking every slice that they depend on.

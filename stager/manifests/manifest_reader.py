@@ -72,10 +72,10 @@ class ManifestReader:
     ) -> Iterator[list[Entry]]:
         """Yield a slice's entries in batches, passing their lines to `on_text`."""
         files = total = largest = 0
-        for text in self._whole_lines(record):
+        for text in self.whole_lines(record):
             if on_text:
                 on_text(text)
-            columns = self._columns(text)
+            columns = self.columns(text)
             sizes = columns[1]
             files, total, largest = files + len(sizes), total + sum(sizes), max(largest, max(sizes))
             if files > record.files:
@@ -152,7 +152,7 @@ class ManifestReader:
         if not inflater.eof or inflater.unused_data:
             raise self.damaged("a part of it does not end where the index says")
 
-    def _whole_lines(self, record: SliceRecord) -> Iterator[bytes]:
+    def whole_lines(self, record: SliceRecord) -> Iterator[bytes]:
         rest = b""
         for piece in self._inflate(self._stored_chunks(record)):
             lines, newline, rest = (rest + piece).rpartition(b"\n")
@@ -163,7 +163,8 @@ class ManifestReader:
         if rest:
             raise self.damaged("a slice ends in the middle of a line")
 
-    def _columns(self, text: bytes) -> list[list[Any]]:
+    def columns(self, text: bytes) -> list[list[Any]]:
+        """The entries of whole lines, as one list for each key."""
         keys = layout.KEYS + layout.PACK_KEYS if self.info.packed else layout.KEYS
         columns, fault = _match_usual_lines(text, self.info.packed), None
         if columns is None:

@@ -15,7 +15,7 @@ from stager.formats import refuse_newer
 from stager.manifests.entry import Entry, name_bytes
 from stager.store.body import Properties
 
-_FORMAT, _VERSION = b"stagerix", 3
+_FORMAT, _VERSION = b"stagerix", 4
 _HEADER = struct.Struct("=8s13Q")
 _ITEM_TYPES = "BQBQqqdIIIII"
 UNKNOWN = -1
@@ -25,9 +25,9 @@ _MAP_NORESERVE = 0x4000
 
 
 class Columns(NamedTuple):
-    names: memoryview  # paths, end to end
+    names: memoryview  # paths, each with a NUL after it
     name_starts: memoryview
-    pins: memoryview  # ETag, MD5, version id, blob and any offset and CRC-32, with NULs between
+    pins: memoryview  # ETag, MD5, version id, blob, offset and CRC-32, each with a NUL after it
     pin_starts: memoryview
     sizes: memoryview
     total: memoryview  # one number: the sum of the sizes, if all are known
@@ -83,28 +83,26 @@ class Index:
         return len(self.ranks)
 
     def __getitem__(self, position: int) -> Entry:
-        if not 0 <= position < len(self):
+        if position < 0:
             raise IndexError(position)
-        columns = self._columns
-        etag, md5, version_id, blob, *packed = str(self._pins(position), "utf-8").split("\0")
-        size = columns.sizes[position]
+        names, name_starts, pins, pin_starts, sizes, _, _, rows = self._columns[:8]
+        size, following = sizes[position], position + 1
+        text = str(pins[pin_starts[position] : pin_starts[following]], "utf-8")
+        etag, md5, version_id, blob, offset, crc32, _ = text.split("\0")
         if size == UNKNOWN and (learned := self._learned.get(position)):
             size, (etag, md5, version_id) = int(learned[0]), learned[1:4]
         return Entry(
-            self.path(position),
+            str(names[name_starts[position] : name_starts[following] - 1], "utf-8"),
             None if size == UNKNOWN else size,
             etag or None,
             md5 or None,
             version_id or None,
             blob or None,
-            columns.rows[position] or None,
-            offset=int(packed[0]) if packed else None,
-            crc32=int(packed[1]) if packed and packed[1] else None,
+            rows[position] or None,
+            None,
+            int(offset) if offset else None,
+            int(crc32) if crc32 else None,
         )
-
-    def _pins(self, position: int) -> memoryview:
-        starts = self._columns.pin_starts
-        return self._columns.pins[starts[position] : starts[position + 1]]
 
     def modified(self, position: int) -> float | None:
         """The blob's own time, if storage has told it. A manifest holds no times."""
@@ -115,7 +113,7 @@ class Index:
 
     def path(self, position: int) -> str:
         starts = self._columns.name_starts
-        return str(self._columns.names[starts[position] : starts[position + 1]], "utf-8")
+        return str(self._columns.names[starts[position] : starts[position + 1] - 1], "utf-8")
 
     def size(self, position: int) -> int | None:
         size = self._columns.sizes[position]
@@ -144,7 +142,7 @@ class Index:
 
     def name_at(self, rank: int) -> bytes:
         starts, position = self._columns.name_starts, self.positions[rank]
-        return self._columns.names[starts[position] : starts[position + 1]].tobytes()
+        return self._columns.names[starts[position] : starts[position + 1] - 1].tobytes()
 
     def seek(self, name: bytes, start: int = 0) -> int:
         """The first rank from `start` whose path is not before `name`."""

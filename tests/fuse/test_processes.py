@@ -21,10 +21,10 @@ from stager.simulator import GeneratedBlobs
 from tests.fuse import reference
 from tests.fuse.support import KIB, MIB, error_of, is_running
 
-# The command as it runs on a busy machine with six cores: six servers and three fetchers.
+# The command as it runs on a busy machine with three cores: three servers and three fetchers.
 ON_A_LARGE_MACHINE = """
 from stager.fuse import shared, supervisor
-shared.usable_cores, supervisor._BUSY = lambda: 6, -1
+shared.usable_cores, supervisor._BUSY = lambda: 3, -1
 from stager.cli.main import main
 main()
 """
@@ -39,7 +39,7 @@ def children(pid):
 def mount_widely(mnt, cache):
     with contextlib.ExitStack() as started:
 
-        def run(source, *flags, processes=9):
+        def run(source, *flags, processes=6):
             argv = [sys.executable, "-c", ON_A_LARGE_MACHINE, "mount", source, mnt, *flags]
             argv += ["--cache-dir", cache, "--quiet"]
             process = started.enter_context(subprocess.Popen(list(map(str, argv))))
@@ -133,7 +133,7 @@ def test_the_files_ahead_are_renewed_by_reads_that_the_cache_answers(simulate, m
 def test_a_limit_holds_for_the_whole_mount(simulate, mount_widely, mnt):
     sim = simulate()
     names = list(sim.generate(GeneratedBlobs(150, size=KIB)).names())
-    mount_widely(sim.url(), "--max-requests", 100, processes=7)
+    mount_widely(sim.url(), "--max-requests", 100, processes=4)
     started = time.monotonic()
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda name: (mnt / name).read_bytes(), names))

@@ -2,6 +2,7 @@
 
 import errno
 import mmap
+import os
 import random
 import subprocess
 
@@ -10,6 +11,8 @@ import pytest
 import stager as library
 from harness import tree, wait_until
 from stager.fuse.status import read_status
+from stager.manifests.entry import Entry
+from stager.manifests.manifest_writer import write_manifest
 from stager.simulator import GeneratedBlobs
 from tests.fuse import reference
 from tests.fuse.support import MIB, error_of, walk
@@ -194,3 +197,22 @@ def test_cp_u_takes_a_changed_file_from_a_manifest_s_mount(sim, signed, mount, m
         subprocess.run(["cp", "-u", mnt / "a.txt", tmp_path], check=True)
         assert (tmp_path / "a.txt").read_bytes() == content
         library.unmount(mnt)
+
+
+@pytest.mark.parametrize(("step", "odd"), [(1, "d/5"), (7919, "d/5"), (1, "../out")])
+def test_a_large_manifest_shows_every_name_that_can_be_a_file(
+    sim, signed, mount, mnt, tmp_path, step, odd
+):
+    names = [f"d/{number // 1000}/{number}é" for number in range(100_000)]
+    names = sorted([*names, odd])
+    blob = sim.put("blob", b"x")
+    shuffled = (names[at * step % len(names)] for at in range(len(names)))
+    with open(tmp_path / "m.stager", "wb") as out:
+        entries = [Entry(name, 1, blob.etag, blob="blob") for name in shuffled]
+        write_manifest(out, sim.url(sas=False), [entries])
+    result = mount(tmp_path / "m.stager", env=signed, code=1)
+    assert (result.json["files"], result.json["bytes"]) == (100_000, 100_000)
+    assert f"Left out {odd!r}" in result.stderr
+    assert len(os.listdir(mnt / "d")) == 100
+    assert set(os.listdir(mnt / "d/99")) == {f"{number}é" for number in range(99_000, 100_000)}
+    assert {(mnt / name).read_bytes() for name in names[1::9973]} == {b"x"}
