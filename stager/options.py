@@ -313,7 +313,7 @@ class ReaderOptions(CacheOptions, ChecksumOptions, total=False):
     ]
 
 
-class ReadOptions(ReaderOptions, ProgressOptions, SourceOptions, total=False):
+class ReadOptions(ReaderOptions, MissingOptions, ProgressOptions, SourceOptions, total=False):
     pass
 
 

@@ -22,7 +22,7 @@ from stager.blocking import run
 from stager.errors import DiskError, UsageError
 from stager.files import Place
 from stager.option_parsing import Options
-from stager.options import MissingOptions, ReadOptions, selection_of
+from stager.options import ReadOptions, selection_of
 from stager.read.index import Index
 from stager.read.opening import cache_dir_of, open_index, reopen
 from stager.read.reader import Reader
@@ -40,12 +40,7 @@ T = TypeVar("T")
 # so closing anything on it would take the parent's sockets out too.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _PIECE = 1 << 30  # one read gives less than 2 GiB
-ANY = Allowance(100, is_percent=True)
 _BOUNDS = struct.Struct("=2Q")
-
-
-class FilesOptions(MissingOptions, ReadOptions, total=False):
-    pass
 
 
 class SharedFile:
@@ -161,10 +156,10 @@ class Files:
 
     @classmethod
     def open(
-        cls, source: Place, keywords: FilesOptions, *, guess: bool
+        cls, source: Place, keywords: ReadOptions, *, guess: bool
     ) -> tuple[Self, list[Failure]]:
         """Also gives the names that were left out. `guess` looks for an order in the reads."""
-        options = Options(FilesOptions, keywords).replace(secrets=SharedSecrets())
+        options = Options(ReadOptions, keywords).replace(secrets=SharedSecrets())
         index, failures, resolved = run(open_index(source, options))
         # The rest of the options goes to other processes, which have other working folders.
         options = options.replace(shard=selection_of(options).shard)  # "auto" is this node's

@@ -22,9 +22,10 @@ from urllib.parse import quote, unquote
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from stager.adapters.files import Files, FilesOptions, Span, refuse_left_out
+from stager.adapters.files import Files, Span, refuse_left_out
 from stager.errors import UsageError
 from stager.files import Place
+from stager.options import ReadOptions
 from stager.registry.layout import NAME, NUMBER
 from stager.store.urls import hide_signatures, redact
 from stager.units import KIB
@@ -55,7 +56,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     # of names, and hide that a list file was edited or that NAME:latest has moved.
     cachable = False
 
-    def __init__(self, source: Place | None = None, **options: Unpack[FilesOptions]) -> None:
+    def __init__(self, source: Place | None = None, **options: Unpack[ReadOptions]) -> None:
         given: Any = dict(options)
         given.pop("hf", None)  # Hugging Face adds its own settings to every filesystem's
         root = given.pop("url_root", "")

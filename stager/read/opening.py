@@ -16,7 +16,9 @@ from stager.sources.pinning import Pinning
 from stager.sources.request import Source
 from stager.store.base import Store
 from stager.threads import in_thread
+from stager.units import Allowance
 
+ANY = Allowance(100, is_percent=True)
 _READ_TIMEOUT = 60.0
 
 
@@ -36,10 +38,14 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
     clashes: list[Failure] = []
     async with Session(options) as session:
         subset = await session.open_subset(place, options, reading_engine(session, options))
-        pinning = Pinning(subset)
+        # A folder may hold one node's shard, and so lack a long stretch of the list.
+        pinning = Pinning(subset, ANY if subset.source.local_path else options.allow_missing)
         async with reporting(options.progress, pinning.progress):
             index = await build_index(
-                pinning.batches(), lambda e: clashes.append(unusable(e)), by_name=subset.is_listed
+                pinning.batches(),
+                lambda entry: clashes.append(unusable(entry)),
+                by_name=subset.is_listed,
+                modified=subset.lister.modified if subset.is_listed else None,
             )
     failures = in_list_order(pinning.failures + clashes)
     if failures and not len(index):

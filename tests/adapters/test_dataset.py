@@ -80,7 +80,7 @@ def test_labels_follow_their_files_through_any_selection(photos, tmp_path, monke
 
 def test_allow_missing_covers_only_so_many_and_no_failure_of_storage(photos):
     absent = [f"absent{number}" for number in range(300)]
-    assert len(Dataset(photos.url(), files=[*NAMES, "../a", *absent], allow_missing="80%")) == 96
+    assert len(Dataset(photos.url(), files=[*absent, "../a", *NAMES], allow_missing="80%")) == 96
     with pytest.raises(stager.UsageError, match="allow_missing=2"):
         Dataset(photos.url(), files=[*NAMES, "absent", "../a"], allow_missing=1)
     photos.fail(NAMES[1], on="head", status=403, code="AuthorizationPermissionMismatch")
@@ -334,6 +334,8 @@ def test_several_columns_give_a_label_by_heading(write, tmp_path):
     options = {"files": table, "column": ["image", "text"], "group_by_stem": True}
     dataset = Dataset(folder, labels=["species", "box"], **options)
     assert list(dataset) == [({"jpg": b"A", "txt": b"a"}, {"species": "fox", "box": [1, 2]})]
+    with pytest.raises(stager.UsageError, match="colour"):
+        Dataset(folder, labels=["species", "colour"], **options)
 
 
 def test_a_staged_folder_gives_its_last_request_once_that_is_whole(write, tmp_path):

@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -210,6 +211,7 @@ def test_duckdb_reads_each_sources_own_rows(sim, tmp_path, monkeypatch):
             for url in ("stager://t/*.parquet", "stager://t.csv"):
                 assert database.sql(f"select max(n) from '{url}'").fetchall() == [(number,)]
             database.unregister_filesystem("stager")
+    assert abs(filesystem(sim.url()).modified("1/t.csv").timestamp() - time.time()) < 600
 
 
 def test_a_top_level_file_is_copied_into_a_folder(sim, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any, SupportsIndex, Unpack
 
 import torch.utils.data
 
-from stager.adapters.files import ANY, Files, FilesOptions, SharedList, refuse_left_out
+from stager.adapters.files import Files, SharedList, refuse_left_out
 from stager.adapters.torch.feeding import fetch_batch
 from stager.adapters.torch.folders import LocalFolder
 from stager.adapters.torch.groups import group_files
@@ -13,6 +13,8 @@ from stager.adapters.torch.labels import from_columns, label_of, names_columns, 
 from stager.adapters.torch.views import Items
 from stager.errors import UsageError
 from stager.files import Place
+from stager.options import ReadOptions
+from stager.read.opening import ANY
 from stager.units import Allowance
 
 
@@ -35,7 +37,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         *,
         labels: str | Iterable[Any] | Callable[[str], Any] | None = None,
         transform: Callable[[Any], Any] | None = None,
-        **options: Unpack[FilesOptions],
+        **options: Unpack[ReadOptions],
     ) -> None:
         by_row: list[Any] = []
         by_name = None
