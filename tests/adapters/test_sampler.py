@@ -81,17 +81,17 @@ def test_mistakes_are_refused(photos, monkeypatch):
 
 
 def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path):
-    """Two ranks share one node's folder, and the third has another, which lacks a file."""
+    """Two ranks share one node's folder, and the third has another, less one file."""
     for node in range(2):
         stager.download(photos.url(), tmp_path / f"node{node}", take=21, shard=f"{node}/2")
     held = [sorted(os.listdir(tmp_path / f"node{node}/cam")) for node in range(2)]
-    (tmp_path / "node1/cam" / held[1].pop()).unlink()
+    left_out = held[1].pop()
 
     def run_rank(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         store = f"file://{tmp_path}/store"
         torch.distributed.init_process_group("gloo", store, rank=rank, world_size=3)
-        dataset = Dataset(tmp_path / f"node{rank % 2}/cam")
+        dataset = Dataset(tmp_path / f"node{rank % 2}/cam", exclude=left_out)
         orders = [[*map(dataset.path, Sampler(dataset, drop_last=drop))] for drop in (False, True)]
         (tmp_path / f"{rank}.json").write_text(json.dumps(orders))
         torch.distributed.barrier()
