@@ -17,7 +17,8 @@ from stager.progress import log
 from stager.read.reader import Reader
 from stager.threads import cancel_and_wait
 
-_TICK_SECONDS = 0.1
+PUBLISH_SECONDS = 0.1
+_LOOK_SECONDS = 0.3  # between looks at the callers that wait
 _UNSEEN_CALLER_SECONDS = 1.0
 
 
@@ -38,6 +39,7 @@ class Fetcher:
         self._counters = shared.fetchers[number]
         self._before = Counters.from_buffer_copy(self._counters)  # what predecessors have done
         self._reader = reader
+        self._looked_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, _Waiting] = {}  # by the request's number, the oldest first
         self._interrupted: deque[int] = deque(maxlen=protocol.WAITING_READS)
@@ -49,7 +51,7 @@ class Fetcher:
         try:
             while True:
                 self._publish()
-                await asyncio.sleep(_TICK_SECONDS)
+                await asyncio.sleep(PUBLISH_SECONDS)
                 self._release_interrupted()
                 self._condemn_corrupt()
         finally:
@@ -88,7 +90,7 @@ class Fetcher:
         self._begin(self._queue.take())
         if not self._queue.free:
             self._loop.remove_reader(self._queue.output)
-            self._loop.call_later(_TICK_SECONDS, self._listen)
+            self._loop.call_later(PUBLISH_SECONDS, self._listen)
 
     def _begin(self, slots: list[memoryview]) -> None:
         for slot in slots:
@@ -140,9 +142,11 @@ class Fetcher:
 
     def _release_interrupted(self) -> None:
         """The kernel tells of few interrupts, and never of which signal, so look at the callers."""
-        now = monotonic()
+        if (now := monotonic()) < self._looked_at + _LOOK_SECONDS:
+            return
+        self._looked_at = now
         for unique, (slot, task, since) in list(self._waiting.items()):
-            if now - since < 2 * _TICK_SECONDS:
+            if now - since < _LOOK_SECONDS:
                 break
             if thread := protocol.CALLER.unpack_from(slot)[0]:
                 gives_up = _has_given_up(thread)

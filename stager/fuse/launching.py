@@ -49,9 +49,11 @@ class MountRequest:
         return self.own_file(".log") if self.lifetime == "daemon" else None
 
     def own_file(self, suffix: str) -> str:
-        """The place in the cache for one of this mount point's files."""
-        name = hashlib.sha256(os.fsencode(self.mountpoint)).hexdigest()[:16]
-        return os.path.join(own_folder(self.options.cache_dir), "mounts", name + suffix)
+        """The place for one of this mount point's files: in the cache, or without one in memory."""
+        name = hashlib.sha256(os.fsencode(self.mountpoint)).hexdigest()[:16] + suffix
+        if self.options.cache_size == 0:
+            return f"/dev/shm/stager-mounts-{os.geteuid()}/{name}"
+        return os.path.join(own_folder(self.options.cache_dir), "mounts", name)
 
 
 def mount_folder(mountpoint: Place) -> str:

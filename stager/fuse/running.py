@@ -65,6 +65,7 @@ async def run_fetcher(
         refuse_waiting(shared, number)
         return announce(error)
     async with session:
+        shared.state.fetchers = max(shared.state.fetchers, number + 1)
         reader.is_mine = lambda position: shared.fetcher_of(position) == number
         running = _RunningMount(prepared, shared, reader, session)
         behind = running.complete(is_first=number == 0), prepared.orders.follow(reader.set_order)

@@ -66,7 +66,7 @@ class Server:
         offset, size = RANGE.unpack_from(self._request)
         owner = None
         if (data := self._cached.read(position, offset, size)) is None:
-            self._pass_to(owner := shared.fetcher_of(position))
+            self._pass_to(owner := shared.assign(position))
         else:
             self._counters.hits += 1
             reply(self._device, unique, data)

@@ -20,6 +20,7 @@ from stager.cache.blocks import BlockCache
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.fuse import kernel, mount_point, mount_table
+from stager.fuse.fetcher import PUBLISH_SECONDS
 from stager.fuse.large_index import build_in_parallel
 from stager.fuse.launching import MountRequest
 from stager.fuse.orders import Orders
@@ -27,7 +28,7 @@ from stager.fuse.running import Prepared, mount_identity, run_fetcher
 from stager.fuse.server import Server
 from stager.fuse.shared import Shared
 from stager.fuse.status import MountStatus
-from stager.fuse.supervisor import Job, Pool, wait_for_change
+from stager.fuse.supervisor import TICK_SECONDS, Job, Pool, wait_for_change
 from stager.manifests.entry import Entry
 from stager.progress import log
 from stager.read.cached import CachedFiles
@@ -106,11 +107,10 @@ def _supervise(
     def server_job(number: int) -> Job:
         return Server(shared, number, CachedFiles(prepared.index, cache, url, checksum)).run
 
-    servers = Pool(server_job, shared.servers)
-    fetchers = Pool(lambda number: partial(fetch, number), shared.fetchers)
+    servers = Pool(server_job, shared.servers, TICK_SECONDS)
+    fetchers = Pool(lambda number: partial(fetch, number), shared.fetchers, 2 * PUBLISH_SECONDS)
     try:
         while True:
-            shared.state.fetchers = len(fetchers)
             if not (fetchers.tend() and servers.tend()):
                 return
             if is_up:
@@ -149,19 +149,24 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         wanted = await subset.request()
         if found := await in_thread(_already_there, request, mount_identity(wanted, options)):
             return found
-        try:
-            os.makedirs(os.path.dirname(request.own_file("")), 0o700, exist_ok=True)
-        except OSError as error:
-            raise DiskError(
-                f"Cannot keep a cache in {options.cache_dir}: {error.strerror}. "
-                "Choose another --cache-dir."
-            ) from None
+        _make_own_folder(request)
         index = await _index_of(subset, leave_out)
         await _check_storage(subset, index, options.allow_missing or Allowance())
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
     return Prepared(request, wanted, index, left_out, orders)
+
+
+def _make_own_folder(request: MountRequest) -> None:
+    folder = os.path.dirname(request.own_file(""))
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        if os.lstat(folder).st_uid != os.geteuid():
+            raise PermissionError(0, "It belongs to another user")
+    except OSError as error:
+        fix = "Give a cache." if request.options.cache_size == 0 else "Choose another --cache-dir."
+        raise DiskError(f"Cannot use {folder}: {error.strerror}. {fix}") from None
 
 
 async def _index_of(subset: Subset, leave_out: Callable[[Entry], None]) -> Index:

@@ -37,7 +37,7 @@ class Counters(ctypes.Structure):
 
 class State(ctypes.Structure):
     _fields_ = (
-        ("fetchers", ctypes.c_int64),  # that have been started
+        ("fetchers", ctypes.c_int64),  # among which the files are divided
         ("total_bytes", ctypes.c_int64),  # 0 until every name is confirmed
         ("may_add_fetchers", ctypes.c_bool),
         ("fetched_at", ctypes.c_double),  # when storage was last needed, on the monotonic clock
@@ -93,8 +93,10 @@ class Shared:
         self.index = index
         self.inodes = Inodes(index)
         self.state = State.from_buffer(mmap.mmap(-1, ctypes.sizeof(State)))
+        self.state.fetchers = 1
         self.state.total_bytes = index.total_bytes() or 0
         self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum
+        self._owners = mmap.mmap(-1, len(index) + 1)  # a fetcher's number plus 1, once a read waits
         cores = usable_cores()
         self.servers = _counters(min(cores, _MOST_SERVERS))
         self.fetchers = _counters(min(cores, _MOST_FETCHERS))
@@ -104,8 +106,16 @@ class Shared:
 
     def fetcher_of(self, position: int) -> int:
         """Each file has one, which alone fetches it, and so sees all the reads that wait for it."""
+        if owner := self._owners[position]:
+            return owner - 1
         number: int = self.index.slots[position] // self._stripe % self.state.fetchers
         return number if number and self.index.size(position) is not None else 0
+
+    def assign(self, position: int) -> int:
+        """The file's fetcher, from now on: it cannot check a file of which it sees only a part."""
+        number = self.fetcher_of(position)
+        self._owners[position] = number + 1
+        return number
 
 
 def _counters(count: int) -> list[Counters]:

@@ -1,6 +1,5 @@
 """Forks a mount's processes, replaces those that die, and adds more while they are busy."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -12,7 +11,7 @@ from stager.fuse.mount_table import call_libc
 from stager.fuse.shared import Counters
 from stager.progress import log
 
-_TICK_SECONDS = 0.1
+TICK_SECONDS = 0.1
 _BUSY = 0.6  # the share of their time above which a pool's processes are too few
 _REST_SECONDS = 1.0  # before a process that failed by itself is started again
 _EXIT_SECONDS = 2.0
@@ -25,8 +24,11 @@ Job = Callable[[], object]
 class Pool:
     """Processes of one kind, each of which has a number, and keeps it through restarts."""
 
-    def __init__(self, job_for: Callable[[int], Job], counters: Sequence[Counters]) -> None:
-        """There are never more processes than `counters`."""
+    def __init__(
+        self, job_for: Callable[[int], Job], counters: Sequence[Counters], sample_seconds: float
+    ) -> None:
+        """There are never more processes than `counters`, which are compared this often."""
+        self._sample_seconds = sample_seconds
         self._job_for = job_for
         self._counters = counters
         self._jobs: list[Job] = []
@@ -34,6 +36,9 @@ class Pool:
         self._due: dict[int, float] = {}  # when to start, by number
         self._sampled_at, self._busy = time.monotonic(), 0.0
         self._add()
+        signal.signal(
+            signal.SIGCHLD, signal.SIG_DFL
+        )  # if it is ignored, no child can be waited for
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -44,7 +49,7 @@ class Pool:
 
     def grow_if_busy(self) -> None:
         now, busy = time.monotonic(), sum(counters.busy_seconds for counters in self._counters)
-        if (elapsed := now - self._sampled_at) < 2 * _TICK_SECONDS:
+        if (elapsed := now - self._sampled_at) < self._sample_seconds:
             return
         if busy - self._busy > _BUSY * elapsed * len(self) and len(self) < len(self._counters):
             self._add()
@@ -120,9 +125,7 @@ def _be_child(job: Job, parent: int) -> NoReturn:
         os._exit(code)
 
 
-def wait_for_change(seconds: float = _TICK_SECONDS) -> None:
-    """Sleep, but no longer than until a child ends."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it was ignored, no child could be waited for
+def wait_for_change() -> None:
+    """Sleep for a tick, but no longer than until a child ends."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    with contextlib.suppress(InterruptedError):
-        signal.sigtimedwait([signal.SIGCHLD], seconds)
+    signal.sigtimedwait([signal.SIGCHLD], TICK_SECONDS)

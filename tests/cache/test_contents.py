@@ -147,7 +147,7 @@ def test_nothing_is_kept_on_disk_if_so_asked(sim, tmp_path, monkeypatch, options
     assert not home.exists()
     with library.mount(sim.url(), **options) as folder:
         assert tree(folder) == files
-    assert held(home / "stager") == []
+    assert not home.exists()
 
 
 def test_downloads_side_by_side_and_a_kill_leave_it_sound_and_small(sim, cache, tmp_path):
