@@ -30,6 +30,7 @@ from stager.lists.rows import (
     Path,
     Skipped,
     Table,
+    cell_at,
     dotted,
     first_text,
     is_blank,
@@ -268,7 +269,7 @@ class _JsonTable(Table):
         """`top` is the outline of the document, if the rows are the part of it at `prefix`."""
         self._content, self._rows, self._prefix, self._top = content, rows, prefix, top
         self._numbers, self._sample = list(sample), list(sample.values())
-        self._is_map = isinstance(_at(top, prefix), dict)
+        self._is_map = isinstance(cell_at(top, prefix), dict)
         paths = leaves(values_at(self._sample, (VALUES,)) if self._is_map else self._sample)
         if self._is_map:
             paths = [(KEYS,), *((VALUES, *path) for path in paths)]
@@ -352,11 +353,11 @@ class _Document:
             part = replace(query, columns=asked, names=tuple(n for n in query.names if n in texts))
             if prefix is None:
                 yield self._top, part
-            elif _at(self._outline, prefix):
+            elif cell_at(self._outline, prefix):
                 yield self._table(prefix).with_header(part, self._base), part
 
     def _table(self, prefix: Path) -> _JsonTable:
-        found = _at(self._outline, prefix)
+        found = cell_at(self._outline, prefix)
         items = [{key: found[key]} for key in found] if isinstance(found, dict) else found
         sample = {n: row for n, row in enumerate(items, 1) if items != found or not is_blank(row)}
         rows = partial(_inner_values, self._content, prefix)
@@ -369,7 +370,7 @@ class _Document:
         path = parse_path(column, self._outline)
         if path[0] in (VALUES, KEYS, *self._outline):
             for end in range(len(path) + 1):
-                value, step = _at(self._outline, path[:end]), path[end : end + 1]
+                value, step = cell_at(self._outline, path[:end]), path[end : end + 1]
                 is_map = step in ((VALUES,), (KEYS,)) or (not step and path in self._tables)
                 if isinstance(value, list) or (isinstance(value, dict) and is_map):
                     return path[:end]
@@ -389,7 +390,7 @@ class _Document:
         own = [  # the document's own files, and a STAC item's assets
             column
             for column in filter(self._is_here, self._top.columns)
-            if isinstance(_at(self._outline, column.path), str)
+            if isinstance(cell_at(self._outline, column.path), str)
             if columns.is_data_file(column.cells[0]) and column.heading != "name"
             if columns.key(column) == "href" or columns.suggests_path(column.heading)
         ]
@@ -430,12 +431,6 @@ class _Document:
 
     def _is_here(self, column: Column) -> bool:
         return any(column.cells) and not columns.is_elsewhere(column, self._base)
-
-
-def _at(value: Any, path: Path) -> Any:
-    for step in path:
-        value = value.get(step) if isinstance(value, dict) else None
-    return value
 
 
 def _as_list(row: object) -> list[object]:

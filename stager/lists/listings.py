@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from stager.errors import UsageError
 from stager.lists import limits
 from stager.lists.columns import asked_for, key
-from stager.lists.names import ListBase, shown
+from stager.lists.names import ListBase, relative, shown
 from stager.lists.query import Query
-from stager.lists.rows import Column, Path, Skipped, cell_text, values_at
+from stager.lists.rows import Column, Path, Skipped, cell_at, cell_text
 
 LS_KEYS = ["files", "folders"]  # of `stager ls --json`
 _FAILURE_KEYS = {"path", "row", "cause", "detail"}
@@ -122,12 +122,17 @@ class StoredNames(NamedTuple):
     states: dict[str, Path] | None = None  # a report lists more than the live files
     has_others: bool = False  # whether rows outside SOURCE are to be expected
 
+    def plain_name(self, name: str, row: object) -> str:
+        """The name under SOURCE of a live file, if people would write it the same way, or ""."""
+        rest = name[len(self.root) :] if name.startswith(self.root) else ""
+        return rest if relative(rest) == rest and not self.skipped(row) else ""
+
     def skipped(self, row: object) -> Skipped | None:
-        name = cell_text(next(iter(values_at(row, self.column.path)), ""))
+        name = cell_text(cell_at(row, self.column.path))
         if self.has_others and name and (name == self.root or not name.startswith(self.root)):
             return Skipped("outside SOURCE in an inventory report")
         state = {
-            field: "".join(map(cell_text, values_at(row, path))).lower()
+            field: cell_text(cell_at(row, path)).lower()
             for field, path in (self.states or {}).items()
         }
         return None if _is_live(state) else Skipped("deleted or old in an inventory report")

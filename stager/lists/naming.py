@@ -25,7 +25,18 @@ from stager.lists.names import (
     unnamed,
 )
 from stager.lists.query import Condition, Query, Template
-from stager.lists.rows import Column, Path, Skipped, Table, Taken, cell_text, is_blank, walk
+from stager.lists.rows import (
+    Block,
+    Column,
+    Path,
+    Skipped,
+    Table,
+    Taken,
+    cell_at,
+    cell_text,
+    is_blank,
+    walk,
+)
 from stager.manifests.entry import Entry
 
 FOLDERS = "folders"
@@ -93,6 +104,7 @@ class Namer:
         self._conditions = [(self._find(c.column), c) for c in query.conditions()]
         self._folder_flags = listings.folder_flags(table.columns)
         self._stored = listings.stored_names(table.columns, query, self._base)
+        self._is_retry = self._stored is not None and self._stored.states is None
         self._templates = self._find_templates(query)
         self._name_paths = [path for _, paths in self._templates for path in paths]
         self._label_paths = self._find_labels()
@@ -167,12 +179,12 @@ class Namer:
         states = self._stored.states if self._stored else None
         wanted = [*self._name_paths, *(path for path, _ in self._conditions), *self._folder_flags]
         wanted += [*self._label_paths.values(), *(states or {}).values()]
-        is_simple = len(self._templates) == 1 and self._templates[0][0].is_column
-        is_simple &= not (self._stored or self._reading.labels)
-        for numbers, rows in self._table.blocks(wanted):
-            plain: list[Entry] = []
-            if is_simple:
-                plain, numbers, rows = self._in_bulk(numbers, rows)
+        is_simple = len(self._templates) == 1 and not (self._is_retry or self._reading.labels)
+        for block in self._table.blocks(wanted):
+            numbers, rows = self._filtered(*block)
+            plain, numbers, rows = (
+                self._in_bulk(numbers, rows) if is_simple else ([], numbers, rows)
+            )
             entries: Iterator[Entry] = iter(plain)
             if rows:
                 others = self._counted(chain.from_iterable(map(self._entries, numbers, rows)))
@@ -183,28 +195,35 @@ class Namer:
                 yield batch
             limits.check_rows(self._account.rows)
 
+    def _filtered(self, numbers: Sequence[int], rows: Sequence[Any]) -> Block:
+        """Drops the rows in which plain text fails a condition, a column at a time."""
+        for path, (_, values, wanted) in self._conditions:
+            keep = [not text or (text in values) == wanted for text in _texts(rows, path)]
+            if dropped := keep.count(False):
+                self._account.filtered[_WHERE] += dropped
+                numbers, rows = list(compress(numbers, keep)), list(compress(rows, keep))
+        return numbers, rows
+
     def _in_bulk(
         self, numbers: Sequence[int], rows: Sequence[Any]
     ) -> tuple[list[Entry], Sequence[int], Sequence[Any]]:
         """Names the rows whose cells in use are plain text, and returns the others too."""
-        tests = [(_texts(rows, path), condition) for path, condition in self._conditions]
-        names = _texts(rows, self._name_paths[0])
-        is_plain: Sequence[object] = names
-        if checks := [texts for texts, _ in tests] + [
-            [flag.lower() == "false" for flag in _texts(rows, path)] for path in self._folder_flags
-        ]:
-            is_plain = list(map(all, zip(names, *checks, strict=True)))
-        others = [] if all(is_plain) else list(map(not_, is_plain))
-        keep = is_plain
-        for texts, condition in tests:
-            pairs = zip(keep, texts, strict=True)
-            keep = [kept and (text in condition.values) == condition.wanted for kept, text in pairs]
-        kept = numbers
-        if others or tests:
-            names, kept = list(compress(names, keep)), list(compress(numbers, keep))
+        ((template, paths),) = self._templates
+        cells = [_texts(rows, path) for path in paths]
+        if self._stored:
+            cells = [list(map(self._stored.plain_name, cells[0], rows))]
+        names = (
+            cells[0] if template.is_column else list(map(template.fill, zip(*cells, strict=True)))
+        )
+        checks: list[Sequence[object]] = [*cells, *(_texts(rows, p) for p, _ in self._conditions)]
+        checks += ([flag.lower() != "true" for flag in _texts(rows, p)] for p in self._folder_flags)
+        kept, others = numbers, []
+        if not all(map(all, checks)):
+            is_plain = list(map(all, zip(*checks, strict=True)))
+            names, kept = list(compress(names, is_plain)), list(compress(numbers, is_plain))
+            others = list(map(not_, is_plain))
         if (entries := plain_entries(names, kept, self._base)) is None:
             return [], numbers, rows
-        self._account.filtered[_WHERE] += len(rows) - sum(others) - len(entries)
         self._account.given += len(entries)
         return entries, list(compress(numbers, others)), list(compress(rows, others))
 
@@ -267,14 +286,13 @@ class Namer:
         return labels
 
     def _counted(self, entries: Iterator[Entry]) -> Iterator[Entry]:
-        is_retry = self._stored and self._stored.states is None  # what failed is reported again
         for entry in entries:
             if entry.problem:
                 self._account.failed += 1
                 is_vague = self._reading.several and entry.path == f"(row {entry.row})"
                 place = f"(row {entry.row} of {self._label})"
                 yield entry._replace(path=place) if is_vague else entry
-            elif entry.path[-1] != "/" or is_retry:
+            elif entry.path[-1] != "/" or self._is_retry:  # what failed is reported again
                 self._account.given += 1
                 yield entry
             else:
@@ -290,20 +308,13 @@ def _texts(rows: Sequence[Any], path: Path) -> Sequence[str]:
         try:
             cells = list(map(itemgetter(step), cells))
         except (LookupError, TypeError):
-            cells = [_cell(each, step) for each in cells]
+            cells = [cell_at(each, (step,)) for each in cells]
     try:
         if UNDECODED not in (text := "".join(cells)) and "[" not in text:
             return cells
     except TypeError:
         cells = [cell_text(cell) if isinstance(cell, str | int) else "" for cell in cells]
     return ["" if UNDECODED in cell or cell.startswith("[") else cell for cell in cells]
-
-
-def _cell(row: Any, step: object) -> object:
-    try:
-        return row[step]
-    except (LookupError, TypeError):
-        return None
 
 
 def _combinations(

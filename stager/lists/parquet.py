@@ -26,7 +26,7 @@ from stager.lists.rows import (
 )
 
 # Nothing tells the size of a cell before it is read, so only a few are read at a time.
-_ROWS_AT_A_TIME = 32
+_ROWS_AT_A_TIME = 64
 # A page is unpacked whole, and may hold a thousand cells.
 _MAX_CELL_BYTES = 64 << 10
 _SMALL_CHUNK_BYTES = 64 << 20

@@ -71,6 +71,16 @@ def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]
             yield from walk(item, path[1:], taken | {id(value): key})
 
 
+def cell_at(value: Any, path: Path) -> Any:
+    """The value at the end of a path that enters no array, or None."""
+    try:
+        for step in path:
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value
+
+
 def values_at(value: object, path: Path) -> list[object]:
     return [found for found, _ in walk(value, path, {})]
 
