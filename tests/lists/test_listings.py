@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from stager.lists import ListBase
+from stager.lists import ListBase, Pattern
 from tests.lists.reading import counts, paths, read, refusal
 
 MD5 = "0123456789abcdef" * 2
@@ -61,6 +61,12 @@ def test_a_line_unlike_the_rest_of_a_listing_is_a_failure():
 
 def test_a_list_of_folders_alone_is_refused():
     assert "--include" in refusal("cam1/\ncam2/\n")
+
+
+def test_folders_are_matched_with_their_files_however_many_lie_between():
+    files, folders = (f"{n}/a.jpg\n" for n in range(25_000)), (f"{n}/\n" for n in range(25_001))
+    *entries, lone = read("".join([*files, *folders]))
+    assert (len(entries), lone) == (25_000, Pattern("25000/**", 50_001, must_be_empty=True))
 
 
 @pytest.mark.parametrize(
