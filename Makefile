@@ -9,6 +9,7 @@ EXTRAS = $(shell $(BIN)/python -c 'import tomllib; \
 
 AZURITE := .tools/azurite/node_modules/.bin/azurite-blob
 AZCOPY := .tools/azcopy/node_modules/@azure-tools/azcopy-linux/dist/bin/azcopy_linux_amd64
+MODEL := .tools/minilm/model.safetensors
 RCLONE := $(if $(shell command -v micromamba),.tools/rclone/bin/rclone)
 
 .PHONY: help bytecode demo docs lint test test-lowest test-azure bench bench-tools test-packages bench-packages
@@ -36,7 +37,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint bytecode $(AZURITE)
+test: lint bytecode $(AZURITE) $(MODEL)
 	scripts/isolated $(BIN)/pytest -n 3 $(ARGS)
 
 # With PYTHON=python3.15 RESOLUTION=highest, it tries a new Python instead.
@@ -90,6 +91,12 @@ $(BIN)/pip:
 
 $(AZURITE): | test-packages
 	$(NPM) --prefix .tools/azurite azurite@3.35.0
+
+# A real model, of 90 MB, for the guide to loading weights.
+$(MODEL): | .venv/.dev
+	$(BIN)/python -c 'import huggingface_hub; huggingface_hub.snapshot_download( \
+		"sentence-transformers/all-MiniLM-L6-v2", local_dir="$(@D)", \
+		allow_patterns=["config.json", "$(@F)"])'
 
 $(AZCOPY): | bench-packages
 	$(NPM) --prefix .tools/azcopy @azure-tools/azcopy-linux

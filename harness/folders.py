@@ -78,14 +78,15 @@ def has_open(pid, name):
 
 
 def workers_of(pid):
-    """The children of a process that have the journal open, and so are about to get work."""
+    """The children of a process that have their sink open, and so are about to get work."""
     found = []
     with contextlib.suppress(OSError):
         for task in Path(f"/proc/{pid}/task").iterdir():
             with contextlib.suppress(OSError):
                 for child in (task / "children").read_text().split():
                     command = Path(f"/proc/{child}/cmdline").read_bytes()
-                    if b"engine.processes" in command and has_open(child, ".stager-journal"):
+                    sinks = ".stager-journal", "stager-weights (deleted)"
+                    if b"engine.processes" in command and has_open(child, sinks):
                         found.append(int(child))
     return found
 

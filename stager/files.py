@@ -144,3 +144,13 @@ class OutFile:
                 f"Cannot write {self.path}: {error.strerror or error}. "
                 "Check the folder's permissions and free space, or choose another place."
             ) from None
+
+
+def memory_file(name: str) -> int:
+    """A file with no path, which other processes can inherit. `name` shows only in /proc."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import tempfile  # some builds of Python lack the call
+
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
+        return os.dup(file.fileno())

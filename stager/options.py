@@ -157,7 +157,8 @@ class ConnectionOptions(TypedDict, total=False):
         Place | None, Option(PLACE, "URL", "Where datasets are registered. Or set STAGER_REGISTRY.")
     ]
     concurrency: Annotated[
-        int | None, Option(COUNT, "N", "At most N requests at once. By default, 256.")
+        int | None,
+        Option(COUNT, "N", "At most N requests at once. By default, 256 for each process."),
     ]
     max_requests: Annotated[float | None, Option(POSITIVE, "N", "At most N requests a second.")]
     max_bandwidth: Annotated[
@@ -270,7 +271,20 @@ class LinkOptions(TypedDict, total=False):
     ]
 
 
-class StagingOptions(LinkOptions, CacheOptions, ChecksumOptions, MissingOptions, total=False):
+class ProcessOptions(TypedDict, total=False):
+    processes: Annotated[
+        int | Literal["auto"],
+        Option(_PROCESSES, "N|auto", "How many processes fetch. auto adds them as needed.", "auto"),
+    ]
+
+
+class WeightsOptions(ProcessOptions, SourceOptions, total=False):
+    pass
+
+
+class StagingOptions(
+    ProcessOptions, LinkOptions, CacheOptions, ChecksumOptions, MissingOptions, total=False
+):
     """How files land in a folder."""
 
     prune: Annotated[
@@ -281,10 +295,6 @@ class StagingOptions(LinkOptions, CacheOptions, ChecksumOptions, MissingOptions,
     ]
     preserve_times: Annotated[
         bool, Option(SWITCH, None, "Give each file the time when its blob was last changed.", False)
-    ]
-    processes: Annotated[
-        int | Literal["auto"],
-        Option(_PROCESSES, "N|auto", "How many processes fetch. auto adds them as needed.", "auto"),
     ]
 
 

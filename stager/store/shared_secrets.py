@@ -6,11 +6,12 @@ import contextlib
 import fcntl
 import os
 import pickle
-import tempfile
 import weakref
 import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
+
+from stager.files import memory_file
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
@@ -78,11 +79,7 @@ class SharedSecrets(Secrets):
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("stager-secrets")
-    else:  # some builds of Python lack it
-        with tempfile.TemporaryFile(dir="/dev/shm") as file:
-            fd = os.dup(file.fileno())
+    fd = memory_file("stager-secrets")
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     return fd
 

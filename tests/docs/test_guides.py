@@ -61,6 +61,7 @@ def shell(tmp_path_factory, monkeypatch):
 @pytest.mark.usefixtures("reader")
 @pytest.mark.parametrize("guide", [case(guide) for guide in GUIDES])
 def test_a_guide_works_as_written(guide, shell, tmp_path):
+    (tmp_path / "minilm").symlink_to(ROOT / ".tools/minilm")
     assert "sh" in dict(blocks(guide)), "a guide needs a command"
     variables = {}
     for language, written in blocks(guide):

@@ -1,4 +1,4 @@
-"""A dataset, a sampler and a timer for PyTorch's DataLoader."""
+"""For PyTorch: a dataset, a sampler and a timer for its DataLoader, and a loader of weights."""
 
 from importlib.util import find_spec
 
@@ -10,5 +10,6 @@ if find_spec("torch") is None:
 from stager.adapters.torch.dataset import Dataset
 from stager.adapters.torch.sampler import Sampler
 from stager.adapters.torch.timing import Step, TimedLoader
+from stager.adapters.torch.weights import stream_weights
 
-__all__ = ["Dataset", "Sampler", "Step", "TimedLoader"]
+__all__ = ["Dataset", "Sampler", "Step", "TimedLoader", "stream_weights"]

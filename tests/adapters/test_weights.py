@@ -1,0 +1,173 @@
+"""`stream_weights`, compared with what the safetensors library reads."""
+
+import json
+import os
+import time
+
+import pytest
+import safetensors.torch
+import torch
+
+import stager
+from harness import wait_until
+from harness.folders import workers_of
+from stager.adapters.torch import stream_weights
+from stager.units import KIB, MIB
+
+DTYPES = [
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float4_e2m1fn_x2", "float16", "bfloat16", "float32", "float64", "complex64"),
+]
+
+
+def noise(*shape, seed=0, below=256):
+    chance = torch.Generator().manual_seed(seed)
+    return torch.randint(below, shape, dtype=torch.uint8, generator=chance)
+
+
+def as_bytes(tensors):
+    return {
+        name: (t.dtype, t.shape, t.flatten().view(torch.uint8).numpy().tobytes())
+        for name, t in dict(tensors).items()
+    }
+
+
+def store(sim, name, tensors):
+    sim.put(name, safetensors.torch.save(tensors, {"format": "pt"}), md5=False)
+    return tensors
+
+
+def raw(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def about(start, end, dtype="U8", shape=None):
+    return {"dtype": dtype, "shape": shape or [end - start], "data_offsets": [start, end]}
+
+
+def test_every_dtype_and_shape_arrives_as_it_was_saved(sim):
+    tensors = {
+        d: noise(3, 16, below=2 if d == "bool" else 256).view(getattr(torch, d)) for d in DTYPES
+    }
+    tensors |= {"scalar": torch.tensor(1.5), "empty": torch.zeros(0, 4), "large": noise(9, MIB)}
+    tensors |= {f"a header of over 16 KiB {n}": noise(n) for n in range(300)}
+    store(sim, "model.safetensors", tensors)
+    sim.put("config.json", b"{}")
+    assert as_bytes(stream_weights(sim.url())) == as_bytes(tensors)
+    assert sim.stats.get < 10
+
+
+def test_six_bit_elements_stay_packed(sim):
+    sim.put("m.safetensors", raw({"w": about(0, 6, "F6_E2M3", [2, 4])}, b"abcdef"))
+    assert dict(stream_weights(sim.url()))["w"].tolist() == [list(b"abc"), list(b"def")]
+
+
+def test_a_rank_fetches_only_its_rows(sim):
+    tensors = store(sim, "m.safetensors", {str(n): noise(64, 16 * KIB, seed=n) for n in range(8)})
+    found = stream_weights(sim.url(), tensors=lambda name, _: name != "0" and slice(8, 16))
+    assert as_bytes(found) == as_bytes({n: t[8:16] for n, t in tensors.items() if n != "0"})
+    assert sim.stats.bytes_sent < 7 * 128 * KIB + 20 * KIB
+
+
+@pytest.mark.parametrize("choice", [slice(0, 4, 2), None, 1])
+def test_a_choice_that_cannot_be_fetched_is_refused(sim, choice):
+    store(sim, "m.safetensors", {"w": noise(4, 4)})
+    with pytest.raises(stager.UsageError, match="slice"):
+        list(stream_weights(sim.url(), tensors=lambda *_: choice))
+
+
+@pytest.mark.parametrize("index_is", ["local", "in the source"])
+def test_an_index_names_the_files(sim, tmp_path, index_is):
+    tensors = store(sim, "1.safetensors", {"a": noise(4)}) | store(
+        sim, "2.safetensors", {"b": noise(5)}
+    )
+    store(sim, "consolidated.safetensors", tensors)
+    text = json.dumps({"metadata": {}, "weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
+    sim.put(name := "model.safetensors.index.json", text.encode())
+    (tmp_path / name).write_text(text)
+    found = stream_weights(sim.url(), tmp_path / name if index_is == "local" else name)
+    assert as_bytes(found) == as_bytes(tensors)
+    with pytest.raises(stager.UsageError, match="both hold"):
+        list(stream_weights(sim.url()))
+
+
+def test_a_folder_and_a_packed_version_are_sources_too(registry, write):
+    tensors = {"a": noise(100), "b": noise(7, 3)}
+    folder = write({"config.json": b"{}", "m.safetensors": safetensors.torch.save(tensors)})
+    version = stager.publish(folder, "model", pack=True, progress=False).dataset
+    for source in (folder, folder / "m.safetensors", version):
+        assert as_bytes(stream_weights(source)) == as_bytes(tensors)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"", "ends inside its header"),
+        (raw({"a": about(0, 4)})[:-3], "ends inside its header"),
+        ((1 << 40).to_bytes(8, "little") + b"{}", "header claims"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (raw(b"[1]"), "not a JSON object"),
+        (raw(b'{"a": 1, "a": 2}'), "one key for each"),
+        (raw({"a": about(0, 4), "b": about(3, 7)}, bytes(7)), "overlap"),
+        (raw({"a": about(0, 4)}, b"abc"), "passes the end"),
+        (raw({"a": about(0, 4, "F32", [2])}, bytes(4)), "do not fit"),
+        (raw({"a": about(0, 4, "F99")}, bytes(4)), "unknown dtype"),
+        (raw({"a": about(-4, 0)}), "lacks a valid"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_header_is_named_before_any_tensor_comes(sim, content, complaint):
+    store(sim, "a.safetensors", {"fine": noise(4)})
+    sim.put("bad.safetensors", content)
+    with pytest.raises(stager.UsageError, match=f"bad.safetensors .*{complaint}"):
+        next(stream_weights(sim.url()))
+
+
+def test_a_missing_file_ends_the_stream(sim):
+    store(sim, "a.safetensors", {"fine": noise(4)})
+    with pytest.raises(stager.StagerError, match=r"absent\.safetensors"):
+        next(stream_weights(sim.url(), ["a.safetensors", "absent.safetensors"]))
+
+
+def test_a_file_that_is_replaced_meanwhile_is_never_mixed(sim):
+    store(sim, "m.safetensors", {"w": noise(17, MIB)})
+    newer = {"w": noise(17, MIB, seed=1)}
+    sim.fail(skip=2, times=1, callback=lambda _: store(sim, "m.safetensors", newer))
+    with pytest.raises(stager.StagerError, match="changed"):
+        next(stream_weights(sim.url(), ["m.safetensors"]))
+
+
+def test_dropped_tensors_are_used_again_and_kept_ones_are_not(sim, monkeypatch):
+    monkeypatch.setattr("stager.adapters.torch.weights._MOST_SLOTS", 1)
+    tensors = store(sim, "m.safetensors", {f"{n:02}": noise(4, MIB, seed=n) for n in range(12)})
+    stream, kept, addresses = stream_weights(sim.url()), {}, set()
+    for name, tensor in stream:
+        if not addresses:
+            time.sleep(0.3)  # in which an unbounded stream would fetch the rest
+            assert sim.stats.bytes_sent < 17 * MIB
+        assert torch.equal(tensor, tensors[name])
+        addresses.add(tensor.data_ptr())
+        if name < "03":
+            kept[name] = tensor[1:]
+    assert len(addresses) < 10
+    assert as_bytes(kept) == as_bytes({name: tensors[name][1:] for name in ("00", "01", "02")})
+
+
+def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim):
+    tensors = store(sim, "m.safetensors", {str(n): noise(2, MIB, seed=n) for n in range(12)})
+    stream = stream_weights(sim.url(), processes=2, max_bandwidth="16M")
+    found = dict([next(stream)])
+    (worker,) = wait_until(lambda: workers_of(os.getpid()))
+    found |= dict(next(stream) for _ in range(11))
+    assert shared_memory_of(worker) > 0
+    assert as_bytes(found) == as_bytes(tensors)
+    assert not list(stream)
+    assert not workers_of(os.getpid())
+
+
+def shared_memory_of(pid):
+    """In KiB, as far as it has touched it."""
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("RssShmem"))
