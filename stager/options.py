@@ -415,6 +415,10 @@ class PublishOptions(
             SWITCH, None, "Store small files in packs, which download many times faster.", False
         ),
     ]
+    onto: Annotated[
+        str | None,
+        Option(TEXT, "NAME:3", "Keep this version's files, and add or replace the selected ones."),
+    ]
 
 
 class RegisterOptions(

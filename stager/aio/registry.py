@@ -29,7 +29,8 @@ async def publish(source: Place, name: str, **keywords: Unpack[PublishOptions]) 
 
     Only content that the dataset lacks is sent. With `pack`, small files go into packs, of which
     one request fetches hundreds. If the latest version has the same files, it is returned and none
-    is made. With `azureml`, the version also becomes an AzureML data asset.
+    is made. With `azureml`, the version also becomes an AzureML data asset. With `onto`, it also
+    has the other files of that version, which must still be the latest.
     """
     return await publish_source(source, name, Options(PublishOptions, keywords))
 

@@ -1,5 +1,6 @@
 """One file of a dataset, and which names can be paths under DEST."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_NAME_LENGTH = 1024
@@ -99,6 +100,11 @@ def _escape_problem(name: str) -> str | None:
 def name_bytes(name: str) -> bytes:
     """Encode any name, valid or not, for hashing and comparing."""
     return name.encode("utf-8", "surrogatepass")
+
+
+def parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def shared_start(one: str, other: str) -> str:

@@ -153,6 +153,9 @@ class ScratchTable:
     def by_key(self) -> Iterator[list[Any]]:
         return self._select("ORDER BY c0")
 
+    def as_added(self) -> Iterator[list[Any]]:
+        return self._select("ORDER BY rowid")
+
     def index(self) -> None:
         """Make the two searches fast."""
         with self._guarded():

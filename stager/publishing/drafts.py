@@ -21,9 +21,10 @@ from stager.option_parsing import Options
 from stager.options import ListFiles
 from stager.progress import Progress, log, reporting
 from stager.publishing.kept_lists import HOLDS_SECRET, keep_lists
+from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
 from stager.registry import layout
-from stager.registry.catalog import Catalog
+from stager.registry.catalog import Catalog, Version
 from stager.registry.layout import LabelsFile, Record
 from stager.registry.notices import SweptError, condemned
 from stager.registry.versions import Publication, checked_description, checked_tags
@@ -79,6 +80,9 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
     draft = _Draft(name, options)
     # The source has a pacer of its own, or uploads that wait for its bytes could take every slot.
     async with draft.opened(), Session(options) as reading:
+        if options.onto is not None:
+            draft.base = await Base.open(draft.session, draft.catalog, name, options.onto)
+        base = draft.base
         subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
         registry, objects = draft.catalog.store, layout.objects_folder(name)
         folder = subset.source.local_place
@@ -93,33 +97,49 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
             subset.staged.allows_deletions = True
         if isinstance(subset, ListedSubset):
             subset.by_name = True
-        pinned = _all_pinned(subset, options.follow_links)
+        pinning = Pinning(subset, partial=base is not None)
+        pinned = _all_pinned(subset, pinning, options.follow_links, base)
+        pack = options.pack or bool(base and base.version.record.packed)
         with open(draft.manifest_path, "wb") as out:
             manifest = ManifestWriter(out, registry.url + objects)
             await draft.publisher.store_files(
-                subset, pinned, manifest, pack=options.pack, rehash=options.rehash
+                subset, pinned, manifest, pack=pack, rehash=options.rehash
             )
             info = manifest.finish()
-        if not info.files:
+        if not (selected := info.files + len(pinning.failures)):
             raise UsageError("The selection is empty, so there is nothing to publish.")
+        if base:
+            info = await in_thread(base.add_to, draft.manifest_path)
+            if selected < info.files:
+                draft.refuse_partial_list(base.version)
         draft.refuse_signed_list(subset)
         return await draft.finish(info, objects, None if folder else subset.engine)
 
 
-async def _all_pinned(subset: Subset, follow_links: bool) -> Batches:
-    """A version has every selected file, so the first that cannot be had ends it."""
-    pinning, source = Pinning(subset), subset.source
+async def _all_pinned(
+    subset: Subset, pinning: Pinning, follow_links: bool, base: Base | None
+) -> Batches:
+    """A version has every selected file, so the first that cannot be had ends it.
+
+    A list may name files that only the `base` has.
+    """
+    source, seen = subset.source, 0
     folder = None if follow_links or subset.manifest or source.file else source.local_path
     async with contextlib.aclosing(pinning.outcomes()) as batches:
         async for batch in batches:
-            for failure in pinning.failures:
+            failures, seen = pinning.failures[seen:], len(pinning.failures)
+            if base:
+                held = await in_thread(base.holding, [failure.path for failure in failures])
+                failures = [f for f in failures if f.cause != Cause.NOT_FOUND or f.path not in held]
+            for failure in failures:
                 if failure.cause == Cause.BAD_NAME:
                     raise UsageError(
                         f"Cannot publish {subset.source.url + failure.path!r}: "
                         f"{failure.detail.rstrip('.')}. Fix it, or leave it out with --exclude."
                     )
-            if pinning.failures:
-                raise _incomplete(pinning.failures)
+            if failures:
+                raise _incomplete(failures)
+            batch = [entry for entry in batch if entry.problem is None]
             if folder and (path := await in_thread(first_outside, folder, batch)):
                 raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
             yield batch
@@ -155,6 +175,7 @@ class _Draft:
 
     def __init__(self, name: str, options: Options) -> None:
         self.progress: Callable[[], Progress] = Progress
+        self.base: Base | None = None
         self._name = name
         self._tags = checked_tags(options.tags)
         self._options = options
@@ -171,6 +192,14 @@ class _Draft:
         """For a list such as Parquet, whose bytes do not show a SAS until it has been read."""
         if self._labels and subset.account and subset.account.has_sas:
             raise UsageError(HOLDS_SECRET)
+
+    def refuse_partial_list(self, base: Version) -> None:
+        if self._labels and base.record.labels:
+            raise UsageError(
+                f"The list would replace {base}/labels, but does not name every file. Give the "
+                f"whole list: files that {base} has need not be in SOURCE. Or keep the old list, "
+                "and choose the files with --include."
+            )
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -213,7 +242,8 @@ class _Draft:
         self, info: ManifestInfo, source: str, reading: Engine | None = None
     ) -> Publication:
         """The requests of `reading` are counted beside those to the registry."""
-        kept = None
+        base = self.base.version if self.base else None
+        kept = base.record.labels if base else None
         if self._labels is not None:
             kept, content = self._labels
             await self.publisher.store_object(content)
@@ -230,7 +260,7 @@ class _Draft:
             labels=kept,
             packed=info.packed,
         )
-        version, new = await self.publisher.commit(record, manifest)
+        version, new = await self.publisher.commit(record, manifest, base)
         notes = version.record.description, version.record.tags
         if (self._description or self._tags) and notes != (self._description, self._tags):
             log.warning("%s keeps the description and tags that it was made with.", version)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, closing
 
 from stager.engine.scheduler import Scheduler
-from stager.errors import UnavailableError
+from stager.errors import StagerError, UnavailableError
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.manifest_writer import ManifestWriter
 from stager.progress import Progress
@@ -106,8 +106,13 @@ class Publisher:
 
         await Scheduler(self._engine, keep).run(uploads)
 
-    async def commit(self, record: Record, manifest: Content) -> tuple[Version, bool]:
-        """The next version, or the latest if it has the same content; and whether it is new."""
+    async def commit(
+        self, record: Record, manifest: Content, base: Version | None
+    ) -> tuple[Version, bool]:
+        """The next version, or the latest if it has the same content; and whether it is new.
+
+        No other version may lie between `base` and the new one, which would lack its files.
+        """
         catalog, name = self._catalog, self._name
         numbers = (await catalog.numbers(name)).get(name, [])
         latest = await catalog.newest_of(name, numbers)
@@ -116,10 +121,15 @@ class Publisher:
             if latest.manifest_path == path and not await self._holds(path, manifest):
                 await self._store(path, manifest)
             return latest, False
+        if base and latest and latest.number > base.number:
+            raise _overtaken(base, latest)
         await self._store(path, manifest)
         with open(manifest.path, "rb") as file:
             async with shielded(catalog, self._writer, name, record, Manifest(file, manifest.path)):
-                return await self._take_number(record, max(numbers, default=0))
+                version, is_new = await self._take_number(record, max(numbers, default=0), base)
+        if base and not version.record.has_content_of(record):
+            raise _overtaken(base, version)
+        return version, is_new
 
     async def _holds(self, name: str, content: Content) -> bool:
         try:
@@ -128,8 +138,10 @@ class Publisher:
             return False
         return (there.size, there.md5, there.archived) == (content.size, content.md5, False)
 
-    async def _take_number(self, record: Record, number: int) -> tuple[Version, bool]:
-        """The first that is free after `number`."""
+    async def _take_number(
+        self, record: Record, number: int, base: Version | None
+    ) -> tuple[Version, bool]:
+        """The first that is free after `number`. With a `base`, it stops at another's version."""
         catalog, name = self._catalog, self._name
         while True:
             number += 1
@@ -143,8 +155,16 @@ class Publisher:
             taken = await catalog.read(name, number)
             if taken is None:
                 raise UnavailableError(f"Cannot make or read {catalog.store.url}{path}. Try again.")
-            if taken.record.has_content_of(record):
+            if taken.record.has_content_of(record) or (base and not taken.record.deleted):
                 return taken, taken.record == record
+
+
+def _overtaken(base: Version, newer: Version) -> StagerError:
+    return StagerError(
+        f"No version was made, because {newer} came after {base}, and its changes would be lost. "
+        f"Run the command again with --onto {newer}; nothing is sent twice. To undo those changes "
+        f"instead, first run `stager publish {base} {base.name}`."
+    )
 
 
 def _held_by(upload: Upload) -> int:

@@ -49,7 +49,10 @@ class ManifestReport(Result):
 class Pinning:
     """Use one of `save`, `write`, `batches` and `outcomes`, once. `failures` is then whole."""
 
-    def __init__(self, subset: Subset, allowance: Allowance | None = None) -> None:
+    def __init__(
+        self, subset: Subset, allowance: Allowance | None = None, *, partial: bool = False
+    ) -> None:
+        """With `partial`, the source is expected to hold only some of a list's names, or none."""
         self.subset = subset
         self._allowance = allowance
         self.pinned = 0
@@ -58,7 +61,7 @@ class Pinning:
         self._first_failures = FirstFailures(
             subset.engine,
             subset.store,
-            subset.account if subset.names_unconfirmed else None,
+            subset.account if subset.names_unconfirmed and not partial else None,
             self.failures,
             lambda: self.pinned,
             allowance,

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
 from stager.destination.state import State, is_unchanged
-from stager.manifests.entry import path_problem
+from stager.manifests.entry import parents, path_problem
 from stager.progress import log
 from stager.units import plural
 
@@ -52,10 +52,10 @@ class Leftovers:
     def make_way_for(self, paths: list[str]) -> None:
         """Remove only those that stand where one of `paths`, or one of its folders, belongs."""
         files = set(paths)
-        folders = {parent for path in paths for parent in _parents(path)}
+        folders = {parent for path in paths for parent in parents(path)}
         for records in self._batches():
             self._remove(
-                [r for r in records if r.path in folders or not files.isdisjoint(_parents(r.path))]
+                [r for r in records if r.path in folders or not files.isdisjoint(parents(r.path))]
             )
 
     def _batches(self) -> Iterator[list[FileRecord]]:
@@ -119,8 +119,3 @@ def names_within(folder: Folder, paths: Iterable[str]) -> list[str]:
     """The names in `folder` of those `paths` that lead into it, once links are followed."""
     top = os.path.join(os.path.realpath(folder.path), "")
     return [path[len(top) :] for path in map(os.path.realpath, paths) if path.startswith(top)]
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

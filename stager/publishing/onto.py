@@ -1,0 +1,92 @@
+"""`publish --onto`: the latest version's files, with others added or replaced."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import chain, islice
+
+from stager.errors import UsageError
+from stager.manifests.entry import Entry, name_bytes, parents
+from stager.manifests.manifest_file import Manifest
+from stager.manifests.manifest_layout import ManifestInfo
+from stager.manifests.manifest_writer import write_manifest
+from stager.manifests.scratch import ScratchTable, from_cell, to_cell
+from stager.manifests.selection import Selection
+from stager.registry import layout
+from stager.registry.catalog import Catalog, Version
+from stager.session import Session
+from stager.threads import in_thread
+
+_BATCH = 5000
+
+
+class Base(ExitStack):
+    """The version that is built on. Only its manifest is read. Plain methods block."""
+
+    def __init__(self, version: Version, manifest: Manifest) -> None:
+        super().__init__()
+        self.version = version
+        self._manifest = manifest
+        self._table = self._index(manifest)
+
+    @classmethod
+    async def open(cls, session: Session, catalog: Catalog, name: str, onto: str) -> "Base":
+        reference = layout.Reference.parse(onto)
+        if reference.labels:
+            raise UsageError(f"--onto takes a version, such as {name}:3, and not its labels.")
+        version = await catalog.find(reference)
+        if (version.name, version.record.source) != (name, layout.objects_folder(name)):
+            raise UsageError(
+                f"--onto needs a version of {name} whose files are stored with it. Make one first, "
+                f"with `stager publish {version} {name}`, and then use --onto {name}:latest."
+            )
+        manifest = await session.open_manifest_of(catalog, version)
+        return session.enter_context(await in_thread(cls, version, manifest))
+
+    def _index(self, manifest: Manifest) -> ScratchTable:
+        table = self.enter_context(closing(ScratchTable(2)))
+        for batch in manifest.select(Selection()):
+            table.add((name_bytes(entry.path), to_cell(entry)) for entry in batch)
+        table.index()
+        return table
+
+    def holding(self, paths: Iterable[str]) -> dict[str, Entry]:
+        return _look_up(self._table, paths)
+
+    def add_to(self, path: str) -> ManifestInfo:
+        """Rewrite the manifest at `path`, so that it also has the files that it does not replace.
+
+        The order is kept. If both are in the order of their names, so is the result.
+        """
+        with open(path, "r+b") as file:
+            own = Manifest(file, path)
+            table = self._index(own)
+            added = self.enter_context(closing(ScratchTable(1)))
+            for batch in own.select(Selection()):
+                held = self.holding(entry.path for entry in batch)
+                self._refuse_files_above(batch, self._table)
+                added.add([to_cell(entry)] for entry in batch if entry.path not in held)
+            file.seek(0)
+            file.truncate()
+            new = (from_cell(cell) for (cell,) in chain.from_iterable(added.as_added()))
+            merged = heapq.merge(self._replaced_from(table), new, key=lambda entry: entry.path)
+            batches = iter(lambda: list(islice(merged, _BATCH)), [])
+            return write_manifest(file, own.info.source, batches)
+
+    def _replaced_from(self, table: ScratchTable) -> Iterator[Entry]:
+        for batch in self._manifest.select(Selection()):
+            self._refuse_files_above(batch, table)
+            newer = _look_up(table, (entry.path for entry in batch))
+            yield from (newer.get(entry.path, entry) for entry in batch)
+
+    def _refuse_files_above(self, batch: list[Entry], others: ScratchTable) -> None:
+        if clashes := _look_up(others, {folder for e in batch for folder in parents(e.path)}):
+            raise UsageError(
+                f"With the files of {self.version}, {min(clashes)!r} would be both a file and a "
+                "folder. Rename yours, or leave it out with --exclude."
+            )
+
+
+def _look_up(table: ScratchTable, paths: Iterable[str]) -> dict[str, Entry]:
+    entries = (from_cell(cell) for _, cell in table.with_keys(list(map(name_bytes, paths))))
+    return {entry.path: entry for entry in entries}

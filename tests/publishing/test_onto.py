@@ -1,0 +1,81 @@
+"""`publish --onto`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stager as library
+from harness import tree
+
+OLD = {"a": b"one", "m/b": b"two", "z": b"three"}
+NEW = {"m/b": b"replaced", "m/c": b"added"}
+
+
+def staged(dataset, tmp_path):
+    assert not library.download(dataset, tmp_path / "out" / dataset).failed
+    return tree(tmp_path / "out" / dataset)
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_files_are_added_and_replaced_and_outlive_their_base(
+    stager, sim, write, tmp_path, monkeypatch, pack
+):
+    monkeypatch.setenv("STAGER_REGISTRY", sim.url("reg", permissions="rlwd"))
+    library.publish(write(OLD, "old"), "photos", pack=pack)
+    made = stager("publish", write(NEW), "photos", "--onto", "photos:1", "--json").json
+    assert (made["dataset"], made["uploaded"], made["packed"]) == ("photos:2", 2, pack)
+    assert not library.publish(write(NEW), "photos", onto="photos:1").new
+    assert not library.publish(write(OLD | NEW, "whole"), "photos", pack=pack).new
+    assert staged("photos:1", tmp_path) == OLD
+    library.delete_dataset("photos:1")
+    library.gc_datasets(older_than=0)
+    assert staged("photos:2", tmp_path) == OLD | NEW
+
+
+def test_of_several_at_once_one_wins_and_the_others_are_told(any_registry, write, tmp_path):
+    library.publish(write(OLD), "photos")
+
+    def add(name, onto="photos:1"):
+        try:
+            return library.publish(write({name: name.encode()}, name), "photos", onto=onto).dataset
+        except library.StagerError as error:
+            return str(error)
+
+    with ThreadPoolExecutor() as threads:
+        told = list(threads.map(add, "pqr"))
+    assert told.count("photos:2") == 1
+    assert sum("--onto photos:2" in text for text in told) == 2
+    for name in "pqr":
+        add(name, "photos:latest")
+    assert staged("photos:4", tmp_path) == OLD | {"p": b"p", "q": b"q", "r": b"r"}
+
+
+def test_labels_are_carried_over_or_replaced_by_a_whole_list(any_registry, write, tmp_path):
+    lists = write({"1.txt": b"a\nm/b\nz\n", "2.txt": b"m/c\n", "3.txt": b"a\nm/b\nm/c\nz\n"}, "l")
+    library.publish(write(OLD, "old"), "photos", files=lists / "1.txt")
+    with pytest.raises(library.StagerError, match="whole list"):
+        library.publish(write(NEW), "photos", onto="photos:1", files=lists / "2.txt")
+    with pytest.raises(library.StagerError, match="nowhere"):
+        library.publish(write(NEW), "photos", onto="photos:1", files=["a", "m/c", "nowhere"])
+    assert library.publish(write(NEW), "photos", onto="photos:1").labels == "1.txt"
+    made = library.publish(write(NEW), "photos", onto="photos:2", files=lists / "3.txt")
+    assert made.labels == "3.txt"
+    assert staged(made.dataset, tmp_path) == OLD | NEW
+
+
+def test_what_cannot_be_built_on_is_refused(any_registry, write):
+    library.publish(write(OLD), "photos")
+    library.register(write(OLD), "pinned")
+    for number, (name, onto, file, cause) in enumerate(
+        [
+            ("photos", "photos:1", "m", "both a file and a folder"),
+            ("photos", "photos:1", "a/x", "both a file and a folder"),
+            ("photos", "photos:7", "x", "no version"),
+            ("photos", "", "x", "cannot name"),
+            ("other", "photos:1", "x", "stager publish photos:1 other"),
+            ("pinned", "pinned:1", "x", "stager publish pinned:1 pinned"),
+        ]
+    ):
+        with pytest.raises(library.errors.UsageError, match=cause):
+            library.publish(write({file: b"x"}, str(number)), name, onto=onto)
+    assert len(library.list_datasets()) == 2
