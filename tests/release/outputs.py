@@ -26,7 +26,7 @@ VERSION = "--tag split=train --tag site=north --description Spring --timeout 60.
 RUNS = {
     "download": f"download URL data {BOTH} --prune --no-checksum --timeout 60.5 --processes 1",
     "download, a file fails": "download URL gaps --files gaps.txt --sas-file sas --checksum",
-    "download, bad usage": "download URL data --take 0",
+    "download, bad usage": "download URL unused --take 0",
     "download, no credentials": "download URL refused --files gaps.txt --sas-file expired",
     "download, no disk": "download folder /proc/nowhere",
     "download, too slow": "download URL/slow late --files gaps.txt --sas-file sas --timeout 0.2",
