@@ -49,7 +49,7 @@ def download_summary(report: "Report") -> str:
     if report.leftovers:
         lines.append(
             f"The folder also holds {plural(report.leftovers, 'file')} left over from earlier "
-            "selections. A run with --prune and no failures removes what is left over."
+            "selections or other shards. --prune removes those that are safe to remove."
         )
     lines += [*failure_lines(report.failures), *missing_lines(report.missing_names)]
     if report.failures_file:

@@ -48,6 +48,14 @@ LABELS = "labels-"  # starts the origin of a version's labels file
 UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
 
 
+def are_siblings(one: str, other: str) -> bool:
+    """Whether two shares may be those of two nodes that fill one folder together."""
+    (shard, _, job), (other_shard, _, other_job) = one.partition(" "), other.partition(" ")
+    if shard == other_shard or (job and other_job and job != other_job):
+        return False
+    return shard.partition("/")[2] == other_shard.partition("/")[2]
+
+
 class JournalWriter:
     def __init__(self, folder: Folder, share: str = "") -> None:
         """The writer that creates the journal gives the `share` of all its records."""

@@ -8,9 +8,11 @@ import os
 from collections.abc import Iterator
 
 from stager.destination.folder import JOURNAL, Folder
+from stager.destination.journal import are_siblings
 from stager.destination.ready import read_ready
 from stager.destination.state import STATE, read_only_records
 from stager.errors import UsageError
+from stager.launchers import detect_shard
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.progress import log
 from stager.sources.failures import OF_OTHER_SHARD
@@ -89,6 +91,8 @@ class _Staged:
         self.of_other_shards: set[str] = set()
         self.is_unfinished = False
         self._trouble = self._gone = ""
+        self._contested: str | None = None  # the last shard, unless it is this node's own
+        own_share, other_shares = "", set()
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             marker = read_ready(folder)
             for record in read_only_records(folder):
@@ -96,7 +100,7 @@ class _Staged:
                     continue
                 if marker is None:
                     self.is_unfinished = True
-                    self._trouble = "its last download has not finished"
+                    self._trouble = "its last download or `verify` did not succeed"
                     return
                 if "sample" in marker and marker.get("leftovers"):  # records of version 1
                     self._trouble = "it holds files of earlier selections"
@@ -109,10 +113,29 @@ class _Staged:
                     shard, held = record.share.partition(" ")[0], marker.get("shard")
                     if held not in (None, "0/1", shard):
                         self.of_other_shards.add(record.path)
+                        other_shares.add(record.share)
+                elif not record.is_labels:
+                    own_share = record.share
+        last = marker.get("shard") if marker else None
+        is_shared = last and any(are_siblings(own_share or last, one) for one in other_shares)
+        self._contested = last if is_shared and last != _this_nodes_shard() else None
 
     def require_whole(self, allows_deletions: bool) -> None:
+        if self._contested:
+            raise UsageError(
+                f"{self.top} holds several shards, and is ready only for the last, "
+                f"{self._contested}. To use all of them, download once more without --shard, which "
+                f"fetches nothing twice. To use that one, set STAGER_SHARD={self._contested}."
+            )
         if trouble := self._trouble or ("" if allows_deletions else self._gone):
             raise UsageError(
                 f"{self.top} is not ready: {trouble}. Run the download again. To use the folder as "
                 f"it is, delete {JOURNAL} and {STATE} in it."
             )
+
+
+def _this_nodes_shard() -> str | None:
+    try:
+        return str(detect_shard(os.environ))
+    except UsageError:
+        return None

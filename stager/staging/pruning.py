@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from stager.destination.folder import Folder
-from stager.destination.journal import FileRecord
+from stager.destination.journal import FileRecord, are_siblings
 from stager.destination.state import State, is_unchanged
 from stager.manifests.entry import parents, path_problem
 from stager.progress import log
@@ -41,7 +41,7 @@ class Leftovers:
         others = 0
         for records in self._batches():
             self._remove(records)
-            others += sum(_are_siblings(record.share, self._share) for record in records)
+            others += sum(are_siblings(record.share, self._share) for record in records)
         if others:
             log.warning(
                 "--prune left %s of other shards, since other nodes may share %s. If none does, "
@@ -70,12 +70,9 @@ class Leftovers:
 
     def _is_removable(self, record: FileRecord) -> bool:
         """A file that was adopted, or edited or replaced since, is somebody's work, and stays."""
-        if self._is_anothers(record) or path_problem(record.path):
+        if not record.written or are_siblings(record.share, self._share):
             return False
-        return is_unchanged(self._folder, record)
-
-    def _is_anothers(self, record: FileRecord) -> bool:
-        return not record.written or _are_siblings(record.share, self._share)
+        return not path_problem(record.path) and is_unchanged(self._folder, record)
 
     def _remove(self, records: list[FileRecord]) -> None:
         with self._folder.writing():
@@ -83,7 +80,8 @@ class Leftovers:
                 if self._is_removable(record):
                     self._folder.remove_with_empty_parents(record.path)
                     self.removed += 1
-        self._state.forget(record.path for record in records if not self._is_anothers(record))
+        # Without its record, a leftover that stays would pass for a file that the user added.
+        self._state.forget(r.path for r in records if not self._folder.status(r.path))
 
 
 def share_of(shard: str | None, *, is_automatic: bool) -> str:
@@ -93,14 +91,6 @@ def share_of(shard: str | None, *, is_automatic: bool) -> str:
     """
     job = os.environ.get("SLURM_JOB_ID") or os.environ.get("AZUREML_RUN_ID")
     return f"{shard} {quote(job, errors='replace')}" if is_automatic and job else shard or ""
-
-
-def _are_siblings(one: str, other: str) -> bool:
-    """Whether two shares may be those of two nodes that fill one folder together."""
-    (shard, _, job), (other_shard, _, other_job) = one.partition(" "), other.partition(" ")
-    if shard == other_shard or (job and other_job and job != other_job):
-        return False
-    return shard.partition("/")[2] == other_shard.partition("/")[2]
 
 
 def count_outdated(folder: Folder, missing: list[str]) -> int:

@@ -109,10 +109,34 @@ def test_a_staged_folder_stands_for_its_last_request(photos, dest, caplog):
     assert listed(dest) == [*sorted(BLOBS), "notes.txt"]
 
 
-def test_a_list_does_not_bring_back_an_earlier_shard(photos, dest, tmp_path):
+def test_only_its_own_node_takes_the_last_of_several_shards(photos, dest, tmp_path, monkeypatch):
     for shard in ("0/2", "1/2"):
         staged = library.download(photos.url(), dest, files=list(BLOBS), shard=shard)
+    for node in ("", "0/2"):
+        monkeypatch.setenv("STAGER_SHARD", node)
+        with pytest.raises(library.UsageError, match="holds several shards"):
+            listed(dest)
+    monkeypatch.setenv("STAGER_SHARD", "1/2")
     assert library.download(dest, tmp_path / "copy", files=list(BLOBS)).downloaded == staged.files
+    assert library.download(photos.url(), dest).downloaded == 0
+    assert listed(dest) == sorted(BLOBS)
+
+
+def test_the_shard_of_an_earlier_job_is_only_left_out(photos, dest, monkeypatch):
+    with monkeypatch.context() as job:
+        for number in (0, 1):
+            job.setenv("SLURM_JOB_ID", f"7{number}")
+            job.setenv("STAGER_SHARD", f"{number}/2")
+            staged = library.download(photos.url(), dest, files=list(BLOBS), shard="auto")
+    assert len(listed(dest)) == staged.files
+
+
+def test_an_edited_leftover_does_not_join_the_next_request(photos, dest):
+    first, *others = sorted(BLOBS)
+    library.download(photos.url(), dest)
+    (dest / first).write_text("corrected")
+    assert library.download(photos.url(), dest, files=others, prune=True).leftovers == 1
+    assert (listed(dest), (dest / first).read_text()) == (others, "corrected")
 
 
 @pytest.mark.parametrize("how", ["cut short", "deleted from"])
