@@ -14,6 +14,7 @@ from bench import (
     replicate,
     scale,
     upload,
+    weights,
 )
 from bench.results import Results
 from harness import ROOT
@@ -31,7 +32,9 @@ PARTS = {
     "md5": lambda: _race("md5", "--md5"),
     "disk": lambda: _race("disk", "--dest", str(OUT)),
     "network": lambda: _race("network", "--network"),
-    "processes": lambda: _race("processes", "--who", "stager-1,stager-2"),
+    "processes": lambda: _race("processes", "--who", "stager-1,stager-2,stager-4,stager-8"),
+    "cache": lambda: _race("cache", "--who", "stager,stager-cache"),
+    "weights": lambda: weights.main(sized),
     "parent": lambda: parent.main(sized),
     "pacing": lambda: pacing.main([f"--chart={OUT / 'cluster.svg'}"]),
     "scale": lambda: scale.main(["--scale", args.scale]),

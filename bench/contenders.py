@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.server import CONTAINER
-from bench.timing import ONE_CORE, TWO_CORES
+from bench.timing import ONE_CORE, first_cores
 from bench.tools import find
 
 
@@ -37,6 +37,10 @@ def _stager(job: Job, flags: Sequence[str] = ()) -> list[object]:
     return [find("stager"), "download", job.url, job.dest, "--files", job.list_file, *flags]
 
 
+def _stager_with_cache(job: Job) -> list[object]:
+    return _stager(job, ["--cache-dir", str(job.list_file.with_name("cache"))])
+
+
 def _script(module: str, job: Job) -> list[object]:
     arguments = [job.url, job.list_file, job.dest, job.in_flight]
     return [sys.executable, "-m", f"bench.clients.{module}", *arguments]
@@ -64,15 +68,16 @@ def _azcopy(job: Job) -> list[object]:
 
 CONTENDERS = {
     "stager": Contender("stager", "stager", _stager),
-    "stager-1": Contender(
-        "stager, 1 process", "stager", partial(_stager, flags=["--processes", "1"]), cores=TWO_CORES
-    ),
-    "stager-2": Contender(
-        "stager, 2 processes",
-        "stager",
-        partial(_stager, flags=["--processes", "2"]),
-        cores=TWO_CORES,
-    ),
+    "stager-cache": Contender("stager, filling a cache", "stager", _stager_with_cache),
+    **{
+        f"stager-{count}": Contender(
+            f"stager --processes {count}",
+            "stager",
+            partial(_stager, flags=["--processes", str(count)]),
+            cores=first_cores(count),
+        )
+        for count in (1, 2, 4, 8)
+    },
     "bare": Contender("bare loop", "aiofastnet", partial(_script, "bare_loop"), checks_md5=False),
     "obstore": Contender(
         "obstore", "obstore", partial(_script, "with_obstore"), is_peer=True, checks_md5=False

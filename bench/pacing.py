@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from bench import tables
@@ -78,6 +79,12 @@ def alone(seeds: int) -> Iterator[Row]:
         yield _limit_row(f"{label}, one client", per_second, *_runs(storage, seeds))
 
 
+def workers(seeds: int) -> Iterator[Row]:
+    for label, per_second, storage in _limits(12, 1):
+        runs = _runs(replace(storage, workers=4), seeds)
+        yield _limit_row(f"{label}, one client with 4 workers", per_second, *runs)
+
+
 def crowd(seeds: int) -> Iterator[Row]:
     for label, per_second, storage in _limits(12, 8):
         ours = [run(storage, "stager", seed) for seed in range(seeds)]
@@ -149,7 +156,7 @@ def links(seeds: int) -> Iterator[Row]:
 
 
 GROUPS: dict[str, Callable[[int], Iterator[Row]]] = {
-    group.__name__: group for group in (noise, alone, crowd, cluster, rival, outage, links)
+    group.__name__: group for group in (noise, alone, workers, crowd, cluster, rival, outage, links)
 }
 
 

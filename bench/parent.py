@@ -1,4 +1,4 @@
-"""What the parent process spends on each request when worker processes make them all.
+"""What the parent process spends on each file that a worker fetches.
 
 That is the ceiling on a node with many cores. It is CPU time, so it can be measured with few.
 """
@@ -13,52 +13,49 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench import tools
-from bench.server import TMPFS, Server, serving
+from bench.server import TMPFS
 from bench.tables import markdown, number
 from bench.timing import environment
-from bench.workloads import WORKLOADS
 from harness import ROOT
+from stager.manifests.entry import Entry
+from stager.manifests.manifest_writer import write_manifest
 
-PROCESSES = 5
+FILES = 1_000_000
+URL = "http://127.0.0.1:1/account/container/"  # which is never asked
 
 
-def run_once(server: Server, parent: Path, instant: bool) -> dict[str, float]:
-    names = server.workload.names()
-    with tempfile.TemporaryDirectory(dir=parent, prefix="stager-parent-") as dest:
-        listed = server.folder / "files.txt"
-        listed.write_text("".join(f"{name}\n" for name in names))
-        client = [sys.executable, "-m", "bench.clients.with_workers"]
-        argv = [*client, server.url, dest, str(listed), str(PROCESSES)]
-        argv += [str(server.workload.size)] if instant else []
-        output = subprocess.check_output(argv, cwd=ROOT, env=environment(server.tls.env))
-        if not instant:
-            server.verify(Path(dest), names)
-    return json.loads(output)
+def microseconds(folder: Path, files: int, *source: object) -> float:
+    with tempfile.TemporaryDirectory(dir=folder) as dest:
+        argv = [sys.executable, "-m", "bench.clients.instant_workers", "download", *source, dest]
+        argv += ["--processes", "2", "--json", "--quiet"]
+        output = subprocess.check_output(argv, cwd=ROOT, env=environment({}), text=True)
+    report, _, seconds = output.strip().rpartition("\n")
+    if (downloaded := json.loads(report)["downloaded"]) != files:
+        sys.exit(f"the workers reported {downloaded:,} of {files:,} files")
+    return float(seconds) / files * 1e6
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.parent", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="multiply the number of files")
-    parser.add_argument("--dest", type=Path, default=TMPFS, help="write here, not to memory")
     args = parser.parse_args(argv)
     tools.require_isolation()
-    rows = []
-    for name, scale, instant in (("tiny", 2, False), ("tiny", 10, True), ("large", 1.5, False)):
-        workload = WORKLOADS[name].scaled(scale * args.scale)
-        with serving(workload) as server:
-            runs = [run_once(server, args.dest, instant) for _ in range(args.rounds)]
-        process, loop = (
-            statistics.median(run[part] / run["requests"] for run in runs)
-            for part in ("process", "loop")
-        )
-        size = runs[0]["bytes"] / runs[0]["requests"]
-        figures = process * 1e6, loop * 1e6, 1 / loop, size / loop / 1e9
-        rows.append(
-            [f"{workload}, instant workers" if instant else str(workload), *map(number, figures)]
-        )
-    header = ["Workload", "µs a request", "Of which in its loop", "Loop's requests/s", "GB/s"]
-    print(markdown(header, rows))
+    names = [f"d{n // 1000:05}/f{n:08}.bin" for n in range(round(FILES * args.scale))]
+    with tempfile.TemporaryDirectory(dir=TMPFS, prefix="stager-parent-") as temporary:
+        folder = Path(temporary)
+        (listed := folder / "files.txt").write_text("".join(f"{name}\n" for name in names))
+        with (manifest := folder / "files.stager").open("wb") as out:
+            write_manifest(out, URL, [[Entry(name, 1, "0x8DD2E0B1F0A4C57") for name in names]])
+        rows = []
+        for title, source in {
+            "A list": (URL, "--files", listed),
+            "A manifest": (manifest,),
+        }.items():
+            runs = [microseconds(folder, len(names), *source) for _ in range(args.rounds)]
+            each = statistics.median(runs)
+            rows.append([f"{title} of {len(names):,}", number(each), number(1e6 / each)])
+    print(markdown(["Source", "µs a file, with reading it", "Files/s that this allows"], rows))
 
 
 if __name__ == "__main__":

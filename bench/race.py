@@ -52,7 +52,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--who",
         type=lambda text: text.split(","),
-        help=f"any of {','.join(CONTENDERS)}. stager-N is --processes N, with two cores allowed",
+        help=f"any of {','.join(CONTENDERS)}. stager-N is --processes N, on N cores",
     )
     add("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     add("--scale", type=float, default=1, help="multiply the number of files")

@@ -18,10 +18,10 @@ from harness.chaos import play
 from harness.environment import ambient
 
 
-def one_round(parent: str | None, seed: int) -> Counter[str]:
+def one_round(parent: str | None, processes: list[int], seed: int) -> Counter[str]:
     folder = Path(tempfile.mkdtemp(prefix=f"soak-{seed}-", dir=parent))
     try:
-        counts = play(seed, folder)
+        counts = play(seed, folder, processes=processes)
     except Exception:
         print(f"seed {seed} FAILED, in {folder}\n{traceback.format_exc()}", flush=True)
         return Counter({"rounds": 1, "failed rounds": 1})
@@ -37,6 +37,13 @@ def main() -> int:
         "--jobs", type=int, default=2, help="processes that play rounds (default: 2)"
     )
     parser.add_argument("--dest", help="where the rounds' folders go (default: the temporary one)")
+    parser.add_argument(
+        "--processes",
+        type=int,
+        nargs="+",
+        default=[2],
+        help="of a run, drawn from these (default: 2)",
+    )
     args = parser.parse_args()
     isolated = ROOT / "scripts/isolated"
     if subprocess.run([isolated, "--check"]).returncode:
@@ -48,7 +55,7 @@ def main() -> int:
     seeds = range(args.seed, args.seed + args.rounds)
     started = time.monotonic()
     with ProcessPoolExecutor(args.jobs) as pool:
-        for counts in pool.map(partial(one_round, args.dest), seeds):
+        for counts in pool.map(partial(one_round, args.dest, args.processes), seeds):
             totals.update(counts)
             if totals["rounds"] % 10 == 0 or totals["rounds"] == args.rounds:
                 print(", ".join(f"{what}: {n:,}" for what, n in totals.items()), flush=True)

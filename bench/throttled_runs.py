@@ -31,6 +31,7 @@ class Storage:
     settings: Mapping[str, Any] = field(default_factory=dict)
     fault: Mapping[str, Any] | None = None
     processes: int = 1
+    workers: int = 1  # --processes of each
     rival_connections: int = 0
     outage_seconds: float = 0
     queue_speed: int = 0  # bytes a second of a real queue on the loopback
@@ -86,7 +87,7 @@ def _run_here(storage: Storage, tool: str, seed: int) -> Run:
         if storage.rival_connections:
             stack.enter_context(_rival(service.url(storage.blobs[0].name(0)), storage))
         dests = [folder / str(number) for number in range(storage.processes)]
-        flags = []
+        flags = ["--processes", str(storage.workers)] if storage.workers > 1 else []
         if storage.processes > 1:  # so many listings would keep the simulator busy for seconds
             (folder / "names.txt").write_text("\n".join(storage.blobs[0].names()))
             flags = ["--files", str(folder / "names.txt")]

@@ -21,6 +21,11 @@ ONE_CORE = _CORES[:1]
 TWO_CORES = _CORES[:2]
 
 
+def first_cores(count: int) -> list[int]:
+    """On a machine with no more than these, the last is the server's as well."""
+    return _CORES[:count]
+
+
 def pinned(cores: Sequence[int], argv: Sequence[object]) -> list[str]:
     return ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, argv)]
 

@@ -42,7 +42,7 @@ NOTES = "old/notes"  # the user's own file
 ENDINGS = [signal.SIGKILL] * 4 + [signal.SIGTERM] * 2 + [None]
 
 
-def play(seed, folder, kind=None):
+def play(seed, folder, kind=None, processes=(1, 1, 2)):
     """Raises AssertionError at a broken promise. Returns counts of what happened."""
     with (
         Simulator(versioning=True, page_size=25, log=False) as sim,
@@ -50,7 +50,7 @@ def play(seed, folder, kind=None):
     ):
         game = Round(random.Random(seed), sim, stager, folder, kind)
         for _ in range(game.random.choice([1, 1, 2, 3])):
-            game.troubled_run()
+            game.troubled_run(game.random.choice(processes))
         game.last_run()
         return game.counts + Counter(faults=sim.stats.faults, requests=sim.stats.requests)
 
@@ -139,12 +139,12 @@ class Round:
         arguments = ["download", *self.source, self.dest, *flags]
         return self.stager.start(*arguments, env=folders.key_of(self.sim))
 
-    def troubled_run(self):
+    def troubled_run(self, processes):
         chance, sim = self.random, self.sim
-        processes, ending = chance.choice([1, 1, 2]), chance.choice(ENDINGS)
-        kills_worker = processes == 2 and chance.random() < 0.4
+        ending = chance.choice(ENDINGS)
+        kills_worker = processes > 1 and chance.random() < 0.4
         lag = chance.choice([0, 0.002, 0.01, 0.05]) * chance.random()
-        wait = folders.WorkerWait(sim) if processes == 2 else None
+        wait = folders.WorkerWait(sim) if processes > 1 else None
         moment = threading.Event()
         sim.fail(skip=chance.randrange(self.requests + 2), times=1, callback=lambda _: moment.set())
         if chance.random() < 0.6:

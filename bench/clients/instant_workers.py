@@ -1,32 +1,45 @@
-"""Stand-ins for worker processes, which report each file as landed without asking for it.
+"""The command, with workers whose source and sink cost nothing. Last, it prints its CPU seconds.
 
-Real workers on few cores leave the parent idle and its caches cold. These keep it as busy as many
-cores would. They say nothing about the speed of a download.
+The parent fetches nothing itself here, so all that it spends is planning, dealing and counting.
 """
 
-from functools import partial
-from typing import Any
+import os
+import time
 
-from stager.engine.watchdog import Direct
-from stager.engine.workers import Handler
-from stager.staging import pools
-from stager.store.base import Properties
+from stager.cli.main import main as command
+from stager.engine import workers
+from stager.engine.engine import Engine
+from stager.engine.jobs import Job
+from stager.engine.pipeline import Part
+from stager.staging.worker import FolderWorker, Result
+from stager.store.base import Store
+from stager.store.body import Properties
+
+_FOUND = Properties(16_384, "0x8DD2E0B1F0A4C57")
 
 
-def install(size: int) -> None:
-    pools._worker_handler = partial(_handler, size)  # type: ignore[assignment]
+class InstantWorker(FolderWorker):
+    moved = 0
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.pipeline, self._digesting = self, True
+
+    async def handle(self, job: Job) -> Result:
+        return job, [Part(entry, _FOUND, 0, _FOUND.size, True) for entry in job.entries], ()
 
 
-def _handler(size: int, *_: object) -> Handler:
-    def landed() -> Properties:
-        return Properties(size, "0x8DD2E0B1F0A4C57", modified=1_736_121_600.0)
+def main() -> None:
+    from bench.clients import instant_workers  # under the name that workers can import
 
-    async def call(*_: Any) -> Properties:
-        return landed()
+    room = workers._Worker.room.fget
+    workers._Worker.room = property(
+        lambda worker: room(worker) if isinstance(worker.lanes, workers.Process) else 0
+    )
+    FolderWorker.in_worker = lambda _: instant_workers.InstantWorker
+    leave = os._exit
+    os._exit = lambda code: (print(time.process_time(), flush=True), leave(code))
+    command()
 
-    def shortcut(attempts: list[Direct]) -> list[Direct]:
-        for attempt in attempts:
-            attempt.done(attempt, landed())
-        return []
 
-    return Handler(call, shortcut)
+if __name__ == "__main__":
+    main()

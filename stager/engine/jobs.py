@@ -1,9 +1,9 @@
 """Jobs: which ranges of which blobs to ask for. A job is one request."""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby, islice, repeat
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from stager.engine.pacer import Pacer
@@ -108,10 +108,19 @@ def gaps(size: int, done: dict[int, int]) -> list[tuple[int, int]]:
     return [*spans, (position, size)] if position < size else spans
 
 
-def pack_jobs(jobs: list[Job]) -> list[Any]:
-    """As plain tuples, which take a fifth of the time to pickle."""
-    return [(list(map(tuple, job[0])), *job[1:]) for job in jobs]
+def pack_jobs(jobs: list[Job]) -> list[list[Any]]:
+    """By columns, which take a tenth of the time to pickle."""
+    groups, *columns = _columns(jobs, len(Job._fields))
+    entries = list(chain.from_iterable(groups))
+    return [list(map(len, groups)), *columns, *_columns(entries, len(Entry._fields))]
 
 
-def unpack_jobs(packed: list[Any]) -> list[Job]:
-    return [Job(list(map(Entry._make, entries)), *rest) for entries, *rest in packed]
+def unpack_jobs(packed: list[list[Any]]) -> list[Job]:
+    counts, starts, lengths, unless, *columns = packed
+    entries = map(tuple.__new__, repeat(Entry), zip(*columns, strict=True))
+    groups = (list(islice(entries, count)) for count in counts)
+    return list(map(Job, groups, starts, lengths, unless))
+
+
+def _columns(rows: Sequence[tuple[Any, ...]], width: int) -> list[list[Any]]:
+    return [list(map(itemgetter(column), rows)) for column in range(width)]
