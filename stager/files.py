@@ -14,6 +14,7 @@ from stager.errors import DiskError, UsageError
 Place = str | os.PathLike[str]
 
 OUT_TEMPORARY = ".stager-out-"
+SWITCH_PREFIX = ".stager-switch-"
 _LOCK_POLL_SECONDS = 0.05
 
 
@@ -36,6 +37,12 @@ def nearest_existing(path: str) -> str:
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return path
+
+
+def steady_path(path: str) -> str:
+    """The absolute path, past any link of `download --switch`, which may move while it is read."""
+    real = os.path.realpath(path)
+    return real if f"/{SWITCH_PREFIX}" in real else os.path.abspath(path)
 
 
 def try_lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:

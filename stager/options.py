@@ -293,6 +293,12 @@ class StagingOptions(
             SWITCH, None, "Remove files that stager put in DEST and are no longer selected.", False
         ),
     ]
+    switch: Annotated[
+        bool,
+        Option(
+            SWITCH, None, "Make DEST a symlink that moves once the new content is whole.", False
+        ),
+    ]
     preserve_times: Annotated[
         bool, Option(SWITCH, None, "Give each file the time when its blob was last changed.", False)
     ]

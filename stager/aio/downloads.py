@@ -1,10 +1,12 @@
 """`download` and `verify`."""
 
 import contextlib
+import os
+from dataclasses import replace
 from typing import Unpack
 
 from stager.destination.folder import Folder
-from stager.files import Place, local_path
+from stager.files import Place, local_path, steady_path
 from stager.node.download_job import rehearse, stage
 from stager.node.refusals import dests_of_download, recording_refusal
 from stager.option_parsing import Options
@@ -22,6 +24,7 @@ async def download(source: Place, dest: Place, **keywords: Unpack[DownloadOption
     command's flags. Files that fail are in the report, and the rest are staged. What ends the
     whole download raises a `StagerError`. When several ranks ask for the same, one does the work
     and all get its outcome. With `dry_run` nothing is changed, and the report is a `Preview`.
+    With `switch`, `dest` is a symlink that moves once the new content is whole.
     """
     dests = dests_of_download(source, dest, dry_run=bool(keywords.get("dry_run")))
     async with recording_refusal(lambda: dests):
@@ -37,7 +40,7 @@ async def verify(dest: Place, **keywords: Unpack[RunOptions]) -> VerifyReport:
     """
     options = Options(RunOptions, keywords)
     path = local_path(dest, "DEST must be the local folder that a download filled.")
-    with contextlib.closing(Folder(path, create=False)) as folder:
+    with contextlib.closing(Folder(steady_path(path), create=False)) as folder:
         verification = Verification(folder)
         async with deadline(options.timeout), reporting(options.progress, verification.progress):
-            return await verification.run()
+            return replace(await verification.run(), dest=os.path.abspath(path))

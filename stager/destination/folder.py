@@ -196,6 +196,13 @@ class Folder:
             self._check_folder(parent, create=True)
             self.rename(temporary, path)
 
+    def link(self, other: "Folder", name: str, path: str) -> None:
+        """Make `path` a hard link to a file of another folder."""
+        if (parent := path.rpartition("/")[0]) not in self._real_folders:
+            self._check_folder(parent, create=True)
+        with contextlib.suppress(FileExistsError, FileNotFoundError):  # it may be removed meanwhile
+            os.link(name, path, src_dir_fd=other.fd, dst_dir_fd=self.fd, follow_symlinks=False)
+
     def status(self, path: str) -> os.stat_result | None:
         """That of the regular file at `path`, if there is one."""
         status = self.lstat(path)

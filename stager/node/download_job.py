@@ -1,11 +1,15 @@
 """A download as a node runs it: its ranks take turns, and share the outcome."""
 
+import contextlib
 import hashlib
 import os
 from dataclasses import fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from stager.cache.contents import cache_dir_at
+from stager.destination.folder import Folder
+from stager.destination.switched import is_switched
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
@@ -23,6 +27,7 @@ from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.report import Report
 from stager.staging.run import Staging, Terms
+from stager.staging.switching import Switch
 from stager.store.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import plural
@@ -82,6 +87,7 @@ async def rehearse(source: Place, dest: Place, options: Options) -> Report:
         subset = await session.open_subset(source, options)
         _check_overlap(subset, path)
         inputs = local_inputs([*_inputs(source, options), subset.source.local_place])
+        options = options.replace(prune=options.prune or options.switch)
         return await preview(subset, path, options, tuple(inputs))
 
 
@@ -111,7 +117,14 @@ class DownloadJob:
         self._dest = _checked_dest(source, dest, options)
         is_version = isinstance(source, str) and is_reference(source, options.registry)
         labels = is_version and Reference.parse(str(source)).labels
-        self.turn = Turn(self._dest, arguments_key(source, options), labels=labels)
+        key = arguments_key(source, options)
+        # A run without the flag must not change what readers take to be steady, either.
+        self._switch = Switch(self._dest) if options.switch or is_switched(self._dest) else None
+        if self._switch:
+            self.turn = Turn(self._switch.home, key, content=self._dest)
+            options = options.replace(prune=options.prune or (options.switch and not unpinned))
+        else:
+            self.turn = Turn(self._dest, key, labels=labels)
         self._inputs = [*_inputs(source, options), config]
         self.report: Report | None = None  # also of a run that was cut short
         self._source = source
@@ -140,8 +153,18 @@ class DownloadJob:
             error = StagerError(
                 f"{plural(self._unpinned, 'name')} of the request could not be pinned."
             )
-        self.turn.finish(self.report.as_dict() if self.report else None, error)
+        try:
+            if self._switch:
+                with self._switch:
+                    await in_thread(self._switch.tidy)
+        finally:
+            self.turn.finish(self.report.as_dict() if self.report else None, error)
         return is_excused
+
+    @property
+    def _folder(self) -> Folder:
+        """The one that is being filled."""
+        return self._switch.folder if self._switch else self.turn.folder
 
     def progress(self) -> Progress:
         if self.turn.waiting:
@@ -169,13 +192,21 @@ class DownloadJob:
         ):
             return self._adopt(adopted, request.base)
         inputs = tuple(local_inputs([*self._inputs, subset.source.local_place]))
-        terms = Terms(
-            recorded_selection(options), inputs, beside=turn.is_beside or self._unpinned > 0
-        )
+        is_beside = turn.is_beside
+        if switch := self._switch:
+            await in_thread(partial(switch.prepare, turn.folder, labels=request.source.is_labels))
+            await switch.folder.lock()
+            is_beside = switch.is_beside
+        terms = Terms(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
         work = Work(subset, request, terms)
-        retry = await in_thread(Retry, turn, work)
-        if turn.is_beside or not await in_thread(retry.is_meant, options):
+        retry = await in_thread(Retry, turn, self._folder, work)
+        if is_beside or not await in_thread(retry.is_meant, options):
             return await self._stage_with_others(session, work)
+        if switch:  # a retry cannot tell which files of the old content to leave out
+            raise UsageError(
+                "A folder that switches is not finished from a list of failures. Run the first "
+                "command again; it skips what is already there."
+            )
         if rest := await retry.work(session, self._source, options):
             return await self._stage(rest)
         report = await self._stage(work._replace(terms=replace(terms, beside=True)))
@@ -217,7 +248,7 @@ class DownloadJob:
             subset.store,
             request,
             entries,
-            self.turn.folder,
+            self._folder,
             self._options,
             terms=terms,
             supplier=replica.exchange if replica else None,
@@ -227,6 +258,12 @@ class DownloadJob:
         except BaseException:
             self.report = self._staging.report()
             raise
+        if switch := self._switch:
+            self.report = report = replace(self.report, dest=switch.dest)
+            if not report.failed and not self._unpinned:
+                await in_thread(switch.commit, report)
+                if report.failures_file:
+                    self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report
 
     def _adopt(self, status: Status, base: ListBase) -> Report:
@@ -234,8 +271,10 @@ class DownloadJob:
             known = {item.name: told[item.name] for item in fields(Report) if item.name in told}
             if told["failed"] or told.get("missing"):
                 key = "failures" if told["failed"] else "missing_names"
-                known[key] = markers.read_failures(self.turn.folder)
-            known |= {"dest": self.turn.folder.path, "_base": base}
+                where = os.path.dirname(told["failures_file"] or "") if self._switch else None
+                with contextlib.closing(Folder(where or self.turn.dest, create=False)) as folder:
+                    known[key] = markers.read_failures(folder)
+            known |= {"dest": os.path.abspath(self._dest), "_base": base}
             self.report = Report(**known)
         if status.error is not None or self.report is None:
             raise status.as_error()

@@ -53,7 +53,7 @@ def hook_jobs(config: Config, session: Session, schedule: Deadlines) -> list["Ho
         for table in config.datasets
     ]
     # Folders are taken in one order, so that one rank gets them all and none can deadlock.
-    in_order = sorted(jobs, key=lambda job: os.path.realpath(job.dest))
+    in_order = sorted(jobs, key=lambda job: os.path.realpath(job.turn.dest))
     for before, job in pairwise(in_order):
         job.may_take = before.has_taken
     return jobs

@@ -8,13 +8,14 @@ import errno
 import fcntl
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from stager.destination.folder import LOCK, Folder
 from stager.destination.ready import find_damage, read_ready
+from stager.destination.switched import home_of
 from stager.errors import DiskError, StagerError
-from stager.files import boot_id, try_lock
+from stager.files import boot_id, steady_path, try_lock
 from stager.formats import Result
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
@@ -69,12 +70,21 @@ def look(dest: str, *, every_file: bool = False) -> Standing:
     except PermissionError:
         raise _unreadable(dest) from None
     except OSError:
-        return Standing()
+        return _before_first_switch(dest)
     if not os.access(dest, os.R_OK):
         raise _unreadable(dest)
     # Opened anew each time, since a disk may be mounted over it.
-    with contextlib.closing(Folder(dest, create=False)) as folder:
-        return _folder_standing(folder, None if every_file else _GLANCE)
+    with contextlib.closing(Folder(steady_path(dest), create=False)) as folder:
+        standing = _folder_standing(folder, None if every_file else _GLANCE)
+    if standing == Standing():
+        return _before_first_switch(dest)
+    ready = standing.ready and replace(standing.ready, dest=os.path.abspath(dest))
+    return standing._replace(ready=ready)
+
+
+def _before_first_switch(dest: str) -> Standing:
+    """DEST is still absent or empty, and the run has its status beside it."""
+    return look(home) if os.path.isdir(home := home_of(dest)) else Standing()
 
 
 def mount_standing(mount: MountStatus, dest: str) -> Standing:

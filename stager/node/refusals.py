@@ -11,6 +11,7 @@ import tomllib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from stager.destination.folder import LOCK
+from stager.destination.switched import home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
 from stager.node.turns import Turn
@@ -34,7 +35,9 @@ async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
     """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
     for dest in dests:
         with contextlib.suppress(StagerError, TimeoutError):
-            if os.path.isfile(os.path.join(path := local_path(dest, ""), LOCK)):
+            if is_switched(path := local_path(dest, "")):  # its content stays served
+                path = home_of(path)
+            if os.path.isfile(os.path.join(path, LOCK)):
                 await _fail_in(path, error)
 
 

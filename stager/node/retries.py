@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from stager.destination.folder import Folder
 from stager.destination.journal import UNTRUSTED
 from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError
@@ -46,13 +47,13 @@ class Work(NamedTuple):
 class Retry:
     """For the caller whose turn it is."""
 
-    def __init__(self, turn: Turn, work: Work) -> None:
-        self._folder = turn.folder
+    def __init__(self, turn: Turn, folder: Folder, work: Work) -> None:
+        self._folder = folder
         self._previous = turn.previous
         self._work = work
         self._listed: set[str] | None = None  # the list's names, if each is of a failure
-        self._failures = markers.read_failures(turn.folder)
-        self._first = markers.read_unfinished(turn.folder)
+        self._failures = markers.read_failures(folder)
+        self._first = markers.read_unfinished(folder)
         if turn.marker and not self._failures:
             self._first = _from_marker(turn.marker, work.subset.source)
 

@@ -43,14 +43,20 @@ class Turn:
 
     folder: Folder
 
-    def __init__(self, dest: str, arguments: str, *, labels: bool = False) -> None:
-        """A run for a version's `labels` leaves the readiness of data in the folder as it is."""
+    def __init__(
+        self, dest: str, arguments: str, *, labels: bool = False, content: str | None = None
+    ) -> None:
+        """A run for a version's `labels` leaves the readiness of data in the folder as it is.
+
+        `content` is where the files are, if `dest` has only the lock and the status.
+        """
         self.previous: Status | None = None  # of the latest run before this one
         self.marker: dict[str, Any] | None = None  # as that run left it
         self.is_beside = False
         self._labels = labels
         self.adopted: Status | None = None
-        self._dest = dest
+        self.dest = dest
+        self._content = content or dest
         self._arguments = arguments
         self._caller = Caller(boot_id(), asked_at(), *launch_of(os.environ))
         self._opened = False
@@ -75,7 +81,7 @@ class Turn:
 
     async def take(self) -> None:
         """Wait for the folder. Sets `adopted` if the same command failed to start meanwhile."""
-        self.folder, self._opened = Folder(self._dest), True
+        self.folder, self._opened = Folder(self.dest), True
         await self.folder.lock()
         self._past = read_statuses(self.folder)
         self.previous = self._past[0] if self._past else None
@@ -155,7 +161,7 @@ class Turn:
         for status in self._past:
             if status.request != request or not self._is_shared(status):
                 continue
-            if status.state == "ready" and not self.folder.status(READY):
+            if status.state == "ready" and not os.path.isfile(f"{self._content}/{READY}"):
                 continue
             self.adopted = status
             return True

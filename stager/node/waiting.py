@@ -9,6 +9,7 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
+from stager.destination.switched import home_of
 from stager.errors import UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.launchers import detect_shard
@@ -125,6 +126,7 @@ def targets_of(places: Sequence[Place], options: Options) -> list[Awaited]:
 class _Waiter:
     def __init__(self, target: Awaited) -> None:
         self.watch = Watch(target.dest)
+        self._switch = Watch(home_of(target.dest))
         self.difference: str | None = None
         self._wanted = target.wanted
         self._judged: object = None
@@ -140,6 +142,8 @@ class _Waiter:
                 self.difference, self._judged = await self._wanted.difference(*held), held
             if self.difference and timeout != 0:
                 log.warning("Waiting, since %s %s.", ready.dest, self.difference)
+        if self.difference:  # a run with --switch that fails leaves the old content ready
+            await in_thread(self._switch.look, monotonic())
         return None if self.difference else ready
 
 

@@ -17,7 +17,7 @@ from stager.progress import log
 from stager.units import plural
 
 KEPT = ".stager-kept-"
-_PENDING = ".stager-pending"
+PENDING = ".stager-pending"
 _LONGEST_TAIL = 220  # bytes of a path that fit in a file's name
 _NAMED = 10
 
@@ -51,7 +51,7 @@ class Keeper:
             except OSError:  # not every filesystem has hard links, so the file itself moves
                 name = path
             with folder.writing():
-                folder.place(name, f"{_PENDING}/{path}")
+                folder.place(name, f"{PENDING}/{path}")
 
     def settle(self) -> None:
         """Keep the pending files that were replaced, and name them. Nothing may be landing."""
@@ -60,7 +60,7 @@ class Keeper:
             return
         with folder.writing():
             for path in sorted(self._pending()):
-                aside, now = f"{_PENDING}/{path}", folder.lstat(path)
+                aside, now = f"{PENDING}/{path}", folder.lstat(path)
                 if now is None:
                     folder.place(aside, path)
                 elif os.path.samestat(os.lstat(aside, dir_fd=folder.fd), now):
@@ -69,7 +69,7 @@ class Keeper:
                     equal.append(path)
                 else:
                     self._keep(path)
-            shutil.rmtree(_PENDING, dir_fd=folder.fd)
+            shutil.rmtree(PENDING, dir_fd=folder.fd)
         if self.kept > _NAMED:
             log.warning("In all, %s of yours are kept as %s*.", plural(self.kept, "file"), KEPT)
         if equal:  # the user's files in all but inode, so pruning must spare them
@@ -82,15 +82,15 @@ class Keeper:
             log.warning(
                 "Your own files that this run may have replaced are in %s/%s. The next run sorts "
                 "them out.",
-                *(self._folder.path, _PENDING),
+                *(self._folder.path, PENDING),
             )
 
     def _has_pending(self) -> bool:
-        found = self._folder.lstat(_PENDING)
+        found = self._folder.lstat(PENDING)
         return found is not None and stat.S_ISDIR(found.st_mode)
 
     def _pending(self, prefix: str = "") -> Iterator[str]:
-        for item in list(os.scandir(f"{self._folder.path}/{_PENDING}/{prefix}")):
+        for item in list(os.scandir(f"{self._folder.path}/{PENDING}/{prefix}")):
             if item.is_dir(follow_symlinks=False):
                 yield from self._pending(f"{prefix}{item.name}/")
             else:
@@ -110,7 +110,7 @@ class Keeper:
         tail = path.replace("/", "%2F").encode()[-_LONGEST_TAIL:].decode(errors="ignore")
         names = (f"{KEPT}{number}-{tail}~" for number in count(1))
         name = next(name for name in names if self._folder.lstat(name) is None)
-        self._folder.rename(f"{_PENDING}/{path}", name)
+        self._folder.rename(f"{PENDING}/{path}", name)
         self.kept += 1
         if self.kept <= _NAMED:
             log.warning("The source's %r replaced your own, which is kept as %r.", path, name)

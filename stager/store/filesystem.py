@@ -12,6 +12,7 @@ from itertools import count, islice
 from typing import Any, TypeVar
 
 from stager.errors import UsageError
+from stager.files import steady_path
 from stager.manifests.entry import Entry
 from stager.store import walking
 from stager.store.base import (
@@ -45,7 +46,7 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
 
     try:
         if not scheme_of(url.rpartition("::")[2]):
-            return fsspec.filesystem("file"), os.path.abspath(url)
+            return fsspec.filesystem("file"), steady_path(url)
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except Exception as error:
         raise UsageError(f"Cannot open {redact(url)}: {redact(str(error))}") from None

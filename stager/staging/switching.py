@@ -1,0 +1,198 @@
+"""`--switch`: fill a copy of DEST, made of hard links, and then point DEST at it in one step.
+
+A download replaces files and never writes into them, so the copy can change while DEST is read.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from stager.destination.folder import JOURNAL, LOCK, READY, TEMPORARY, Folder
+from stager.destination.journal import FileRecord
+from stager.destination.ready import is_of_labels, read_ready
+from stager.destination.state import STATE, State, copy_of_state, is_unchanged
+from stager.destination.switched import home_of, link_of
+from stager.errors import UsageError
+from stager.files import is_within
+from stager.manifests.entry import RESERVED_PREFIX, parents, path_problem
+from stager.progress import log
+from stager.staging.keeping import KEPT, PENDING, Keeper
+from stager.staging.markers import FAILURES, UNFINISHED
+from stager.staging.report import Report
+
+_RECORDS = (LOCK, JOURNAL, STATE, f"{STATE}-journal", READY, FAILURES, UNFINISHED)
+_SCRATCH = "scratch"  # what is half made or half removed must not have a number
+_RENAME_EXCHANGE = 2
+
+
+class Switch(contextlib.ExitStack):
+    """With the lock of `home`: `prepare`, stage, `commit`, and at last `tidy`. They all block."""
+
+    folder: Folder  # the one to fill
+
+    def __init__(self, dest: str) -> None:
+        super().__init__()
+        self.home = home_of(dest)
+        self.dest = os.path.abspath(dest)
+        self.is_beside = False  # the run adds labels to data
+        self._link = link_of(dest)
+        self._old: Folder | None = None
+        self._number = 0
+        self._is_fresh = False  # no earlier run has changed the copy
+        self._served: int | None = None  # once this run has succeeded
+        if not os.path.islink(self._link):
+            self._refuse_immovable()
+
+    def _refuse_immovable(self) -> None:
+        link = self._link
+        if os.path.lexists(link) and not os.path.isdir(link):
+            raise UsageError(f"{link} is not a folder. Choose another place.")
+        if os.path.ismount(link) or is_within(".", link):
+            raise UsageError(
+                f"--switch makes DEST a symlink, but {link} is a mount point or holds the working "
+                f"folder. Choose a name inside it, such as {os.path.join(link, 'current')}."
+            )
+
+    def prepare(self, home: Folder, *, labels: bool) -> None:
+        """It continues the copy that a failed run has left."""
+        self.close()
+        self._home = home
+        with home.writing():
+            self._number = self._next_number()
+            path = f"{self.home}/{self._number}"
+            if os.path.isdir(self._link):
+                self._old = old = self._open(os.path.realpath(self._link))
+                marker = read_ready(old)
+                self.is_beside = labels and not (marker and is_of_labels(marker))
+                if self.is_beside and os.path.isdir(path):  # or half of other data would be served
+                    self._remove(path)
+                self._is_fresh = not os.path.exists(path)
+                if self._is_fresh:
+                    self._copy(old, path)
+            self.folder = self._open(path)
+            if self.is_beside:
+                self.folder.keep_ready()
+
+    def _open(self, path: str) -> Folder:
+        return self.enter_context(contextlib.closing(Folder(path)))
+
+    def _next_number(self) -> int:
+        link, home = self._link, self.home
+        if os.path.islink(link) and (name := os.path.basename(os.readlink(link))).isdecimal():
+            return int(name) + 1
+        last = max((int(name) for name in os.listdir(home) if name.isdecimal()), default=1)
+        # A plain folder at DEST will take the number before.
+        return last + 2 if os.path.isdir(link) and os.path.isdir(f"{home}/{last - 1}") else last
+
+    def _copy(self, old: Folder, path: str) -> None:
+        scratch = f"{self.home}/{_SCRATCH}"
+        shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.closing(Folder(scratch)) as copy:
+            shutil.copymode(old.path, scratch)
+            for name in filter(old.status, _RECORDS):
+                shutil.copy2(f"{old.path}/{name}", scratch)
+            for name, record in _files(old):
+                if record:
+                    copy.link(old, name, name)
+        os.rename(scratch, path)
+
+    def commit(self, report: Report) -> None:
+        """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
+        old, new = self._old, self.folder
+        changed = report.skipped != report.files - report.missing or report.pruned
+        if old and self._is_fresh and not changed and read_ready(old) == read_ready(new):
+            self._served = self._number - 1
+            return
+        with new.writing():
+            for failure in report.missing_names:  # an earlier copy is of other content
+                if new.status(failure.path):
+                    new.remove(failure.path)
+            if old:
+                _carry_users_files(old, new)
+            new.flush()
+            self._point_at(os.path.join(os.path.basename(self.home), str(self._number)))
+        self._served = self._number
+
+    def _point_at(self, target: str) -> None:
+        """The link is relative, so that it also works where a container mounts the folder above."""
+        link, home = self._link, self._home
+        is_plain = os.path.isdir(link) and not os.path.islink(link)
+        name = str(self._number - 1) if is_plain else "link"
+        home.remove(name)
+        os.symlink(target, made := f"{home.path}/{name}")
+        if not is_plain:
+            os.rename(made, link)
+        elif not _exchange(made, link):  # as on NFS, where DEST is then absent for a moment
+            home.remove(name)
+            os.rename(link, made)
+            os.symlink(target, link)
+        home.flush()  # before anything that the old link led to is removed
+
+    def tidy(self) -> None:
+        """Remove all but the content that is served and the one before it."""
+        if (served := self._served) is None:
+            return
+        try:
+            for name in filter(str.isdecimal, os.listdir(self.home)):
+                if int(name) not in (served, served - 1):
+                    self._remove(f"{self.home}/{name}")
+        except OSError as error:
+            log.warning("Cannot remove old content from %s: %s.", self.home, error.strerror)
+
+    def _remove(self, path: str) -> None:
+        """A file of the user's that exists nowhere else stays, and so does the folder."""
+        stays = None
+        with contextlib.closing(Folder(path, create=False)) as folder:
+            for name, record in _files(folder):
+                if (record and record.written) or os.lstat(name, dir_fd=folder.fd).st_nlink > 1:
+                    folder.remove(name)
+                else:
+                    stays = name
+        if stays:
+            log.warning("%s stays, since it holds files of yours, such as %r.", path, stays)
+            return
+        shutil.rmtree(scratch := f"{self.home}/{_SCRATCH}", ignore_errors=True)
+        os.rename(path, scratch)
+        shutil.rmtree(scratch)
+
+
+def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
+    """All but stager's records. A file that is as a download left it comes with its record."""
+    with copy_of_state(folder) as state:
+        state.load()
+        for path, folders, files in os.walk(folder.path, onerror=_raise):
+            prefix = f"{path}/"[len(folder.path) + 1 :]
+            files += [name for name in folders if os.path.islink(f"{path}/{name}")]
+            own = TEMPORARY if prefix else RESERVED_PREFIX
+            names = [prefix + n for n in files if not n.startswith(own) or n.startswith(KEPT)]
+            records = state.look_up([name for name in names if not path_problem(name)])
+            for name in names:
+                record = records.get(name)
+                yield name, record if record and is_unchanged(folder, record) else None
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _carry_users_files(old: Folder, new: Folder) -> None:
+    """One whose name the new content has taken is kept beside it, as in any download."""
+    new.keep_ready()
+    folders = set[str]()
+    for name, record in _files(old):
+        if record is None and not name.startswith(PENDING):
+            new.link(old, name, f"{PENDING}/{name}")
+            folders.update(parents(name))
+    with contextlib.closing(State(new)) as state:
+        Keeper(new, state).settle()
+    for name in folders:  # a private folder stays private
+        if os.path.isdir(f"{new.path}/{name}"):
+            shutil.copymode(f"{old.path}/{name}", f"{new.path}/{name}")
+
+
+def _exchange(one: str, other: str) -> bool:
+    import ctypes
+
+    paths = 0, os.fsencode(one), 0, os.fsencode(other)  # absolute, so they need no folder
+    return not ctypes.CDLL(None).renameat2(*paths, _RENAME_EXCHANGE)

@@ -1,0 +1,127 @@
+"""`download --switch`."""
+
+import os
+import shutil
+
+import pytest
+
+import stager as library
+from harness import tree, wait_until
+
+ONE = {"same": b"same", "d/changed": b"one", "gone/file": b"gone"}
+TWO = {"same": b"same", "d/changed": b"two", "new": b"new"}
+
+
+@pytest.fixture
+def dest(tmp_path):
+    return tmp_path / "node/model"
+
+
+@pytest.fixture
+def url(sim, dest):
+    """DEST serves ONE, and storage has TWO."""
+    sim.put_all(ONE)
+    library.download(sim.url(), dest, switch=True)
+    sim.delete("gone/file")
+    sim.put_all({name: TWO[name] for name in ("d/changed", "new")})
+    return sim.url()
+
+
+def contents(dest):
+    return sorted(path.name for path in dest.resolve().parent.iterdir() if path.is_dir())
+
+
+def test_the_link_moves_the_previous_content_stays_and_older_ones_go(stager, sim, url, dest):
+    first = dest.resolve()
+    report = stager("download", url, dest, "--switch", "--json").json
+    assert (report["dest"], report["downloaded"], report["skipped"]) == (str(dest), 2, 1)
+    assert (tree(dest), tree(first)) == (TWO, ONE)
+    assert library.wait(dest, timeout=0).dest == library.verify(dest).dest == str(dest)
+    library.download(url, dest, switch=True)  # nothing has changed
+    assert contents(dest) == ["1", "2"]
+    sim.put("new", b"newer")
+    library.download(url, dest)
+    assert contents(dest) == ["2", "3"]
+    assert (tree(dest), tree(first.with_name("2"))) == (TWO | {"new": b"newer"}, TWO)
+
+
+def test_the_old_content_is_served_until_a_run_succeeds(stager, sim, url, dest):
+    sim.fail("new", status=404)
+    assert library.download(url, dest, switch=True).failed == 1
+    stager("download", url, dest, "--swich", code=2)
+    sim.clear_faults()
+    sim.reset_stats()
+    sim.fail("new", stall=True)
+    run = stager.start("download", url, dest, "--switch")
+    wait_until(lambda: any(request.name == "new" for request in sim.log))
+    run.kill_group()
+    assert tree(dest) == ONE
+    assert library.wait(dest, timeout=0).files == 3
+    sim.clear_faults()
+    assert library.download(url, dest, switch=True).downloaded == 1
+    assert tree(dest) == TWO
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_wait_is_told_of_a_failure(sim, dest, monkeypatch, is_first):
+    monkeypatch.setattr("stager.node.readiness.GRACE_SECONDS", 0)
+    sim.put_all({"1/a": b"a", "2/a": b"b"})
+    if not is_first:
+        library.download(sim.url("1"), dest, switch=True)
+    sim.fail("2/a", status=404)
+    library.download(sim.url("2"), dest, switch=True)
+    with pytest.raises(library.StagerError, match="1 of 1 files failed"):
+        library.wait(dest, for_source=sim.url("2"), timeout=30)
+
+
+def test_ranks_and_the_hook_switch_once(stager, url, dest, tmp_path):
+    config = tmp_path / "hook.toml"
+    config.write_text(f'jitter = 0\n[[dataset]]\nsource = "{url}"\ndest = "{dest}"\nswitch = true')
+    runs = [stager.start("download", url, dest, "--switch") for _ in range(2)]
+    for run in [*runs, stager.start("hook", config)]:
+        run.finish()
+    assert (tree(dest), contents(dest)) == (TWO, ["1", "2"])
+    assert library.wait(config, timeout=0).files == 3
+
+
+def test_a_plain_folder_becomes_a_link_and_none_of_the_users_files_is_lost(sim, dest, tmp_path):
+    sim.put_all(ONE)
+    library.download(sim.url(), dest)
+    (alias := tmp_path / "alias").symlink_to(dest)
+    (dest / "own").mkdir(0o700)
+    (dest / "own/notes").write_bytes(b"mine")
+    (dest / "d/changed").write_bytes(b"edited")
+    assert library.download(sim.url(), alias, switch=True).downloaded == 1
+    assert dest.is_symlink() and os.readlink(alias) == str(dest)
+    (first := dest.resolve().with_name("0") / "late").write_bytes(b"late")
+    for data in (b"2", b"3"):
+        sim.put("same", data)
+        library.download(sim.url(), alias, switch=True)
+    assert tree(dest) == ONE | {"same": b"3", "own/notes": b"mine"}
+    assert (dest / "own").stat().st_mode & 0o777 == 0o700
+    assert [path.read_bytes() for path in dest.glob(".stager-kept-*")] == [b"edited"]
+    assert (tree(first.parent), contents(dest)) == ({"late": b"late"}, ["0", "2", "3"])
+
+
+def test_damage_is_repaired(url, dest):
+    library.download(url, dest, switch=True)
+    (dest / "new").unlink()
+    assert library.verify(dest).failed == 1
+    assert library.download(url, dest, switch=True).downloaded == 1
+    dest.unlink()
+    assert library.download(url, dest, switch=True).downloaded == 0
+    shutil.rmtree(dest.resolve().parent)
+    library.download(url, dest, switch=True)
+    assert tree(dest) == TWO
+
+
+def test_labels_are_added_beside_the_data(registry, write, dest):
+    library.publish(write(ONE), "m", pack=True, files=write({"l.txt": b"same\n"}, "l") / "l.txt")
+    library.download("m:1", dest, switch=True)
+    library.download("m:1/labels", dest)
+    assert tree(dest) == {"same": b"same", "l.txt": b"same\n"}
+    assert library.wait(dest, timeout=0).dataset == "m:1"
+
+
+def test_the_working_folder_is_refused(stager, sim, tmp_path):
+    assert "/current" in stager("download", sim.url(), ".", "--switch", cwd=tmp_path, code=2).stderr
