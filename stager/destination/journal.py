@@ -110,7 +110,7 @@ def _items(folder: Folder, start: int = 0) -> Iterator[bytes]:
             yield from items
 
 
-def _header(folder: Folder) -> tuple[int, str, str]:
+def read_header(folder: Folder) -> tuple[int, str, str]:
     """The version, which is 0 if the header is damaged, the boot and the share."""
     header = next(_items(folder), b"").decode(errors="replace")
     name, version, boot, share = [*header.split(" ", 3), "", "", ""][:4]
@@ -122,7 +122,7 @@ def _header(folder: Folder) -> tuple[int, str, str]:
 
 def recover_records(folder: Folder) -> Iterator[FileRecord]:
     """Flush what a dead run left. After a boot, what it had not flushed is untrusted instead."""
-    _, boot, _ = _header(folder)
+    _, boot, _ = read_header(folder)
     marks = (item[8:] for item in _items(folder) if item.startswith(b"flushed "))
     flushed = max((int(mark) for mark in marks if mark.isdigit() and len(mark) < 20), default=0)
     if boot != boot_id():
@@ -135,7 +135,7 @@ def read_records(
     folder: Folder, start: int = 0, end: float = math.inf, flushed: float = math.inf
 ) -> Iterator[FileRecord]:
     """Those in this part of the journal, in order. Skips damage."""
-    version, _, share = _header(folder)
+    version, _, share = read_header(folder)
     position = start
     for item in _items(folder, start) if version else ():
         if position >= end:

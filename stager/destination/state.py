@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator
 from itertools import starmap
 from typing import TYPE_CHECKING
 
-from stager.destination.folder import JOURNAL, Folder
+from stager.destination.folder import JOURNAL, LOCK, Folder
 from stager.destination.journal import (
     LABELS,
     NO_CRC,
     UNTRUSTED,
     FileRecord,
+    read_header,
     read_records,
     recover_records,
 )
@@ -63,6 +64,7 @@ class State:
         self._folder = folder
         self._database: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
+        self._was_version_1 = False
 
     def load(self) -> None:
         """Take in the journal, if there is one. No process may be appending to it."""
@@ -91,8 +93,22 @@ class State:
     def _take_in(self, has_journal: bool) -> None:
         database = self._connect()
         if has_journal:
+            self._was_version_1 |= read_header(self._folder)[0] == 1
             with database:
                 database.executemany(_TAKE_IN, recover_records(self._folder))
+        if self._was_version_1:
+            self._was_version_1 = False
+            self.disown([r.path for batch in self.records() for r in batch if self._came_first(r)])
+
+    def _came_first(self, record: FileRecord) -> bool:
+        """Version 1 does not say what it adopted, but that takes in all that predates the lock.
+
+        Only a file with an MD5 could be adopted, and one that is read-only came from the cache.
+        """
+        lock, found = self._folder.status(LOCK), self._folder.status(record.path)
+        if not (record.md5 and lock and found and found.st_mode & stat.S_IWUSR):
+            return False
+        return record.mtime_ns == found.st_mtime_ns <= lock.st_mtime_ns
 
     def _exists(self, name: str) -> bool:
         try:
@@ -115,6 +131,7 @@ class State:
             refuse_newer(path, version, VERSION)
             database.execute("PRAGMA cache_size = -16000")
             if version < VERSION:
+                self._was_version_1 = version == 1
                 database.executescript(_UPGRADE)
             database.execute(
                 f"SELECT {', '.join(FileRecord._fields)} FROM files LIMIT 1"

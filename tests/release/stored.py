@@ -63,5 +63,7 @@ def write(scratch, out):
 def restore(stored, folder):
     """Copy the stored files, and give them back the times that git does not keep."""
     shutil.copytree(stored, folder, dirs_exist_ok=True)
+    for lock in folder.glob("*/.stager-lock"):  # it is made before any file lands
+        os.utime(lock, (0, 0))
     for path, time in json.loads((stored / "times.json").read_text()).items():
         os.utime(folder / path, ns=(time, time))

@@ -25,7 +25,7 @@ def check(tmp_path, version):
         assert sim.stats.bytes_sent == 0
         assert sorted(file.path for file in stager.ls(ready, recursive=True)) == SELECTED
         stager.download(url, ready, files=SELECTED[1:], prune=True)
-        assert os.path.exists(ready / "adopted") == (version > 1)  # version 1 does not tell
+        assert os.path.exists(ready / "adopted")
         assert not os.path.exists(ready / "leftover")
 
         sim.put("late", b"late")

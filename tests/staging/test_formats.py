@@ -33,6 +33,8 @@ BLOBS = {name: name.encode() for name in SMALL} | {"large": b"a" * 1000 + b"b" *
 @pytest.fixture
 def old(dest):
     (dest / "in state").mkdir(parents=True)
+    (dest / ".stager-lock").touch()
+    os.utime(dest / ".stager-lock", (0, 0))  # it is made before any file lands
     for name in SMALL:
         (dest / name).write_bytes(BLOBS[name])
         os.utime(dest / name, ns=(WRITTEN_AT, WRITTEN_AT))
