@@ -71,10 +71,10 @@ class Retry:
         if any(map(self._has_only_failures, lists)):
             self._listed = self._names_if(failed.__contains__)
             return True
-        if first is None or first.request == request.fingerprint:
+        if first is not None and first.request == request.fingerprint:
             return False
-        if not _is_from(first, subset.source):
-            return False
+        if first is None or not _is_from(first, subset.source):
+            return any(map(_is_of_failures, lists)) and self._holds_unlisted()
         if self._is_repeated():
             return True
         if any(map(_is_of_failures, lists)):
@@ -83,6 +83,11 @@ class Retry:
             self._listed = self._names_if(failed.__contains__)
         # All of the names of a request in which all failed are a request in themselves.
         return bool(self._listed) and len(failed) < first.files
+
+    def _holds_unlisted(self) -> bool:
+        listed = self._names_if(lambda _: True) or set()
+        held = (r for r in read_only_records(self._folder) if not (r.leftover or r.is_labels))
+        return any(record.path not in listed for record in held)
 
     def _is_repeated(self) -> bool:
         """Whether the last run staged files for this list, and yet left the request in place."""

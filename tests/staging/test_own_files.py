@@ -123,3 +123,17 @@ def test_a_retry_of_some_failures_does_not_finish_the_request(sim, small, dest, 
         library.wait(dest, timeout=0)
     assert library.download(sim.url(), dest, files=first.failures_file).downloaded == 7
     assert library.wait(dest, timeout=0).files == len(tree(dest)) == 50
+
+
+def test_saved_failures_are_no_request_of_their_own(sim, small, dest, tmp_path):
+    first = library.download(sim.url(), dest, files=[*small, "late"])
+    saved = shutil.copy(first.failures_file, tmp_path / "saved.jsonl")
+    sim.put("late", b"late")
+    sim.fail("late", status=403)
+    with pytest.raises(library.CredentialError):
+        library.download(sim.url(), dest, files=[*small, "late"])
+    sim.clear_faults()
+    with pytest.raises(library.StagerError, match="Run the first command again"):
+        library.download(sim.url(), dest, files=saved, prune=True)
+    assert len(tree(dest)) == len(small) + 1
+    assert library.download(sim.url(), tmp_path / "new", files=saved).downloaded == 1
