@@ -25,14 +25,16 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> HookReport:
     """
     from stager.node.checking import check_hook
     from stager.node.jobs import run_hook
-    from stager.node.refusals import dests_of_config, recording_refusal
+    from stager.node.refusals import dests_of_config, recording_refusal, unmounting_if_refused
     from stager.node.supervision import supervise
 
-    async with recording_refusal(
-        lambda: dests_of_config(config, check=bool(keywords.get("check")))
-    ):
+    def dests() -> list[object]:
+        return dests_of_config(config, check=bool(keywords.get("check")))
+
+    async with recording_refusal(dests):
         options = Options(HookOptions, keywords)
-        read = read_config(config)
+        with unmounting_if_refused(dests):
+            read = read_config(config)
     if options.check:
         return await check_hook(read, options.timeout)
     report = await run_hook(read, options.timeout, options.progress)

@@ -8,12 +8,13 @@ import contextlib
 import os
 import re
 import tomllib
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from stager.destination.folder import LOCK
 from stager.destination.switched import home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
+from stager.fuse import mount_table
 from stager.node.turns import Turn
 from stager.units import MIB
 
@@ -28,6 +29,18 @@ async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncItera
         yield
     except StagerError as error:
         await record_refusal(dests(), error)
+        raise
+
+
+@contextlib.contextmanager
+def unmounting_if_refused(dests: Callable[[], Iterable[object]]) -> Iterator[None]:
+    """For reading a hook's config. A live mount passes for ready, and has no marker to withdraw."""
+    try:
+        yield
+    except StagerError:
+        for dest in dests():
+            with contextlib.suppress(StagerError):
+                mount_table.detach(mount_table.real_path(local_path(dest, "")))
         raise
 
 

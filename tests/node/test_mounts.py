@@ -64,3 +64,17 @@ def test_a_mount_of_other_content_is_withdrawn_first(photos, dest, mounted, writ
         library.hook(write_config(mounted | expired, retry_for=0))
     with pytest.raises(library.CredentialError):
         library.wait(dest, timeout=0)
+
+
+@pytest.mark.parametrize("line", ["inclde = 'cam0/'", "take = ["])
+def test_a_refused_config_withdraws_the_mount(dest, mounted, write_config, line):
+    library.hook(config := write_config(mounted))
+    config.write_text(f"{config.read_text()}\n{line}\n")
+    with pytest.raises(library.UsageError):
+        library.hook(config, check=True)
+    assert library.wait(dest, timeout=0)
+    with pytest.raises(library.UsageError) as refusal:
+        library.hook(config)
+    with pytest.raises(library.UsageError) as told:
+        library.wait(dest, timeout=0)
+    assert str(told.value) == str(refusal.value)
