@@ -1,6 +1,5 @@
 """A config written out again inside a recipe: without its comments, and never with a secret."""
 
-import glob
 import json
 import os
 import re
@@ -13,6 +12,7 @@ import yaml
 
 from stager.errors import UsageError
 from stager.files import is_within
+from stager.manifests.globs import local_matches
 from stager.manifests.manifest_reader import looks_like_manifest
 from stager.node.config import VERSION, Config
 from stager.options import ListFiles
@@ -40,8 +40,9 @@ _SPELLED_SECRET = re.compile(
     r"""(?x) \b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9_-]{30,}
     | (?i:(token|secret|(api|access|account|storage)[_-]?key|bearer|login)["']?[=:\s]+["']?)
         (?=[\w+~.-]*[0-9])[A-Za-z0-9][\w+~.-]{15,}
+    | [A-Za-z0-9+/]{86}==  # a storage account's key
     | (?i:password)(=|\s+)["']?\w
-    | \b[A-Z_]*(_TOKEN|_SECRET|_API_KEY)=["']?[A-Za-z0-9]
+    | \b[A-Z_]*(_TOKEN|_SECRET|_(API|ACCESS|ACCOUNT|STORAGE)_KEY)=["']?[A-Za-z0-9]
     | \A[^/\s:]+:[^/\s]+@(?!sha[0-9]+:)""",
 )
 
@@ -115,7 +116,7 @@ def _is_only_here(config: Config, place: str) -> bool:
     """A path written in full may be the node's. One beside the config may be on a shared disk."""
     if is_in_full(config, place):
         return False
-    exists = os.path.exists(place) or next(glob.iglob(place), None)
+    exists = os.path.exists(place) or local_matches(place)
     return not exists or is_within(place, tempfile.gettempdir())
 
 

@@ -245,6 +245,13 @@ def test_a_sas_file_that_something_gives_the_pod_needs_no_secret(write_config):
     assert "secretName" not in text
 
 
+def test_lists_that_braces_name_may_lie_on_a_shared_disk(write_config, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "elsewhere"))
+    (tmp_path / "part-1.txt").write_text("a.jpg\n")
+    config = write_config({"source": "az://photos", "dest": "/mnt/a", "files": "part-{0,1}.txt"})
+    assert f"{tmp_path}/part-{{0,1}}.txt" in library.recipe("kubernetes", config).text
+
+
 def test_kubernetes_takes_no_name_for_a_boolean_or_a_number(config):
     text = library.recipe("kubernetes", config, name="y", service_account="1e3").text
     assert "subdomain: 'y'\n" in text
@@ -378,6 +385,8 @@ def test_no_secret_reaches_a_recipe(tmp_path, kind, line):
         ("slurm", {}, {"command": "git clone https://SECRET@host/a && make"}, "seems to hold"),
         ("slurm", {}, {"command": "HF_TOKEN=SECRET python train.py"}, "seems to hold"),
         ("slurm", {}, {"command": "train --api-key SECRET0123456789ab"}, "seems to hold"),
+        ("slurm", {}, {"command": "AWS_SECRET_ACCESS_KEY=SECRET/a train"}, "seems to hold"),
+        ("slurm", {}, {"command": f"train --key SECRET/{'a' * 79}=="}, "seems to hold"),
         ("kubernetes", {"files": "https://SECRET@host/list.csv"}, {}, "seems to hold"),
         ("slurm", {"source": "d:latest", "shard": "auto"}, {"nodes": 2}, "--stable-shards"),
         ("cloud-init", {}, {"package": "stager"}, "URL or the path"),
