@@ -124,7 +124,7 @@ async def _all_pinned(
     A list may name files that only the `base` has.
     """
     source, seen = subset.source, 0
-    folder = None if follow_links or subset.manifest or source.file else source.local_path
+    folder = None if follow_links or source.file else source.local_path
     async with contextlib.aclosing(pinning.outcomes()) as batches:
         async for batch in batches:
             failures, seen = pinning.failures[seen:], len(pinning.failures)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ from stager.store.content import (
 from stager.store.known_hashes import Known, KnownHashes
 from stager.store.stamps import Stamp
 from stager.threads import cancel_and_wait, in_thread
+
+_LOG = re.compile(r"\.(log|out|err)$|\.tfevents\.")  # of use as far as it goes
 
 
 class Loaded(NamedTuple):
@@ -124,7 +127,12 @@ class _FolderLoader:
         if known and known.sha256:
             remembered = _RememberedContent(path, stamp.size, known.md5, [], known.sha256)
             return Loaded(known.md5, str(stamp), content=remembered)
-        is_tracked = state_of(path).is_tracked
+        _, has_writer, is_tracked = state_of(path)
+        if has_writer and not _LOG.search(entry.path):
+            raise UsageError(
+                f"{path} is open for writing, so it may be half written, and no version was made. "
+                "Publish again once it is closed, or leave it out with --exclude."
+            )
         if packed:
             data = read_file(path, entry.size or 0)
             loaded = Loaded(md5_of(data), str(stamp), data)

@@ -76,7 +76,7 @@ def _name(folder: str, child: os.DirEntry[str]) -> str:
 def first_outside(root: str, entries: list[Entry]) -> str | None:
     """The path of an entry that a link takes out of `root`, which ends with a slash."""
     is_inside = functools.cache(lambda path: is_within(path, root))
-    for path in (root + entry.path for entry in entries):
+    for path in (root + entry.blob_name for entry in entries):
         if not is_inside(path if os.path.islink(path) else os.path.dirname(path)):
             return path
     return None

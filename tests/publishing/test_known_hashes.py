@@ -77,9 +77,11 @@ def test_upload_does_not_read_a_large_file_again(sim, write, opened, monkeypatch
 @pytest.mark.parametrize("pack", [False, True])
 def test_a_write_through_a_mapping_makes_a_new_version(write, opened, pack):
     folder = write({"a": b"111"})
+    publish(folder, pack=pack)
     with (folder / "a").open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         mapped[:1] = b"2"
-        publish(folder, pack=pack)
+        with pytest.raises(library.UsageError, match="open for writing"):
+            publish(folder, pack=pack)
         mapped[1:2] = b"3"
     publish(folder, pack=pack)
     assert library.cat("photos:latest", "a", registry=folder.parent / "registry") == b"231"
