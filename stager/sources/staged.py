@@ -20,6 +20,18 @@ from stager.threads import in_thread
 from stager.units import plural
 
 
+def is_staged(folder: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{name}") for name in (JOURNAL, STATE))
+
+
+def unfinished_files(top: str) -> set[str]:
+    """The names that a download has put in `top`, unless that is ready."""
+    with contextlib.closing(Folder(top or "/", create=False)) as folder:
+        if read_ready(folder) is not None:
+            return set()
+        return {record.path for record in read_only_records(folder)}
+
+
 class StagedFolders:
     """Every method but `wait_for_download` blocks."""
 
@@ -74,7 +86,7 @@ class StagedFolders:
 
     def _around(self, folder: str) -> "_Staged | None":
         if folder not in self._by_folder:
-            if any(os.path.isfile(f"{folder}/{name}") for name in (JOURNAL, STATE)):
+            if is_staged(folder):
                 self._by_folder[folder] = _Staged(folder, self._source[len(folder) + 1 :])
             else:
                 self._by_folder[folder] = (

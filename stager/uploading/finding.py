@@ -1,13 +1,15 @@
 """Finding the files to send. Everything here blocks."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from stager.files import is_within
-from stager.manifests.entry import path_problem
+from stager.manifests.entry import RESERVED_PREFIX, path_problem
 from stager.manifests.globs import literal_prefixes, matcher
 from stager.option_parsing import Options
+from stager.sources.staged import is_staged, unfinished_files
 from stager.store.base import Cause, RequestError
 from stager.store.stamps import Stamp
 from stager.store.walking import Walked, unreadable, walk
@@ -47,7 +49,34 @@ class Finder:
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
                 else:
                     files.append(LocalFile(name, path, Stamp.of(found)))
-        return files, problems
+        return (files if self._name else self._beside_downloads(files, problems)), problems
+
+    def _beside_downloads(
+        self, files: list[LocalFile], problems: dict[str, RequestError]
+    ) -> list[LocalFile]:
+        """Leave out downloads' state files, and report each download that is sent only in part.
+
+        Its files are whole, so they go all the same, as do the results that lie among them.
+        """
+
+        @functools.cache
+        def staged_around(folder: str) -> str | None:
+            if is_staged(folder):
+                return folder
+            return staged_around(folder.rpartition("/")[0]) if folder else None
+
+        root, kept = os.path.realpath(self._path).rstrip("/"), []
+        unfinished = functools.cache(unfinished_files)
+        for file in files:
+            path = f"{root}/{file.name}"
+            if (top := staged_around(path.rpartition("/")[0])) is not None:
+                name = path[len(top) + 1 :]
+                if name.startswith(RESERVED_PREFIX):
+                    continue
+                if name in unfinished(top):
+                    problems[top[len(root) + 1 :] or "./"] = _not_ready(top)
+            kept.append(file)
+        return kept
 
     def _walk(self) -> Iterable[Walked]:
         if self._name is None:
@@ -64,6 +93,14 @@ class Finder:
         if name[-1:] in ("", "/"):
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
+
+
+def _not_ready(top: str) -> RequestError:
+    return RequestError(
+        Cause.REJECTED,
+        f"{top} is not ready: its last download has not finished, so files may be lacking. Run the "
+        "download again, or leave its files out with --exclude.",
+    )
 
 
 def _name_problem(name: str) -> str | None:

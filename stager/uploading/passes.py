@@ -197,14 +197,7 @@ class Pass:
         else:
             await self._check(file, snapshot)
             if target.writer is not None:
-                await target.writer.upload(
-                    name,
-                    snapshot,
-                    # A blob that could not be seen may be whole.
-                    replace=snapshot.blob is not None or not snapshot.is_unfinished,
-                    content_type=content_type(name),
-                    reuse_blob=True,
-                )
+                await _upload(target.writer, name, snapshot)
                 if snapshot.data is None:
                     await asyncio.to_thread(self._remember, name, snapshot)
                 self._refusals = 0
@@ -235,8 +228,9 @@ class Pass:
 
     async def _check(self, file: LocalFile, snapshot: Snapshot) -> None:
         """Raise unless the file may be sent now."""
-        if snapshot.is_unfinished:
+        if snapshot.is_unfinished or snapshot.is_cut_short:
             await asyncio.to_thread(snapshot.check_may_replace)
+        if snapshot.is_unfinished:
             return
         if (other := self._unsent.holding_back(file)) and not _has_gained_lines(snapshot):
             raise RequestError(
@@ -259,6 +253,16 @@ class Pass:
             self._refusal = self._refusal or error.detail
             if self._refusals >= _REFUSALS:
                 raise CredentialError(self._refusal)
+
+
+async def _upload(writer: "BlobWriter", name: str, snapshot: Snapshot) -> None:
+    replace, kind = snapshot.may_replace, content_type(name)
+    try:
+        await writer.upload(name, snapshot, replace=replace, content_type=kind, reuse_blob=True)
+    except RequestError as error:
+        if error.cause is Cause.CHANGED and not replace:
+            raise snapshot.refusal() from None
+        raise
 
 
 def _has_gained_lines(snapshot: Snapshot) -> bool:

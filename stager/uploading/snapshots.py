@@ -1,7 +1,8 @@
 """Reading a file as it was at one moment, while others may be writing it.
 
 A file that is open for writing, or that grows meanwhile, is unfinished. It may be a log or half of
-a checkpoint, so it replaces its blob only if it starts with all of that blob's bytes.
+a checkpoint, so it replaces its blob only if it starts with all of that blob's bytes. A checkpoint
+that is seen to be cut short replaces nothing.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from stager.store.content import BLOCK_SIZE, Block, block_size, encode_md5, md5_
 from stager.store.open_files import FileState
 from stager.store.stamps import Stamp
 from stager.store.walking import unreadable
+from stager.uploading.checkpoints import is_cut_short
 from stager.uploading.finding import LocalFile
 from stager.uploading.stored import StoredBlob
 
@@ -31,6 +33,7 @@ class Snapshot:
             self.stamp, self.has_writer, self.is_tracked = FileState.of(fd)
             self.size = self.stamp.size
             self.is_unfinished = bool(is_growing or self.has_writer)
+            self.is_cut_short = is_cut_short(file.name, fd, self.size)
             self._note(file.stamp, self.stamp)
             if self.size <= BLOCK_SIZE:
                 self.data = self._read(fd, 0, self.size)
@@ -54,8 +57,32 @@ class Snapshot:
         return self.md5_on_disk(self.blob.size) == self.blob.md5
 
     def check_may_replace(self) -> None:
-        if self.is_unfinished and self.blob is not None and not self.extends_blob():
+        if self.is_cut_short and self.is_unfinished:
             raise changing()
+        if self.blob is None or not (self.is_unfinished or self.is_cut_short):
+            return
+        if not self.extends_blob():
+            raise self.refusal()
+
+    @property
+    def may_replace(self) -> bool:
+        """Once it has been checked. A blob that could not be seen may be whole."""
+        return self.blob is not None or not (self.is_unfinished or self.is_cut_short)
+
+    def refusal(self) -> RequestError:
+        if self.is_cut_short:
+            why = "It is cut short, so its writer has not finished or was killed. Write it again"
+        elif self.blob is None:
+            why = (
+                "It is still being written, and the credential may not see its blob. Upload again "
+                "once it is closed, or allow reading"
+            )
+        else:
+            why = (
+                "It is still being written, and does not start with its blob's bytes. Upload again "
+                "once its writer has closed it"
+            )
+        return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
     def confirm(self) -> None:
         """Fail as `CHANGED` unless the bytes that were read as `md5` are fit to be stored."""

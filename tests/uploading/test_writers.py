@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import io
+import json
 import mmap
 import os
 import random
@@ -10,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -146,6 +149,70 @@ def test_no_hash_is_remembered_for_a_file_in_memory(sim, upload):
         assert sim.content("vectors") == path.read_bytes()
 
 
+def zipped(data):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("data.pkl", data)
+    return buffer.getvalue()
+
+
+def safetensors(data):
+    layout = {"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | layout).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+@SIZES
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, whole, permissions):
+    old, new, stumps = {}, {}, {}
+    for suffix, saved in ("pt", zipped), ("safetensors", safetensors):
+        for end in 0, 20, -23:
+            name = f"{end}.{suffix}"
+            old[name], new[name] = saved(b"old"), saved(whole)
+            stumps[name] = new[name][:end]
+    sim.put_all(old)
+    report = upload(write(stumps), permissions)
+    assert set(causes(report)) == set(stumps)
+    assert "cut short" in report.failures[0].detail
+    assert {name: sim.content(name) for name in old} == old
+    new |= {"empty.distcp": b"", "broken.zip": zipped(b"")[:-23], "raw.bin": b"raw"}
+    assert upload(write(new), permissions).failed == 0
+    assert {name: sim.content(name) for name in new} == new
+
+
+def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload, write):
+    whole = zipped(bytes(9000))
+    folder = written_in_order(write, {"2.pt": whole[:5000], "latest": b"2.pt"})
+    with (folder / "2.pt").open("ab") as file:
+        assert (set(causes(upload(folder))), sim.names()) == ({"2.pt", "latest"}, [])
+        file.write(whole[5000:])
+    assert upload(folder).names == ["2.pt", "latest"]
+
+
+def test_publish_refuses_a_file_that_is_open_unless_it_is_a_log(registry, sim, write):
+    folder = write({"weights": b"hal", "train.log": b"1\n"})
+    with (folder / "train.log").open("ab"):
+        with (folder / "weights").open("ab"):
+            for pack in False, True:
+                with pytest.raises(library.UsageError, match="weights is open for writing"):
+                    library.publish(folder, "model", pack=pack)
+        assert library.publish(folder, "model").files == 2
+
+
+def test_a_download_that_is_not_ready_is_reported(sim, upload, write, tmp_path):
+    source, work = write({"sub/a": b"1"}, "source"), write({"data/out/result": b"2"}, "work")
+    library.download(source, work / "data", files=["sub/a", "sub/b"])
+    assert (causes(upload(work)), sim.names()) == (
+        {"data": "rejected"},
+        ["data/out/result", "data/sub/a"],
+    )
+    assert [upload(work / part).failed for part in ("data", "data/sub", "data/out")] == [1, 1, 0]
+    assert upload(work, exclude="sub").failed == 0
+    write({"sub/b": b"3"}, "source")
+    library.download(source, work / "data", files=["sub/a", "sub/b"])
+    assert (upload(work).failed, sim.names("data/.")) == (0, [])
+
+
 CHECKPOINT = {"config": b"early", "step/0": LARGE, "step/1": bytes(9000), "latest": b"step"}
 
 
@@ -200,6 +267,9 @@ def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
     for options in {}, {"exclude": "*.bin"}, {"files": ["ssh/id"]}:
         with pytest.raises(library.UsageError, match="--follow-links"):
             library.publish(snapshot, "model", **options)
+    library.manifest(snapshot, pinned := snapshot.parent / "pinned.stager")
+    with pytest.raises(library.UsageError, match="--follow-links"):
+        library.publish(pinned, "model")
     assert sim.names() == []
     assert library.publish(snapshot, "model", exclude=["*.bin", "ssh"]).files == 3
     assert library.publish(snapshot, "model", follow_links=True).files == 5
