@@ -10,6 +10,7 @@ __all__ = [
     "Alias",
     "BenchReport",
     "CacheReport",
+    "Checkpoint",
     "CredentialError",
     "DatasetOutcome",
     "DatasetVersion",
@@ -31,6 +32,8 @@ __all__ = [
     "Ready",
     "Recipe",
     "Report",
+    "RestoreReport",
+    "SaveReport",
     "StagerError",
     "Trial",
     "UnavailableError",
@@ -51,6 +54,7 @@ __all__ = [
     "hook",
     "inspect",
     "list_cache",
+    "list_checkpoints",
     "list_datasets",
     "ls",
     "manifest",
@@ -58,6 +62,9 @@ __all__ = [
     "publish",
     "recipe",
     "register",
+    "restore_checkpoint",
+    "save_checkpoint",
+    "save_checkpoint_in_background",
     "show_dataset",
     "status",
     "unmount",
@@ -66,10 +73,11 @@ __all__ = [
     "wait",
 ]
 
-_RESULT_HOMES = {
+_HOMES = {
     "Alias": "stager.registry.editing",
     "BenchReport": "stager.throughput.results",
     "CacheReport": "stager.cache.usage",
+    "Checkpoint": "stager.checkpoints.records",
     "DatasetOutcome": "stager.node.outcome",
     "DatasetVersion": "stager.registry.versions",
     "Deletion": "stager.registry.editing",
@@ -89,14 +97,20 @@ _RESULT_HOMES = {
     "Ready": "stager.node.readiness",
     "Recipe": "stager.node.recipes",
     "Report": "stager.staging.report",
+    "RestoreReport": "stager.node.restore_job",
+    "SaveReport": "stager.checkpoints.saving",
     "Trial": "stager.throughput.results",
     "UploadReport": "stager.uploading.run",
     "VerifyReport": "stager.staging.verification",
+    "save_checkpoint_in_background": "stager.checkpoints.background",
 }
 
 if TYPE_CHECKING:
     from stager.blocking import blocking, blocking_context, blocking_iterator
     from stager.cache.usage import CacheReport
+    from stager.checkpoints.background import save_checkpoint_in_background
+    from stager.checkpoints.records import Checkpoint
+    from stager.checkpoints.saving import SaveReport
     from stager.inspection.names import Listed
     from stager.inspection.report import InspectReport
     from stager.node.checkup import DoctorReport
@@ -104,6 +118,7 @@ if TYPE_CHECKING:
     from stager.node.overview import NodeStatus
     from stager.node.readiness import Ready
     from stager.node.recipes import Recipe
+    from stager.node.restore_job import RestoreReport
     from stager.options import ListFiles
     from stager.progress import Progress
     from stager.registry.collecting import GcReport
@@ -131,6 +146,7 @@ if TYPE_CHECKING:
     hook = blocking(aio.hook)
     inspect = blocking(aio.inspect)
     list_cache = blocking(aio.list_cache)
+    list_checkpoints = blocking(aio.list_checkpoints)
     list_datasets = blocking(aio.list_datasets)
     ls = blocking_iterator(aio.ls)
     manifest = blocking(aio.manifest)
@@ -138,6 +154,8 @@ if TYPE_CHECKING:
     publish = blocking(aio.publish)
     recipe = blocking(aio.recipe)
     register = blocking(aio.register)
+    restore_checkpoint = blocking(aio.restore_checkpoint)
+    save_checkpoint = blocking(aio.save_checkpoint)
     show_dataset = blocking(aio.show_dataset)
     status = blocking(aio.status)
     unmount = blocking(aio.unmount)
@@ -147,8 +165,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in _RESULT_HOMES:
-            return getattr(importlib.import_module(_RESULT_HOMES[name]), name)
+        if name in _HOMES:
+            return getattr(importlib.import_module(_HOMES[name]), name)
         if name not in aio.__all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from stager.blocking import blocking, blocking_context, blocking_iterator

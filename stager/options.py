@@ -105,7 +105,7 @@ _NAME = Option(
     _list_flag("name"), "TEMPLATE", "Build each name from columns, as in '{folder}/{id}.jpg'."
 )
 _GLOBS = Kind("a glob or a list of globs", list[str], (str, list), _globs)
-_SHARD = Kind('"auto" or "K/N" in quotes', str, (str,), _shard)
+SHARD = Kind('"auto" or "K/N" in quotes', str, (str,), _shard)
 _PROCESSES = Kind('"auto" or a number above zero', str, (str, int), _processes)
 _NODES = number(f"a whole number from 1 to {_MAX_NODES:,}", (int,), lambda n: 0 < n <= _MAX_NODES)
 _ALLOWANCE = Kind('a number of names, or a share such as "1%"', str, (int, str), Allowance.parse)
@@ -210,13 +210,13 @@ class ListOptions(TypedDict, total=False):
     ]
 
 
-class _SharedSelectionOptions(ListOptions, GlobOptions, total=False):
+class SharedSelectionOptions(ListOptions, GlobOptions, total=False):
     take: Annotated[int | None, Option(COUNT, "N", "Only the first N files.")]
     sample: Annotated[int | None, Option(COUNT, "N", "Only N files, drawn at random.")]
     seed: Annotated[int, Option(WHOLE, "S", "The seed of --sample.", 0)]
     shard: Annotated[
         str | None,
-        Option(_SHARD, "K/N|auto", "Only node K's share among N nodes, counting from 0."),
+        Option(SHARD, "K/N|auto", "Only node K's share among N nodes, counting from 0."),
     ]
     group_by_stem: Annotated[
         bool, Option(SWITCH, None, "Keep a.jpg and a.txt together in a shard or a sample.", False)
@@ -230,13 +230,13 @@ class _SharedSelectionOptions(ListOptions, GlobOptions, total=False):
     ]
 
 
-class SelectionOptions(_SharedSelectionOptions, total=False):
+class SelectionOptions(SharedSelectionOptions, total=False):
     """Which of the source's files are meant."""
 
     name: Annotated[str | Sequence[str] | None, _NAME]
 
 
-class VersionSelectionOptions(_SharedSelectionOptions, total=False):
+class VersionSelectionOptions(SharedSelectionOptions, total=False):
     """The same, for functions whose `name` is the dataset's."""
 
     name_template: Annotated[str | Sequence[str] | None, _NAME._replace(flag="--name")]

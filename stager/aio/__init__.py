@@ -17,6 +17,7 @@ __all__ = [
     "hook",
     "inspect",
     "list_cache",
+    "list_checkpoints",
     "list_datasets",
     "ls",
     "manifest",
@@ -24,6 +25,8 @@ __all__ = [
     "publish",
     "recipe",
     "register",
+    "restore_checkpoint",
+    "save_checkpoint",
     "show_dataset",
     "status",
     "unmount",
@@ -36,6 +39,7 @@ __all__ = [
 _HOMES = {
     "caches": ["clean_cache", "list_cache", "status"],
     "browsing": ["cat", "ls"],
+    "checkpoints": ["list_checkpoints", "restore_checkpoint", "save_checkpoint"],
     "downloads": ["download", "verify"],
     "manifests": ["inspect", "manifest"],
     "mounts": ["mount", "unmount"],
@@ -57,6 +61,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from stager.aio.browsing import cat, ls
     from stager.aio.caches import clean_cache, list_cache, status
+    from stager.aio.checkpoints import list_checkpoints, restore_checkpoint, save_checkpoint
     from stager.aio.downloads import download, verify
     from stager.aio.manifests import inspect, manifest
     from stager.aio.mounts import mount, unmount

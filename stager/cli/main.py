@@ -21,6 +21,7 @@ _GROUPS = {
     "browsing": ["ls", "cat"],
     "downloads": ["download"],
     "uploads": ["upload"],
+    "checkpoints": ["checkpoint"],
     "mounts": ["mount", "unmount"],
     "manifests": ["manifest", "inspect", "verify"],
     "registry": ["publish", "register", "datasets"],

@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
+from stager.checkpoints.records import Records
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import nearest_existing
@@ -46,10 +47,14 @@ async def check_hook(config: Config, timeout: float | None) -> HookCheck:
             try:
                 _check_node(table)
                 refuse_moving_shards(config, table)
-                # Which share is this node's is known only once the job runs.
-                options = Options(SourceOptions, only(SourceOptions, connection | table))
-                whole = options.replace(shard=None, sample=None)
-                await _check_source(await session.open_subset(table["source"], whole))
+                if table["mode"] == "restore":
+                    records = await Records.open(session, table["source"])
+                    await records.choose(table.get("name"), if_any=table.get("if_any", False))
+                else:
+                    # Which share is this node's is known only once the job runs.
+                    options = Options(SourceOptions, only(SourceOptions, connection | table))
+                    whole = options.replace(shard=None, sample=None)
+                    await _check_source(await session.open_subset(table["source"], whole))
             except StagerError as error:
                 errors.append(error)
                 outcomes.append(

@@ -26,6 +26,7 @@ from stager.options import (
 )
 from stager.registry.layout import is_reference
 from stager.store.urls import redact, scheme_of
+from stager.tool_options import IfAnyOptions, RestoreOptions
 from stager.units import MIB
 
 VERSION = 1
@@ -37,7 +38,11 @@ class _DownloadKeys(StagingOptions, ReplicationOptions, total=False):
     pass
 
 
-_MODES: dict[str, type] = {"download": _DownloadKeys, "mount": FuseOptions}
+class _RestoreKeys(ReplicationOptions, IfAnyOptions, total=False):
+    pass
+
+
+_MODES: dict[str, type] = {"download": _DownloadKeys, "mount": FuseOptions, "restore": _RestoreKeys}
 
 
 def _matching(wanted: str, pattern: str) -> Kind:
@@ -50,7 +55,7 @@ def _matching(wanted: str, pattern: str) -> Kind:
 
 
 _UMASK = _matching('three octal digits in quotes, such as "022"', "0?0[0-7]{2}")
-_MODE = _matching('"download" or "mount"', "|".join(_MODES))
+_MODE = _matching('"download", "mount" or "restore"', "|".join(_MODES))
 _VOLUME = Kind("true, or the volume's mount point", str, (bool, str))
 _TABLES = Kind("tables that each start with [[dataset]], in double brackets", None, (list,))
 
@@ -65,7 +70,7 @@ class _HookKeys(ConnectionOptions, TimeoutOptions, total=False):
     dataset: Annotated[list[Any], Option(_TABLES)]
 
 
-class _DatasetKeys(SelectionOptions, _DownloadKeys, FuseOptions, total=False):
+class _DatasetKeys(SelectionOptions, _DownloadKeys, _RestoreKeys, FuseOptions, total=False):
     source: Annotated[str, Option(PLACE)]
     dest: Annotated[str, Option(LOCAL_PATH)]
     mode: Annotated[str, Option(_MODE)]
@@ -73,6 +78,7 @@ class _DatasetKeys(SelectionOptions, _DownloadKeys, FuseOptions, total=False):
 
 
 _HOOK, _DATASET = declared(_HookKeys), declared(_DatasetKeys)
+_RESTORE = _DATASET | {"name": declared(RestoreOptions)["name"]}  # there it is the checkpoint's
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +108,8 @@ def read_config(place: str | os.PathLike[str]) -> Config:
         datasets = []
         for number, table in enumerate(tables, 1):
             where = f", dataset {number}"
-            datasets.append(_checked(table, _DATASET, folder, settings.get("registry")))
+            keys = _RESTORE if table.get("mode") == "restore" else _DATASET
+            datasets.append(_checked(table, keys, folder, settings.get("registry")))
             _check_dataset(datasets[-1])
     except UsageError as error:
         raise UsageError(f"{path}{where}: {error}") from None
@@ -209,7 +216,7 @@ def _check_dataset(table: dict[str, Any]) -> None:
         if misplaced := table.keys() & (declared(group).keys() - declared(_MODES[mode]).keys()):
             raise UsageError(f'{min(misplaced)} needs mode = "{other}".')
     for key in ("column", "name", "strip_prefix", "where", "encoding"):
-        if key in table and "files" not in table:
+        if key in table and "files" not in table and (mode, key) != ("restore", "name"):
             raise UsageError(f"{key} works on the columns of a list. Give the list with files.")
     if volume := table.get("require_mount"):
         key = "cache_dir" if mode == "mount" else "dest"

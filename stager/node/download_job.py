@@ -59,6 +59,10 @@ async def stage(
         selection_of(options)  # what is wrong with it is refused before DEST is made
         job = DownloadJob(source, dest, options, dataset, unpinned=unpinned, connect=connect)
         session = Session(options)
+    return await run_job(job, session, options)
+
+
+async def run_job(job: "DownloadJob", session: Session, options: Options) -> Report:
     async with (
         job,
         deadline(options.timeout),
@@ -178,7 +182,7 @@ class DownloadJob:
         turn, options = self.turn, self._options
         if turn.adopted:
             return self._adopt(turn.adopted, ListBase())
-        subset = await session.open_subset(self._source, options)
+        subset = await self._open_subset(session)
         if self._version:
             subset.source = replace(subset.source, dataset=self._version)
         _check_overlap(subset, self._dest)
@@ -213,6 +217,9 @@ class DownloadJob:
         if report.failed:
             return report
         raise StagerError(CANNOT_CONTINUE.format(dest=turn.folder.path))
+
+    async def _open_subset(self, session: Session) -> Subset:
+        return await session.open_subset(self._source, self._options)
 
     async def _stage_with_others(self, session: Session, work: Work) -> Report:
         # The other nodes do not come back for a further attempt of the hook.

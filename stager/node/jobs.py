@@ -21,6 +21,7 @@ from stager.node.monitor import start_monitor
 from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
 from stager.node.readiness import Ready, Standing, look
 from stager.node.refusals import recording_refusal
+from stager.node.restore_job import RestoreJob
 from stager.node.turns import Turn
 from stager.node.waiting import Expectation
 from stager.option_parsing import Options, only
@@ -29,6 +30,7 @@ from stager.progress import Progress, ProgressOption, log, reporting
 from stager.session import Session
 from stager.staging.report import Report
 from stager.threads import cancel_and_wait, deadline, in_thread
+from stager.tool_options import RestoreOptions
 from stager.units import plural
 
 _JITTER_SECONDS = 3.0
@@ -170,9 +172,18 @@ class HookJob(abc.ABC):
 class _Download(HookJob):
     def __init__(self, table: dict[str, Any], session: Session, schedule: Deadlines) -> None:
         super().__init__(table, session, schedule)
-        options = Options(DownloadOptions, only(DownloadOptions, table))
-        options = options.replace(timeout=schedule.timeout)
-        self._job = DownloadJob(table["source"], self.dest, options, config=table["config"])
+        source, config, table = (
+            table["source"],
+            table["config"],
+            table | {"timeout": schedule.timeout},
+        )
+        if table["mode"] == "restore":
+            self._job: DownloadJob = RestoreJob(
+                source, self.dest, only(RestoreOptions, table), config
+            )
+        else:
+            options = Options(DownloadOptions, only(DownloadOptions, table))
+            self._job = DownloadJob(source, self.dest, options, config=config)
         self.turn = self._job.turn
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from stager.destination.switched import home_of
 from stager.errors import UnavailableError, UsageError
@@ -19,7 +20,7 @@ from stager.option_parsing import Options, only, place_text
 from stager.options import ConnectionOptions, SelectionOptions, selection_of
 from stager.progress import log
 from stager.registry.layout import NUMBER, Reference, is_reference
-from stager.sources.request import Source
+from stager.sources.request import Address, Source
 from stager.store.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
@@ -46,6 +47,8 @@ class Expectation:
         from stager.session import Session
         from stager.sources.subset import fingerprint
 
+        if self._table is not None and self._table.get("mode") == "restore":
+            return await self._other_checkpoint(ready, self._table.get("name"))
         options = self._selection_for(ready)
         other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
         is_exact = self._table is not None
@@ -70,6 +73,17 @@ class Expectation:
         if not allowance.covers(ready.missing, ready.missing + (ready.files or 0)):
             return "lacks more names than the config allows"
         return None
+
+    async def _other_checkpoint(self, ready: Ready, name: str | None) -> str | None:
+        """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
+        from stager.session import Session
+
+        async with Session(self._connection) as session:
+            url = (await session.open_store(Address(self._source))).url
+        folder = re.escape(quote(name)) + "(~[0-9]+)?" if name else "[^/]+"
+        if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
+            return None
+        return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
 
     def _is_numbered(self) -> bool:
         if not is_reference(self._source, self._connection.registry):

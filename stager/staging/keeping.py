@@ -106,11 +106,15 @@ class Keeper:
             return False
 
     def _keep(self, path: str) -> None:
-        """In a folder, or with its usual ending, loaders would take it for a class or a sample."""
-        tail = path.replace("/", "%2F").encode()[-_LONGEST_TAIL:].decode(errors="ignore")
-        names = (f"{KEPT}{number}-{tail}~" for number in count(1))
-        name = next(name for name in names if self._folder.lstat(name) is None)
+        name = kept_name(self._folder, path)
         self._folder.rename(f"{PENDING}/{path}", name)
         self.kept += 1
         if self.kept <= _NAMED:
             log.warning("The source's %r replaced your own, which is kept as %r.", path, name)
+
+
+def kept_name(folder: Folder, path: str) -> str:
+    """In a folder, or with its usual ending, loaders would take it for a class or a sample."""
+    tail = path.replace("/", "%2F").encode()[-_LONGEST_TAIL:].decode(errors="ignore")
+    names = (f"{KEPT}{number}-{tail}~" for number in count(1))
+    return next(name for name in names if folder.lstat(name) is None)

@@ -44,7 +44,7 @@ class Finder:
                 if not is_loop and self._is_wanted(name) and not self._excluded(bare):
                     problems[bare or "./"] = found
             elif not name.endswith("/") and self._is_wanted(name):
-                if problem := _name_problem(name):
+                if problem := name_problem(name):
                     detail = f"{problem[0].upper()}{problem[1:]}. Rename it."
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
                 else:
@@ -103,7 +103,7 @@ def _not_ready(top: str) -> RequestError:
     )
 
 
-def _name_problem(name: str) -> str | None:
+def name_problem(name: str) -> str | None:
     if "\\" in name or "./" in f"{name}/":
         return "storage would change a name with a backslash, or with a part that ends in a dot"
     if not name.isprintable() and any(c < " " or "\x7f" <= c <= "\x9f" for c in name):

@@ -1,0 +1,1 @@
+"""Checkpoints that are whole or absent: saving, finding and deleting them."""

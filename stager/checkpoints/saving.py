@@ -1,0 +1,214 @@
+"""`checkpoint save`: claim a place in an attempt, upload, and pin what was uploaded."""
+
+import hashlib
+import io
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import TYPE_CHECKING, cast
+
+from stager.checkpoints import attempts
+from stager.checkpoints.deleting import keep_newest
+from stager.checkpoints.records import RECORDS, Attempt, Claim, DamagedError, Records
+from stager.errors import StagerError, UsageError
+from stager.files import Place, local_path
+from stager.formats import Result
+from stager.launchers import detect_shard
+from stager.manifests.entry import Entry
+from stager.manifests.manifest_writer import write_manifest
+from stager.manifests.shards import Shard
+from stager.option_parsing import Options
+from stager.progress import Progress, reporting
+from stager.session import Session
+from stager.store.base import RequestError, Store
+from stager.store.known_hashes import KnownHashes
+from stager.store.open_files import FileState
+from stager.threads import deadline, in_thread
+from stager.uploading.finding import Finder, LocalFile, name_problem
+from stager.uploading.passes import Pass, Target
+
+if TYPE_CHECKING:
+    from stager.store.blob_writer import BlobWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveReport(Result):
+    name: str
+    url: str  # of the folder that holds its blobs
+    shard: str | None
+    whole: bool  # false while other nodes have yet to save theirs
+    files: int  # this node's
+    bytes: int  # sent by this run
+    deleted: list[str]  # the checkpoints that `keep` deleted
+    seconds: float
+
+
+class LocalCheckpoint(Finder):
+    """A folder's files as they are when this is made. Any later change ends the save. It blocks."""
+
+    def __init__(self, folder: Place, options: Options) -> None:
+        self.path = os.path.abspath(local_path(folder, "FOLDER comes first, then the URL."))
+        if not os.path.isdir(self.path):
+            raise UsageError(f"There is no folder {self.path}. FOLDER comes first, then the URL.")
+        self.name = os.path.basename(self.path)
+        is_reserved = f"{self.name}/" == RECORDS or re.search(r"~[0-9]+$", self.name)
+        if is_reserved or name_problem(self.name):
+            raise UsageError(f"A checkpoint cannot be named {self.name!r}. Rename the folder.")
+        super().__init__(self.path, None, options)
+        self.files, problems = super().find()
+        for name, problem in problems.items():
+            raise self.not_saved(name, problem.detail)
+        for file in self.files:
+            if _has_writer(file.path):
+                raise self.not_saved(
+                    file.name, "It is open for writing. Close it, or --exclude it."
+                )
+
+    def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
+        files, problems = super().find()
+        if changed := set(files) ^ set(self.files):
+            raise self.not_saved(
+                min(changed).name, "It changed during the save. Leave the folder alone until then."
+            )
+        return files, problems
+
+    def not_saved(self, name: str, why: str) -> StagerError:
+        return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
+
+    def claim(self) -> Claim:
+        stamps = [(file.name, file.stamp[:3]) for file in self.files]
+        sizes = {file.name: file.stamp.size for file in self.files}
+        stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()
+        return Claim(sizes, stamp, attempts.this_process())
+
+
+def _has_writer(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:  # the upload says why it cannot be read
+        return bool(FileState.of(file.fileno()).has_writer)
+    return False
+
+
+async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
+    saving = _Save(local, options)
+    async with (
+        deadline(options.timeout),
+        reporting(options.progress, saving.progress),
+        Session(options) as session,
+    ):
+        return await saving.run(session, url)
+
+
+class _Save:
+    def __init__(self, local: LocalCheckpoint, options: Options) -> None:
+        self._local = local
+        self._options = options
+        given = detect_shard(os.environ) if options.shard == "auto" else options.shard
+        self._shard: Shard = given or Shard(0, 1)
+        if not local.files and self._shard.count == 1:
+            raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
+        self._job = "" if self._shard.count == 1 else options.attempt or attempts.job_of(os.environ)
+        self._claim = local.claim()
+        self._pass: Pass | None = None
+        self._sent = 0
+
+    def progress(self) -> Progress:
+        return self._pass.progress() if self._pass else Progress()
+
+    async def run(self, session: Session, url: Place) -> SaveReport:
+        started, options, name = monotonic(), self._options, self._local.name
+        self._session = session
+        self._records = records = await Records.open(session, url)
+        self._writer = self._open_writer(records.store)
+        try:
+            attempt = await self._already_saved() or await self._save()
+        except RequestError as error:
+            raise error.ending(f"save {name!r} in {records.store.url}") from None
+        deleted = []
+        if attempt.is_complete:
+            await records.checked_files(attempt)
+        if attempt.is_complete and options.keep:
+            try:
+                deleted = await keep_newest(records, self._writer, options.keep, attempt)
+            except RequestError as error:
+                raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
+        return SaveReport(
+            name=name,
+            url=records.url_of(attempt),
+            shard=options.shard and str(self._shard),
+            whole=attempt.is_complete,
+            files=len(self._local.files),
+            bytes=self._sent,
+            deleted=deleted,
+            seconds=round(monotonic() - started, 3),
+        )
+
+    async def _already_saved(self) -> Attempt | None:
+        """The attempt in which this node has finished saving these very files."""
+        records, (node, nodes) = self._records, self._shard
+        attempt = attempts.latest(records, self._local.name, nodes, self._job)
+        if attempt is None or node not in attempt.manifests:
+            return None
+        if nodes == 1 and attempt is not records.newest_first()[0]:
+            return None  # it is to become the newest again
+        claim = await records.claim(attempt, node)
+        if claim is None or claim.stamp != self._claim.stamp:
+            return None
+        try:  # times do not show every write, so the bytes are compared too
+            pinned = set(await records.pinned(attempt))
+        except DamagedError:
+            return None
+        files, sent = await self._upload(attempt, dry_run=True)
+        return attempt if not sent and pinned.issuperset(files) else None
+
+    async def _save(self) -> Attempt:
+        records, writer, local, node = self._records, self._writer, self._local, self._shard.index
+        written = max((file.stamp.modified_ns / 1e9 for file in local.files), default=time())
+        is_certain = self._options.attempt or self._shard.count == 1
+        since = 0 if is_certain else attempts.earliest_start(written)
+        attempt = await attempts.join(
+            records, writer, local.name, self._shard, self._job, since, self._claim
+        )
+        async with attempts.running(records, writer, attempt, node, self._claim):
+            files, _ = await self._upload(attempt, dry_run=False)
+            manifest = io.BytesIO()
+            write_manifest(manifest, records.url_of(attempt), [files])
+            await self._look_again(attempt)
+            name = f"{attempt.prefix}{node}-{records.last_sequence + 1}.stager"
+            await writer.create(name, manifest.getvalue())
+        return await self._look_again(attempt)
+
+    async def _look_again(self, attempt: Attempt) -> Attempt:
+        await self._records.refresh()
+        for found in self._records.attempts:
+            if (found.prefix, found.header) == (attempt.prefix, attempt.header):
+                return found
+        raise StagerError(
+            f"{attempt.name!r} was deleted while it was being saved, as --keep does once a newer "
+            "checkpoint is whole. Save it again if it is still wanted."
+        )
+
+    async def _upload(self, attempt: Attempt, *, dry_run: bool) -> tuple[list[Entry], int]:
+        """The files, pinned by their content, and how many of them storage lacked."""
+        local, session = self._local, self._session
+        store = self._records.store.subfolder(f"{attempt.header.folder}/")
+        session.push_async_callback(store.close)
+        hashes = KnownHashes(local.path, trusted=not self._options.rehash)
+        session.callback(hashes.close)
+        writer = None if dry_run else self._open_writer(store)
+        target = Target(self._records.engine, store, writer, hashes)
+        self._pass = upload = Pass(target, local)
+        await upload.run()
+        await in_thread(local.find)
+        for failure in upload.failures:
+            raise local.not_saved(failure.path, failure.detail)
+        self._sent += writer.sent if writer else 0
+        blobs = {file.name: target.in_storage[file.name][0] for file in local.files}
+        files = [Entry(name, blob.size, md5=blob.md5) for name, blob in blobs.items()]
+        return files, len(upload.uploaded)
+
+    def _open_writer(self, store: Store) -> "BlobWriter":
+        writer = cast("BlobWriter", store.open_writer(self._records.engine.call))
+        self._session.push_async_callback(writer.close)
+        return writer

@@ -1,0 +1,89 @@
+"""`checkpoint restore`: a download whose source is the newest whole checkpoint."""
+
+import io
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from stager.checkpoints.clearing import drop_stored, set_others_aside
+from stager.checkpoints.records import Records
+from stager.errors import UsageError
+from stager.files import Place
+from stager.manifests.manifest_file import Manifest
+from stager.manifests.manifest_writer import write_manifest
+from stager.node.download_job import DownloadJob
+from stager.node.retries import Work
+from stager.option_parsing import Options, only
+from stager.options import DownloadOptions, selection_of
+from stager.progress import log
+from stager.session import Session
+from stager.sources.request import Address, Source
+from stager.sources.subset import PinnedSubset, Subset
+from stager.staging import markers
+from stager.staging.keeping import KEPT
+from stager.staging.report import Report, Totals
+from stager.tool_options import RestoreOptions
+from stager.units import plural
+
+if TYPE_CHECKING:
+    from stager.replication.joining import Replica
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestoreReport(Report):
+    name: str | None = None  # None if `if_any` found no checkpoint
+
+
+class RestoreJob(DownloadJob):
+    def __init__(
+        self, url: Place, dest: Place, keywords: dict[str, Any], config: str | None = None
+    ) -> None:
+        self._wanted = Options(RestoreOptions, keywords)
+        # A download's `name` is a template for a list's names.
+        download = only(DownloadOptions, keywords) | {"name": None, "prune": True}
+        self.options = Options(DownloadOptions, download)
+        selection_of(self.options)
+        super().__init__(url, dest, self.options, config=config)
+        if self._switch:
+            raise UsageError(f"{self._dest} is a folder of --switch. Restore into another one.")
+
+    async def attempt(self, session: Session) -> Report:
+        if self.turn.adopted:
+            return await super().attempt(session)
+        self._records = records = await Records.open(session, self._source)
+        if found := await records.choose(self._wanted.name, if_any=self._wanted.if_any):
+            self._checkpoint, self._files = found
+            report = await super().attempt(session)
+            self.report = RestoreReport(**vars(report), name=self._checkpoint.name)
+        else:
+            folder = self.turn.folder
+            self.report = RestoreReport(source=records.store.url, dest=folder.path)
+            with folder.writing():
+                markers.write_ready(folder, self.report, Totals(), "", None)
+        return self.report
+
+    async def _open_subset(self, session: Session) -> Subset:
+        records, options, typed = self._records, self._options, str(self._source)
+        folder = f"{self._checkpoint.header.folder}/"
+        address = Address(typed, folder=folder)
+        store, merged = await session.open_store(address), io.BytesIO()
+        write_manifest(merged, store.url, [self._files])
+        merged.seek(0)
+        manifest = Manifest(merged, store.url)
+        source = Source(url=store.url, local_path=None, address=address, manifest=manifest.info)
+        base = replace(session.list_base(store.url, typed), strip_prefix=options.strip_prefix or "")
+        names = await session.open_names(options, records.engine, None)
+        selection = selection_of(options)
+        return PinnedSubset(source, records.engine, store, base, selection, manifest, names)
+
+    async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
+        aside = await set_others_aside(self._records, self.turn.folder, self._files)
+        report = await super()._stage(work, replica)
+        if aside and not report.failed:
+            await drop_stored(self._records, self.turn.folder, aside)
+        if aside:
+            log.warning(
+                "%s in %s may never have been saved. Look for %s* there.",
+                *(plural(len(aside), "file"), report.dest, KEPT),
+            )
+        self.report = replace(report, kept=report.kept + len(aside))
+        return self.report
