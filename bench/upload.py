@@ -3,6 +3,7 @@
 The simulator serves over TLS on one core. Contenders take turns on another, each with an empty
 container, timed from start to exit. All three store an MD5 with each blob. The simulator hashes
 what it is sent, so for large files it can be the limit: CPU seconds then tell the clients apart.
+The large files are also saved as a checkpoint, whose records are part of its time.
 """
 
 import os
@@ -27,8 +28,14 @@ def _stager(url: str, folder: Path, in_flight: int) -> list[object]:
     return [tools.find("stager"), "upload", folder, url]
 
 
+def _save(url: str, folder: Path, in_flight: int) -> list[object]:
+    return [tools.find("stager"), "checkpoint", "save", folder, url]
+
+
+_SAVE = "stager checkpoint save"
 CONTENDERS: dict[str, publish.Command] = {
     "stager": _stager,
+    _SAVE: _save,
     "rclone": publish.CONTENDERS["rclone"],
     "AzCopy": publish.CONTENDERS["AzCopy"],
 }
@@ -46,8 +53,9 @@ def run_once(who: str, workload: Workload, folder: Path, tls: Tls) -> Figures:
         figures = time_process(command, env=tls.env | {"HOME": home})
         names = sorted(workload.names())
         sample = random.Random(0).sample(names, min(_SAMPLE, len(names)))
-        if sorted(server.names()) != names or any(
-            server.content(name) != (folder / name).read_bytes() for name in sample
+        prefix = f"{folder.name}/" if who == _SAVE else ""
+        if sorted(server.names(prefix)) != [prefix + name for name in names] or any(
+            server.content(prefix + name) != (folder / name).read_bytes() for name in sample
         ):
             sys.exit(f"{who} left blobs missing or wrong")
         return figures | {"requests": server.stats.requests}
@@ -82,7 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for name in workload.names():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(os.urandom(workload.size))
-            trials = {who: partial(run_once, who, workload, folder, tls) for who in CONTENDERS}
+            racing = [who for who in CONTENDERS if who != _SAVE or workload.name == "large"]
+            trials = {who: partial(run_once, who, workload, folder, tls) for who in racing}
             print(_table(workload, in_turns(trials, args.rounds)), flush=True)
 
 
