@@ -50,7 +50,7 @@ class Fetcher:
         self._listen()
         try:
             while True:
-                self._publish()
+                self.publish()
                 await asyncio.sleep(PUBLISH_SECONDS)
                 self._release_interrupted()
                 self._condemn_corrupt()
@@ -58,13 +58,15 @@ class Fetcher:
             self._loop.remove_reader(self._queue.output)
             await cancel_and_wait(*(waiting.task for waiting in self._waiting.values()))
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         """Bring this process's counters up to date."""
         counters, before, reader, now = self._counters, self._before, self._reader, monotonic()
         fetched = before.fetched_bytes + reader.blocks.fetched_bytes
         if fetched > counters.fetched_bytes:
             self._shared.state.fetched_at = now
         counters.fetched_bytes = fetched
+        if counters.misses < before.misses + reader.misses:
+            counters.is_full = False
         counters.hits, counters.misses = before.hits + reader.hits, before.misses + reader.misses
         counters.busy_seconds = before.busy_seconds + thread_time()
         counters.failed = len(reader.failures.by_position)
@@ -131,7 +133,7 @@ class Fetcher:
         self._queue.release(self._waiting.pop(unique).slot)
 
     def _tell_status(self, unique: int, room: int) -> None:
-        self._publish()
+        self.publish()
         device, label = self._shared.device, self._label()
         if not room:
             reply(device, unique, protocol.XATTR_SIZE.pack(len(label)))

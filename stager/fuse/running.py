@@ -68,11 +68,17 @@ async def run_fetcher(
         shared.state.fetchers = max(shared.state.fetchers, number + 1)
         reader.is_mine = lambda position: shared.fetcher_of(position) == number
         running = _RunningMount(prepared, shared, reader, session)
-        behind = running.complete(is_first=number == 0), prepared.orders.follow(reader.set_order)
+        fetcher = Fetcher(shared, number, reader, lambda: as_label(running.status()))
+
+        async def complete() -> None:
+            if await running.complete(is_first=number == 0):
+                fetcher.publish()
+                shared.fetchers[number].is_full = True
+
+        behind = complete(), prepared.orders.follow(reader.set_order)
         tasks = [asyncio.create_task(work) for work in behind]
         for task in tasks:
             task.add_done_callback(_log_failure)
-        fetcher = Fetcher(shared, number, reader, lambda: as_label(running.status()))
         tasks.append(answering := asyncio.create_task(fetcher.run()))
         answering.add_done_callback(_log_failure)
         answering.add_done_callback(lambda _: stopping.set())
@@ -133,14 +139,15 @@ class _RunningMount:
             waiting=sum(counters.waiting for counters in fetchers),
             waited_seconds=round(slowest.waited_seconds, 1),
             waiting_for=slowest.waiting_for.decode(errors="ignore") if slowest.waiting else None,
+            fetchers=self._shared.state.fetchers,
             request=mount_identity(self._request, mount.options),
             pid=self._supervisor,
             log=mount.log,
             order_file=mount.own_file(".order"),
         )
 
-    async def complete(self, *, is_first: bool) -> None:
-        """Confirm the names, and then fill the cache: at once, or as an epoch calls for it."""
+    async def complete(self, *, is_first: bool) -> bool:
+        """Confirm the names, and fill the cache at once or as an epoch calls for it, if it can."""
         state, options = self._shared.state, self._mount.options
         if is_first:
             if self._bytes is None:
@@ -160,9 +167,11 @@ class _RunningMount:
             if is_asked_for:
                 self._fill_error = str(error)
                 log.warning("Not filling, so files are fetched as they are read. %s", error)
+            return False
         finally:
             if self._fill_state == "running":
                 self._fill_state = "failed"
+        return True
 
     async def _confirm_names(self) -> None:
         index, names = self._reader.index, self._reader.names

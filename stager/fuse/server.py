@@ -74,7 +74,7 @@ class Server:
         if not offset and monotonic() - shared.state.fetched_at < _FETCHING_SECONDS:
             notice = HEADER.pack(RECORD, OPENED, 0, inode).ljust(RECORD, b"\0")
             for number in range(shared.state.fetchers):
-                if number != owner:
+                if number != owner and not shared.fetchers[number].is_full:
                     os.write(shared.queues[number].input, notice)
 
     def _answer_other(self, length: int, opcode: int, unique: int, inode: int) -> None:

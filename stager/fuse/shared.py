@@ -32,6 +32,10 @@ class Counters(ctypes.Structure):
         ("waiting", ctypes.c_int64),
         ("waited_seconds", ctypes.c_double),
         ("waiting_for", ctypes.c_char * 456),
+        (
+            "is_full",
+            ctypes.c_bool,
+        ),  # all this fetcher's files are cached, and none was missed since
     )
 
 

@@ -42,6 +42,7 @@ class MountStatus(Result):
     waiting: int = 0  # reads that wait for storage now
     waited_seconds: float = 0  # by the oldest of them
     waiting_for: str | None = None  # why that one waits
+    fetchers: int = 1  # processes among which the files are divided
     request: str  # equal for mounts that were asked for the same
     pid: int | None  # of the supervisor
     log: str | None  # of a daemon

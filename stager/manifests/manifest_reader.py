@@ -2,10 +2,11 @@
 
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from itertools import accumulate, repeat
 from typing import Any, BinaryIO
+
+from zlib_ng import zlib_ng
 
 from stager.errors import UsageError
 from stager.formats import refuse_newer
@@ -35,10 +36,10 @@ def looks_like_manifest(first_bytes: bytes) -> bool:
 
 def _first_member(data: bytes, limit: int = layout.MAX_LINE_BYTES) -> tuple[bytes, int]:
     """Return the start of the first gzip member's text, and how much of `data` that took."""
-    inflater = zlib.decompressobj(layout.GZIP)
+    inflater = zlib_ng.decompressobj(layout.GZIP)
     try:
         text = inflater.decompress(data, limit)
-    except zlib.error:
+    except zlib_ng.error:  # type: ignore[misc]
         return b"", 0
     return text, len(data) - len(inflater.unused_data)
 
@@ -141,13 +142,13 @@ class ManifestReader:
 
     def _inflate(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
         """Decompress exactly one gzip member, a bounded piece at a time."""
-        inflater = zlib.decompressobj(layout.GZIP)
+        inflater = zlib_ng.decompressobj(layout.GZIP)
         try:
             for chunk in chunks:
                 while chunk and not inflater.unused_data:
                     yield inflater.decompress(chunk, _CHUNK_BYTES)
                     chunk = inflater.unconsumed_tail
-        except zlib.error:
+        except zlib_ng.error:  # type: ignore[misc]
             raise self.damaged("a part of it cannot be decompressed") from None
         if not inflater.eof or inflater.unused_data:
             raise self.damaged("a part of it does not end where the index says")

@@ -109,6 +109,7 @@ def test_several_processes_fetch_ahead_of_a_reader_and_each_file_once(simulate, 
     sim = simulate(latency=0.02)
     blobs = sim.generate(GeneratedBlobs(900, size=4 * KIB))
     mount_widely(sim.url())
+    wait_until(lambda: read_status(mnt).fetchers == 3)
     sim.reset_stats()
     for name in list(blobs.names())[:30]:  # too few to be taken for an epoch
         assert (mnt / name).read_bytes() == blobs.content(name)
@@ -121,7 +122,7 @@ def test_several_processes_fetch_ahead_of_a_reader_and_each_file_once(simulate, 
 def test_the_files_ahead_are_renewed_by_reads_that_the_cache_answers(simulate, mount, mnt):
     sim = simulate()
     names = list(sim.generate(GeneratedBlobs(1500, size=KIB)).names())
-    mount(sim.url(), "--cache-size", "5M")  # so that no fill of them all helps
+    mount(sim.url(), "--cache-size", "5M", "--concurrency", 64)  # no fill, and one fetcher
     for name in names[:30]:
         (mnt / name).read_bytes()
     wait_until(lambda: read_status(mnt).fetched_bytes > 1000 * KIB)
@@ -138,6 +139,7 @@ def test_a_limit_holds_for_the_whole_mount(simulate, mount_widely, mnt):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda name: (mnt / name).read_bytes(), names))
     assert len(names) < 1.3 * 100 * (time.monotonic() - started)
+    assert read_status(mnt).fetchers == 1
 
 
 READER = """

@@ -83,15 +83,33 @@ def test_a_changed_or_corrupt_blob_is_never_served(sim, pinned, signed, mount, m
     assert error_of((mnt / "a b.jpg").read_bytes) == errno.ESTALE
     assert (mnt / "a#b.jpg").read_bytes() == FILES["a#b.jpg"]
     assert error_of((mnt / "50%.jpg").read_bytes) == errno.EIO
-    for _ in range(2):  # the kernel has kept the bad pages
-        assert error_of((mnt / "a/b/c.jpg").read_bytes) == errno.EIO
+    assert (mnt / "a/b/c.jpg").read_bytes() == FILES["a/b/c.jpg"]
     after = read_status(mnt)
-    assert (after.failed, after.present, after.absent, after.unusable) == (4, len(FILES), 0, 0)
+    assert (after.failed, after.present, after.absent, after.unusable) == (3, len(FILES), 0, 0)
     with open(status["log"]) as log:
         assert "'a.txt', changed" in log.read()
+
+
+def test_a_large_blob_that_fails_its_md5_cannot_be_read_again_in_any_part(sim, mount, mnt):
+    sound = FILES["a/b/c.jpg"]
+    blob = sim.put("large", sound)
+    blob.data = bytes(9) + sound[9:]
+    mount(sim.url())
+
+    def is_start_refused():  # the kernel had those pages
+        with open(mnt / "large", "rb") as file:
+            try:
+                return not file.read(9)
+            except OSError as error:
+                return error.errno == errno.EIO
+
+    for _ in range(2):
+        assert error_of((mnt / "large").read_bytes) == errno.EIO
+    wait_until(is_start_refused)
     library.unmount(mnt)
-    mount(pinned, env=signed)
-    assert (mnt / "a/b/c.jpg").read_bytes() == FILES["a/b/c.jpg"]
+    blob.data = sound
+    mount(sim.url())
+    assert (mnt / "large").read_bytes() == sound
 
 
 def test_a_plain_list_shows_every_name_and_reports_the_missing(sim, mount, mnt):
@@ -216,3 +234,8 @@ def test_a_large_manifest_shows_every_name_that_can_be_a_file(
     assert len(os.listdir(mnt / "d")) == 100
     assert set(os.listdir(mnt / "d/99")) == {f"{number}é" for number in range(99_000, 100_000)}
     assert {(mnt / name).read_bytes() for name in names[1::9973]} == {b"x"}
+
+
+def test_an_empty_shard_is_an_empty_folder(sim, pinned, signed, mount, mnt):
+    assert mount(pinned, "--take", 1, "--shard", "0/2", env=signed).json["files"] == 0
+    assert (os.listdir(mnt), (mnt / "a.txt").exists()) == ([], False)
