@@ -19,6 +19,7 @@ LOCK = ".stager-lock"
 JOURNAL = ".stager-journal"
 TEMPORARY = ".stager-tmp-"
 PARTIAL = ".stager-part-"
+PENDING = ".stager-pending"
 
 _MAX_KNOWN_FOLDERS = 100_000
 _COLLISIONS = (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)
@@ -183,7 +184,29 @@ class Folder:
             self._may_be_ready = False
 
     def place(self, temporary: str, path: str) -> None:
-        """Give a whole file its final name."""
+        """Give a whole file its final name. One that changed during this run is set aside."""
+        if os.access(path, os.F_OK, dir_fd=self.fd, follow_symlinks=False):
+            # The file that `expect_temporaries` left has the run's start, by the disk's own clock.
+            start = self.status("-".join(self.temporary_prefix.split("-")[:3]) + "-")
+            if start and (found := self.lstat(path)) and found.st_ctime_ns >= start.st_ctime_ns:
+                self.set_aside(path)
+        self._move(temporary, path)
+
+    def set_aside(self, path: str) -> None:
+        """Give a file that is about to be replaced a second name under PENDING."""
+        found = self.lstat(path)
+        if found is None or stat.S_ISDIR(found.st_mode) or not found.st_size:
+            return
+        name = self.temporary_name()
+        try:
+            os.link(path, name, src_dir_fd=self.fd, dst_dir_fd=self.fd, follow_symlinks=False)
+        except OSError:  # not every filesystem has hard links, so the file itself moves
+            self._move(path, f"{PENDING}/{path}")
+        else:
+            self._move(name, f"{PENDING}/{path}")
+            self.remove(name)  # which is left if the file had that second name already
+
+    def _move(self, temporary: str, path: str) -> None:
         if self._may_be_ready:
             self.withdraw_ready()
         parent = path.rpartition("/")[0]

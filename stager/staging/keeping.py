@@ -1,7 +1,8 @@
 """The user's files that are in a blob's way. None is lost when the blob lands.
 
-Before a name is fetched, the user's file gets a second name in a pending folder. Afterwards that
-name is dropped again, unless other bytes have really taken the file's place.
+Before a name is fetched, the user's file gets a second name in a pending folder, and so does one
+that has changed by the time the blob lands. Afterwards that name is dropped again, unless other
+bytes have really taken the file's place.
 """
 
 import os
@@ -10,14 +11,14 @@ import stat
 from collections.abc import Iterator
 from itertools import count, zip_longest
 
-from stager.destination.folder import Folder
+from stager.destination.folder import JOURNAL, PENDING, Folder
+from stager.destination.journal import read_records
 from stager.destination.state import State, is_unchanged
 from stager.manifests.entry import RESERVED_PREFIX
 from stager.progress import log
 from stager.units import plural
 
 KEPT = ".stager-kept-"
-PENDING = ".stager-pending"
 _LONGEST_TAIL = 220  # bytes of a path that fit in a file's name
 _NAMED = 10
 
@@ -38,20 +39,9 @@ class Keeper:
         folder, records = self._folder, self._state.look_up(paths)
         for path in paths:
             record = records.get(path)
-            if record and record.written and is_unchanged(folder, record):
-                continue
-            found = folder.lstat(path)
-            if found is None or stat.S_ISDIR(found.st_mode) or not found.st_size:
-                continue
-            name = folder.temporary_name()
-            try:
-                os.link(
-                    path, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd, follow_symlinks=False
-                )
-            except OSError:  # not every filesystem has hard links, so the file itself moves
-                name = path
-            with folder.writing():
-                folder.place(name, f"{PENDING}/{path}")
+            if not (record and record.written and is_unchanged(folder, record)):
+                with folder.writing():
+                    folder.set_aside(path)
 
     def settle(self) -> None:
         """Keep the pending files that were replaced, and name them. Nothing may be landing."""
@@ -59,11 +49,14 @@ class Keeper:
         if not self._has_pending():
             return
         with folder.writing():
-            for path in sorted(self._pending()):
+            paths = sorted(self._pending())
+            own = self._replaced_stamps(paths)
+            for path in paths:
                 aside, now = f"{PENDING}/{path}", folder.lstat(path)
+                was = os.lstat(aside, dir_fd=folder.fd)
                 if now is None:
                     folder.place(aside, path)
-                elif os.path.samestat(os.lstat(aside, dir_fd=folder.fd), now):
+                elif os.path.samestat(was, now) or (path, was.st_size, was.st_mtime_ns) in own:
                     continue
                 elif self._is_same_content(aside, path):
                     equal.append(path)
@@ -76,6 +69,16 @@ class Keeper:
             earlier = self._state.look_up(equal)
             self._state.load()
             self._state.disown(p for p in equal if not (p in earlier and earlier[p].written))
+
+    def _replaced_stamps(self, paths: list[str]) -> set[tuple[str, int, int]]:
+        """Path, size and time of the files that stager wrote there before the present ones."""
+        latest, replaced, wanted = self._state.look_up(paths), set(), set(paths)
+        for record in read_records(self._folder) if self._folder.status(JOURNAL) else ():
+            if record.path in wanted:
+                if (earlier := latest.get(record.path)) and earlier.written:
+                    replaced.add(earlier[:3])
+                latest[record.path] = record
+        return replaced
 
     def warn_of_pending(self) -> None:
         if self._has_pending():

@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from stager.destination.folder import JOURNAL, LOCK, READY, TEMPORARY, Folder
+from stager.destination.folder import JOURNAL, LOCK, PENDING, READY, TEMPORARY, Folder
 from stager.destination.journal import FileRecord
 from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
@@ -17,7 +17,7 @@ from stager.errors import UsageError
 from stager.files import is_within
 from stager.manifests.entry import RESERVED_PREFIX, parents, path_problem
 from stager.progress import log
-from stager.staging.keeping import KEPT, PENDING, Keeper
+from stager.staging.keeping import KEPT, Keeper
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.report import Report
 

@@ -137,3 +137,18 @@ def test_saved_failures_are_no_request_of_their_own(sim, small, dest, tmp_path):
         library.download(sim.url(), dest, files=saved, prune=True)
     assert len(tree(dest)) == len(small) + 1
     assert library.download(sim.url(), tmp_path / "new", files=saved).downloaded == 1
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_an_edit_during_the_run_is_kept(sim, dest, tmp_path, processes):
+    names = ["edited", "moved in", "only linked"]
+    sim.put_all(dict.fromkeys(names, b"old"))
+    library.download(sim.url(), dest)
+    sim.put_all(blobs := dict.fromkeys([*names, "added"], b"new"))
+    (tmp_path / "prepared").write_bytes(b"3")
+    sim.fail("added", callback=lambda _: (dest / "added").write_bytes(b"1"))
+    sim.fail("edited", callback=lambda _: (dest / "edited").write_bytes(b"2"))
+    sim.fail("moved in", callback=lambda _: (tmp_path / "prepared").rename(dest / "moved in"))
+    sim.fail("only linked", callback=lambda _: os.link(dest / "only linked", tmp_path / "link"))
+    library.download(sim.url(), dest, processes=processes)
+    assert (tree(dest), kept(dest)) == (blobs, [b"1", b"2", b"3"])
