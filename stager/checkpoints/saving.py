@@ -26,6 +26,7 @@ from stager.store.base import RequestError, Store
 from stager.store.known_hashes import KnownHashes
 from stager.store.open_files import FileState
 from stager.threads import deadline, in_thread
+from stager.uploading.checkpoints import is_cut_short
 from stager.uploading.finding import Finder, LocalFile, name_problem
 from stager.uploading.passes import Pass, Target
 
@@ -61,10 +62,8 @@ class LocalCheckpoint(Finder):
         for name, problem in problems.items():
             raise self.not_saved(name, problem.detail)
         for file in self.files:
-            if _has_writer(file.path):
-                raise self.not_saved(
-                    file.name, "It is open for writing. Close it, or --exclude it."
-                )
+            if why := _why_unfinished(file):
+                raise self.not_saved(file.name, f"{why}, or leave it out with --exclude.")
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
         files, problems = super().find()
@@ -84,10 +83,14 @@ class LocalCheckpoint(Finder):
         return Claim(sizes, stamp, attempts.this_process())
 
 
-def _has_writer(path: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:  # the upload says why it cannot be read
-        return bool(FileState.of(file.fileno()).has_writer)
-    return False
+def _why_unfinished(file: LocalFile) -> str | None:
+    with suppress(OSError), open(file.path, "rb") as opened:  # the upload says why it cannot read
+        if FileState.of(opened.fileno()).has_writer:
+            return "It is open for writing. Close it"
+        # A rank that has nothing to write leaves an empty file.
+        if file.stamp.size and is_cut_short(file.name, opened.fileno(), file.stamp.size):
+            return "It is cut short, as when its writer is killed. Write it again"
+    return None
 
 
 async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:

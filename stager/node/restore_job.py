@@ -77,13 +77,15 @@ class RestoreJob(DownloadJob):
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         aside = await set_others_aside(self._records, self.turn.folder, self._files)
-        report = await super()._stage(work, replica)
-        if aside and not report.failed:
-            await drop_stored(self._records, self.turn.folder, aside)
-        if aside:
-            log.warning(
-                "%s in %s may never have been saved. Look for %s* there.",
-                *(plural(len(aside), "file"), report.dest, KEPT),
-            )
+        try:
+            report = await super()._stage(work, replica)
+            if aside and not report.failed:
+                await drop_stored(self._records, self.turn.folder, aside)
+        finally:
+            if aside:
+                log.warning(
+                    "%s in %s may never have been saved. Look for %s* there.",
+                    *(plural(len(aside), "file"), self._dest, KEPT),
+                )
         self.report = replace(report, kept=report.kept + len(aside))
         return self.report

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import stager as library
-from harness import tree, wait_until
+from harness import free_port, tree, wait_until
 
 LARGE = random.Random(0).randbytes(9 << 20)
 
@@ -200,6 +200,8 @@ def test_a_file_that_is_open_or_changes_is_not_saved(sim, url, write, restored):
     folder = write({"big": b"12" * 999, "small": b"1"}, "last")
     with open(folder / "big", "ab"), pytest.raises(library.StagerError, match="open for writing"):
         library.save_checkpoint(folder, url)
+    with pytest.raises(library.StagerError, match="cut short"):
+        library.save_checkpoint(write({"model.pt": b"PK\3\4 and no end"}, "torn"), url)
     sim.fail("run/last/small", on="put", callback=lambda _: write({"big": b"next"}, "last"))
     with pytest.raises(library.StagerError, match="changed during the save"):
         library.save_checkpoint(folder, url)
@@ -221,6 +223,28 @@ def test_a_program_waits_for_its_background_save(url, write, restored):
     program = "import stager, sys; stager.save_checkpoint_in_background(*sys.argv[1:])"
     subprocess.run([sys.executable, "-c", program, write({"f": LARGE}, "last"), url], check=True)
     assert restored() == ("last", {"f": LARGE})
+
+
+def test_the_ranks_of_a_node_may_all_save_and_restore(stager, sim, url, write, tmp_path):
+    files, dest = {"model": LARGE, "config": b"{}"}, tmp_path / "dest"
+    for command in (("save", write(files, "last"), url, "--keep", "1"), ("restore", url, dest)):
+        for rank in [stager.start("checkpoint", *command, "--json") for _ in range(3)]:
+            assert rank.finish().json["name"] == "last"
+    assert blobs(sim) == ["last/config", "last/model"]
+    assert tree(dest) == files
+
+
+def test_nodes_restore_shares_or_replicate(stager, url, save, restored, tmp_path):
+    files = {str(number): bytes([number]) * (1 << 20) for number in range(8)}
+    save("step", files)
+    (_, one), (_, other) = restored(shard="0/2"), restored(shard="1/2")
+    assert (one | other, len(one) + len(other)) == (files, 8)
+    job = {"STAGER_NODE_COUNT": "2", "MASTER_ADDR": "127.0.0.1"}
+    job["STAGER_REPLICATE_PORT"] = str(free_port())
+    command = "checkpoint", "restore", url, "--replicate", "--json"
+    nodes = [stager.start(*command, tmp_path / n, env=job | {"NODE_RANK": n}) for n in "01"]
+    assert sum(node.finish().json["bytes_from_nodes"] for node in nodes)
+    assert tree(tmp_path / "0") == tree(tmp_path / "1") == files
 
 
 def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
