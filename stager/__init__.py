@@ -75,20 +75,20 @@ __all__ = [
 
 _HOMES = {
     "Alias": "stager.registry.editing",
-    "BenchReport": "stager.throughput.results",
+    "BenchReport": "stager.diagnostics.bench",
     "CacheReport": "stager.cache.usage",
     "Checkpoint": "stager.checkpoints.records",
     "DatasetOutcome": "stager.node.outcome",
     "DatasetVersion": "stager.registry.versions",
     "Deletion": "stager.registry.editing",
     "Difference": "stager.registry.differences",
-    "DoctorReport": "stager.node.checkup",
+    "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
     "GcReport": "stager.registry.collecting",
     "HookReport": "stager.node.outcome",
-    "InspectReport": "stager.inspection.report",
+    "InspectReport": "stager.diagnostics.inspection",
     "ListFiles": "stager.options",
-    "Listed": "stager.inspection.names",
+    "Listed": "stager.diagnostics.browsing",
     "ManifestReport": "stager.sources.pinning",
     "Preview": "stager.staging.preview",
     "NodeStatus": "stager.node.overview",
@@ -99,7 +99,7 @@ _HOMES = {
     "Report": "stager.staging.report",
     "RestoreReport": "stager.node.restore_job",
     "SaveReport": "stager.checkpoints.saving",
-    "Trial": "stager.throughput.results",
+    "Trial": "stager.diagnostics.trial",
     "UploadReport": "stager.uploading.run",
     "VerifyReport": "stager.staging.verification",
     "save_checkpoint_in_background": "stager.checkpoints.background",
@@ -111,9 +111,11 @@ if TYPE_CHECKING:
     from stager.checkpoints.background import save_checkpoint_in_background
     from stager.checkpoints.records import Checkpoint
     from stager.checkpoints.saving import SaveReport
-    from stager.inspection.names import Listed
-    from stager.inspection.report import InspectReport
-    from stager.node.checkup import DoctorReport
+    from stager.diagnostics.bench import BenchReport
+    from stager.diagnostics.browsing import Listed
+    from stager.diagnostics.doctor import DoctorReport
+    from stager.diagnostics.inspection import InspectReport
+    from stager.diagnostics.trial import Trial
     from stager.node.outcome import DatasetOutcome, HookReport
     from stager.node.overview import NodeStatus
     from stager.node.readiness import Ready
@@ -130,7 +132,6 @@ if TYPE_CHECKING:
     from stager.staging.preview import Preview
     from stager.staging.report import Report
     from stager.staging.verification import VerifyReport
-    from stager.throughput.results import BenchReport, Trial
     from stager.uploading.run import UploadReport
 
     alias_dataset = blocking(aio.alias_dataset)

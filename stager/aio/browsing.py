@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import BinaryIO, Unpack
 
+from stager.diagnostics.browsing import Listed, contents, list_names
 from stager.files import Place
-from stager.inspection.contents import contents
-from stager.inspection.names import Listed, list_names
 from stager.option_parsing import Options
 from stager.options import SelectionOptions
 from stager.threads import deadline, in_thread

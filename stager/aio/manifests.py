@@ -2,14 +2,14 @@
 
 from typing import Unpack
 
+from stager.diagnostics.inspection import Inspection, InspectReport
+from stager.diagnostics.inspection_page import inspection_page
+from stager.diagnostics.markup import looks_like_page
 from stager.errors import UsageError
 from stager.files import OutFile, Place
-from stager.inspection.report import Inspection, InspectReport
 from stager.manifests.manifest_reader import looks_like_manifest
 from stager.option_parsing import Options
 from stager.options import InspectOptions, ManifestOptions
-from stager.pages.inspection import inspection_page
-from stager.pages.kit import looks_like_page
 from stager.progress import reporting
 from stager.session import Session
 from stager.sources.pinning import ManifestReport, Pinning

@@ -12,7 +12,7 @@ from stager.option_parsing import Options
 from stager.options import DoctorOptions, HookOptions, RecipeOptions, WaitOptions
 
 if TYPE_CHECKING:
-    from stager.node.checkup import DoctorReport
+    from stager.diagnostics.doctor import DoctorReport
     from stager.node.recipes import Recipe
 
 
@@ -67,7 +67,7 @@ async def doctor(source: Place | None = None, **keywords: Unpack[DoctorOptions])
 
     A check that fails raises nothing: it is in the report, which has the `exit_code`.
     """
-    from stager.node.checkup import Checkup
+    from stager.diagnostics.doctor import Checkup
     from stager.session import Session
 
     options = Options(DoctorOptions, keywords)

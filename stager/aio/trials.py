@@ -6,17 +6,15 @@ from typing import Unpack
 
 from stager.aio.downloads import download
 from stager.aio.registry import publish
+from stager.diagnostics.bench import BenchReport, Measurement, bench_page
+from stager.diagnostics.demo import DemoReport, bench_account, run_demo
+from stager.diagnostics.markup import looks_like_page
 from stager.errors import UsageError
 from stager.files import OutFile, Place
 from stager.option_parsing import Options
 from stager.options import BenchOptions, ProgressOptions
-from stager.pages.kit import looks_like_page
-from stager.pages.throughput import throughput_page
 from stager.progress import reporting
 from stager.session import Session
-from stager.throughput.results import BenchReport
-from stager.throughput.simulated import DemoReport, bench_account, run_demo
-from stager.throughput.sweep import Measurement
 
 
 async def bench(source: Place | None = None, **keywords: Unpack[BenchOptions]) -> BenchReport:
@@ -38,7 +36,7 @@ async def bench(source: Place | None = None, **keywords: Unpack[BenchOptions]) -
         report = await measurement.run(await session.open_subset(place, options))
     if page is not None:
         with page.writing() as out:
-            out.write(throughput_page(report))
+            out.write(bench_page(report))
     return report
 
 

@@ -37,7 +37,7 @@ def ls(
     Names are printed as they are found, in a form that --files accepts.
     """
     from stager.blocking import iterate
-    from stager.inspection.names import list_names
+    from stager.diagnostics.browsing import list_names
 
     printer = _JsonPrinter() if as_json else _TextPrinter(long)
     missing = False

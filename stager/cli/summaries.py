@@ -121,12 +121,12 @@ def failure_lines(failures: Sequence["Failure"]) -> Iterator[str]:
 def bench_summary(report: "BenchReport") -> str:
     import textwrap
 
-    from stager.throughput import results
+    from stager.diagnostics import bench
 
-    rows = [results.HEADER, *map(results.row, report.trials)]
+    rows = [bench.HEADER, *map(bench.row, report.trials)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    conclusions = [textwrap.fill(line, len(table[0])) for line in results.conclusions(report)]
+    conclusions = [textwrap.fill(line, len(table[0])) for line in bench.conclusions(report)]
     return "\n".join([*table, "", *conclusions])
 
 

@@ -29,7 +29,7 @@ def bench(
 @flags.command(app, ProgressOptions)
 def demo() -> Output:
     """See a download at work, with no account."""
-    from stager.throughput.simulated import LABELLED, PHOTOS, REQUEST_LIMIT
+    from stager.diagnostics.demo import LABELLED, PHOTOS, REQUEST_LIMIT
 
     say(
         f"A simulated container holds {PHOTOS:,} photos, and refuses more than {REQUEST_LIMIT} "

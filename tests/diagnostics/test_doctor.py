@@ -7,9 +7,15 @@ import pytest
 
 import stager as library
 from harness import free_port
-from stager.node import checkup
+from tests.node.data import BLOBS
 
 STEPS = ["DNS", "TLS", "clock", "credential", "list", "read", "FUSE", "cache disk", "open files"]
+
+
+@pytest.fixture
+def photos(sim):
+    sim.put_all(BLOBS)
+    return sim
 
 
 @pytest.fixture
@@ -24,8 +30,8 @@ def doctor(monkeypatch):
         found = {c.name: c.detail for c in report.checks if c.state in ("failed", "warning")}
         return report.exit_code, found
 
-    monkeypatch.setattr(checkup, "_try_mount", no_mount)
-    monkeypatch.setattr(checkup, "_LITTLE_ROOM", 0)
+    monkeypatch.setattr("stager.diagnostics.doctor._try_mount", no_mount)
+    monkeypatch.setattr("stager.diagnostics.doctor._LITTLE_ROOM", 0)
     return run
 
 
@@ -108,7 +114,7 @@ def test_dns(doctor, monkeypatch, addresses, words):
         raise library.UnavailableError("not tried")
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(checkup, "_connect", no_connection)
+    monkeypatch.setattr("stager.diagnostics.doctor._connect", no_connection)
     assert words in doctor("abfss://data@account.dfs.core.windows.net/")[1]["DNS"]
 
 

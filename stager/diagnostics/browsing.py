@@ -1,28 +1,33 @@
-"""`ls`: a source's names, as they are found."""
+"""`ls` and `cat`: a source's names as they are found, and its files' bytes in order."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
-from stager.errors import UsageError
+from stager.engine.reads import read_chunks
+from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place
 from stager.manifests.entry import Entry
 from stager.manifests.selection import Selection
-from stager.option_parsing import Options
+from stager.option_parsing import Options, place_text
 from stager.options import selection_of
 from stager.progress import Progress, reporting, without_bar
 from stager.session import Session
 from stager.sources.failures import unusable
 from stager.sources.listing import Lister
+from stager.sources.patterns import ExactNames, split_name
 from stager.sources.pinning import Pinning
 from stager.sources.subset import Subset
-from stager.store.base import RequestError
+from stager.store.base import Cause, RequestError
+from stager.store.urls import redact, scheme_of
 from stager.threads import deadline
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _FIRST_PAGE = 200  # a screenful arrives sooner than 5,000 names
+
+Chunks = AsyncGenerator[bytes, None]
 
 
 class Listed(NamedTuple):
@@ -45,7 +50,7 @@ async def list_names(source: Place, options: Options) -> Batches:
     files = 0
     async with (
         reporting(without_bar(options.progress), lambda: Progress(files)),
-        aclosing(_batches(source, options)) as batches,
+        aclosing(_names(source, options)) as batches,
     ):
         while True:
             async with deadline(options.timeout, started):
@@ -56,7 +61,7 @@ async def list_names(source: Place, options: Options) -> Batches:
             yield batch
 
 
-async def _batches(source: Place, options: Options) -> Batches:
+async def _names(source: Place, options: Options) -> Batches:
     all_below = options.recursive or options.files is not None
     all_below = all_below or selection_of(options) != Selection()
     async with Session(options) as session:
@@ -123,3 +128,48 @@ def _listed(entry: Entry, lister: Lister) -> Listed:
     seconds = lister.modified(entry.path)
     modified = None if seconds is None else time.strftime(_ISO, time.gmtime(seconds))
     return Listed(entry.path, entry.size, modified, entry.md5, entry.etag, problem)
+
+
+async def contents(source: Place, names: Sequence[str], options: Options) -> Chunks:
+    """One file after another. The first that fails ends it, so the output has no holes."""
+    place = place_text(source, "SOURCE")
+    files = size = 0
+    async with (
+        reporting(without_bar(options.progress), lambda: Progress(files, bytes=size)),
+        Session(options) as session,
+    ):
+        if not names:
+            place, names = _folder_and_name(session, place)
+        wanted = ExactNames([Entry(name) for name in names]) if names else None
+        subset = await session.open_subset(place, options.replace(files=wanted))
+        async with aclosing(subset.entries().batches()) as batches:
+            entries = {entry.path: entry async for batch in batches for entry in batch}
+        for name in names or entries:
+            try:
+                if (entry := entries[name]).problem:
+                    raise RequestError(Cause.BAD_NAME, unusable(entry).detail)
+                chunks = read_chunks(subset.engine, subset.store, entry, checksum=options.checksum)
+                async with aclosing(chunks):
+                    async for chunk in chunks:
+                        size += len(chunk)
+                        yield chunk
+            except RequestError as error:
+                raise _failure(subset, name, error) from None
+            files += 1
+
+
+def _folder_and_name(session: Session, place: str) -> tuple[str, list[str]]:
+    version, _, name = place.partition("/")
+    if name and not scheme_of(place) and session.is_version(version):
+        return (place, []) if name == "labels" else (version, [name])
+    if session.is_version(place) or not (split := split_name(place)):
+        raise UsageError(
+            f"{redact(place)} names no file. Add the file's name: stager cat SOURCE NAME."
+        )
+    return split.folder, [split.rest]
+
+
+def _failure(subset: Subset, name: str, error: RequestError) -> StagerError:
+    doing = f"read {name!r} from {subset.source.dataset or subset.store.url}"
+    ending = error.ending(doing)
+    return ending if isinstance(ending, CredentialError) else StagerError(str(ending))

@@ -1,4 +1,4 @@
-"""The work of `doctor`: what a run needs, tried one step at a time, with the fix for each."""
+"""`doctor`: what a run needs, tried one step at a time, with the fix for each."""
 
 import asyncio
 import contextlib
@@ -90,13 +90,13 @@ class Checkup:
         await self._check("FUSE", _try_mount(), seconds=None)
         await self._check("cache disk", in_thread(_cache_disk, cache_dir_of(self._options)))
         await self._check("open files", in_thread(_open_files, self._options.concurrency))
-        return DoctorReport(self._checks, next(filter(None, self._exit_codes()), 0))
+        return DoctorReport(self._checks, self._exit_code())
 
-    def _exit_codes(self) -> list[int]:
-        return [check.exit_code for check in self._checks]
+    def _exit_code(self) -> int:
+        return next((check.exit_code for check in self._checks if check.exit_code), 0)
 
     def _why_skipped(self, source: Place | None) -> str:
-        if any(self._exit_codes()):
+        if self._exit_code():
             return "An earlier step failed."
         return "Give a SOURCE to check this." if source is None else "This source needs none."
 
@@ -131,7 +131,7 @@ class Checkup:
     async def _check_account(self) -> None:
         async with self._step("settings"):
             settings = self._session.settings
-        if any(self._exit_codes()):
+        if self._exit_code():
             return
         if settings.endpoint:
             await self._reach(settings.endpoint)

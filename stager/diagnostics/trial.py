@@ -20,6 +20,7 @@ from stager.engine.reads import probe
 from stager.engine.scheduler import Scheduler
 from stager.engine.workers import Workers
 from stager.errors import DiskError, UnavailableError, UsageError
+from stager.formats import Result
 from stager.manifests.entry import Entry
 from stager.sources.subset import Subset
 from stager.staging.landing import Landing, Rules
@@ -27,13 +28,31 @@ from stager.store.base import Cause, RequestError, Store
 from stager.store.body import Body
 from stager.store.checksums import Check
 from stager.threads import busy_seconds, in_thread, task_group
-from stager.throughput.results import Trial
 from stager.units import MIB
 
 _WARM_UP = 0.3  # of a trial, spent on opening connections and finding any limit
 _MOST_OVERRUN = 15.0  # seconds that a trial may go on for its first replies
 _MOST_SIZED = 5000
 _MOST_UNSIZED = 200  # each costs a request before the trials
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(Result):
+    """One setting, measured after a warm-up. A large file counts by the share that was read."""
+
+    concurrency: int
+    processes: int
+    disk: bool
+    files_per_second: float
+    mib_per_second: float
+    requests_per_second: float
+    p50_ms: float
+    p90_ms: float
+    p99_ms: float
+    throttled_share: float
+    cpu_share: float  # of the time, its event loops ran or waited for a core
+    requests: int
+    bytes: int
 
 
 @dataclass(frozen=True)

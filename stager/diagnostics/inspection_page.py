@@ -4,12 +4,19 @@ from base64 import b64encode
 from collections.abc import Iterator
 from statistics import median_low
 
-from stager.inspection.report import InspectReport
-from stager.inspection.survey import GroupSize
-from stager.inspection.thumbnails import Gallery, Thumbnail
-from stager.inspection.token_shards import PARAMETERS, TokenShard, TokenShards
-from stager.pages.charts import bar_chart
-from stager.pages.kit import Html, figures, meter, note, page, section, table, tag
+from stager.diagnostics.inspection import GroupSize, InspectReport
+from stager.diagnostics.markup import (
+    Html,
+    bar_chart,
+    figures,
+    meter,
+    note,
+    page,
+    section,
+    table,
+    tag,
+)
+from stager.diagnostics.previews import PARAMETERS, Gallery, Thumbnail, TokenShard, TokenShards
 from stager.units import format_size, plural
 
 _MOST_ROWS = 256
@@ -100,9 +107,9 @@ def _install(what: str, extra: str) -> Html:
 
 def _images(gallery: Gallery) -> Iterator[Html]:
     if gallery.thumbnails:
-        yield note(f"{len(gallery.thumbnails)} of {plural(gallery.draw.total, 'image')}.")
+        yield note(f"{len(gallery.thumbnails)} of {plural(gallery.sample.total, 'image')}.")
         yield tag("div", *map(_picture, gallery.thumbnails), class_="gallery")
-    elif gallery.draw.total:
+    elif gallery.sample.total:
         yield _install("thumbnails", "thumbnails")
 
 
@@ -117,10 +124,10 @@ def _picture(thumbnail: Thumbnail) -> Html:
 
 def _shards(found: TokenShards) -> Iterator[Html]:
     if not (shards := found.shards):
-        if found.draw.total:
+        if found.sample.total:
             yield _install("what is inside them", "hdf5")
         return
-    yield note(f"{len(shards)} of {plural(found.draw.total, 'shard')}, read by ranges.")
+    yield note(f"{len(shards)} of {plural(found.sample.total, 'shard')}, read by ranges.")
     arrays = [
         (shard.path, name, kind, _TIMES.join(f"{side:,}" for side in shape) or "scalar")
         for shard in shards

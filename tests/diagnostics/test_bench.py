@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from harness.slow_disk import WRITE_SECONDS
+from stager.diagnostics.bench import diagnose
+from stager.diagnostics.trial import Trial
 from stager.simulator import GeneratedBlobs
-from stager.throughput.diagnosis import diagnose
-from stager.throughput.results import Trial
 from stager.units import KIB, MIB
 
 BLOBS = GeneratedBlobs(400, 16 * KIB)

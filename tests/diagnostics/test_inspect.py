@@ -3,7 +3,7 @@
 import pytest
 
 import stager as library
-from stager.inspection import survey
+from stager.diagnostics import inspection
 from stager.manifests.entry import Entry
 from stager.simulator import GeneratedBlobs
 
@@ -62,12 +62,15 @@ def test_refuses_nodes_that_make_no_sense(sim, options):
 
 
 def test_countless_folders_and_sizes_are_merged(monkeypatch):
-    monkeypatch.setattr(survey, "_MAX_GROUPS", 10)
-    monkeypatch.setattr(survey, "_MAX_SIZES", 10)
-    totals = survey.Survey()
+    monkeypatch.setattr(inspection, "_MAX_GROUPS", 10)
+    monkeypatch.setattr(inspection, "_MAX_SIZES", 10)
+    totals = inspection.Survey()
     for n in range(1, 1001):
         totals.feed([Entry(f"{'ab'[n % 2]}/{n}/x.jpg", n * 100_003)])
-    assert [(name, files) for name, files, _ in totals.folders()] == [("a/", 500), ("b/", 500)]
+    assert [(name, files) for name, files, _ in totals.folders.largest()] == [
+        ("a/", 500),
+        ("b/", 500),
+    ]
     assert totals.spread().median == pytest.approx(500 * 100_003, rel=0.001)
     assert totals.spread().max == 1000 * 100_003
 

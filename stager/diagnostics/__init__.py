@@ -1,0 +1,1 @@
+"""The commands that look and measure: ls, cat, inspect, bench, demo and doctor."""

@@ -1,1 +1,0 @@
-"""What a dataset holds, found without downloading it."""

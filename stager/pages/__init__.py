@@ -1,1 +1,0 @@
-"""Self-contained HTML pages: no scripts, and nothing fetched from anywhere."""
