@@ -1,12 +1,12 @@
 """A Blob service on loopback, with latency, account limits, faults and generated blobs."""
 
-from stager.simulator.certificate import write_certificate
+from stager.simulator.blobs import GeneratedBlobs
 from stager.simulator.faults import Fault
-from stager.simulator.generated import GeneratedBlobs
+from stager.simulator.messages import Request, Stats
+from stager.simulator.network import write_certificate
 from stager.simulator.process import SimulatorProcess
 from stager.simulator.settings import Settings
 from stager.simulator.simulator import Simulator
-from stager.simulator.stats import Request, Stats
 
 __all__ = [
     "Fault",

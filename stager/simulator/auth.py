@@ -1,14 +1,16 @@
-"""Who may do what: anonymous access, Shared Key, SAS and bearer tokens."""
+"""Who may do what: anonymous access, Shared Key, SAS and bearer tokens, and their signatures."""
 
+import base64
+import hmac
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from urllib.parse import urlencode
 
-from stager.simulator.replies import Refusal, http_date
+from stager.simulator.messages import Refusal, Request, http_date
 from stager.simulator.settings import TENANT_ID, Role, Settings
-from stager.simulator.signing import sas_text, shared_key_text, sign
-from stager.simulator.stats import Request
 
 STORAGE_RESOURCE = "https://storage.azure.com"
 _MAX_SKEW = 15 * 60
@@ -17,6 +19,17 @@ _CHALLENGE = {
     "WWW-Authenticate": "Bearer authorization_uri=https://login.microsoftonline.com/"
     f"{TENANT_ID}/oauth2/authorize resource_id={STORAGE_RESOURCE}"
 }
+
+API_VERSION = "2025-11-05"
+_SIGNED_HEADERS = (
+    *("content-encoding", "content-language", "content-length", "content-md5", "content-type"),
+    *("date", "if-modified-since", "if-match", "if-none-match", "if-unmodified-since", "range"),
+)
+_ACCOUNT_SAS = ("sp", "ss", "srt", "st", "se", "sip", "spr", "sv", "ses")
+_SERVICE_SAS = (
+    *("sp", "st", "se", "resource", "si", "sip", "spr", "sv", "sr", "snapshot", "ses"),
+    *("rscc", "rscd", "rsce", "rscl", "rsct"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,7 @@ class _Grant:
     tenant: str
 
 
-class Gate:
+class Authorizer:
     """Issues bearer tokens, and checks every request's credentials."""
 
     def __init__(self) -> None:
@@ -112,7 +125,7 @@ def _sas_permissions(request: Request, settings: Settings) -> str:
         start, expiry = _timestamp(fields.get("st", "1970-01-01")), _timestamp(fields["se"])
     except (KeyError, ValueError):
         raise _failed("Signature fields not well formed.") from None
-    text = sas_text(fields, settings.account, request.container, request.name)
+    text = _sas_text(fields, settings.account, request.container, request.name)
     if fields["sig"] != sign(settings.key, text):
         raise _failed(f"Signature did not match. String to sign used was {text}")
     if not start <= (now := settings.now()) < expiry:
@@ -129,3 +142,48 @@ def _sas_permissions(request: Request, settings: Settings) -> str:
 def _timestamp(text: str) -> int:
     moment = datetime.fromisoformat(text)
     return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+
+
+def sign(key: str, text: str) -> str:
+    message = text.encode(errors="replace")
+    return base64.b64encode(hmac.digest(base64.b64decode(key), message, "sha256")).decode()
+
+
+def shared_key_text(request: Request, account: str) -> str:
+    headers = dict(request.headers)
+    if headers.get("content-length") == "0":
+        del headers["content-length"]
+    if "x-ms-date" in headers:
+        headers.pop("date", None)
+    custom = sorted((name for name in headers if name.startswith("x-ms-")), key=_header_order)
+    query = sorted((name.lower(), value) for name, value in request.query.items())
+    return "\n".join(
+        [
+            request.method,
+            *(headers.get(name, "") for name in _SIGNED_HEADERS),
+            *(f"{name}:{headers[name]}" for name in custom),
+            f"/{account}{request.path}",
+            *(f"{name}:{value}" for name, value in query),
+        ]
+    )
+
+
+def _sas_text(fields: Mapping[str, str], account: str, container: str, name: str) -> str:
+    """What a SAS signs, in the layout that versions from 2020-12-06 use."""
+    if "ss" in fields:
+        return "\n".join([account, *(fields.get(field, "") for field in _ACCOUNT_SAS), ""])
+    resource = f"/blob/{account}/{container}" + (f"/{name}" if fields.get("sr") == "b" else "")
+    fields = {**fields, "resource": resource}
+    return "\n".join(fields.get(field, "") for field in _SERVICE_SAS)
+
+
+def container_sas(settings: Settings, container: str, permissions: str, lifetime: float) -> str:
+    expiry = datetime.fromtimestamp(settings.now() + lifetime, UTC)
+    fields = {"sv": API_VERSION, "sr": "c", "sp": permissions, "se": f"{expiry:%Y-%m-%dT%H:%M:%SZ}"}
+    fields["sig"] = sign(settings.key, _sas_text(fields, settings.account, container, ""))
+    return urlencode(fields)
+
+
+def _header_order(name: str) -> str:
+    # Azure skips hyphens, and puts the underscore before digits.
+    return name.replace("-", "").replace("_", "!")

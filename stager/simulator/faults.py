@@ -2,12 +2,11 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from fnmatch import fnmatchcase
 
-from stager.simulator.replies import Reply, error_reply
-from stager.simulator.stats import Kind, Request
+from stager.simulator.messages import Kind, Reply, Request, error_reply
 
 
 @dataclass(eq=False)
@@ -92,8 +91,3 @@ class Fault:
 
 
 NO_FAULT = Fault()
-
-
-def choose(faults: Iterable[Fault], request: Request) -> Fault:
-    """The first rule that strikes. Later ones do not see the request."""
-    return next((fault for fault in faults if fault.strikes(request)), NO_FAULT)

@@ -11,12 +11,10 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from stager.simulator.parsing import parse
-from stager.simulator.replies import Reply
-from stager.simulator.sending import ReplySender
+from stager.simulator.messages import Reply, Request, Stats, parse
+from stager.simulator.network import ReplySender
 from stager.simulator.service import Service
 from stager.simulator.settings import TENANT_ID
-from stager.simulator.stats import Request, Stats
 
 IdentityKind = Literal["app-service", "azureml", "azureml-user", "imds", "workload"]
 
@@ -115,7 +113,9 @@ def _token_reply(service: Service, request: Request) -> Reply:
     lifetime = math.ceil(settings.token_lifetime)
     # Only a workload names a tenant. The other endpoints know just the identity's own.
     tenant = TENANT_ID if request.name == "workload" else settings.token_tenant
-    token = service.gate.issue(settings.now() + lifetime, settings.token_role, resource, tenant)
+    token = service.authorizer.issue(
+        settings.now() + lifetime, settings.token_role, resource, tenant
+    )
     return _json(
         200,
         access_token=token,

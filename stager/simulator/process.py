@@ -10,7 +10,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-from stager.simulator.generated import GeneratedBlobs
+from stager.simulator.blobs import GeneratedBlobs
 from stager.simulator.simulator import Simulator
 
 _CHILD = "from stager.simulator.process import serve_parent; serve_parent({}, {})"

@@ -1,39 +1,53 @@
 """The life of a request: credentials, limits, faults, the operation, latency, the reply."""
 
 import asyncio
+import math
 import random
 import time
 from collections import defaultdict
 
 from aiohttp import web
 
-from stager.simulator import writing
-from stager.simulator.auth import Gate
-from stager.simulator.container import Container
-from stager.simulator.faults import NO_FAULT, Fault, choose
-from stager.simulator.limits import Bucket
-from stager.simulator.listing import list_blobs
-from stager.simulator.parsing import parse
-from stager.simulator.reading import get_blob
-from stager.simulator.replies import Refusal, Reply, http_date
-from stager.simulator.sending import ReplySender
+from stager.simulator.auth import API_VERSION, Authorizer
+from stager.simulator.blobs import Container
+from stager.simulator.faults import NO_FAULT, Fault
+from stager.simulator.messages import Refusal, Reply, Request, Stats, http_date, parse
+from stager.simulator.network import ReplySender
+from stager.simulator.operations import delete_blob, get_blob, get_block_list, list_blobs, put_blob
 from stager.simulator.settings import Settings
-from stager.simulator.signing import API_VERSION
-from stager.simulator.stats import Request, Stats
+
+
+class TokenBucket:
+    """A token bucket that starts full. It may go into debt, as one reply can exceed it."""
+
+    def __init__(self) -> None:
+        self._level = math.inf
+        self._filled_at = 0.0
+
+    def has_room(self, rate: float | None, burst: float, now: float) -> bool:
+        if rate is None:
+            self._level = math.inf
+        else:
+            self._level = min(self._level + (now - self._filled_at) * rate, max(1, rate * burst))
+        self._filled_at = now
+        return self._level >= 1
+
+    def spend(self, amount: int) -> None:
+        self._level -= amount
 
 
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.containers = defaultdict(Container, {settings.container: Container()})
-        self.gate = Gate()
+        self.authorizer = Authorizer()
         self.faults: list[Fault] = []
         self.stats = Stats()
         self.log: list[Request] = []
         self._sender = ReplySender(self.stats)
-        self._requests = Bucket()
-        self._egress = Bucket()
-        self._partitions: defaultdict[str, Bucket] = defaultdict(Bucket)
+        self._requests = TokenBucket()
+        self._egress = TokenBucket()
+        self._partitions: defaultdict[str, TokenBucket] = defaultdict(TokenBucket)
         self._chance = random.Random(settings.seed)
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -61,7 +75,8 @@ class Service:
             self.log.append(request)
 
     def fault_for(self, request: Request) -> Fault:
-        fault = choose(self.faults, request)
+        """The first rule that strikes. Later ones do not see the request."""
+        fault = next((fault for fault in self.faults if fault.strikes(request)), NO_FAULT)
         if fault is not NO_FAULT:
             self.stats.faults += 1
         if fault.callback:
@@ -81,7 +96,7 @@ class Service:
         try:
             if not f"{request.path}/".startswith(f"/{self.settings.account}/"):
                 raise Refusal("InvalidUri")
-            self.gate.check(request, self.settings)
+            self.authorizer.check(request, self.settings)
             self._admit(request.name)
         except Refusal as refusal:
             return refusal.reply, NO_FAULT
@@ -144,11 +159,11 @@ class Service:
             case "list":
                 return list_blobs(container, request, settings)
             case "put":
-                return writing.put(container, request, settings, body)
+                return put_blob(container, request, settings, body)
             case "delete":
-                return writing.delete(container, request, settings)
+                return delete_blob(container, request, settings)
             case _ if (method, comp) == ("GET", "blocklist"):
-                return writing.get_block_list(container, request)
+                return get_block_list(container, request)
             case _ if on_container and method in ("GET", "HEAD"):
                 return Reply(200, {"ETag": '"0x1"', "Last-Modified": http_date(0)})
             case _:

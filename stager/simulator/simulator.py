@@ -13,11 +13,9 @@ from urllib.parse import quote
 
 import uvloop
 
-from stager.simulator.blobs import StoredBlob, md5_of
-from stager.simulator.certificate import write_certificate
-from stager.simulator.container import Container
+from stager.simulator.auth import container_sas
+from stager.simulator.blobs import Container, GeneratedBlobs, StoredBlob, md5_of
 from stager.simulator.faults import Fault
-from stager.simulator.generated import GeneratedBlobs
 from stager.simulator.identity import (
     IdentityKind,
     MetadataLimits,
@@ -25,11 +23,10 @@ from stager.simulator.identity import (
     managed_identity_env,
     workload_identity_env,
 )
-from stager.simulator.listener import Listener
+from stager.simulator.messages import Request, Stats
+from stager.simulator.network import Listener, write_certificate
 from stager.simulator.service import Service
 from stager.simulator.settings import TENANT_ID, Role, Settings
-from stager.simulator.signing import container_sas
-from stager.simulator.stats import Request, Stats
 
 
 class Simulator:
@@ -141,10 +138,10 @@ class Simulator:
     def token(
         self, lifetime: float = 3600, role: Role = "contributor", tenant: str = TENANT_ID
     ) -> str:
-        return self._service.gate.issue(self.settings.now() + lifetime, role, tenant=tenant)
+        return self._service.authorizer.issue(self.settings.now() + lifetime, role, tenant=tenant)
 
     def revoke_tokens(self) -> None:
-        self._service.gate.revoke_all()
+        self._service.authorizer.revoke_all()
 
     def identity_env(self, kind: IdentityKind = "app-service") -> dict[str, str]:
         """Start an identity endpoint, and give the variables that lead azure-identity to it."""

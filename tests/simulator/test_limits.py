@@ -2,12 +2,13 @@ import time
 
 import pytest
 
-from stager.simulator.limits import Bucket, Wire
+from stager.simulator.network import Link
+from stager.simulator.service import TokenBucket
 
 
 @pytest.mark.parametrize("cost", [1, 250])
 def test_a_bucket_admits_its_rate_and_one_burst(cost):
-    bucket, spent = Bucket(), 0
+    bucket, spent = TokenBucket(), 0
     for millisecond in range(10_000):
         if bucket.has_room(300, 0.25, millisecond / 1000):
             bucket.spend(cost)
@@ -16,7 +17,7 @@ def test_a_bucket_admits_its_rate_and_one_burst(cost):
 
 
 def test_a_link_is_shared():
-    link = Wire()
+    link = Link()
     delays = [link.delay(100, 100, now=50) for _ in range(3)]
     assert delays == pytest.approx([1, 2, 3], abs=0.01)
 

@@ -15,8 +15,8 @@ from harness import free_port
 from stager.engine.retries import History, RetryPolicy
 from stager.errors import CredentialError
 from stager.simulator import GeneratedBlobs
+from stager.simulator.auth import shared_key_text, sign
 from stager.simulator.settings import TENANT_ID
-from stager.simulator.signing import shared_key_text, sign
 from stager.store import entra, identities
 from stager.store.base import RequestError
 from stager.store.settings import Settings

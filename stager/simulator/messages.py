@@ -1,10 +1,28 @@
-"""Replies before they are sent, and Azure's errors."""
+"""Requests as the simulator records them, replies before they are sent, and Azure's errors."""
 
-from collections.abc import Callable
+import re
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from email.utils import formatdate
 from functools import lru_cache
+from typing import Literal
+from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
+
+from aiohttp import web
+
+Kind = Literal["get", "head", "list", "put", "delete", "other", "token"]
+
+_RANGE = re.compile(r"bytes=(\d{1,19})-(\d{0,19})")
+_KINDS: dict[tuple[str, str | None], Kind] = {
+    ("GET", None): "get",
+    ("HEAD", None): "head",
+    ("PUT", None): "put",
+    ("PUT", "block"): "put",
+    ("PUT", "blocklist"): "put",
+    ("DELETE", None): "delete",
+}
 
 _ERRORS = {
     "InvalidUri": (400, "The requested URI does not represent any resource on the server."),
@@ -46,6 +64,80 @@ _ERRORS = {
     "OperationTimedOut": (500, "Operation could not be completed within the specified time."),
     "ServerBusy": (503, "The server is busy."),
 }  # fmt: skip
+
+
+@dataclass(slots=True)
+class Stats:
+    """Counts of requests as they arrive, refused ones included."""
+
+    get: int = 0
+    head: int = 0
+    list: int = 0
+    put: int = 0
+    delete: int = 0
+    other: int = 0
+    token: int = 0
+    throttled: int = 0
+    faults: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    in_flight: int = 0
+    peak_in_flight: int = 0
+    connections: int = 0
+
+    @property
+    def requests(self) -> int:
+        """All requests to storage. Those for tokens go to another service."""
+        return self.get + self.head + self.list + self.put + self.delete + self.other
+
+    def count(self, kind: Kind) -> None:
+        setattr(self, kind, getattr(self, kind) + 1)
+
+
+@dataclass(slots=True, kw_only=True)
+class Request:
+    """One request. `name` is the blob's name, or a listing's prefix."""
+
+    time: float
+    method: str
+    kind: Kind
+    name: str
+    container: str = ""
+    range: tuple[int, int | None] | None = None
+    status: int | None = None
+    path: str = field(repr=False)
+    query: Mapping[str, str] = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+
+
+def parse(http: web.BaseRequest) -> Request:
+    # aiohttp's own view of the URL is normalised, but names and signatures need it as sent.
+    path, _, query_string = http.raw_path.partition("?")
+    query = dict(parse_qsl(query_string, keep_blank_values=True))
+    headers = {name.lower(): value for name, value in http.headers.items()}
+    container, _, name = path[1:].partition("/")[2].partition("/")
+    if name:
+        kind, name = _KINDS.get((http.method, query.get("comp")), "other"), unquote(name)
+    elif container and (http.method, query.get("comp")) == ("GET", "list"):
+        kind, name = "list", query.get("prefix", "")
+    else:
+        kind = "other"
+    return Request(
+        time=time.monotonic(),
+        method=http.method,
+        kind=kind,
+        name=name,
+        container=container,
+        range=_range(headers),
+        path=path,
+        query=query,
+        headers=headers,
+    )
+
+
+def _range(headers: Mapping[str, str]) -> tuple[int, int | None] | None:
+    match = _RANGE.fullmatch(headers.get("x-ms-range") or headers.get("range", ""))
+    return (int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
 @dataclass(slots=True)
