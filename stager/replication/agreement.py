@@ -1,7 +1,8 @@
 """Pinning once for all nodes. The first node pins, and the others take what it has pinned.
 
 It passes on a manifest, unless the source has its own, and then some JSON. That has the version
-that a dataset's name stood for, and the names that could not be pinned.
+that a dataset's name stood for, and the names that could not be pinned. Only a node that
+may read the source is sent a manifest.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import struct
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, aclosing, closing, suppress
+from itertools import chain
 from operator import attrgetter
 from time import monotonic
 from typing import BinaryIO, NamedTuple
@@ -33,7 +35,7 @@ from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB, Allowance
 
 _CHUNK = 4 * MIB
-_OFFSET = struct.Struct("<Q")
+_REQUEST = struct.Struct("<32sQ")  # a signature, and an offset
 _TRAILER = struct.Struct("<Q")  # the length of the manifest, which the JSON follows
 _BEAT_SECONDS = 0.5
 _PROOF_FILES, _PROOF_BYTES = 8, 256
@@ -68,22 +70,27 @@ class ReadProof:
         """It blocks while it goes through `entries`, which are the same on all nodes."""
         self._subset = subset
         files = (entry for entry in entries if entry.size and not entry.problem)
-        self._largest = heapq.nlargest(_PROOF_FILES, files, key=attrgetter("size", "path"))
+        self.largest = heapq.nlargest(_PROOF_FILES, files, key=attrgetter("size", "path"))
         self._key: bytes | None = None
+        self._reading = asyncio.Lock()
 
     @property
     def is_read(self) -> bool:
         return self._key is not None
 
     async def read(self) -> None:
-        for entry in self._largest:
+        async with self._reading:
+            if self._key is None:
+                self._key = await self._read_key()
+
+    async def _read_key(self) -> bytes:
+        for entry in self.largest:
             start = (entry.size or 0) // 2  # a header would be easy to guess
             length = min(_PROOF_BYTES, (entry.size or 0) - start)
             with suppress(RequestError):  # the download itself reports it
                 engine, store = self._subset.engine, self._subset.store
-                self._key = bytes(await read_entry(engine, store, entry, start, length))
-                return
-        self._key = os.urandom(32) if self._largest else b""
+                return bytes(await read_entry(engine, store, entry, start, length))
+        return os.urandom(32) if self.largest else b""
 
     def sign(self, *words: object) -> bytes:
         assert self._key is not None
@@ -99,6 +106,9 @@ class Agreement(ExitStack):
         self._subset = subset
         self._wait = wait
         self._allowance = allowance
+        # Where the source has a manifest, each node has read the names for itself.
+        self.proof = ReadProof(subset, ())
+        group.answers[Topic.PROOF] = self._name_proof_files
         group.answers[Topic.PIN] = self._answer
         self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._rows: ScratchTable | None = None
@@ -122,16 +132,26 @@ class Agreement(ExitStack):
             else:
                 await self._group.next_change(_BEAT_SECONDS)
         await self._pin()
-        self._group.publish(pin_size=self._file.tell())
-        return await in_thread(self._open)
+        size, pinned = self._file.tell(), await in_thread(self._open)
+        if pinned.manifest:
+            entries = chain.from_iterable(pinned.manifest.select(Selection()))
+            self.proof = await in_thread(ReadProof, self._subset, entries)
+        self._group.publish(pin_size=size)
+        return pinned
 
     def _first_node(self) -> Peer | None:
         """Of those that it can wait for: the nodes before it, and any that has the pin."""
         live, me = self._group.live, self._group.me
         return next((peer for peer in live if peer.index < me or peer.state.pin_size), None)
 
+    async def _name_proof_files(self, request: memoryview) -> list[Bytes]:
+        return [json.dumps([(e.path, e.size, e.etag) for e in self.proof.largest]).encode()]
+
     async def _answer(self, request: memoryview) -> list[Bytes]:
-        (offset,) = _OFFSET.unpack(request)
+        signature, offset = _REQUEST.unpack(request)
+        await self.proof.read()
+        if not hmac.compare_digest(signature, self.proof.sign("pin", offset)):
+            return []
         return [await in_thread(os.pread, self._file.fileno(), _CHUNK, offset)]
 
     async def _pin(self) -> None:
@@ -182,8 +202,11 @@ class Agreement(ExitStack):
 
     async def _take(self, first: Peer) -> Pinned | None:
         file, size = self._emptied(), first.state.pin_size
-        while file.tell() < size:
-            if not (chunk := await first.ask(Topic.PIN, _OFFSET.pack(file.tell()))):
+        if not await self._read_proof(first):
+            return None
+        while (offset := file.tell()) < size:
+            request = _REQUEST.pack(self.proof.sign("pin", offset), offset)
+            if not (chunk := await first.ask(Topic.PIN, request)):
                 return None
             await in_thread(file.write, chunk)
         file.flush()
@@ -197,6 +220,18 @@ class Agreement(ExitStack):
             async for batch in self._subset.entries().batches():
                 await self._note_rows(batch)
         return pinned
+
+    async def _read_proof(self, first: Peer) -> bool:
+        if not (answer := await first.ask(Topic.PROOF, b"")):
+            return False
+        try:
+            told = json.loads(bytes(answer))
+            files = [Entry(str(path), int(size), etag and str(etag)) for path, size, etag in told]
+        except (ValueError, TypeError):
+            return False
+        self.proof = ReadProof(self._subset, mark_problems(files))
+        await self.proof.read()
+        return True
 
     def _open(self) -> Pinned:
         """The manifest is read like any other, so it can hold no unsafe name."""

@@ -39,6 +39,7 @@ class Topic(enum.IntEnum):
 
     PIN = 2
     PIECE = 3
+    PROOF = 4
 
 
 class LinkError(Exception):

@@ -87,14 +87,15 @@ async def replicating(
                 agreed = await open_version(str(pinned.dataset))
             if pinned.manifest:
                 weight = await _gather(iterate_in_thread(pinned.batches()), spool)
+                proof = agreement.proof
             else:
                 weight = await _gather(agreed.entries(spread=True).batches(), spool)
+                proof = await in_thread(ReadProof, agreed, chain.from_iterable(_replay(spool)))
             entries = chain.from_iterable(_replay(spool))
             await in_thread(pieces.fill, cut(entries, piece_size(weight, len(group.nodes))))
 
             unpinned = {entry.path for entry in pinned.unpinned}
             stream = EntryStream(lambda: iterate_in_thread(_replay(spool)), lambda _: None)
-            proof = await in_thread(ReadProof, agreed, chain.from_iterable(_replay(spool)))
             exchange = Exchange(group, pieces, proof, unpinned, agreed.engine, wait)
             return Replica(agreed, stream, exchange)
 

@@ -85,8 +85,18 @@ def test_a_node_that_may_not_read_is_sent_nothing(cluster, url, sim, permissions
     stager.download(url, cluster.dests[0], progress=False)  # so no part is left for it to fetch
     options = {"sas_token": sim.sas(permissions)} if permissions else {}
     each = {node: {"storage_options": {"sas_token": sim.sas()}} for node in (0, 1)}
+    heard = []
+
+    def listen(sender, receiver, message):
+        heard.extend([message] if receiver == 2 else [])
+        return message
+
+    cluster.on_wire = listen
     outcomes = cluster.download(sim.url(sas=False), each, storage_options=options)
     assert_whole(cluster.dests[:2])
+    if not permissions:  # one that may list has the names anyway
+        assert heard
+        assert not any(b"\x1f\x8b\x08" in message for message in heard)  # a manifest's start
     assert isinstance(outcomes[2], stager.CredentialError)
     assert not tree(cluster.dests[2])
 
@@ -127,13 +137,7 @@ def test_a_blob_that_changes_after_pinning_fails_everywhere(cluster, url, sim):
 
 def test_a_listed_name_that_fails_after_pinning_keeps_its_row(cluster, url, sim):
     names, changed = sorted(BLOBS, reverse=True), ["small/09.bin", "large/1.bin"]
-
-    def change_once_pinned(sender, receiver, message):
-        if message[0] == Topic.PIN:
-            sim.put_all(dict.fromkeys(changed, b"new"))
-        return message
-
-    cluster.on_wire = change_once_pinned
+    sim.fail(on="get", times=1, callback=lambda _: sim.put_all(dict.fromkeys(changed, b"new")))
     for report in cluster.download(url, files=names):
         assert [(f.row, f.path) for f in report.failures] == [
             (names.index(n) + 1, n) for n in changed
