@@ -138,12 +138,12 @@ def test_a_plain_list_shows_every_name_and_reports_the_missing(sim, mount, mnt):
 def test_listing_does_not_wait_for_sizes_and_a_waiting_stat_can_be_killed(sim, mount, mnt, list_of):
     names = [f"{number}.jpg" for number in range(50)]
     sim.put_all(dict.fromkeys(names, b"x"))
-    sim.fail(skip=1, delay=3600)
+    sim.fail(on=("head", "list"), delay=3600)
     mount(sim.url(), "--files", list_of(names), "--read-timeout", 3600)
     assert walk(mnt) == set(names)
     assert not read_status(mnt).confirmed
     with subprocess.Popen(["stat", mnt / "49.jpg"]) as waiting:
-        wait_until(lambda: "49.jpg" in {request.name for request in sim.log})
+        wait_until(lambda: read_status(mnt).waiting)
         waiting.kill()
         waiting.wait(10)
 
