@@ -90,6 +90,12 @@ class Pace:
         while now - samples[0][0] > _RATE_SECONDS:
             samples.popleft()
 
+    @property
+    def rate(self) -> float:
+        """In bytes a second."""
+        (then, earlier), (now, latest) = self._samples[0], self._samples[-1]
+        return (latest.bytes - earlier.bytes) / max(now - then, 1e-9)
+
     def describe(self, columns: int = sys.maxsize) -> str:
         """What matters least is left out until the rest fits."""
         (then, earlier), (now, latest) = self._samples[0], self._samples[-1]
@@ -105,7 +111,7 @@ class Pace:
             "state": "" if latest.state == "running" else latest.state,
             "files": f"{files} files",
             "size": size,
-            "rate": f"{format_size((latest.bytes - earlier.bytes) / elapsed)}/s",
+            "rate": f"{format_size(self.rate)}/s",
             "left": "" if left is None else f"{format_duration(left)} left",
             "failed": f"{latest.failed:,} failed" if latest.failed else "",
         }

@@ -11,7 +11,10 @@ from stager.threads import in_thread
 
 
 async def status(**keywords: Unpack[CacheDirOptions]) -> NodeStatus:
-    """This node's mounts with their health, and its caches. It makes no request to storage."""
+    """This node's downloads, uploads, mounts and caches. It makes no request to storage.
+
+    The result's `as_prometheus()` gives what `stager status --prometheus` prints.
+    """
     return await node_status(cache_dir_at(Options(CacheDirOptions, keywords).cache_dir))
 
 

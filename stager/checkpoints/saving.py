@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, cast
 from stager.checkpoints import attempts
 from stager.checkpoints.deleting import keep_newest
 from stager.checkpoints.records import RECORDS, Attempt, Claim, DamagedError, Records
+from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
@@ -124,6 +125,8 @@ class _Save:
         self._session = session
         self._records = records = await Records.open(session, url)
         self._writer = self._open_writer(records.store)
+        activity = Activity("upload", self._local.path, records.store.url + name, self.progress)
+        session.enter_context(activity).engine = records.engine
         try:
             attempt = await self._already_saved() or await self._save()
         except RequestError as error:

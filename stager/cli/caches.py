@@ -1,18 +1,18 @@
 """`stager status` and `stager cache`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Typer
+from typer import Option, Typer
 
 import stager
 from stager.cli import flags
 from stager.cli.output import Output, printable
 from stager.options import CacheDirOptions, CacheOptions
-from stager.units import format_size, plural
+from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
+    from stager.engine.activity import Job
     from stager.fuse.status import MountStatus
-    from stager.node.overview import MountHealth
 
 app = Typer()
 cache = Typer(no_args_is_help=True, help="Show and free the space that the cache takes.")
@@ -26,13 +26,20 @@ _ADVICE = {
 
 
 @flags.command(app, CacheDirOptions)
-def status(**options: Any) -> Output:
-    """Show this node's mounts and caches.
+def status(
+    prometheus: Annotated[
+        bool, Option("--prometheus", help="Print gauges for node_exporter, and exit with 0.")
+    ] = False,
+    **options: Any,
+) -> Output:
+    """Show this user's downloads and uploads, and this node's mounts and caches.
 
-    The exit code is 1 if a mount has died, does not answer, or is stalled.
+    The exit code is 1 if a job has died, does not answer, or is stalled.
     """
     node = stager.status(**options)
-    parts = [*map(_mount, node.mounts)] or ["Nothing is mounted."]
+    if prometheus:
+        return Output(node.as_dict(), node.as_prometheus().removesuffix("\n"))
+    parts = [_job(job, node.mount_of(job)) for job in node.jobs] or ["Nothing is running."]
     text = printable("\n".join([*parts, *map(_cache, node.caches)]))
     return Output(node.as_dict(), text, exit_code=0 if node.is_healthy else 1)
 
@@ -55,9 +62,26 @@ def clean(**options: Any) -> Output:
     return Output(report.as_dict(), printable(_cache(report)), summary)
 
 
-def _mount(mount: "MountHealth") -> str:
-    lines = _details(mount.status) if mount.status else [_ADVICE[mount.health]]
-    return "\n  ".join([f"Mount {mount.mountpoint}: {mount.health}", *lines])
+def _job(job: "Job", mount: "MountStatus | None") -> str:
+    if job.mode != "mount":
+        left = "" if job.files_left is None else f", {job.files_left:,} left"
+        failed = f", {job.failed:,} failed" if job.failed else ""
+        lines = [
+            f"From {job.source}, by process {job.pid}",
+            f"{plural(job.files, 'file')} done ({format_size(job.bytes)}){left}{failed}",
+        ]
+    else:
+        lines = _details(mount) if mount else [_ADVICE[job.state]]
+    if job.mode != "mount" and job.state == "dead":
+        lines.append("It was killed. Run the same command again to finish it.")
+    elif job.mode != "mount" or mount:
+        lines.append(
+            f"{format_size(job.bytes_per_second)}/s, {plural(job.in_flight, 'request')} in flight, "
+            f"{job.throttled_share:.0%} throttled"
+        )
+    if job.stuck and not mount:
+        lines.append(f"Stuck for {format_duration(job.stuck_seconds)}. {job.stuck}")
+    return "\n  ".join([f"{job.mode.capitalize()} {job.dest}: {job.state}", *lines])
 
 
 def _details(mount: "MountStatus") -> list[str]:

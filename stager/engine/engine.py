@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from stager.engine.gate import Gate
 from stager.engine.retries import History, RetryPolicy
@@ -14,6 +14,14 @@ from stager.store.http import current_traffic, stalled
 T = TypeVar("T")
 
 _THROTTLED_SHOWN_SECONDS = 5.0
+
+
+class Load(NamedTuple):
+    """The request that has been held up for longest, and how many are in flight."""
+
+    seconds: float = 0
+    name: str = ""
+    in_flight: int = 0
 
 
 class Engine:
@@ -27,11 +35,26 @@ class Engine:
         self.throttled = 0
         self.sleeping = 0
         self.last_error = ""
+        self.worker_loads: dict[object, Load] = {}
+        # The latest attempt of each unfinished request, and since when that has been failing.
+        self._open: dict[Attempt | None, float | None] = {}
         self._throttled_at = -_THROTTLED_SHOWN_SECONDS
 
     @property
     def is_throttled(self) -> bool:
         return monotonic() - self._throttled_at < _THROTTLED_SHOWN_SECONDS
+
+    def load(self) -> Load:
+        """With that of the worker processes."""
+        now, active, others = monotonic(), self.gate.watchdog.attempts, self.worker_loads.values()
+        seconds, name, _ = max(others, default=Load())
+        for attempt, since in self._open.items():
+            if attempt and (since or attempt.silent_seconds):
+                is_moving = attempt in active and attempt.seen and not attempt.silent_seconds
+                held = now - since if since and not is_moving else attempt.silent_seconds
+                seconds, name = max((seconds, name), (held, attempt.name))
+        in_flight = len(active.intersection(self._open)) + sum(load.in_flight for load in others)
+        return Load(seconds, name, in_flight)
 
     def count_in(self, requests: int, throttled: int, last_error: str) -> None:
         """What a worker process has done for the same operation."""
@@ -59,36 +82,43 @@ class Engine:
         gate, policy, task = self.gate, self.policy, asyncio.current_task(self._loop)
         assert task is not None
         history: History | None = None
-        while True:
-            guess = gate.pacer.typical_size if size is None else size
-            asked_at = sent_at = monotonic()
-            if not gate.try_enter(sent_at, guess):
-                sent_at = await gate.enter(guess, urgent)
-            self.requests += 1
-            watched = Attempt(task.cancel, history.reissues if history else 0, sent_at, guess)
-            watched.patience = policy.patience
-            if history is not None:
-                if (policy.answered_at or 0) > asked_at:  # it only waited for its turn
-                    history.since += sent_at - asked_at
-                watched.patience -= sent_at - history.since
-            current_traffic.set(watched)
-            gate.watch(watched)
-            try:
-                result = await attempt(*args)
-            except BaseException as raised:
-                error = raised
-                was_cancelled = isinstance(error, asyncio.CancelledError)
-                if watched.hung and task.uncancel() == 0 and was_cancelled:
-                    error = stalled(watched.silent_seconds)
-                history = self._failed(watched, error, history)
-                if not isinstance(error, RequestError):
-                    raise
-            else:
-                if watched.hung:  # it finished all the same
-                    task.uncancel()
-                self._succeeded(watched, measure(result) if measure else size or 0)
-                return result
-            await self._rest(error, history)
+        watched = failing_since = None
+        try:
+            while True:
+                guess = gate.pacer.typical_size if size is None else size
+                asked_at = sent_at = monotonic()
+                if not gate.try_enter(sent_at, guess):
+                    sent_at = await gate.enter(guess, urgent)
+                self.requests += 1
+                self._open.pop(watched, None)
+                watched = Attempt(task.cancel, history.reissues if history else 0, sent_at, guess)
+                self._open[watched] = failing_since
+                watched.patience = policy.patience
+                if history is not None:
+                    if (policy.answered_at or 0) > asked_at:  # it only waited for its turn
+                        history.since += sent_at - asked_at
+                    watched.patience -= sent_at - history.since
+                current_traffic.set(watched)
+                gate.watch(watched)
+                try:
+                    result = await attempt(*args)
+                except BaseException as raised:
+                    error = raised
+                    was_cancelled = isinstance(error, asyncio.CancelledError)
+                    if watched.hung and task.uncancel() == 0 and was_cancelled:
+                        error = stalled(watched.silent_seconds)
+                    history = self._failed(watched, error, history)
+                    self._open[watched] = failing_since = failing_since or history.since
+                    if not isinstance(error, RequestError):
+                        raise
+                else:
+                    if watched.hung:  # it finished all the same
+                        task.uncancel()
+                    self._succeeded(watched, measure(result) if measure else size or 0)
+                    return result
+                await self._rest(error, history)
+        finally:
+            self._open.pop(watched, None)
 
     async def _rest(self, error: RequestError, history: History) -> None:
         delay = self.policy.delay(monotonic(), error, history, self.sleeping)

@@ -15,7 +15,7 @@ from itertools import count
 from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
-from stager.engine.engine import Engine
+from stager.engine.engine import Engine, Load
 from stager.engine.gate import Gate, Limits
 from stager.engine.jobs import pack_jobs, unpack_jobs
 from stager.engine.lanes import Batch, Done, Handler, Lanes
@@ -70,6 +70,7 @@ class Status(NamedTuple):
     throttled: int = 0
     last_error: str = ""
     answered_at: float | None = None
+    load: Load = Load()
 
 
 class Process:
@@ -132,6 +133,7 @@ class Process:
     def report(self, done: list[Done], status: Status) -> None:
         self.status, self.silent_looks = status, 0
         self._engine.count_in(status.requests, status.throttled, status.last_error)
+        self._engine.worker_loads[self] = status.load
         self._engine.policy.others_answered(status.answered_at)
         self._hear(done)
 
@@ -155,6 +157,7 @@ class Process:
 
     def lost(self) -> None:
         self.status, self.is_dead = Status(), True
+        self._engine.worker_loads.pop(self, None)
         self._hear([])
 
 
@@ -219,7 +222,8 @@ class _Worker(logging.Handler):
         counts = engine.requests, engine.throttled, engine.last_error
         engine.requests, engine.throttled, engine.last_error = 0, 0, ""
         load = self._lanes.width, self._cpu_share, engine.gate.watchdog.arriving
-        self._channel.send("report", done, Status(*load, *counts, engine.policy.answered_at))
+        status = Status(*load, *counts, engine.policy.answered_at, engine.load())
+        self._channel.send("report", done, status)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._channel.send("log", record.levelno, record.getMessage())

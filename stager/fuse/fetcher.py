@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stager.fuse import protocol
 from stager.fuse.protocol import HEADER, reply
 from stager.fuse.shared import OPENED, Counters, Shared
-from stager.progress import log
+from stager.progress import Pace, Progress, log
 from stager.read.reader import Reader
 from stager.threads import cancel_and_wait
 
@@ -39,6 +39,7 @@ class Fetcher:
         self._counters = shared.fetchers[number]
         self._before = Counters.from_buffer_copy(self._counters)  # what predecessors have done
         self._reader = reader
+        self._pace = Pace()
         self._looked_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, _Waiting] = {}  # by the request's number, the oldest first
@@ -67,6 +68,11 @@ class Fetcher:
         counters.fetched_bytes = fetched
         if counters.misses < before.misses + reader.misses:
             counters.is_full = False
+        self._pace.add(now, Progress(bytes=fetched))
+        counters.bytes_per_second = round(self._pace.rate)
+        counters.requests = before.requests + reader.engine.requests
+        counters.throttled = before.throttled + reader.engine.throttled
+        counters.in_flight = reader.engine.load().in_flight
         counters.hits, counters.misses = before.hits + reader.hits, before.misses + reader.misses
         counters.busy_seconds = before.busy_seconds + thread_time()
         counters.failed = len(reader.failures.by_position)

@@ -39,6 +39,10 @@ class MountStatus(Result):
     hits: int  # reads that did not wait for storage
     misses: int
     fetched_bytes: int
+    bytes_per_second: int = 0  # lately
+    requests: int = 0
+    throttled: int = 0
+    in_flight: int = 0
     waiting: int = 0  # reads that wait for storage now
     waited_seconds: float = 0  # by the oldest of them
     waiting_for: str | None = None  # why that one waits

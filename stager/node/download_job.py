@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Self
 from stager.cache.contents import cache_dir_at
 from stager.destination.folder import Folder
 from stager.destination.switched import is_switched
+from stager.engine.activity import Activity
+from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
@@ -140,10 +142,12 @@ class DownloadJob:
             from stager.replication.joining import launcher_links
 
             self._connect = launcher_links(options)
+        self.activity = Activity("download", source, os.path.abspath(self._dest), self.progress)
         self._staging: Staging | None = None
         self._only_serves = False  # its own run is over, and it stays for other nodes
 
     async def __aenter__(self) -> Self:
+        self.activity.__enter__()
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -163,6 +167,7 @@ class DownloadJob:
                     await in_thread(self._switch.tidy)
         finally:
             self.turn.finish(self.report.as_dict() if self.report else None, error)
+            self.activity.__exit__()
         return is_excused
 
     @property
@@ -219,7 +224,8 @@ class DownloadJob:
         raise StagerError(CANNOT_CONTINUE.format(dest=turn.folder.path))
 
     async def _open_subset(self, session: Session) -> Subset:
-        return await session.open_subset(self._source, self._options)
+        self.activity.engine = engine = Engine(session.gate)
+        return await session.open_subset(self._source, self._options, engine)
 
     async def _stage_with_others(self, session: Session, work: Work) -> Report:
         # The other nodes do not come back for a further attempt of the hook.
@@ -249,6 +255,7 @@ class DownloadJob:
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, terms = work
+        self.activity.engine = subset.engine
         entries = replica.entries if replica else subset.entries(spread=True)
         self._staging = Staging(
             subset.engine,

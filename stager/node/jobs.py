@@ -194,6 +194,9 @@ class _Download(HookJob):
         progress = self._job.progress()
         return progress if self._state == "running" else replace(progress, state="running")
 
+    def outcome(self) -> DatasetOutcome:
+        return replace(super().outcome(), job=self._job.activity.job)
+
     async def _run(self) -> None:
         async with self._job:
             await self._take_turn_and_persist(self.dest)

@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stager.engine.activity import Job
 from stager.files import atomic_write
 from stager.formats import Result
 from stager.fuse.status import MountStatus
+from stager.node.metrics import Gauges, exposition, gauges_of, job_of_mount
 from stager.progress import log
 from stager.staging.report import Report
 
@@ -29,6 +31,7 @@ class DatasetOutcome(Result):
     missing: int = 0  # names that do not exist, within `allow_missing`
     report: Report | None = None  # a download's
     mount: MountStatus | None = None  # a live mount's
+    job: Job | None = None  # a download, as `stager status` shows it
 
 
 @dataclass(frozen=True)
@@ -54,40 +57,22 @@ class HookReport(Result):
         }
 
 
-def _reported(name: str) -> Callable[[DatasetOutcome], float | None]:
-    return lambda dataset: getattr(dataset.report, name) if dataset.report else None
-
-
-def _of_mount(name: str) -> Callable[[DatasetOutcome], float | None]:
-    return lambda dataset: getattr(dataset.mount, name) if dataset.mount else None
-
-
-_METRICS: dict[str, tuple[str, Callable[[DatasetOutcome], float | None]]] = {
-    "ready": ("Whether the dataset is ready.", lambda d: int(d.state == "ready")),
-    "running": ("Whether the hook is working on it.", lambda d: int(d.state == "running")),
-    "exit_code": ("How its run ended.", lambda d: d.exit_code),
-    "files": ("Files staged, skipped or failed.", lambda d: d.files),
-    "transferred_bytes": ("Bytes that the run transferred.", lambda d: d.bytes),
-    "failed_files": ("Files that failed.", _reported("failed")),
-    "missing_files": ("Names that do not exist, and are allowed not to.", lambda d: d.missing),
-    "requests": ("Requests that the run made.", _reported("requests")),
-    "throttled_requests": ("Requests throttled.", _reported("throttled")),
-    "duration_seconds": ("How long the run took.", _reported("seconds")),
-    "cache_hits": ("Reads of a mount that did not wait for storage.", _of_mount("hits")),
-    "cache_misses": ("Reads of a mount that waited for storage.", _of_mount("misses")),
-    "filled_files": ("Files that a mount's fill has dealt with.", _of_mount("filled")),
-    "unreadable_files": ("Files that a mount failed to read.", _of_mount("failed")),
-    "updated_timestamp_seconds": ("When this was written.", lambda _: round(time.time())),
-}
-
-
-def _prometheus_lines(report: HookReport) -> Iterator[str]:
-    for name, (meaning, read) in _METRICS.items():
-        yield f"# HELP stager_{name} {meaning}\n# TYPE stager_{name} gauge\n"
-        for dataset in report.datasets:
-            if (value := read(dataset)) is not None:
-                dest = dataset.dest.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-                yield f'stager_{name}{{dest="{dest}",mode="{dataset.mode}"}} {value}\n'
+def _gauges(dataset: DatasetOutcome) -> Gauges:
+    """Those that `stager status` gives, and how the hook judges the dataset."""
+    job = dataset.job or job_of_mount(dataset.dest, dataset.state, dataset.mount)
+    gauges = gauges_of(job, dataset.mount) | {
+        "ready": int(dataset.state == "ready"),
+        "running": int(dataset.state == "running"),
+        "dead": None,
+        "exit_code": dataset.exit_code,
+        "files": dataset.files,
+        "transferred_bytes": dataset.bytes,
+        "missing_files": dataset.missing,
+    }
+    if report := dataset.report:  # which may be another rank's
+        gauges |= {"failed_files": report.failed, "duration_seconds": report.seconds}
+        gauges |= {"requests": report.requests, "throttled_requests": report.throttled}
+    return gauges
 
 
 class StatusFiles:
@@ -104,7 +89,8 @@ class StatusFiles:
             stamp = {"version": VERSION, "updated_at": time.time()}
             self._replace(self._json, json.dumps(stamp | report.as_dict()) + "\n")
         if self._prometheus:
-            self._replace(self._prometheus, "".join(_prometheus_lines(report)))
+            rows = (({"dest": d.dest, "mode": d.mode}, _gauges(d)) for d in report.datasets)
+            self._replace(self._prometheus, exposition(rows))
         self._written = self._stamp()
 
     def is_latest(self) -> bool:

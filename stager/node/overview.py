@@ -1,4 +1,4 @@
-"""This node's mounts and caches, as `stager status` shows them. It asks nothing of storage."""
+"""This node's jobs and caches, as `stager status` shows them. It asks nothing of storage."""
 
 import asyncio
 import errno
@@ -6,10 +6,12 @@ import os
 from dataclasses import dataclass
 
 from stager.cache.usage import CacheReport, describe
+from stager.engine.activity import Job, transfers
 from stager.errors import StagerError
 from stager.formats import Result
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus, read_status
+from stager.node.metrics import exposition, gauges_of, job_of_mount
 from stager.threads import in_thread
 
 _ANSWER_SECONDS = 5.0
@@ -24,12 +26,27 @@ class MountHealth(Result):
 
 @dataclass(frozen=True)
 class NodeStatus(Result):
-    mounts: list[MountHealth]
+    jobs: list[Job]  # downloads, uploads and mounts
+    mounts: list[MountHealth]  # more about the mounts
     caches: list[CacheReport]
 
     @property
     def is_healthy(self) -> bool:
-        return not any(mount.health in ("dead", "unresponsive", "stalled") for mount in self.mounts)
+        return not any(job.state in ("dead", "unresponsive", "stalled") for job in self.jobs)
+
+    def mount_of(self, job: Job) -> MountStatus | None:
+        found = (mount.status for mount in self.mounts if mount.mountpoint == job.dest)
+        return next(found, None) if job.mode == "mount" else None
+
+    def as_prometheus(self) -> str:
+        """The label `pid` tells apart the ranks that ask for one folder."""
+        return exposition(
+            (
+                {"dest": job.dest, "mode": job.mode, "pid": job.pid or 0},
+                gauges_of(job, self.mount_of(job)),
+            )
+            for job in self.jobs
+        )
 
 
 async def node_status(cache_dir: str) -> NodeStatus:
@@ -41,7 +58,9 @@ async def node_status(cache_dir: str) -> NodeStatus:
     for folder in sorted(filter(None, others)):
         if (report := await in_thread(_describe_if_possible, folder)) and report.limit:
             caches.append(report)
-    return NodeStatus(list(mounts), caches)
+    jobs = await in_thread(transfers)
+    jobs += [job_of_mount(mount.mountpoint, mount.health, mount.status) for mount in mounts]
+    return NodeStatus(jobs, list(mounts), caches)
 
 
 def _describe_if_possible(cache_dir: str) -> CacheReport | None:

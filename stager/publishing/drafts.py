@@ -11,6 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from stager.azureml.urls import DATASTORE_SCHEMES
+from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import Place, is_within
@@ -83,6 +84,8 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
         if options.onto is not None:
             draft.base = await Base.open(draft.session, draft.catalog, name, options.onto)
         base = draft.base
+        activity = Activity("upload", source, name, draft.publisher.progress)
+        draft.session.enter_context(activity).engine = draft.catalog.engine
         subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
         registry, objects = draft.catalog.store, layout.objects_folder(name)
         folder = subset.source.local_place

@@ -8,12 +8,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, cast
 
 from stager.azureml.urls import DATASTORE_SCHEMES
+from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
 from stager.option_parsing import Options, place_text
-from stager.progress import log, reporting
+from stager.progress import Progress, log, reporting
 from stager.session import Session
 from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name
@@ -63,7 +64,9 @@ async def upload_files(source: Place, url: Place, options: Options) -> UploadRep
         upload = _Upload(os.path.abspath(path), name, options)
         await upload.open(session, target)
         try:
-            await upload.run()
+            with Activity("upload", os.path.abspath(path), target, upload.progress) as activity:
+                activity.engine = upload.engine
+                await upload.run()
         except StagerError as error:
             error.report = upload.report()
             raise
@@ -102,6 +105,7 @@ class _Upload:
 
     async def open(self, session: Session, url: str) -> None:
         engine, store = Engine(session.gate), await session.open_store(Address(url))
+        self.engine = engine
         hashes = KnownHashes(self._path, trusted=not self._options.rehash)
         session.callback(hashes.close)
         writer = None
@@ -109,6 +113,9 @@ class _Upload:
             writer = cast("BlobWriter", store.open_writer(engine.call))
             session.push_async_callback(writer.close)
         self._target = Target(engine, store, writer, hashes)
+
+    def progress(self) -> Progress:
+        return self._latest.progress() if self._passes else Progress()
 
     async def run(self) -> None:
         options = self._options

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import stager as library
 from harness import wait_until
@@ -30,6 +31,8 @@ def test_status_shows_a_mount_until_it_is_dead(sim, stager, cache, tmp_path):
         assert "Fill failed. The files take 70.0 KiB, and the cache can hold 40.0 KiB" in shown
         assert f"Cache {cache}: 8.0 KiB in 1 file, default limit" in shown
         assert "sig=" not in shown
+        assert "0 requests in flight, 0% throttled" in shown
+        assert [job.requests > 0 for job in library.status().jobs if job.dest == str(folder)] == [1]
         os.kill(read_status(folder).pid, signal.SIGKILL)
         wait_until(lambda: health(library.status()) == ["dead"])
         assert f"Mount {folder}: dead" in stager("status", code=1).stdout
@@ -53,3 +56,55 @@ def test_clean_frees_what_is_idle_and_leaves_what_folders_share(sim, stager, cac
     cleaned = stager("cache", "clean", "--cache-dir", cache)
     assert "Freed 48.0 KiB" in cleaned.stderr
     assert "48.0 KiB in 4 files" in cleaned.stdout
+
+
+def only_job(is_wanted=lambda job: True):
+    def look():
+        jobs = [job for job in library.status().jobs if job.mode != "mount"]
+        return len(jobs) == 1 and is_wanted(jobs[0]) and jobs[0]
+
+    return wait_until(look)
+
+
+def test_a_download_is_shown_stuck_then_dead_until_it_is_run_again(sim, stager, home, tmp_path):
+    sim.put_all(FILES)
+    sim.fail("3.jpg", stall=True)
+    sim.fail("4.jpg", status=503, code="ServerBusy", times=1)
+    dest = tmp_path / 'a "b" \\'
+    run = stager.start("download", sim.url(), dest, "--processes", 2)
+    job = only_job(lambda job: job.stuck and job.in_flight and job.files == 9)
+    assert (job.dest, job.pid, job.files_left, job.throttled) == (str(dest), run.pid, 1, 1)
+    assert "3.jpg" in job.stuck and job.stuck_seconds >= 3 and job.throttled_share > 0
+    shown = stager("status", code=None).stdout
+    assert "9 files done (63.0 KiB), 1 left" in shown and "Stuck for" in shown
+    (record,) = home.rglob("jobs/*/*")
+    assert "sig=" not in record.read_text()
+
+    run.kill_group()
+    only_job(lambda job: job.state == "dead")
+    assert f"Download {dest}: dead" in stager("status", code=1).stdout
+    families = text_string_to_metric_families(stager("status", "--prometheus").stdout)
+    gauges = {s.name: s.value for f in families for s in f.samples if s.labels["dest"] == str(dest)}
+    assert (gauges["stager_dead"], gauges["stager_files_left"]) == (1, 1)
+    sim.clear_faults()
+    library.download(sim.url(), dest)
+    assert not record.exists()
+
+
+@pytest.mark.parametrize("command", ["upload", "publish"])
+def test_an_upload_is_shown_while_it_runs(sim, stager, registry, write, command):
+    sim.fail(on="put", delay=30)
+    run = stager.start(command, write({"a": b"a"}), registry if command == "upload" else "photos")
+    job = only_job(lambda job: job.in_flight)
+    assert (job.mode, job.files_left) == ("upload", 1) and "sig=" not in str(job)
+    run.terminate()
+    run.finish(code=None)
+    assert not [job for job in library.status().jobs if job.mode == "upload"]
+
+
+def test_a_download_needs_no_folder_for_its_status(sim, stager, tmp_path):
+    sim.put_all(FILES)
+    sim.fail("3.jpg", delay=0.5)
+    (tmp_path / "file").touch()
+    env = {"XDG_CACHE_HOME": tmp_path / "file"}
+    assert stager("download", sim.url(), tmp_path / "d", "--json", env=env).json["downloaded"] == 10
