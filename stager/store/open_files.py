@@ -3,8 +3,11 @@
 import contextlib
 import fcntl
 import functools
+import glob
 import os
 import signal
+import stat
+import time
 from typing import NamedTuple
 
 from stager.store.stamps import Stamp
@@ -50,6 +53,22 @@ def _has_writer(fd: int, filesystem: str) -> bool | None:
     except OSError:  # the file is another user's, or the filesystem has no leases
         return None
     return None if filesystem in _CLUSTERED else False
+
+
+def is_seen_open(path: str) -> bool:
+    """Whether a process that this user may look into has it open for writing. It needs no lease."""
+    return os.path.realpath(path) in _open_for_writing(int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _open_for_writing(second: int) -> set[str]:
+    """One look serves all the files that are asked about within that second."""
+    paths = set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR:
+                paths.add(os.readlink(link))
+    return paths
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from stager.sources.failures import Failure
 from stager.store.base import Cause, RequestError, Store
 from stager.store.content import BLOCK_SIZE
 from stager.store.known_hashes import Known, KnownHashes
+from stager.store.open_files import is_seen_open
 from stager.store.stamps import Stamp
 from stager.threads import Budget, in_thread, usable_cores
 from stager.units import MIB
@@ -239,6 +240,9 @@ class Pass:
             )
         if snapshot.has_writer is None:
             await _wait_until_quiet(snapshot)
+            if snapshot.blob is not None and await asyncio.to_thread(is_seen_open, file.path):
+                snapshot.is_unfinished, snapshot.is_tracked = True, False
+                await asyncio.to_thread(snapshot.check_may_replace)
 
     def _not_sent(self, file: LocalFile, error: RequestError) -> None:
         self.skipped.discard(file.name)

@@ -103,16 +103,28 @@ def test_a_writer_that_breaks_the_lease_does_not_kill_the_process(sim, upload, w
     assert (upload(path.parent).uploaded, bool(broken)) == (1, True)
 
 
-@pytest.mark.parametrize("refusal", [errno.EACCES, errno.EINVAL])
-def test_without_leases_a_file_that_has_shrunk_waits(sim, upload, write, monkeypatch, refusal):
+@pytest.fixture(params=[errno.EACCES, errno.EINVAL])
+def no_leases(request, monkeypatch):
     usual = fcntl.fcntl
 
     def without_leases(fd, command, *argument):
         if command == fcntl.F_SETLEASE:
-            raise OSError(refusal, "no lease")
+            raise OSError(request.param, "no lease")
         return usual(fd, command, *argument)
 
     monkeypatch.setattr(fcntl, "fcntl", without_leases)
+
+
+def test_without_leases_a_writer_that_pauses_tears_nothing(sim, upload, write, no_leases):
+    sim.put_all({"weights": b"whole", "log": b"1\n", "read": b"old"})
+    folder = written_in_order(write, {"weights": b"WHole", "log": b"1\n2\n", "read": b"new"})
+    with (folder / "weights").open("r+b"), (folder / "log").open("a"), (folder / "read").open():
+        time.sleep(1)  # for so long a look at the processes is remembered
+        report = upload(folder)
+    assert (causes(report), report.names) == ({"weights": "changed"}, ["log", "read"])
+
+
+def test_without_leases_a_file_that_has_shrunk_waits(sim, upload, write, no_leases):
     sim.put_all({"last.pt": bytes(100_000), "notes": b"an earlier note"})
     folder = written_in_order(write, {"notes": b"a note", "last.pt": bytes(50_000)})
     assert causes(upload(folder)) == {"last.pt": "changed"}
