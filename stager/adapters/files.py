@@ -1,6 +1,8 @@
 """A selection that blocking code reads at random, from any thread and any process."""
 
 import asyncio
+import contextlib
+import functools
 import mmap
 import multiprocessing.context
 import multiprocessing.reduction
@@ -17,10 +19,10 @@ from typing import Any, BinaryIO, NamedTuple, Self, TypeVar
 
 import uvloop
 
-from stager.adapters.private import Private
 from stager.blocking import run
-from stager.errors import DiskError, UsageError
+from stager.errors import UsageError
 from stager.files import Place
+from stager.manifests.scratch import scratch_error
 from stager.option_parsing import Options
 from stager.options import ReadOptions, selection_of
 from stager.read.index import Index
@@ -39,7 +41,6 @@ T = TypeVar("T")
 # By process id. A forked child keeps its parent's loop untouched: they share one epoll instance,
 # so closing anything on it would take the parent's sockets out too.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
-_PIECE = 1 << 30  # one read gives less than 2 GiB
 _BOUNDS = struct.Struct("=2Q")
 
 
@@ -61,27 +62,22 @@ class SharedFile:
             write(shared.file)
             shared.file.flush()
         except OSError as error:
-            raise DiskError(
-                f"Cannot write an index to a temporary file: {error.strerror}. "
-                "Set TMPDIR to a folder with room."
-            ) from None
+            raise scratch_error(error) from None
         return shared
 
     def __reduce__(self) -> tuple[Any, ...]:
         fd = self.file.fileno()
         if multiprocessing.context.get_spawning_popen() is not None:
             return _from_descriptor, (multiprocessing.reduction.DupFd(fd),)
-        starts = range(0, os.fstat(fd).st_size, _PIECE)
-        size = starts.stop
-        return _from_pieces, ([os.pread(fd, min(_PIECE, size - at), at) for at in starts],)
+        return _from_bytes, (mmap.mmap(fd, 0, access=mmap.ACCESS_READ)[:],)
 
 
 def _from_descriptor(passed: Any) -> SharedFile:
     return SharedFile(open(passed.detach(), "rb"))
 
 
-def _from_pieces(pieces: list[bytes]) -> SharedFile:
-    return SharedFile.written_by(lambda file: file.writelines(pieces))
+def _from_bytes(content: bytes) -> SharedFile:
+    return SharedFile.written_by(lambda file: file.write(content))
 
 
 class SharedList:
@@ -112,6 +108,43 @@ class SharedList:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._saved, self._count)
+
+
+class Secret(NamedTuple):
+    """Keeps a credential out of pickles, which end up in checkpoints and on other machines.
+
+    A pickle holds only where its maker keeps the secret: an open file with no name. Linux lets the
+    same user's processes on the same machine open it, for as long as the maker runs.
+    """
+
+    path: str
+    identity: tuple[int, ...]  # another process may have the maker's id by now
+
+    @classmethod
+    def keep(cls, value: object) -> Self:
+        path = f"{os.path.realpath('/proc/self')}/fd/{_secret_file(pickle.dumps(value)).fileno()}"
+        return cls(path, _file_identity(path))
+
+    def get(self) -> Any:
+        """None where the value is out of reach."""
+        with contextlib.suppress(OSError):
+            if _file_identity(self.path) == self.identity:
+                with open(self.path, "rb") as file:
+                    return pickle.load(file)
+        return None
+
+
+@functools.cache
+def _secret_file(content: bytes) -> BinaryIO:
+    file = tempfile.TemporaryFile(dir="/dev/shm")  # noqa: SIM115
+    file.write(content)
+    file.flush()
+    return file
+
+
+def _file_identity(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_ctime_ns
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:
@@ -169,7 +202,7 @@ class Files:
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the credentials, a process falls back on those of its own environment."""
         address, options = self.source.address, self.options
-        private = Private.keep((address, options.storage_options, options.registry))
+        secret = Secret.keep((address, options.storage_options, options.registry))
         # Only `storage_options` may have said which account az:// stands for.
         url = self.source.url if scheme_of(address.url) in BLOB_SCHEMES else None
         address = address._replace(
@@ -179,7 +212,7 @@ class Files:
         )
         source = replace(self.source, address=address)
         options = options.replace(storage_options=None, registry=None)
-        return _restore, (self._saved, source, options, self._guess, private)
+        return _restore, (self._saved, source, options, self._guess, secret)
 
     def read(self, spans: Sequence[Span], then: Iterable[int] = ()) -> list[bytes]:
         """Fetch these together. The files at the positions in `then` follow in the background."""
@@ -224,9 +257,9 @@ class Files:
 
 
 def _restore(
-    saved: SharedFile, source: Source, options: Options, guess: bool, private: Private
+    saved: SharedFile, source: Source, options: Options, guess: bool, secret: Secret
 ) -> Files:
-    if kept := private.get():
+    if kept := secret.get():
         address, storage_options, registry = kept
         source = replace(source, address=address)
         options = options.replace(storage_options=storage_options, registry=registry)

@@ -42,7 +42,7 @@ __all__ = ["ClusterReport", "NodeReport", "download"]
 
 _POLL_SECONDS = 0.5
 _MAX_STARTS = 8
-_SLIVER = 0.001  # of a resource
+_TINY_AMOUNT = 0.001  # of a resource
 _DEAL_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
 
 
@@ -60,7 +60,7 @@ class ClusterReport:
     nodes: list[NodeReport]  # in the order of their indexes
     failures: list[Failure] = field(repr=False)  # names that were not found, and files that failed
     missing_names: list[Failure] = field(default_factory=list, repr=False)  # within `allow_missing`
-    _holders: "_Holders | None" = field(default=None, repr=False, compare=False)
+    _keep_alive: "_KeepAlive | None" = field(default=None, repr=False, compare=False)
 
     @property
     def failed(self) -> int:
@@ -124,11 +124,10 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
         with open(path, "rb") as file:
             manifest = ray.put(file.read())
     shared = _connection(source, options) | only(StagingOptions, options)
-    shared |= only(TimeoutOptions, options)
+    shared |= only(TimeoutOptions, options) | only(ReplicationOptions, options)
     shared |= {key: value for key, value in options.items() if key in _DEAL_OPTIONS}
     shared["progress"] = False
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
-    shared |= only(ReplicationOptions, options)
     arguments = manifest, pinned.dataset, pinned.failed, dest
     task = ray.remote(num_cpus=0, max_retries=0)(_stage_here)
     actor: Any = ray.remote(num_cpus=0, max_concurrency=THREADS)(RayNode)  # type: ignore[call-overload]
@@ -162,7 +161,7 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
         end_actors()
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
-    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, cluster.holders)
+    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, cluster.keep_alive)
 
 
 def _connection(source: Place, options: dict[str, Any]) -> dict[str, Any]:
@@ -198,16 +197,8 @@ def _stage_here(
         file.flush()
         folder = dest() if callable(dest) else dest
         try:
-            return run(
-                stage(
-                    file.name,
-                    folder,
-                    Options(DownloadOptions, keywords),
-                    version,
-                    unpinned,
-                    connect,
-                )
-            )
+            options = Options(DownloadOptions, keywords)
+            return run(stage(file.name, folder, options, version, unpinned, connect))
         except StagerError as error:
             return error  # raised, it would reach the caller wrapped in a traceback
 
@@ -223,19 +214,19 @@ def _usable_nodes(resource: str | None) -> dict[str, str]:
     }
 
 
-class _Holders(dict[str, Any]):
+class _KeepAlive(dict[str, Any]):
     """An actor on each node, by its id. The autoscaler removes no node that runs one."""
 
     def hold(self, node_id: str) -> None:
         place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        holder: Any = ray.remote(num_cpus=0)(_Holder)
-        self[node_id] = holder.options(scheduling_strategy=place).remote()
+        actor: Any = ray.remote(num_cpus=0)(_IdleActor)
+        self[node_id] = actor.options(scheduling_strategy=place).remote()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Holders, ()  # a copy of the report holds nothing
+        return _KeepAlive, ()  # a copy of the report holds nothing
 
 
-class _Holder:
+class _IdleActor:
     pass
 
 
@@ -257,7 +248,7 @@ class _Cluster:
         self,
         count: int,
         resource: str | None,
-        patience: float,
+        node_timeout: float,
         start: Callable[[dict[int, Any]], list[Any]],
         *,
         together: bool,
@@ -266,10 +257,10 @@ class _Cluster:
         self._together = together
         self._shares = [_Share(index, time.monotonic()) for index in range(count)]
         self._resource = resource
-        self._patience = patience
+        self._node_timeout = node_timeout
         self._start = start
         self._request: PlacementGroup | None = None
-        self.holders = _Holders()
+        self.keep_alive = _KeepAlive()
 
     def run(self) -> list[NodeReport]:
         try:
@@ -296,7 +287,7 @@ class _Cluster:
     def _ask_for_nodes(self, are_lacking: bool) -> None:
         """A group that waits for a node apiece is how an autoscaler learns of the need."""
         if are_lacking and self._request is None:
-            bundles = [{self._resource or "CPU": _SLIVER}] * len(self._shares)
+            bundles = [{self._resource or "CPU": _TINY_AMOUNT}] * len(self._shares)
             self._request = placement_group(bundles, strategy="STRICT_SPREAD")
         elif not are_lacking and self._request is not None:
             remove_placement_group(self._request)  # training may need every whole CPU and GPU
@@ -313,11 +304,11 @@ class _Cluster:
             taken = {other.node_id for other in self._shares}
             share.node_id = next((node_id for node_id in live if node_id not in taken), None)
             if share.node_id:
-                self.holders.hold(share.node_id)
-        if share.node_id is None and now - share.unplaced_since > self._patience:
+                self.keep_alive.hold(share.node_id)
+        if share.node_id is None and now - share.unplaced_since > self._node_timeout:
             raise UnavailableError(
                 f"No node came for share {share.index} of {len(self._shares)} in "
-                f"{self._patience:g} s. Add a node, or call again with fewer `nodes`."
+                f"{self._node_timeout:g} s. Add a node, or call again with fewer `nodes`."
             )
 
     def _start_idle(self) -> None:

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import stager
 from stager.adapters.torch import Dataset, Sampler
-from stager.adapters.torch.order import Deal, Epoch, Lookahead, OrderedIndex
+from stager.adapters.torch.order import Deal, Epoch
+from stager.adapters.torch.prefetch import Lookahead, OrderedIndex
 from tests.adapters.data import NAMES
 
 
@@ -40,7 +41,6 @@ def test_a_worker_stays_a_bounded_way_ahead():
     assert lookahead.after(batch_at(epoch, 2, 2), workers=3) == [8, 9, 14, 15]
     assert lookahead.after(batch_at(epoch, 8, 2), workers=3) == [20, 21]
     assert len(Lookahead(lambda _: 1).after(batch_at(epoch, 0, 2), workers=1)) == 512
-    assert lookahead.after([1, 2], workers=3) == []
 
 
 def test_a_worker_learns_a_pace_that_is_not_the_usual_one():

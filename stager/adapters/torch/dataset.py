@@ -1,21 +1,29 @@
-"""The map-style dataset."""
+"""The map-style dataset: which files make an item, and which label belongs to it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, SupportsIndex, Unpack
 
+import torch
 import torch.utils.data
 
+from stager import lists
 from stager.adapters.files import Files, SharedList, refuse_left_out
-from stager.adapters.torch.feeding import fetch_batch
-from stager.adapters.torch.folders import LocalFolder
-from stager.adapters.torch.groups import group_files
-from stager.adapters.torch.labels import from_columns, label_of, names_columns, paired
-from stager.adapters.torch.views import Items
+from stager.adapters.torch.prefetch import fetch_batch
+from stager.adapters.torch.views import Items, LocalFolder
 from stager.errors import UsageError
 from stager.files import Place
-from stager.options import ReadOptions
+from stager.lists import ListBase, plain_value, read_names
+from stager.manifests.entry import Entry
+from stager.manifests.shards import stem
+from stager.options import ListFiles, ReadOptions
+from stager.read.index import Index
 from stager.read.opening import ANY
 from stager.units import Allowance
+
+Group = dict[str, int]  # positions by extension
+
+_LIST = (str, os.PathLike, ListFiles)
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -41,10 +49,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         by_row: list[Any] = []
         by_name = None
-        if names_columns(options.get("files"), labels):
-            options["files"], by_name = from_columns(options.get("files"), labels)
+        if _are_headings(options.get("files"), labels):
+            options["files"], by_name = _from_columns(options.get("files"), labels)
         elif labels is not None and not callable(labels):
-            options["files"], by_row = paired(options.get("files"), labels)
+            options["files"], by_row = _paired(options.get("files"), labels)
         # A worker that guessed from the order of the names would fetch the other workers' files.
         self._files, self.failures = Files.open(source, options, guess=False)
         index, url = self._files.index, self._files.source.url
@@ -59,7 +67,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         refuse_left_out(self.failures, len(index), ANY if held else allowed, url)
         groups = None
         if options.get("group_by_stem"):
-            found = group_files(index)
+            found = _group_files(index)
             groups = SharedList.of(found, len(found))
         shard = held or str(self._files.options.shard or "")
         items = Items(self._files, self._folder, groups, "" if shard == "0/1" else shard)
@@ -71,10 +79,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
         def label(item: int) -> Any:
             name = items.path(item)
             if callable(labels):  # asked once for a sample
-                return label_of([labels(name)], name)
+                return _label_of([labels(name)], name)
             entries = map(index.__getitem__, items.positions(item))
             own = (by_name(e.path) if by_name else by_row[(e.row or 0) - 1] for e in entries)
-            return label_of(own, name)
+            return _label_of(own, name)
 
         self._labels = None
         if labels is not None:
@@ -109,3 +117,120 @@ class Dataset(torch.utils.data.Dataset[Any]):
         data = self._stager_items.read(item)
         sample = data if self.transform is None else self.transform(data)
         return sample if self._labels is None else (sample, self._labels[item])
+
+
+def _group_files(index: Index) -> list[Group]:
+    """A stem's files are one sample, in any folders, as images/1.jpg and masks/1.png are.
+
+    If that gives a sample two files of one extension, each folder has samples of its own.
+    """
+    groups, clash = _grouped(index, stem)
+    if clash:
+        groups, in_folder = _grouped(index, lambda path: (path.rpartition("/")[0], stem(path)))
+        if in_folder or len(groups) == len(index):
+            one, other = in_folder or clash
+            raise UsageError(
+                f"{one!r} and {other!r} have the same stem and extension, so group_by_stem cannot "
+                "tell which files make a sample. Make a Dataset of each folder, or select fewer."
+            )
+    return groups
+
+
+def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], list[str]]:
+    """The groups, or else two names that would take the same place in one."""
+    groups: dict[object, Group] = {}
+    for position in range(len(index)):
+        path = index.path(position)
+        extension = path.rpartition("/")[2].removeprefix(stem(path)).removeprefix(".")
+        first = groups.setdefault(key(path), {}).setdefault(extension, position)
+        if first != position:
+            return [], [index.path(first), path]
+    return list(groups.values()), []
+
+
+def _paired(files: Any, labels: Any) -> tuple[list[Any], list[Any]]:
+    """Names and labels as lists of one length. Refuses whatever could pair them wrongly."""
+    if not _is_column(files) or not _is_column(labels):
+        raise UsageError(
+            "`files` and `labels` must be two columns in the same order, such as "
+            'files=table["path"], labels=table["label"]. Or give `labels` as a function of a name.'
+        )
+    indexes = [getattr(column, "index", None) for column in (files, labels)]
+    if all(hasattr(index, "equals") for index in indexes) and not files.index.equals(labels.index):
+        raise UsageError(
+            "`files` and `labels` have different pandas indexes, so their rows may not match. "
+            "Take both from one table, after any sorting or filtering."
+        )
+    names, values = list(files), list(labels)
+    if len(names) != len(values):
+        raise UsageError(
+            f"There are {len(names):,} names and {len(values):,} labels. Give one label a name."
+        )
+    first_rows: dict[str, int] = {}
+    for batch in read_names(names, ListBase()):
+        for entry in batch:
+            row = entry.row or 0
+            first = first_rows.setdefault(entry.path, row)
+            if first != row and _plain(values[first - 1]) != _plain(values[row - 1]):
+                raise UsageError(
+                    f"Items {first} and {row} of `files` both name {entry.path!r}, with different "
+                    "labels. A file is one sample: drop a row, or group its labels into one."
+                )
+    return names, values
+
+
+def _are_headings(files: object, labels: object) -> bool:
+    """Beside a list file, several texts are headings. Beside names, they are the labels."""
+    are_texts = isinstance(labels, list | tuple) and all(isinstance(one, str) for one in labels)
+    return isinstance(labels, str) or (are_texts and bool(labels) and isinstance(files, _LIST))
+
+
+def _from_columns(files: Any, column: Any) -> tuple[ListFiles, Callable[[str], Any]]:
+    """The lists to read, and a function that gives each name's label once they have been read.
+
+    That is the cell of one column, or the cells of several by heading.
+    """
+    if not isinstance(files, _LIST):
+        raise UsageError(
+            f"labels={column!r} names a column of a list file. Give the file as `files`, or pass "
+            'two columns, such as files=table["path"], labels=table["label"].'
+        )
+    labels: dict[str, Any] = {}
+
+    def take(entry: Entry, cells: dict[str, object]) -> None:
+        if isinstance(column, str):
+            label = plain_value(cells[column])
+        else:
+            label = {heading: plain_value(cells[heading]) for heading in column}
+        if _plain(labels.setdefault(entry.path, label)) != _plain(label):
+            raise UsageError(
+                f"row {entry.row} names {entry.path!r} again, with a different label. A file is "
+                "one sample: drop a row, or group its labels into one."
+            )
+
+    listed = ListFiles(*files) if isinstance(files, ListFiles) else ListFiles(files)
+    listed.labels = lists.Labels(column, take)
+    return listed, labels.__getitem__
+
+
+def _is_column(column: object) -> bool:
+    """A table and a dict give their keys when iterated, and a set has no order."""
+    is_other = isinstance(column, str | bytes | Mapping | Set) or hasattr(type(column), "columns")
+    return isinstance(column, Iterable) and not is_other
+
+
+def _plain(label: Any) -> str:
+    """Text that is equal for equal labels, arrays and NaN included."""
+    return repr(label.tolist() if hasattr(label, "tolist") else label)
+
+
+def _label_of(labels: Iterable[Any], name: str) -> Any:
+    """The label of the item whose files have these."""
+    label, *others = labels
+    if any(_plain(other) != _plain(label) for other in others):
+        raise UsageError(
+            f"{name!r} and another file with its stem have different labels. With group_by_stem "
+            "they are one sample: give them one label."
+        )
+    # The pickle of a tensor's row would hold the whole tensor.
+    return label.clone() if isinstance(label, torch.Tensor) else label

@@ -15,7 +15,7 @@ _ITEMS_IN_DIGEST = 1024
 _NAMES_COMPARED = 64
 
 
-class Holding(NamedTuple):
+class Fingerprint(NamedTuple):
     """Enough of a rank's dataset to tell whether another rank has the same."""
 
     digest: str
@@ -27,14 +27,14 @@ class Holding(NamedTuple):
 class Job(NamedTuple):
     """`rank` and `neighbours` count only among the ranks that hold the same as this one."""
 
-    mine: Holding
-    ranks: dict[Holding, int]
+    mine: Fingerprint
+    ranks: dict[Fingerprint, int]
     rank: int
     neighbours: list[int]  # on this host
 
     @classmethod
     def of(cls, view: View, rank: int | None, ranks: int | None) -> "Job":
-        me = _holding(view), socket.gethostname()
+        me = _fingerprint(view), socket.gethostname()
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
@@ -50,9 +50,9 @@ class Job(NamedTuple):
             raise too_early()
         sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
         neighbours = [number for number, at in enumerate(sharers) if peers[at] == me]
-        holdings = Counter(holding for holding, _ in peers)
-        _check(view, me[0], list(holdings))
-        return cls(me[0], holdings, sharers.index(rank or 0), neighbours)
+        fingerprints = Counter(fingerprint for fingerprint, _ in peers)
+        _check(view, me[0], list(fingerprints))
+        return cls(me[0], fingerprints, sharers.index(rank or 0), neighbours)
 
 
 def world_size() -> int:
@@ -72,7 +72,7 @@ def _spread(count: int, most: int) -> range:
     return range(0, count, 1 + count // most)
 
 
-def _holding(view: View) -> Holding:
+def _fingerprint(view: View) -> Fingerprint:
     facts: list[object] = [view.locate(at)[1] for at in _spread(view.length, _ITEMS_IN_DIGEST)]
     for source in view.sources:
         spread = _spread(source.length, _ITEMS_IN_DIGEST)
@@ -82,13 +82,13 @@ def _holding(view: View) -> Holding:
         source.path(at) for source in view.sources for at in _spread(source.length, _NAMES_COMPARED)
     ]
     shards = tuple((source.shard, len(source.files.index)) for source in view.sources)
-    return Holding(digest, view.length, tuple(names), shards)
+    return Fingerprint(digest, view.length, tuple(names), shards)
 
 
-def _check(view: View, mine: Holding, holdings: list[Holding]) -> None:
-    if not all(holding.items for holding in holdings):
+def _check(view: View, mine: Fingerprint, fingerprints: list[Fingerprint]) -> None:
+    if not all(fingerprint.items for fingerprint in fingerprints):
         raise UsageError("A rank's dataset is empty. Use fewer shards than there are files.")
-    for other in holdings:
+    for other in fingerprints:
         # Shards may share names, through `everywhere`.
         if other != mine and [*dict(other.shards)] == [*dict(mine.shards)]:
             shared = [
@@ -104,7 +104,7 @@ def _check(view: View, mine: Holding, holdings: list[Holding]) -> None:
                     "num_replicas=1."
                 )
     for number, source in enumerate(view.sources):
-        files = dict(each.shards[number] for each in holdings if number < len(each.shards))
+        files = dict(each.shards[number] for each in fingerprints if number < len(each.shards))
         has_all = source.shard.endswith(f"/{len(files)}")
         if has_all and (lacking := source.least_in_all - sum(files.values())) > 0:
             raise UsageError(

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch.utils.data
 
-from stager.adapters.torch.folders import announce_order
-from stager.adapters.torch.order import Deal, Epoch, Mix, OrderedIndex, Origin
+from stager.adapters.torch.order import Deal, Epoch, Mix
+from stager.adapters.torch.prefetch import OrderedIndex, Origin
 from stager.adapters.torch.ranks import Job, too_early, world_size
-from stager.adapters.torch.views import view_of
+from stager.adapters.torch.views import announce_order, view_of
 from stager.errors import UsageError
 from stager.formats import refuse_newer
 from stager.option_parsing import COUNT
@@ -34,8 +34,8 @@ class _Start(NamedTuple):
 
     epoch: int
     deals: Deals
-    turn: int = 0
-    is_drawn_ahead: bool = False  # if so, `turn` is past what was trained on
+    draw: int = 0
+    is_drawn_ahead: bool = False  # if so, `draw` is past what was trained on
 
 
 # Lightning and Ray Train put a sampler of their own around any that is not of this class.
@@ -88,17 +88,19 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         super().__init__(dataset, job.ranks[job.mine], job.rank, shuffle, seed, drop_last)
         self._is_alone = rank is None and world_size() == 1
         # A shard whose ranks were counted by hand knows nothing of the other shards.
-        self._is_blind = rank is not None and any(source.shard for source in view.sources)
-        self._name = "shard" if self._is_blind else job.mine.digest
+        self._knows_one_shard = rank is not None and any(source.shard for source in view.sources)
+        self._name = "shard" if self._knows_one_shard else job.mine.digest
         self._ranks = {self._name if h == job.mine else h.digest: n for h, n in job.ranks.items()}
 
-        items = dict(zip(self._ranks, (holding.items for holding in job.ranks), strict=True))
-        self.num_samples = turns = num_samples or self._turns_for(items)
-        self.total_size = turns * self.num_replicas
+        items = dict(
+            zip(self._ranks, (fingerprint.items for fingerprint in job.ranks), strict=True)
+        )
+        self.num_samples = draws = num_samples or self._draws_for(items)
+        self.total_size = draws * self.num_replicas
         self._whole: Deals = {}
         for name, ranks in self._ranks.items():
-            left = ranks * turns if num_samples else min(ranks * turns, items[name])
-            self._whole[name] = (Deal(ranks, 0, turns, left),)
+            left = ranks * draws if num_samples else min(ranks * draws, items[name])
+            self._whole[name] = (Deal(ranks, 0, draws, left),)
 
         self._resume: _Start | None = None  # for the next pass
         self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
@@ -107,13 +109,13 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._announcing: threading.Thread | None = None
         self._begin(_Start(0, self._whole))
 
-    def _turns_for(self, samples: dict[str, int]) -> int:
+    def _draws_for(self, samples: dict[str, int]) -> int:
         if self.drop_last:
             return min(samples[name] // ranks for name, ranks in self._ranks.items())
         return max(-(-samples[name] // ranks) for name, ranks in self._ranks.items())
 
     def _begin(self, start: _Start) -> None:
-        self.epoch, self._start, self._given = start.epoch, start, start.turn
+        self.epoch, self._start, self._given = start.epoch, start, start.draw
         self._origin: Origin | None = None
 
     @property
@@ -150,7 +152,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 f"`samples_seen` takes a whole number, {deal.start} or more, not {seen!r}. It "
                 "counts from the start of the epoch, also after a resume."
             )
-        is_ahead = self._start.is_drawn_ahead or bool(self._origin and self._origin.has_left)
+        is_ahead = self._start.is_drawn_ahead or bool(self._origin and self._origin.is_drawn_ahead)
         return self._order() | {
             "version": _STATE_VERSION,
             "epoch": self._start.epoch,
@@ -175,7 +177,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 )
         if "deals" in state:
             saved = {name: tuple(map(Deal._make, each)) for name, each in state["deals"].items()}
-            deals = self._dealt_anew(saved, state["samples_seen"])
+            deals = self._dealt_again(saved, state["samples_seen"])
         is_ahead = state.get("drawn_ahead", False)
         self._resume = _Start(state["epoch"], deals, state["samples_seen"], is_ahead)
         self._next_epoch = None
@@ -189,14 +191,14 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             "weights": self._weights,
         }
 
-    def _dealt_anew(self, saved: Deals, seen: int) -> Deals:
-        """What is left of the epoch after `seen` turns, for the ranks that there are now."""
+    def _dealt_again(self, saved: Deals, seen: int) -> Deals:
+        """What is left of the epoch after `seen` draws, for the ranks that there are now."""
         ranks = {name: deals[-1].ranks for name, deals in saved.items()}
-        if ranks == self._ranks and not self._is_blind:
+        if ranks == self._ranks and not self._knows_one_shard:
             return saved
-        in_stretches = self._buffer is not None
-        left = {name: deals[-1].left_at(seen, in_stretches) for name, deals in saved.items()}
-        is_like_mine = ranks == self._ranks and saved[self._name][-1].turns == self.num_samples
+        contiguous = self._buffer is not None
+        left = {name: deals[-1].left_at(seen, contiguous) for name, deals in saved.items()}
+        is_like_mine = ranks == self._ranks and saved[self._name][-1].draws == self.num_samples
         if not seen or is_like_mine:  # the second may be another shard's
             return self._whole
         if not any(left.values()):  # between two epochs, anything may change
@@ -204,16 +206,16 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 name: (*deals, Deal(self._ranks[name], seen, 0, 0))
                 for name, deals in self._whole.items()
             }
-        if ranks.keys() != self._ranks.keys() or self._is_blind:
+        if ranks.keys() != self._ranks.keys() or self._knows_one_shard:
             raise UsageError(
                 "The state is from the middle of an epoch over other files or other shards, so "
                 "samples would be lost or repeated. Resume with the same dataset and the same "
                 "shards, or start the epoch again. Ranks that each hold the whole dataset can "
                 "resume in any number."
             )
-        turns = self._turns_for(left)
+        draws = self._draws_for(left)
         return {
-            name: (*saved[name], Deal(count, seen, turns, min(left[name], count * turns)))
+            name: (*saved[name], Deal(count, seen, draws, min(left[name], count * draws)))
             for name, count in self._ranks.items()
         }
 
@@ -231,7 +233,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def _epoch_of(self, deals: Deals) -> Epoch:
         rank: int | None = self.rank
         if _is_called_by(*_ACCELERATE):
-            if len(self._ranks) > 1 or (self._is_blind and world_size() > 1):
+            if len(self._ranks) > 1 or (self._knows_one_shard and world_size() > 1):
                 raise UsageError(
                     "Accelerate splits a prepared loader's batches among all ranks, but here each "
                     "node holds only its shard, so samples would be lost. Leave this loader out "
@@ -264,11 +266,11 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._begin(start)
         epoch = self._epoch_of(start.deals)
         origin = Origin(self.dataset)
-        origin.has_left = epoch.rank is None  # Accelerate keeps a batch in hand
+        origin.is_drawn_ahead = epoch.rank is None  # Accelerate keeps a batch in hand
         readers, stored_at = epoch.readers, self._view.stored_at
-        turns = range(start.turn * readers, epoch.end)
-        self._tell_mounts(epoch, turns)
-        for number in turns:
+        draws = range(start.draw * readers, epoch.end)
+        self._send_order_to_mounts(epoch, draws)
+        for number in draws:
             # A pass keeps its order, and the state follows it, if `set_epoch` comes too late.
             self._start, self._origin, self._given = start, origin, number // readers + 1
             yield OrderedIndex(epoch.position(number, stored_at), epoch, number, origin)
@@ -276,7 +278,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_announcing": None, "_origin": None}
 
-    def _tell_mounts(self, epoch: Epoch, turns: range) -> None:
+    def _send_order_to_mounts(self, epoch: Epoch, draws: range) -> None:
         """A mount follows one order, so a node's first rank sends that of all its ranks."""
         view, neighbours, earlier = self._view, self._job.neighbours, self._announcing
         mounted = {each: each.folder for each in view.sources if each.folder and each.folder.mount}
@@ -287,7 +289,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         def announce() -> None:
             if earlier is not None:
                 earlier.join()
-            indexes = (each.position(turn, view.stored_at) for turn in turns for each in epochs)
+            indexes = (each.position(draw, view.stored_at) for draw in draws for each in epochs)
             announce_order(
                 (mounted[source], source.files.index.path(position))
                 for source, item in map(view.locate, indexes)
