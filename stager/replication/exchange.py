@@ -12,7 +12,7 @@ from stager.engine.engine import Engine
 from stager.progress import log
 from stager.replication.agreement import ReadProof
 from stager.replication.group import Bytes, Group, LinkError, Peer, Topic
-from stager.replication.holdings import Holdings
+from stager.replication.piece_store import PieceStore
 from stager.replication.pieces import Pieces
 from stager.replication.schedule import Schedule
 from stager.staging.fetching import Fetcher
@@ -48,7 +48,7 @@ class Exchange:
         self._unpinned = unpinned
         self._engine = engine
         self._wait = wait
-        self._holdings: Holdings | None = None
+        self._store: PieceStore | None = None
         self._peers = deque(group.peers)  # those that it exchanges with
         self._tasks: set[asyncio.Task[None]] = set()
         self._asked: Counter[int] = Counter()  # of each node
@@ -58,36 +58,36 @@ class Exchange:
 
     async def supply(self, tasks: AsyncIterator[list[Task]], fetcher: Fetcher) -> None:
         group, pieces = self._group, self._pieces
-        self._holdings = holdings = Holdings(pieces, fetcher)
-        held = await holdings.survey(tasks, self._unpinned)
+        self._store = store = PieceStore(pieces, fetcher)
+        held = await store.find_lacking(tasks, self._unpinned)
         group.publish(holds=held)
         proving = self._start(self._prove())
 
-        def all_have_spoken() -> bool:
+        def all_have_announced() -> bool:
             has_failed = proving.done() and not self._proof.is_read
             states = group.state, *(peer.state for peer in group.live)
             return has_failed or all(state.has_pieces for state in states)
 
         try:
             # Or it would fetch pieces that another node is about to offer.
-            await group.until(all_have_spoken, self._wait)
+            await group.until(all_have_announced, self._wait)
             schedule = await in_thread(
                 Schedule, group.me, group.nodes, pieces.weights, held, monotonic(), GRACE_SECONDS
             )
-            await self._follow(schedule, holdings)
+            await self._follow(schedule, store)
         finally:
             await cancel_and_wait(*self._tasks)
-        await fetcher.fetch(holdings.rest())
+        await fetcher.fetch(store.rest())
 
     async def _prove(self) -> None:
         await self._proof.read()
         self._group.publish(digest=self._proof.sign(self._pieces.digest, self._group.me))
 
     def failed(self, path: str) -> None:
-        if self._holdings:
-            self._holdings.failed(path)
+        if self._store:
+            self._store.failed(path)
 
-    async def _follow(self, schedule: Schedule, holdings: Holdings) -> None:
+    async def _follow(self, schedule: Schedule, store: PieceStore) -> None:
         group, review_at = self._group, 0.0
         while True:
             for task in [task for task in self._tasks if task.done()]:
@@ -96,8 +96,8 @@ class Exchange:
             if (now := monotonic()) >= review_at:
                 self._review(schedule, now)
                 review_at = now + _REVIEW_SECONDS
-            self._start_asks(schedule, holdings)
-            self._start_fetches(schedule, holdings)
+            self._start_asks(schedule, store)
+            self._start_fetches(schedule, store)
             finished = not (schedule.wanted or self._asked.total())
             group.publish(holds=schedule.done, finished=finished)
             if schedule.is_complete:
@@ -129,7 +129,7 @@ class Exchange:
         for peer in filter(self._agrees, self._peers):
             schedule.heard(peer.index, peer.state.holds)
 
-    def _start_asks(self, schedule: Schedule, holdings: Holdings) -> None:
+    def _start_asks(self, schedule: Schedule, store: PieceStore) -> None:
         self._listen(schedule)
         self._peers.rotate()
         for _ in range(_MOST_ASKED_OF_ONE):
@@ -140,16 +140,16 @@ class Exchange:
                     continue
                 if (number := schedule.next_ask(peer.index)) is not None:
                     self._asked[peer.index] += 1
-                    self._start(self._ask(peer, number, schedule, holdings))
+                    self._start(self._ask(peer, number, schedule, store))
 
-    def _start_fetches(self, schedule: Schedule, holdings: Holdings) -> None:
+    def _start_fetches(self, schedule: Schedule, store: PieceStore) -> None:
         """No more than the pacer can use, so that another node may still take over the rest."""
         fetching, window = self._fetching, self._engine.gate.pacer.window
         while len(fetching) < _FEWEST_FETCHED or self._requests() < window:
             if (number := schedule.next_fetch()) is None:
                 return
-            fetching[number] = holdings.requests_for(number)
-            self._start(self._fetch(number, schedule, holdings))
+            fetching[number] = store.requests_for(number)
+            self._start(self._fetch(number, schedule, store))
 
     def _requests(self) -> int:
         return sum(self._fetching.values())
@@ -160,32 +160,30 @@ class Exchange:
         task.add_done_callback(lambda _: self._group.changed.set())
         return task
 
-    async def _fetch(self, number: int, schedule: Schedule, holdings: Holdings) -> None:
-        await holdings.fetch(number)
+    async def _fetch(self, number: int, schedule: Schedule, store: PieceStore) -> None:
+        await store.fetch(number)
         del self._fetching[number]
         schedule.finish(number)
 
-    async def _ask(self, peer: Peer, number: int, schedule: Schedule, holdings: Holdings) -> None:
-        files = holdings.lacking(number)
+    async def _ask(self, peer: Peer, number: int, schedule: Schedule, store: PieceStore) -> None:
+        files = store.lacking(number)
         request = _REQUEST.pack(self._proof.sign(number), number)
         request += files.to_bytes(files.bit_length() // 8 + 1, "little")
         if (answer := await peer.ask(Topic.PIECE, request)) is None:
             schedule.give_back(number)
         else:
-            await holdings.receive(number, answer)
-            await holdings.fetch(number)
+            await store.receive(number, answer)
+            await store.fetch(number)
             schedule.finish(number)
         self._asked[peer.index] -= 1
 
     async def _answer(self, request: memoryview) -> list[Bytes]:
-        assert self._holdings is not None  # nobody asks before it has said what it holds
+        assert self._store is not None  # nobody asks before it has said what it holds
         signature, number = _REQUEST.unpack_from(request)
         if not hmac.compare_digest(signature, self._proof.sign(number)):
             raise LinkError
         self._given += self._pieces.weights[number]
-        return await self._holdings.answer(
-            number, int.from_bytes(request[_REQUEST.size :], "little")
-        )
+        return await self._store.answer(number, int.from_bytes(request[_REQUEST.size :], "little"))
 
     async def stay(self) -> None:
         """Go on answering until the others are done, or take too little to be worth the wait."""

@@ -5,9 +5,7 @@ Nodes speak of pieces by number alone, so no name or size comes from another nod
 
 import hashlib
 import marshal
-import os
 import struct
-import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -16,7 +14,7 @@ from zlib_ng import zlib_ng
 
 from stager.engine.jobs import RANGE_SIZE, SMALLEST_RANGE
 from stager.manifests.entry import Entry
-from stager.manifests.scratch import scratch_error
+from stager.manifests.scratch import ScratchTable
 from stager.replication.group import Bytes
 from stager.units import KIB
 
@@ -104,37 +102,31 @@ def unpack_files(answer: memoryview, sizes: Iterable[int]) -> Iterator[Payload |
 
 
 class Pieces:
-    """All the pieces, in a temporary file. Nodes with the same `digest` number them alike."""
+    """All the pieces, in a temporary table. Nodes with the same `digest` number them alike."""
 
     def __init__(self) -> None:
         self.weights = array("q")
-        self._offsets = array("q", [0])
-        self._digest = hashlib.sha256()
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-
-    @property
-    def digest(self) -> bytes:
-        return self._digest.digest()
+        self.digest = b""
+        self._table = ScratchTable(2)
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        try:
-            for piece in pieces:
-                pins = [(e.path, e.size, e.etag, e.md5) for e in piece.entries]
-                self._digest.update(ascii((pins, piece.span)).encode())
-                record = marshal.dumps((list(map(tuple, piece.entries)), piece.span))
-                self._offsets.append(self._offsets[-1] + self._file.write(record))
-                self.weights.append(piece.weight)
-            self._file.flush()
-        except OSError as error:
-            raise scratch_error(error) from None
+        digest = hashlib.sha256()
+        for number, piece in enumerate(pieces):
+            pins = [(e.path, e.size, e.etag, e.md5) for e in piece.entries]
+            digest.update(ascii((pins, piece.span)).encode())
+            record = marshal.dumps((list(map(tuple, piece.entries)), piece.span))
+            self._table.add([(number, record)])
+            self.weights.append(piece.weight)
+        self._table.index()
+        self.digest = digest.digest()
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def __getitem__(self, number: int) -> Piece:
-        start, end = self._offsets[number], self._offsets[number + 1]
-        rows, span = marshal.loads(os.pread(self._file.fileno(), end - start, start))
+        ((_, record),) = self._table.with_keys([number])
+        rows, span = marshal.loads(record)
         return Piece(list(map(Entry._make, rows)), span)
 
     def close(self) -> None:
-        self._file.close()
+        self._table.close()

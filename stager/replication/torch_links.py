@@ -117,10 +117,8 @@ class _Gloo:
                 try:
                     store, members = self._meet(dist, key, end)
                     break
-                except (
-                    RuntimeError,
-                    OSError,
-                ) as error:  # an earlier call's store may just have ended
+                except (RuntimeError, OSError) as error:
+                    # An earlier call's store may just have ended, so try again.
                     if self._closed.wait(_POLL_SECONDS) or time.monotonic() > end:
                         host, port = self._place.host, self._place.port
                         raise OSError(

@@ -46,7 +46,7 @@ class _LargeFile:
         return [(start, end) for start, end in overlaps if start < end]
 
 
-class Holdings:
+class PieceStore:
     def __init__(self, pieces: Pieces, fetcher: Fetcher) -> None:
         self._pieces = pieces
         self._fetcher = fetcher
@@ -54,37 +54,37 @@ class Holdings:
         self._lacking = [0] * len(pieces)  # the files of each piece
         self._lacked: list[int] = []  # the same, as the run began
         # How the files looked when they were known to be right: by piece, or by a large one's name.
-        self._stamps: Counter[int | str] = Counter()
+        self._stat_hashes: Counter[int | str] = Counter()
         self._large: dict[str, _LargeFile] = {}
         self._failed: set[str] = set()  # what lies under these names is not to be passed on
         self._unpinned: list[Task] = []
         self._has_warned = False
 
-    async def survey(self, tasks: AsyncIterator[list[Task]], unpinned: set[str]) -> int:
+    async def find_lacking(self, tasks: AsyncIterator[list[Task]], unpinned: set[str]) -> int:
         """Note what the run has to fetch. Returns the pieces of which it needs nothing."""
         with contextlib.closing(ScratchTable(1)) as needed:
             async for batch in tasks:
                 self._unpinned += [task for task in batch if task[0].path in unpinned]
                 await in_thread(needed.add, [(entry.path,) for entry, _ in batch])
-            await in_thread(self._mark, needed)
+            await in_thread(self._note_lacking, needed)
         self._lacked = list(self._lacking)
         self._failed.update(failure.path for failure in self._fetcher.tally.failures)
         held = (number for number, lacking in enumerate(self._lacking) if not lacking)
         return as_bits(held, len(self._pieces))
 
-    def _mark(self, needed: ScratchTable) -> None:
+    def _note_lacking(self, needed: ScratchTable) -> None:
         needed.index()
         for number in range(len(self._pieces)):
             entries, span = self._pieces[number]
             paths = {row[0] for row in needed.with_keys([entry.path for entry in entries])}
             held = (entry for entry in entries if entry.path not in paths)
-            self._stamps[entries[0].path if span else number] = self._stamp(held)
+            self._stat_hashes[entries[0].path if span else number] = self._stat_hash(held)
             if paths and span and not self._large_file(entries[0]).lacks(span):
                 continue
             places = (place for place, entry in enumerate(entries) if entry.path in paths)
             self._lacking[number] = as_bits(places, len(entries))
 
-    def _stamp(self, entries: Iterable[Entry]) -> int:
+    def _stat_hash(self, entries: Iterable[Entry]) -> int:
         """It changes if one of the files does. A sum, so that they can be added as they land."""
         found = filter(None, (self._folder.status(entry.path) for entry in entries))
         return sum(hash((status.st_ino, status.st_size, status.st_mtime_ns)) for status in found)
@@ -118,7 +118,7 @@ class Holdings:
             if places := numbers_in(self._lacking[number]):
                 await self._fetcher.fetch([(entries[place], None) for place in places])
             landed = (entries[place] for place in numbers_in(self._lacked[number]))
-            self._stamps[number] += await in_thread(self._stamp, landed)
+            self._stat_hashes[number] += await in_thread(self._stat_hash, landed)
         elif self._lacking[number]:
             await self._add_range(self._large[entries[0].path], span, None)
         self._lacking[number] = 0
@@ -180,7 +180,7 @@ class Holdings:
             large.bytes_left -= sum(end - start for start, end in spans)
             if not large.bytes_left:
                 await self._fetcher.commit(assembly)
-                self._stamps[entry.path] = self._stamp([entry])
+                self._stat_hashes[entry.path] = self._stat_hash([entry])
                 del self._large[entry.path]
         except (RequestError, OSError) as error:
             large.is_given_up = True
@@ -221,8 +221,10 @@ class Holdings:
 
         contents = list(map(read, asked))
         # Another program may have written to a file since, and many have no checksum to show it.
-        stamp = self._stamps[piece.entries[0].path if piece.span else number]
-        return pack_files(contents if self._stamp(piece.entries) == stamp else [None] * len(asked))
+        expected = self._stat_hashes[piece.entries[0].path if piece.span else number]
+        return pack_files(
+            contents if self._stat_hash(piece.entries) == expected else [None] * len(asked)
+        )
 
     async def _answer_unfinished(self, large: _LargeFile, number: int, span: Span) -> list[Bytes]:
         """Until it is whole, what lies under its final name may be an older version."""
