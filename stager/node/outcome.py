@@ -33,6 +33,10 @@ class DatasetOutcome(Result):
     mount: MountStatus | None = None  # a live mount's
     job: Job | None = None  # a download, as `stager status` shows it
 
+    def as_dict(self) -> dict[str, Any]:
+        """Without `job`, which differs between ranks that share an outcome."""
+        return {key: value for key, value in super().as_dict().items() if key != "job"}
+
 
 @dataclass(frozen=True)
 class HookReport(Result):
