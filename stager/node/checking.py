@@ -12,7 +12,7 @@ from stager.files import nearest_existing
 from stager.fuse import mount_table
 from stager.manifests.entry import Entry
 from stager.node import boot
-from stager.node.config import Config, refuse_moving_shards
+from stager.node.config import Config, refuse_moving_shards, written_folder
 from stager.node.outcome import DatasetOutcome, HookReport
 from stager.option_parsing import Options, only
 from stager.options import ConnectionOptions, DownloadOptions, SourceOptions
@@ -87,7 +87,7 @@ def _check_node(table: dict[str, Any]) -> None:
     if "cache_dir" in table:
         _require_writable(table["cache_dir"])
     if table["mode"] != "mount" or not mount_table.own_layers(mount_table.real_path(dest)):
-        _require_writable(dest)
+        _require_writable(written_folder(table))
 
 
 def _require_writable(folder: str) -> None:

@@ -228,6 +228,12 @@ def _check_dataset(table: dict[str, Any]) -> None:
             raise UsageError(f"{key} is not inside require_mount, {volume}.")
 
 
+def written_folder(table: dict[str, Any]) -> str:
+    """The folder that a dataset's hook must be able to write. A link moves in the one above."""
+    dest: str = table["dest"]
+    return os.path.dirname(dest) if table.get("switch") else dest
+
+
 def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
     """What a job of several nodes would refuse, said before it is started."""
     from stager.session import moving_name

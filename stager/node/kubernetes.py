@@ -9,7 +9,7 @@ from typing import Any
 
 from stager.errors import UsageError
 from stager.launchers import MASTER_PORT, rendezvous_variables
-from stager.node.config import Config
+from stager.node.config import Config, written_folder
 from stager.node.embedding import CONFIG_ON_NODE, as_toml, as_yaml, for_another_machine, is_in_full
 
 _WORKLOADS = ("job", "pod", "daemonset")
@@ -87,9 +87,8 @@ def _config_map(
 def _pod(
     config: Config, workload: Workload, config_map: str, file_mounts: list[dict[str, str]]
 ) -> dict[str, Any]:
-    folders = [
-        table[key] for key in ("dest", "cache_dir") for table in config.datasets if key in table
-    ]
+    folders = list(map(written_folder, config.datasets))
+    folders += [table["cache_dir"] for table in config.datasets if "cache_dir" in table]
     folders += [
         os.path.dirname(config.settings[key])
         for key in ("status_file", "prometheus_file")

@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from stager.errors import UsageError
-from stager.node.config import Config
+from stager.node.config import Config, written_folder
 from stager.node.embedding import CONFIG_ON_NODE, as_toml, as_yaml, for_another_machine, requirement
 
 _ENVIRONMENT = "/etc/stager/environment"
@@ -66,22 +66,22 @@ def unit(config: Config, stager: list[str], path: str, name: str, user: str | No
     if user is not None and not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}|\d{1,9}", user, re.ASCII):
         raise UsageError("--user takes the name of a user on the node, such as azureuser.")
     mounts = [table for table in config.datasets if table["mode"] == "mount"]
-    dests = [table["dest"] for table in config.datasets]
+    dests = [table["dest"] for table in config.datasets if not table.get("switch")]
     caches = [table["cache_dir"] for table in config.datasets if "cache_dir" in table]
     # Not a mount's own folder, or systemd would take stager's mount for something to wait for.
-    disks = [table["dest"] for table in config.datasets if table not in mounts]
+    disks = [written_folder(table) for table in config.datasets if table not in mounts]
     disks += [os.path.dirname(table["dest"]) for table in mounts if "cache_dir" not in table]
     prepare = ""
     if user not in (None, "root"):
         # As root, since a new disk belongs to root. It may fail on the remains of a mount.
         mode = 0o777 & ~int(config.settings.get("umask", "022"), 8)
         install = ["/usr/bin/install", "-d", "-m", f"{mode:o}", "-o", str(user)]
-        commands = [_command(install, *dests, *caches)]
-        for key in ("status_file", "prometheus_file"):
-            if key in config.settings:  # a folder that exists, such as /run, keeps its owner
-                folder = os.path.dirname(config.settings[key])
-                script = 'test -e "$0" || exec "$@" "$0"'
-                commands.append(_command(["/bin/sh"], "-c", script, folder, *install))
+        commands = [_command(install, *dests, *caches)] if dests or caches else []
+        files = [config.settings.get(key) for key in ("status_file", "prometheus_file")]
+        links = [table["dest"] for table in config.datasets if table.get("switch")]
+        for folder in map(os.path.dirname, filter(None, files + links)):
+            script = 'test -e "$0" || exec "$@" "$0"'  # one that exists, as /run, keeps its owner
+            commands.append(_command(["/bin/sh"], "-c", script, folder, *install))
         prepare = "".join(f"ExecStartPre=-+{command}\n" for command in commands)
     return _UNIT.format(
         name=name,

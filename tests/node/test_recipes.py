@@ -258,6 +258,13 @@ def test_kubernetes_takes_no_name_for_a_boolean_or_a_number(config):
     assert "serviceAccountName: '1e3'\n" in text
 
 
+def test_a_dest_that_switches_is_given_the_folder_above(write_config):
+    config = write_config({"source": "az://photos", "dest": "/mnt/models/live", "switch": True})
+    assert "mountPath: /mnt/models\n" in library.recipe("kubernetes", config).text
+    unit = library.recipe("systemd", config, user="daemon").text
+    assert "/mnt/models" in unit and "/mnt/models/live" not in unit
+
+
 def test_a_units_user_is_given_its_folders_and_no_others(write_config, tmp_path):
     (tmp_path / "existing").mkdir(mode=0o711)
     files = {"status_file": "a b/status.json", "prometheus_file": "existing/stager.prom"}
