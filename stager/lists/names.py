@@ -162,7 +162,7 @@ class Folders:
     def __init__(self) -> None:
         self._parents: set[str] = set()  # of the files
         self._rows: list[tuple[str, int]] = []
-        self._table: ScratchTable | None = None
+        self._table = ScratchTable(2)
         self._has_rows = False
 
     def add_files(self, paths: Iterable[str]) -> None:
@@ -186,11 +186,9 @@ class Folders:
                     yield Pattern(globs.escape(path) + "**", row, must_be_empty=True)
 
     def close(self) -> None:
-        if self._table:
-            self._table.close()
+        self._table.close()
 
     def _spill(self) -> ScratchTable:
-        self._table = self._table or ScratchTable(2)
         self._table.add(chain(self._rows, ((f"{parent}/_", 0) for parent in self._parents)))
         self._rows, self._parents = [], set()
         return self._table

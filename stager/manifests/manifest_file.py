@@ -71,7 +71,7 @@ class Manifest:
         if spread and shard.count == 1 and selection.take is None and not self.info.packed:
             slices = _spread(slices, shard)
         deal = self._dealer(selection, shard.count) if shard.count > 1 else None
-        with closing(Selector(selection, deal, unique=True)) as selector:
+        with closing(Selector(selection, deal)) as selector:
             for batch in self._entries(slices):
                 if selected := selector.feed(batch):
                     yield selected

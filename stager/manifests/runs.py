@@ -5,12 +5,12 @@ agree on their shards, so the deal may never change.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, groupby, islice, pairwise
 from operator import itemgetter
 
 from stager.manifests.entry import Entry, name_bytes
-from stager.manifests.scratch import ScratchTable, Spool, from_cell, to_cell
+from stager.manifests.scratch import ScratchTable, Spool
 from stager.manifests.shards import CardTable, Deal, Dealt, stem
 
 _FEWEST_RUNS = 32  # for each node, so that it sees many parts of a sorted dataset
@@ -19,8 +19,8 @@ _NEAR = 8 << 10  # bytes between neighbours; the longest header takes less
 _ALONE, _PACKED = b"0", b"1"
 
 
-def _place(entry: Entry) -> bytes:
-    """Sorts files in blobs of their own first, and then each pack's files in their order."""
+def storage_order(entry: Entry) -> bytes:
+    """A sort key: files in blobs of their own first, and then each pack's files in order."""
     if entry.offset is None:
         return _ALONE + name_bytes(entry.path)
     return _PACKED + name_bytes(entry.blob_name) + b"\0" + entry.offset.to_bytes(8)
@@ -36,22 +36,6 @@ def is_scattered(batch: list[Entry]) -> bool:
 def _follows(before: Entry, entry: Entry) -> bool:
     gap = (entry.offset or 0) - (before.offset or 0) - (before.size or 0)
     return entry.blob == before.blob and 0 <= gap <= _NEAR
-
-
-class StorageOrder:
-    """Sorts any number of entries by where their bytes lie. Add them all, then read."""
-
-    def __init__(self) -> None:
-        self._table = ScratchTable(2)
-
-    def add(self, batch: list[Entry]) -> None:
-        self._table.add((_place(entry), to_cell(entry)) for entry in batch)
-
-    def batches(self) -> Iterator[list[Entry]]:
-        return ([from_cell(cell) for _, cell in rows] for rows in self._table.by_key())
-
-    def close(self) -> None:
-        self._table.close()
 
 
 class RunDeal(Deal):
@@ -71,21 +55,17 @@ class RunDeal(Deal):
 
     def feed(self, batch: list[Entry]) -> Dealt:
         rows = [
-            (_place(entry), number, 0 if entry.problem else entry.size or 0)
+            (storage_order(entry), number, 0 if entry.problem else entry.size or 0)
             for number, entry in enumerate(batch, self._count)
         ]
         self._count += len(batch)
-        self._spool.extend(0, batch)
+        self._spool.add(batch)
         if self._group_by_stem:
             stems = (name_bytes(stem(entry.path)) for entry in batch)
             self._by_stem.add((key, *row) for key, row in zip(stems, rows, strict=True))
         else:
-            self._by_place.add(self._as_units(rows))
+            self._by_place.add((self._new_unit(place), n, size) for place, n, size in rows)
         return [], []
-
-    def _as_units(self, rows: Iterable[tuple[bytes, int, int]]) -> Iterator[tuple[bytes, int, int]]:
-        for place, number, size in rows:
-            yield self._new_unit(place), number, size
 
     def _new_unit(self, place: bytes) -> bytes:
         self._units += 1
@@ -113,8 +93,7 @@ class RunDeal(Deal):
                 for _, number, _ in run:
                     node_of[number] = node
         nodes = iter(node_of)
-        for block in self._spool.replay():
-            entries = [entry for _, entry in block]
+        for entries in self._spool.batches():
             yield entries, list(islice(nodes, len(entries)))
 
     def close(self) -> None:

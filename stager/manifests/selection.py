@@ -8,7 +8,6 @@ from hashlib import blake2b
 from itertools import accumulate
 
 from stager.errors import UsageError
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry, mark_problems, name_bytes
 from stager.manifests.globs import literal_prefixes, matcher
 from stager.manifests.runs import RunDeal
@@ -87,21 +86,18 @@ def checked_globs(flag: str, given: object) -> tuple[str, ...]:
 
 
 class Selector:
-    """Applies a selection in one pass: dedupe, include and exclude, sample, take, shard.
+    """Applies a selection in one pass: include and exclude, sample, take, shard.
 
     Feed it batches until they end or `done` is set, drain `finish`, then `close`. The result does
     not depend on where batches end. Entries with unsafe names come out with `problem` set.
 
-    `unique` promises that no name repeats. `deal` is for the selection's shard, if it has one.
+    No name may repeat. `deal` is for the selection's shard, if it has one.
     """
 
-    def __init__(
-        self, selection: Selection, deal: Deal | None = None, *, unique: bool = False
-    ) -> None:
+    def __init__(self, selection: Selection, deal: Deal | None = None) -> None:
         self.done = False
         self.matched = False  # some name has passed the globs, whichever shard it went to
         self._resources = ExitStack()
-        self._deduper = None if unique else self._resources.enter_context(closing(Deduper()))
         self._included = matcher(selection.include) if selection.include else None
         self._excluded = matcher(selection.exclude) if selection.exclude else None
         self._sampler = None
@@ -119,14 +115,11 @@ class Selector:
 
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
-        # Globs look at the name alone, so going first changes only how much dedupe remembers.
         if included := self._included:
             batch = [entry for entry in batch if included(entry.path)]
         if excluded := self._excluded:
             batch = [entry for entry in batch if not excluded(entry.path)]
         self.matched = self.matched or bool(batch)
-        if self._deduper:
-            batch = self._deduper.feed(batch)
         if self._pairs:
             self._pairs.offer(batch)
         if self._sampler:
@@ -136,8 +129,6 @@ class Selector:
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield whatever was held back. Call it once, even when `done` is set."""
-        if self._deduper:
-            self._deduper.close()
         if self._sampler:
             yield from filter(None, map(self._take, self._sampler.finish()))
         if self._first_groups:
@@ -210,7 +201,7 @@ class Dealer(Deal):
     def feed(self, batch: list[Entry]) -> Dealt:
         if is_everywhere := self._is_everywhere:
             common = [entry for entry in batch if is_everywhere(entry.path)]
-            self._everywhere.extend(0, common)
+            self._everywhere.add(common)
             for glob, matches in list(self._unmatched.items()):
                 if any(matches(entry.path) for entry in common):
                     del self._unmatched[glob]
@@ -227,8 +218,7 @@ class Dealer(Deal):
                 "check that the list, --include, --sample and --take keep the file.",
                 glob,
             )
-        for block in self._everywhere.replay():
-            entries = [entry for _, entry in block]
+        for entries in self._everywhere.batches():
             yield entries, [EVERY_NODE] * len(entries)
 
     def close(self) -> None:
@@ -286,18 +276,19 @@ class FirstGroups:
         self._count = 0
 
     def feed(self, batch: list[Entry]) -> None:
+        kept, ranks = [], []
         for entry in batch:
             name = stem(entry.path)
             if self._count < self._size or name in self._ranks:
-                rank = self._ranks.setdefault(name, len(self._ranks))
-                self._files[rank] += 1
+                kept.append(entry)
+                ranks.append(self._ranks.setdefault(name, len(self._ranks)))
                 self._count += 1
-                self._spool.add(rank, entry)
+        self._files.update(ranks)
+        self._spool.add(kept, ranks)
 
     def finish(self) -> Iterator[list[Entry]]:
         last = sum(total < self._size for total in accumulate(self._files.values()))
-        for block in self._spool.replay():
-            yield [entry for rank, entry in block if rank <= last]
+        return _numbered_below(self._spool, last + 1)
 
 
 class HashSampler:
@@ -317,24 +308,31 @@ class HashSampler:
         self._candidates = 0
 
     def feed(self, batch: list[Entry]) -> None:
+        kept, keys = [], []
         for entry in batch:
             hasher = self._seeded.copy()
             hasher.update(name_bytes(self._key(entry.path)))
             key = int.from_bytes(hasher.digest())
             if key >> _SHIFT <= self._last_bucket:
-                self._spool.add(key, entry)
+                kept.append(entry)
+                keys.append(key)
                 self._counts[key >> _SHIFT] += 1
                 self._candidates += 1
                 while self._candidates - self._counts[self._last_bucket] >= self._size:
                     self._candidates -= self._counts[self._last_bucket]
                     self._last_bucket -= 1
+        self._spool.add(kept, keys)
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield the sample in the order it came."""
         limit = (self._last_bucket + 1) << _SHIFT
         if (excess := self._candidates - self._size) > 0:
-            keys = (key for block in self._spool.replay() for key, _ in block)
+            keys = (key for _, some in self._spool.numbered() for key in some)
             last_keys = sorted(key for key in keys if key >> _SHIFT == self._last_bucket)
             limit = last_keys[-excess - 1] + 1
-        for block in self._spool.replay():
-            yield [entry for key, entry in block if key < limit]
+        return _numbered_below(self._spool, limit)
+
+
+def _numbered_below(spool: Spool, limit: int) -> Iterator[list[Entry]]:
+    for batch, numbers in spool.numbered():
+        yield [entry for entry, number in zip(batch, numbers, strict=True) if number < limit]

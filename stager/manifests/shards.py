@@ -176,11 +176,11 @@ class StemDeal(Deal):
         self._weights = self._bytes if sized else self._files
 
     def feed(self, batch: list[Entry]) -> Dealt:
-        for entry in batch:
-            group = self._group(stem(entry.path))
+        groups = [self._group(stem(entry.path)) for entry in batch]
+        for entry, group in zip(batch, groups, strict=True):
             self._files[group] += 1
             self._bytes[group] += entry.size or 0
-            self._spool.add(group, entry)
+        self._spool.add(batch, groups)
         return [], []
 
     def _group(self, name: str) -> int:
@@ -194,8 +194,8 @@ class StemDeal(Deal):
         order = sorted(self._groups.values(), key=self._files.__getitem__, reverse=True)
         nodes = CardTable(self._nodes).deal_rounds([self._weights[group] for group in order])
         node_of = dict(zip(order, nodes, strict=True))
-        for block in map(list, self._spool.replay()):
-            yield [entry for _, entry in block], [node_of[group] for group, _ in block]
+        for batch, groups in self._spool.numbered():
+            yield batch, [node_of[group] for group in groups]
 
     def close(self) -> None:
         self._spool.close()

@@ -101,26 +101,28 @@ class Contents(ExitStack):
         packs: list[Upload] = []
         objects: dict[str, Upload] = {}
         rest, newly_packed = iter(group.loaded), 0
+        placed: list[tuple[int, Entry]] = []  # each after the number of its pack
         for entry in group.entries:
             if (member := group.unchanged.get(entry.path)) is not None:
-                self._placed.add(_STORED, member)
+                placed.append((_STORED, member))
                 continue
             md5, stamp, data, content = next(rest)
             if content is not None:
                 blob = layout.object_name(content.sha256)
-                self._placed.add(_STORED, Entry(entry.path, content.size, stamp, md5, blob=blob))
+                placed.append((_STORED, Entry(entry.path, content.size, stamp, md5, blob=blob)))
                 upload = Upload(self._objects + blob, content, 1, content.size)
                 objects[upload.name] = upload
             elif member := _holding(group.members.get(entry.path, []), md5, data):
-                self._placed.add(_STORED, member._replace(etag=stamp))
+                placed.append((_STORED, member._replace(etag=stamp)))
             else:
                 if not self._pack.has_room_for(entry.path, len(data)):
                     packs.append(self._close_pack())
                 # Only a stamp that a later run can use is kept beside the pack.
                 kept = self._loader.stamp_without_reading(entry)
                 member = self._pack.add(entry.path, data, md5, kept)
-                self._placed.add(len(self._pack_names), member._replace(etag=stamp))
+                placed.append((len(self._pack_names), member._replace(etag=stamp)))
                 newly_packed += 1
+        self._placed.add([entry for _, entry in placed], [pack for pack, _ in placed])
         wanted = {name: upload.content for name, upload in objects.items()}
         lacking = [objects[name] for name in self._holdings.lacking(wanted)]
         self.needless += len(group.entries) - len(lacking) - newly_packed
@@ -139,8 +141,8 @@ class Contents(ExitStack):
         """Make sure that no file has changed meanwhile, and add them all to the manifest."""
 
         def add_all() -> None:
-            for block in self._placed.replay():
-                manifest.add([self._final(number, entry) for number, entry in block])
+            for batch, numbers in self._placed.numbered():
+                manifest.add(list(map(self._final, numbers, batch)))
 
         await self._loader.look_again(self._placed)
         await in_thread(add_all)

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing, suppress
 from stager.engine.reads import read_entry, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
+from stager.manifests.scratch import Deduper
 from stager.publishing.packs import StoredMembers, encode_index, read_index
 from stager.registry import layout
 from stager.registry.catalog import Catalog

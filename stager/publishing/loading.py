@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import NamedTuple, Protocol
 
 from stager.engine.jobs import Job, join_neighbours
@@ -147,7 +146,7 @@ class _FolderLoader:
 
     async def look_again(self, stamped: Spool) -> None:
         def look() -> None:
-            for _, entry in chain.from_iterable(stamped.replay()):
+            for entry in stamped.entries():
                 if str(self._stamp(entry.path)) != entry.etag:
                     raise changed(self._root + entry.path)
 
@@ -257,7 +256,7 @@ class _StoreLoader:
         again = NamedSubset(
             first.source, first.engine, first.store, first.base, Selection(), None, names
         )
-        earlier = (entry for block in stamped.replay() for _, entry in block)
+        earlier = stamped.entries()
         async with aclosing(Pinning(again).outcomes()) as batches:
             async for batch in batches:
                 for now, then in zip(batch, earlier, strict=False):
@@ -271,7 +270,7 @@ class _SpooledNames(NameList):
         self._spool = spool
 
     def read(self, base: ListBase) -> Iterator[list[Entry]]:
-        return ([Entry(entry.path) for _, entry in block] for block in self._spool.replay())
+        return ([Entry(entry.path) for entry in batch] for batch in self._spool.batches())
 
     def share_read(self) -> None:
         return None

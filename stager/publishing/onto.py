@@ -3,14 +3,14 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import chain, islice
+from itertools import islice
 
 from stager.errors import UsageError
-from stager.manifests.entry import Entry, name_bytes, parents
+from stager.manifests.entry import Entry, parents
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.manifest_layout import ManifestInfo
 from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.scratch import ScratchTable, from_cell, to_cell
+from stager.manifests.scratch import EntryTable, Spool
 from stager.manifests.selection import Selection
 from stager.registry import layout
 from stager.registry.catalog import Catalog, Version
@@ -43,15 +43,15 @@ class Base(ExitStack):
         manifest = await session.open_manifest_of(catalog, version)
         return session.enter_context(await in_thread(cls, version, manifest))
 
-    def _index(self, manifest: Manifest) -> ScratchTable:
-        table = self.enter_context(closing(ScratchTable(2)))
+    def _index(self, manifest: Manifest) -> EntryTable:
+        table = self.enter_context(closing(EntryTable()))
         for batch in manifest.select(Selection()):
-            table.add((name_bytes(entry.path), to_cell(entry)) for entry in batch)
+            table.put(batch)
         table.index()
         return table
 
     def holding(self, paths: Iterable[str]) -> dict[str, Entry]:
-        return _look_up(self._table, paths)
+        return self._table.look_up(paths)
 
     def add_to(self, path: str) -> ManifestInfo:
         """Rewrite the manifest at `path`, so that it also has the files that it does not replace.
@@ -61,32 +61,27 @@ class Base(ExitStack):
         with open(path, "r+b") as file:
             own = Manifest(file, path)
             table = self._index(own)
-            added = self.enter_context(closing(ScratchTable(1)))
+            added = self.enter_context(closing(Spool()))
             for batch in own.select(Selection()):
                 held = self.holding(entry.path for entry in batch)
                 self._refuse_files_above(batch, self._table)
-                added.add([to_cell(entry)] for entry in batch if entry.path not in held)
+                added.add([entry for entry in batch if entry.path not in held])
             file.seek(0)
             file.truncate()
-            new = (from_cell(cell) for (cell,) in chain.from_iterable(added.as_added()))
+            new = added.entries()
             merged = heapq.merge(self._replaced_from(table), new, key=lambda entry: entry.path)
             batches = iter(lambda: list(islice(merged, _BATCH)), [])
             return write_manifest(file, own.info.source, batches)
 
-    def _replaced_from(self, table: ScratchTable) -> Iterator[Entry]:
+    def _replaced_from(self, table: EntryTable) -> Iterator[Entry]:
         for batch in self._manifest.select(Selection()):
             self._refuse_files_above(batch, table)
-            newer = _look_up(table, (entry.path for entry in batch))
+            newer = table.look_up(entry.path for entry in batch)
             yield from (newer.get(entry.path, entry) for entry in batch)
 
-    def _refuse_files_above(self, batch: list[Entry], others: ScratchTable) -> None:
-        if clashes := _look_up(others, {folder for e in batch for folder in parents(e.path)}):
+    def _refuse_files_above(self, batch: list[Entry], others: EntryTable) -> None:
+        if clashes := others.look_up({folder for e in batch for folder in parents(e.path)}):
             raise UsageError(
                 f"With the files of {self.version}, {min(clashes)!r} would be both a file and a "
                 "folder. Rename yours, or leave it out with --exclude."
             )
-
-
-def _look_up(table: ScratchTable, paths: Iterable[str]) -> dict[str, Entry]:
-    entries = (from_cell(cell) for _, cell in table.with_keys(list(map(name_bytes, paths))))
-    return {entry.path: entry for entry in entries}

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from stager.engine.jobs import estimate_runs
 from stager.manifests import tar_format
-from stager.manifests.entry import Entry, name_bytes
+from stager.manifests.entry import Entry
 from stager.manifests.manifest_layout import field_fault, pack_fault
-from stager.manifests.scratch import ScratchTable, from_cell, to_cell
+from stager.manifests.scratch import EntryTable
 from stager.registry import layout
 from stager.store.content import BLOCK_SIZE, HeldContent
 from stager.units import MIB
@@ -153,12 +153,10 @@ class StoredMembers:
     """
 
     def __init__(self) -> None:
-        self._table = ScratchTable(2)
-        self._is_empty = True
+        self._table = EntryTable()
 
     def add(self, members: list[Entry]) -> None:
-        self._table.add((name_bytes(member.path), to_cell(member)) for member in members)
-        self._is_empty = False
+        self._table.put(members)
 
     def seal(self) -> None:
         self._table.index()
@@ -166,11 +164,8 @@ class StoredMembers:
     def look_up(self, paths: Iterable[str]) -> dict[str, list[Entry]]:
         """Each path's members, in an order that is the same in every run."""
         found: defaultdict[str, list[Entry]] = defaultdict(list)
-        if not self._is_empty:
-            rows = self._table.with_keys(list(map(name_bytes, paths)))
-            members = (from_cell(cell) for _, cell in rows)
-            for member in sorted(members, key=lambda member: member.blob_name):
-                found[member.path].append(member)
+        for member in sorted(self._table.with_paths(paths), key=lambda member: member.blob_name):
+            found[member.path].append(member)
         return found
 
     def close(self) -> None:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
 from stager.formats import Result
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
+from stager.manifests.scratch import Deduper
 from stager.progress import Progress
 from stager.registry import layout, notices
 from stager.registry.catalog import Catalog, Version, fetch_manifest

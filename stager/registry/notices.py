@@ -21,9 +21,9 @@ from contextlib import closing
 from stager.engine.reads import read_whole
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.formats import refuse_newer
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
+from stager.manifests.scratch import Deduper
 from stager.manifests.selection import Selection
 from stager.registry import layout
 from stager.registry.catalog import Catalog

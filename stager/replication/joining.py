@@ -3,15 +3,13 @@
 import hashlib
 import importlib.util
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager, closing, suppress
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 from stager.errors import DiskError, UsageError
 from stager.launchers import detect_rendezvous
-from stager.manifests.entry import Entry
 from stager.manifests.scratch import Spool, scratch_error
 from stager.option_parsing import Options
 from stager.progress import log
@@ -90,12 +88,12 @@ async def replicating(
                 proof = agreement.proof
             else:
                 weight = await _gather(agreed.entries(spread=True).batches(), spool)
-                proof = await in_thread(ReadProof, agreed, chain.from_iterable(_replay(spool)))
-            entries = chain.from_iterable(_replay(spool))
+                proof = await in_thread(ReadProof, agreed, spool.entries())
+            entries = spool.entries()
             await in_thread(pieces.fill, cut(entries, piece_size(weight, len(group.nodes))))
 
             unpinned = {entry.path for entry in pinned.unpinned}
-            stream = EntryStream(lambda: iterate_in_thread(_replay(spool)), lambda _: None)
+            stream = EntryStream(lambda: iterate_in_thread(spool.batches()), lambda _: None)
             exchange = Exchange(group, pieces, proof, unpinned, agreed.engine, wait)
             return Replica(agreed, stream, exchange)
 
@@ -138,10 +136,5 @@ async def _gather(batches: Batches, spool: Spool) -> int:
     async with aclosing(batches):
         async for batch in batches:
             weight += weight_of(batch)
-            for entry in batch:
-                spool.add(0, entry)
+            spool.add(batch)
     return weight
-
-
-def _replay(spool: Spool) -> Iterator[list[Entry]]:
-    return ([entry for _, entry in block] for block in spool.replay())

@@ -24,9 +24,9 @@ from stager.lists import (
     read_lists,
 )
 from stager.manifests import globs
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
+from stager.manifests.scratch import Deduper
 from stager.manifests.selection import Selection
 from stager.sources.failures import NOT_IN_MANIFEST
 from stager.sources.listing import Batches

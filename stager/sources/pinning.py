@@ -11,7 +11,7 @@ from stager.formats import Result
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_layout import ManifestInfo
 from stager.manifests.manifest_writer import ManifestWriter
-from stager.manifests.scratch import ScratchTable
+from stager.manifests.scratch import ScratchTable, from_cell, to_cell
 from stager.progress import Progress, summary_log
 from stager.sources.dense_names import DenseNames, Wanted
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
@@ -66,7 +66,7 @@ class Pinning:
             lambda: self.pinned,
             allowance,
         )
-        self._settled: list[tuple[object, ...]] = []  # each entry, after its place in the selection
+        self._settled: list[tuple[int, bytes]] = []  # each entry, after its place in the selection
 
     def progress(self) -> Progress:
         return Progress(
@@ -170,7 +170,7 @@ class Pinning:
 
     async def _look_up(self) -> Batches:
         """Names are sorted so that neighbours share a listing, then put back in their order."""
-        with closing(ScratchTable(1 + len(Entry._fields))) as self._by_place:
+        with closing(ScratchTable(2)) as self._by_place:
             with closing(ScratchTable(3)) as by_name:
                 await self._gather(by_name)
                 dense = DenseNames(self.subset.engine, self.subset.store, self._found)
@@ -179,7 +179,7 @@ class Pinning:
             await self._first_failures.check_at_end()
             self._by_place.add(self._settled)
             async for rows in iterate_in_thread(self._by_place.by_key()):
-                yield [Entry._make(row[1:]) for row in rows]
+                yield [from_cell(cell) for _, cell in rows]
 
     async def _gather(self, by_name: ScratchTable) -> None:
         start = 0
@@ -187,10 +187,7 @@ class Pinning:
             async for batch in batches:
                 wanted: list[Wanted] = []
                 for place, entry in enumerate(batch, start):
-                    if entry.problem:  # it may not even be valid Unicode
-                        path, problem = _storable(entry.path), _storable(entry.problem)
-                        self._settle(place, Entry(path, row=entry.row, problem=problem))
-                    elif entry.size is not None:  # a pattern has listed it
+                    if entry.problem or entry.size is not None:  # a pattern may have listed it
                         self._settle(place, entry)
                     else:
                         wanted.append((entry.path, place, entry.row))
@@ -221,11 +218,7 @@ class Pinning:
         self._settle(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
 
     def _settle(self, place: int, entry: Entry) -> None:
-        self._settled.append((place, *entry))
+        self._settled.append((place, to_cell(entry)))
         if len(self._settled) == PAGE:
             self._by_place.add(self._settled)
             self._settled.clear()
-
-
-def _storable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

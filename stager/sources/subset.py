@@ -15,7 +15,8 @@ from stager.lists import Account, ListBase, Pattern
 from stager.manifests import globs
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest, Shares
-from stager.manifests.runs import StorageOrder, is_scattered
+from stager.manifests.runs import is_scattered, storage_order
+from stager.manifests.scratch import ScratchTable, from_cell, to_cell
 from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Deal
 from stager.sources.failures import NO_MATCH
@@ -174,7 +175,7 @@ class Subset(abc.ABC):
 
     async def _apply_selection(self, batches: Batches) -> Batches:
         deal = self._deal(self.selection.nodes) if self.selection.nodes > 1 else None
-        with closing(Selector(self.selection, deal, unique=True)) as selector:
+        with closing(Selector(self.selection, deal)) as selector:
             seen = 0
             async with aclosing(batches):
                 async for batch in batches:
@@ -290,12 +291,12 @@ async def _with_neighbours_together(batches: Batches) -> Batches:
 
     They are to share their requests, so scattered batches come last, sorted by where they lie.
     """
-    with closing(StorageOrder()) as order:
+    with closing(ScratchTable(2)) as scattered:
         async with aclosing(batches):
             async for batch in batches:
                 if is_scattered(batch):
-                    await in_thread(order.add, batch)
+                    await in_thread(scattered.add, ((storage_order(e), to_cell(e)) for e in batch))
                 else:
                     yield batch
-        async for batch in iterate_in_thread(order.batches()):
-            yield batch
+        async for rows in iterate_in_thread(scattered.by_key()):
+            yield [from_cell(cell) for _, cell in rows]

@@ -12,11 +12,10 @@ from stager.engine.jobs import range_size
 from stager.engine.reads import read_entry
 from stager.errors import UsageError
 from stager.manifests import tar_format
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry, mark_problems
-from stager.manifests.scratch import Spool
+from stager.manifests.scratch import Deduper, Spool
 from stager.sources.failures import Failure, unusable
-from stager.sources.listing import Batches
+from stager.sources.listing import PAGE, Batches
 from stager.store.base import Cause, RequestError, Store
 from stager.threads import cancel_and_wait, in_thread
 
@@ -70,7 +69,7 @@ class TarIndexer:
         return asyncio.ensure_future(in_thread(self._read, tar, file))
 
     def _read(self, tar: Entry, file: "_RemoteFile") -> Spool:
-        spool = Spool()
+        spool, members = Spool(), []
         try:
             for member in tar_format.members(file, tar.size or 0):
                 if member.offset is not None:
@@ -82,7 +81,10 @@ class TarIndexer:
                     )
                 if self._folders:
                     member = member._replace(path=f"{tar.path[: -len('.tar')]}/{member.path}")
-                spool.add(0, member)
+                members.append(member)
+                if len(members) == PAGE:
+                    spool.add(members)
+                    members = []
         except tar_format.CompressedTarError:
             raise _compressed(tar.path) from None
         except tar_format.DamagedTarError as error:
@@ -92,6 +94,7 @@ class TarIndexer:
             self._failures.append(Failure(tar.path, tar.row, error.cause.value, error.detail))
         finally:
             file.close()
+        spool.add(members)
         return spool
 
     async def _finish(
@@ -102,8 +105,8 @@ class TarIndexer:
             yield self._usable([entry], None, seen)
         else:
             with closing(await task) as spool:
-                for block in spool.replay():
-                    yield self._usable([member for _, member in block], entry, seen)
+                for members in spool.batches():
+                    yield self._usable(members, entry, seen)
                     await asyncio.sleep(0)
         reading.popleft()
 

@@ -1,14 +1,13 @@
 import hashlib
 import random
 import sqlite3
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
 from stager.errors import DiskError, UsageError
-from stager.manifests import dedupe, scratch
+from stager.manifests import scratch
 from stager.manifests.entry import Entry
 from stager.manifests.selection import Dealer, Selection, Selector
 from stager.manifests.shards import Shard
@@ -16,10 +15,10 @@ from stager.manifests.shards import Shard
 
 def select(entries, selection, batch_size=1000, **options):
     deal = Dealer(selection, selection.nodes, **options) if selection.shard else None
-    with closing(Selector(selection, deal)) as selector:
+    with closing(Selector(selection, deal)) as selector, closing(scratch.Deduper()) as deduper:
         selected = []
         for start in range(0, len(entries), batch_size):
-            selected += selector.feed(entries[start : start + batch_size])
+            selected += selector.feed(deduper.feed(entries[start : start + batch_size]))
         return selected + [entry for batch in selector.finish() for entry in batch]
 
 
@@ -127,9 +126,9 @@ def test_batch_boundaries_change_nothing(seed):
         assert select(entries, selection, batch_size, sized=sized) == whole
 
 
-@pytest.mark.parametrize("memory", [0, 50_000, dedupe.MEMORY_BYTES])
+@pytest.mark.parametrize("memory", [0, 50_000, scratch.DEDUPE_BYTES])
 def test_the_first_of_each_name_is_kept_in_memory_or_on_disk(monkeypatch, memory):
-    monkeypatch.setattr(dedupe, "MEMORY_BYTES", memory)
+    monkeypatch.setattr(scratch, "DEDUPE_BYTES", memory)
     names = [*map(str, range(3000)), "01", "1.0", "a", "A", "a\0b", "a\0c", "\udc80", "\udc81"]
     rows = random.Random(0).choices(names, k=9000) + names
     firsts = {}
@@ -140,10 +139,10 @@ def test_the_first_of_each_name_is_kept_in_memory_or_on_disk(monkeypatch, memory
 
 
 def test_threads_may_take_turns(monkeypatch):
-    monkeypatch.setattr(dedupe, "MEMORY_BYTES", 0)
-    with closing(Selector(Selection())) as selector, ThreadPoolExecutor(1) as other:
-        assert other.submit(selector.feed, photos(5)).result() == photos(5)
-        assert selector.feed(photos(7)) == photos(7)[5:]
+    monkeypatch.setattr(scratch, "DEDUPE_BYTES", 0)
+    with closing(scratch.Deduper()) as deduper, ThreadPoolExecutor(1) as other:
+        assert other.submit(deduper.feed, photos(5)).result() == photos(5)
+        assert deduper.feed(photos(7)) == photos(7)[5:]
 
 
 def test_a_full_disk_under_dedupe_is_a_disk_error(monkeypatch):
@@ -155,15 +154,11 @@ def test_a_full_disk_under_dedupe_is_a_disk_error(monkeypatch):
         return database
 
     monkeypatch.setattr(sqlite3, "connect", cramped)
-    monkeypatch.setattr(dedupe, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(scratch, "DEDUPE_BYTES", 0)
     with pytest.raises(DiskError, match="TMPDIR"):
         select(photos(3000), Selection())
 
 
-def test_held_entries_come_back_whole_from_disk(monkeypatch, tmp_path):
-    monkeypatch.setattr(scratch, "_MEMORY_BYTES", 1)
-    entries = [Entry(str(n), n, "e", "m", "v", "b", n, "p") for n in range(4500)]
-    assert select(entries, Selection(sample=5000)) == entries
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    with pytest.raises(DiskError, match="TMPDIR"):
-        select(entries, Selection(sample=5000))
+def test_held_entries_come_back_whole_from_disk():
+    entries = [Entry(f"{n:01000}\udc80", n, "e", "m", "v", "b", n, "p") for n in range(12_000)]
+    assert select(entries, Selection(sample=15_000)) == entries

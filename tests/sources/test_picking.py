@@ -1,23 +1,20 @@
-"""A list picks from a manifest, also when neither fits in memory."""
+"""A list picks from a manifest."""
 
 import io
 import random
 
 import pytest
 
-from stager.manifests import scratch
-from stager.manifests.dedupe import Deduper
 from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.manifest_writer import write_manifest
+from stager.manifests.scratch import Deduper
 from stager.sources import picking
 from stager.sources.failures import NOT_IN_MANIFEST
 
 
-@pytest.mark.parametrize("count", [99, 100, 101, 4500])
-def test_names_keep_their_order_and_rows_across_buckets(monkeypatch, count):
-    monkeypatch.setattr(picking, "_BUCKET_NAMES", 100)
-    monkeypatch.setattr(scratch, "_OPEN_VALUES", 30)
+@pytest.mark.parametrize("count", [99, 4500])
+def test_names_keep_their_order_and_rows(count):
     pinned = {f"é/{n}": Entry(f"é/{n}", n, f"0x{n}") for n in range(count)}
     file = io.BytesIO()
     write_manifest(file, "https://account.blob.core.windows.net/c", [list(pinned.values())])
