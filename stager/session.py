@@ -25,6 +25,7 @@ from stager.options import ListFiles, query_of, selection_of
 from stager.progress import log
 from stager.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.name_lists import (
+    ExactNames,
     GivenNames,
     ListedNames,
     ManifestNames,
@@ -33,7 +34,7 @@ from stager.sources.name_lists import (
     local_parts,
     open_part,
 )
-from stager.sources.patterns import ExactNames, Meaning, find_meaning
+from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.request import Address, Source
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.store.access import Access
@@ -106,7 +107,7 @@ class Session(contextlib.AsyncExitStack):
         if is_asset(text):
             text = await self.workspaces().asset_url(text)
         manifest: Manifest | None
-        found: Meaning | None = None
+        found: ResolvedSource | None = None
         if self.is_version(text):
             dataset, manifest, address = await self._open_version(text, engine)
         elif manifest := await self.open_manifest(text, engine):
@@ -114,7 +115,7 @@ class Session(contextlib.AsyncExitStack):
             address = Address(manifest.info.source, trusted=False, named_in=named_in)
         else:
             has_list, open_url = options.files is not None, partial(self._open_url, trusted=True)
-            found = await find_meaning(text, selection, has_list, engine, open_url)
+            found = await resolve_source(text, selection, has_list, engine, open_url)
             text, selection = found.folder, found.selection
             address = Address(text)
         store = found.store if found else await self.open_store(address)

@@ -17,7 +17,8 @@ from stager.progress import Progress, reporting, without_bar
 from stager.session import Session
 from stager.sources.failures import unusable
 from stager.sources.listing import Lister
-from stager.sources.patterns import ExactNames, split_name
+from stager.sources.name_lists import ExactNames
+from stager.sources.patterns import split_name
 from stager.sources.pinning import Pinning
 from stager.sources.subset import Subset
 from stager.store.base import Cause, RequestError

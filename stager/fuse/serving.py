@@ -37,7 +37,7 @@ from stager.read.indexing import build_index, finish_index, warn_left_out
 from stager.read.opening import cache_dir_of, reading_engine
 from stager.session import Session
 from stager.sources.failures import unusable
-from stager.sources.hints import likely_mistake
+from stager.sources.first_failures import likely_mistake
 from stager.sources.subset import Subset
 from stager.store.base import Cause, RequestError
 from stager.store.shared_secrets import SharedSecrets

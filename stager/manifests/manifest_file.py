@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from hashlib import sha256
 from itertools import chain, islice, pairwise, repeat
 from typing import BinaryIO, NamedTuple, TypeVar
 
@@ -11,7 +12,7 @@ from stager.manifests.manifest_layout import SliceRecord
 from stager.manifests.manifest_reader import ManifestReader
 from stager.manifests.runs import is_scattered
 from stager.manifests.selection import EVERY_NODE, Dealer, Selection, Selector
-from stager.manifests.shards import CardTable, Deal, Dealt, Shard
+from stager.manifests.shards import Deal, Dealt, RoundRobin, Shard
 
 T = TypeVar("T")
 
@@ -39,8 +40,6 @@ class Manifest:
 
     def lines(self) -> Iterator[bytes]:
         """The text of all entries, for `columns`. Its digest is compared at the end."""
-        from hashlib import sha256
-
         digest = sha256()
         for record in self._reader.slices:
             files = 0
@@ -131,8 +130,6 @@ class Manifest:
         return is_scattered([entry for batch in self._reader.entries(record) for entry in batch])
 
     def _entries(self, slices: list[SliceRecord]) -> Iterator[list[Entry]]:
-        from hashlib import sha256
-
         digest = sha256() if slices == self._reader.slices else None
         for record in slices:
             yield from self._reader.entries(record, digest.update if digest else None)
@@ -142,7 +139,7 @@ class Manifest:
 
 def _deal_spans(spans: list[Span], nodes: int) -> list[tuple[Span, int]]:
     sizes = [record.bytes * (stop - start) // record.files for record, start, stop in spans]
-    return list(zip(spans, CardTable(nodes).deal_rounds(sizes), strict=True))
+    return list(zip(spans, RoundRobin(nodes).deal_rounds(sizes), strict=True))
 
 
 class _SpanDeal(Deal):

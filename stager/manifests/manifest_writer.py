@@ -1,9 +1,12 @@
 """Writing a manifest in one pass, to a stream that must seek only if there are packs."""
 
+import json
 import os
 import re
 import zlib
 from collections.abc import Iterable
+from hashlib import sha256
+from json.encoder import encode_basestring_ascii as quote
 from typing import BinaryIO
 
 from stager.errors import UsageError
@@ -31,8 +34,6 @@ class ManifestWriter:
     """Call `add` with each batch, then `finish`. Until then, readers refuse the output."""
 
     def __init__(self, out: BinaryIO, source: str, slice_size: int | None = None) -> None:
-        from hashlib import sha256
-
         if slice_size is None:
             slice_size = DEFAULT_SLICE_SIZE
         if type(slice_size) is not int or slice_size < 1:
@@ -78,8 +79,6 @@ class ManifestWriter:
 
     def finish(self) -> ManifestInfo:
         """Write the index and the trailer. The stream is left open."""
-        from hashlib import sha256
-
         self._close_slice()
         if self._packed:  # both headers have the same length
             self._header = self._header_member(version=2)
@@ -126,8 +125,6 @@ class _OpenSlice:
     """A gzip member being written, with the totals that the index needs."""
 
     def __init__(self, out: BinaryIO) -> None:
-        from hashlib import sha256
-
         self._out = out
         self._compressor = zlib.compressobj(_LEVEL, wbits=layout.GZIP)
         self._checksum = sha256()
@@ -151,15 +148,11 @@ class _OpenSlice:
 
 
 def _json_line(**fields: object) -> bytes:
-    import json
-
     return json.dumps(fields, separators=(",", ":")).encode() + b"\n"
 
 
 def _entry_lines(batch: list[Entry]) -> list[str]:
     """Spell each entry in the one way that the digest is defined on."""
-    from json.encoder import encode_basestring_ascii as quote
-
     if _fault(batch):
         entry = next(entry for entry in batch if _fault([entry]))
         raise UsageError(f"cannot pin {entry.path!r}: {_fault([entry])}; leave it out")

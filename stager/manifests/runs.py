@@ -11,7 +11,7 @@ from operator import itemgetter
 
 from stager.manifests.entry import Entry, name_bytes
 from stager.manifests.scratch import ScratchTable, Spool
-from stager.manifests.shards import CardTable, Deal, Dealt, stem
+from stager.manifests.shards import Deal, Dealt, RoundRobin, stem
 
 _FEWEST_RUNS = 32  # for each node, so that it sees many parts of a sorted dataset
 _LONGEST_RUN = 1000
@@ -82,7 +82,7 @@ class RunDeal(Deal):
     def finish(self) -> Iterator[Dealt]:
         self._by_place.add(self._stem_units())
         units = groupby(chain.from_iterable(self._by_place.by_key()), itemgetter(0))
-        table, node_of = CardTable(self._nodes), array("I", [0]) * self._count
+        table, node_of = RoundRobin(self._nodes), array("I", [0]) * self._count
         for length in _run_lengths(self._units, self._units_alone, self._nodes):
             runs = [
                 [row for _, rows in islice(units, length) for row in rows]

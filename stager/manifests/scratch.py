@@ -148,7 +148,7 @@ class Spool:
 
     def add(self, batch: list[Entry], numbers: Sequence[int] = ()) -> None:
         if batch:  # columns are stored several times faster than named tuples
-            self._table.add([[marshal.dumps((numbers, list(zip(*batch, strict=True))))]])
+            self._table.add([[marshal.dumps((list(numbers), list(zip(*batch, strict=True))))]])
 
     def numbered(self) -> Iterator[tuple[list[Entry], Sequence[int]]]:
         for [[cell]] in self._table.select("ORDER BY rowid", at_a_time=1):

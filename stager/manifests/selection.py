@@ -111,7 +111,7 @@ class Selector:
         self._node = selection.shard.index if selection.shard else 0
         is_random = bool(deal or selection.sample)
         may_split = (is_random or selection.take) and not selection.group_by_stem
-        self._pairs = PairWatch(is_random) if may_split else None
+        self._pairs = SplitPairCheck(is_random) if may_split else None
 
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
@@ -226,7 +226,7 @@ class Dealer(Deal):
         self._everywhere.close()
 
 
-class PairWatch:
+class SplitPairCheck:
     """Notices when a selection keeps `a.jpg` and not `a.txt`, from each extension's first names."""
 
     def __init__(self, is_random: bool) -> None:

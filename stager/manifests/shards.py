@@ -65,7 +65,7 @@ def _rotations(nodes: int) -> Iterator[int]:
         yield from sorted(range(nodes), key=lambda _: draw())
 
 
-class CardTable:
+class RoundRobin:
     """Deals rounds of one item per node, keeping the nodes' bytes level."""
 
     def __init__(self, nodes: int) -> None:
@@ -147,7 +147,7 @@ class RoundDeal(Deal):
     def __init__(self, nodes: int, *, sized: bool) -> None:
         self._nodes = nodes
         self._sized = sized
-        self._table = CardTable(nodes)
+        self._table = RoundRobin(nodes)
         self._waiting: list[Entry] = []  # an incomplete round
 
     def feed(self, batch: list[Entry]) -> Dealt:
@@ -192,7 +192,7 @@ class StemDeal(Deal):
     def finish(self) -> Iterator[Dealt]:
         # Groups in one round then have about as many files, whichever node gets which.
         order = sorted(self._groups.values(), key=self._files.__getitem__, reverse=True)
-        nodes = CardTable(self._nodes).deal_rounds([self._weights[group] for group in order])
+        nodes = RoundRobin(self._nodes).deal_rounds([self._weights[group] for group in order])
         node_of = dict(zip(order, nodes, strict=True))
         for batch, groups in self._spool.numbered():
             yield batch, [node_of[group] for group in groups]

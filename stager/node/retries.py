@@ -221,9 +221,6 @@ class _FailedNames(NameList):
     def read(self, base: ListBase) -> Iterator[list[Entry]]:
         yield mark_problems(self._entries)
 
-    def share_read(self) -> float | None:
-        return None
-
     def fingerprint(self) -> str:
         return ""
 

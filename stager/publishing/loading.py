@@ -272,9 +272,6 @@ class _SpooledNames(NameList):
     def read(self, base: ListBase) -> Iterator[list[Entry]]:
         return ([Entry(entry.path) for entry in batch] for batch in self._spool.batches())
 
-    def share_read(self) -> None:
-        return None
-
     def fingerprint(self) -> str:
         return ""
 

@@ -10,8 +10,8 @@ from stager.errors import StagerError
 from stager.manifests.entry import Entry
 from stager.read.failures import Failures
 from stager.read.index import Index
-from stager.sources.dense_names import DenseNames, Wanted
 from stager.sources.listing import PAGE
+from stager.sources.lookup import NameLookup, Wanted
 from stager.store.base import RequestError, Store
 from stager.store.body import Properties
 from stager.threads import iterate_in_thread
@@ -67,13 +67,13 @@ class Names:
                 if batch := [(index.path(position), position, None) for position in positions]:
                     yield list(batch)
 
-        def listed(name: Wanted, blob: Entry) -> None:
+        def listed(name: Wanted, blob: Entry | Properties) -> None:
             size, etag = blob.size or 0, blob.etag or ""
-            modified = dense.lister.modified(blob.path)
+            modified = lookup.lister.modified(name[0])
             self.found(name[1], Properties(size, etag, blob.md5, blob.version_id, modified))
 
-        dense = DenseNames(self._engine, self._store, listed)
-        async with aclosing(dense.sift(by_name())) as sparse:
+        lookup = NameLookup(self._engine, self._store, listed)
+        async with aclosing(lookup.sift(by_name())) as sparse:
             async for _ in sparse:
                 pass
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
 from typing import IO, BinaryIO
@@ -37,6 +37,7 @@ PARTS_ADVICE = "Choose the parts with a glob, such as --files 'FOLDER/*.csv'."
 
 class NameList(abc.ABC):
     has_listed_parts = False  # a folder or a glob stands for its files
+    may_repeat = True  # false once the whole list is known to hold no name twice
 
     def __init__(self) -> None:
         self.account = Account()
@@ -45,30 +46,22 @@ class NameList(abc.ABC):
     def read(self, base: ListBase) -> Iterator[list[Entry] | Pattern]:
         """Blocks, so it is iterated on a thread."""
 
-    @abc.abstractmethod
     def share_read(self) -> float | None:
         """How much of the list has been read, where that can be told."""
+        return None
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """Equal for equal lists. Random for one that can be read only once."""
 
-    async def without_repeats(
-        self, batches: Batches, may_repeat: Callable[[], bool] = lambda: True
-    ) -> Batches:
+    async def without_repeats(self, batches: Batches) -> Batches:
         """The first entry of each name. `batches` are what became of this list's entries."""
-        account, names, seen = self.account, 0, 0
+        account, names = self.account, 0
         account.repeats = 0
         with closing(Deduper()) as deduper:
             async with aclosing(batches):
                 async for batch in batches:
-                    seen += len(batch)
-                    if not may_repeat():
-                        first = batch
-                    elif seen > 50_000:  # the deduper may be waiting for its disk
-                        first = await in_thread(deduper.feed, batch)
-                    else:
-                        first = deduper.feed(batch)
+                    first = await in_thread(deduper.feed, batch) if self.may_repeat else batch
                     given = _count_names(batch)
                     names += given
                     if len(first) < len(batch):
@@ -183,6 +176,20 @@ class GivenNames(NameList):
         for name in self._names:
             digest.update(ascii(name).encode())
         return digest.hexdigest()
+
+
+class ExactNames(NameList):
+    """A list that stager made itself, whose names are taken as they are."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        super().__init__()
+        self._entries = entries
+
+    def read(self, base: ListBase) -> Iterator[list[Entry]]:
+        yield self._entries
+
+    def fingerprint(self) -> str:
+        return ascii([entry.path for entry in self._entries])
 
 
 class ManifestNames(NameList):

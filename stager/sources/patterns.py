@@ -3,19 +3,17 @@
 import os
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, UsageError
-from stager.lists import ListBase
 from stager.manifests.entry import Entry
 from stager.manifests.globs import BRACES
 from stager.manifests.selection import Selection
 from stager.sources.listing import Lister, first_page_for
-from stager.sources.name_lists import NameList
 from stager.store.base import RequestError, Store
 from stager.store.urls import redact, scheme_of
 
@@ -24,7 +22,7 @@ _WILD = re.compile(rf"[*?]|\[[^/]+\]|{BRACES.pattern}")
 OpenStore = Callable[[str], Awaitable[Store]]
 
 
-class Meaning(NamedTuple):
+class ResolvedSource(NamedTuple):
     folder: str  # written as SOURCE was
     store: Store
     selection: Selection
@@ -32,15 +30,15 @@ class Meaning(NamedTuple):
     lister: Lister | None = None  # it holds the first batch, so that no request is made twice
 
 
-async def find_meaning(
+async def resolve_source(
     source: str, selection: Selection, has_list: bool, engine: Engine, open_store: OpenStore
-) -> Meaning:
+) -> ResolvedSource:
     file = None if has_list else split_name(source)
     glob = split_glob(source)
     as_folder = None
     if scheme_of(source):
         store = await open_store(source)
-        as_folder = Meaning(source, store, selection, lister=Lister(engine, store))
+        as_folder = ResolvedSource(source, store, selection, lister=Lister(engine, store))
         # Globs that start with a folder's name list only that, and show that SOURCE is a folder.
         if selection.prefixes() != [""] or not store.may_be_file:
             file = None
@@ -56,20 +54,22 @@ async def find_meaning(
     if file and (found := await _as_file(file, selection, engine, open_store)):
         return found
     if glob:
-        return Meaning(glob.folder, await open_store(glob.folder), _narrowed(selection, glob))
-    return as_folder or Meaning(source, await open_store(source), selection)
+        return ResolvedSource(
+            glob.folder, await open_store(glob.folder), _narrowed(selection, glob)
+        )
+    return as_folder or ResolvedSource(source, await open_store(source), selection)
 
 
 async def _as_file(
     file: "Split", selection: Selection, engine: Engine, open_store: OpenStore
-) -> Meaning | None:
+) -> ResolvedSource | None:
     store = await open_store(file.folder)
     try:
         found = await engine.call(store.properties, file.rest, urgent=True)
     except (RequestError, CredentialError):
         return None  # the listing says what is wrong
     entry = Entry(file.rest, found.size, found.etag, found.md5, found.version_id)
-    return Meaning(file.folder, store, selection, entry)
+    return ResolvedSource(file.folder, store, selection, entry)
 
 
 def _narrowed(selection: Selection, glob: "Split") -> Selection:
@@ -130,20 +130,3 @@ def _parts(source: str) -> tuple[str, str, str]:
         rest, mark, tail = rest.partition("?")
     host, slash, path = rest.partition("/")
     return head + host + slash, path, mark + tail
-
-
-class ExactNames(NameList):
-    """A list that stager made itself, whose names are taken as they are."""
-
-    def __init__(self, entries: list[Entry]) -> None:
-        super().__init__()
-        self._entries = entries
-
-    def read(self, base: ListBase) -> Iterator[list[Entry]]:
-        yield self._entries
-
-    def share_read(self) -> float | None:
-        return None
-
-    def fingerprint(self) -> str:
-        return ascii([entry.path for entry in self._entries])

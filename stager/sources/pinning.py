@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, BinaryIO
 
-from stager.engine.scheduler import Scheduler
 from stager.files import AbandonWrite, OutFile
 from stager.formats import Result
 from stager.manifests.entry import Entry
@@ -13,10 +12,10 @@ from stager.manifests.manifest_layout import ManifestInfo
 from stager.manifests.manifest_writer import ManifestWriter
 from stager.manifests.scratch import ScratchTable, from_cell, to_cell
 from stager.progress import Progress, summary_log
-from stager.sources.dense_names import DenseNames, Wanted
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures
 from stager.sources.listing import PAGE, Batches
+from stager.sources.lookup import NameLookup, Wanted
 from stager.sources.subset import Subset
 from stager.store.base import RequestError
 from stager.store.body import Properties
@@ -170,18 +169,17 @@ class Pinning:
 
     async def _look_up(self) -> Batches:
         """Names are sorted so that neighbours share a listing, then put back in their order."""
+        lookup = NameLookup(self.subset.engine, self.subset.store, self._found, self._failed)
         with closing(ScratchTable(2)) as self._by_place:
             with closing(ScratchTable(3)) as by_name:
-                await self._gather(by_name)
-                dense = DenseNames(self.subset.engine, self.subset.store, self._found)
-                async with aclosing(dense.sift(by_name.by_key())) as sparse:
-                    await Scheduler(self.subset.engine, self._ask).run(sparse)
+                await self._gather(by_name, lookup)
+                await lookup.run(by_name.by_key())
             await self._first_failures.check_at_end()
             self._by_place.add(self._settled)
             async for rows in iterate_in_thread(self._by_place.by_key()):
                 yield [from_cell(cell) for _, cell in rows]
 
-    async def _gather(self, by_name: ScratchTable) -> None:
+    async def _gather(self, by_name: ScratchTable, lookup: NameLookup) -> None:
         start = 0
         async with aclosing(self._selected()) as batches:
             async for batch in batches:
@@ -195,22 +193,15 @@ class Pinning:
                 # A list that does not fit SOURCE is found out before the rest of it is read.
                 for count in (1, MISSES_TO_STOP):
                     if wanted and not self.pinned:
-                        await Scheduler(self.subset.engine, self._ask).run(
-                            iterate_in_thread(iter([wanted[:count]]))
-                        )
+                        await lookup.ask_each(wanted[:count])
                         del wanted[:count]
                 await in_thread(by_name.add, wanted)
 
-    async def _ask(self, wanted: Wanted) -> None:
+    async def _failed(self, wanted: Wanted, error: RequestError) -> None:
         name, place, row = wanted
-        try:
-            properties = await self.subset.engine.call(self.subset.store.properties, name)
-        except RequestError as error:
-            self.failures.append(Failure(name, row, error.cause.value, error.detail))
-            self._settle(place, Entry(name, row=row, problem=error.cause.value))
-            await self._first_failures.check(error.cause)
-        else:
-            self._found(wanted, properties)
+        self.failures.append(Failure(name, row, error.cause.value, error.detail))
+        self._settle(place, Entry(name, row=row, problem=error.cause.value))
+        await self._first_failures.check(error.cause)
 
     def _found(self, wanted: Wanted, blob: Entry | Properties) -> None:
         name, place, row = wanted

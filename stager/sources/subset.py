@@ -180,12 +180,7 @@ class Subset(abc.ABC):
             async with aclosing(batches):
                 async for batch in batches:
                     seen += len(batch)
-                    # Past this many, the selector may be waiting for its disk.
-                    yield (
-                        await in_thread(selector.feed, batch)
-                        if seen > 50_000
-                        else selector.feed(batch)
-                    )
+                    yield await in_thread(selector.feed, batch)  # it may wait for its disk
                     if selector.done:
                         break
             if not seen:
@@ -263,7 +258,7 @@ class PinnedSubset(Subset):
         if self.names is None:
             batches = iterate_in_thread(self._from_manifest(spread))
         else:
-            picked = self.names.without_repeats(self._pick(self.names), self._may_repeat)
+            picked = self.names.without_repeats(self._pick(self.names))
             batches = self._apply_selection(picked)
         return _with_neighbours_together(batches) if spread and self.is_packed else batches
 
@@ -276,12 +271,10 @@ class PinnedSubset(Subset):
         if not found and not any(self.manifest.select(unshared)):
             raise self._nothing_selected()
 
-    def _may_repeat(self) -> bool:
-        return self._picked is None or self._picked.may_repeat
-
     async def _pick(self, names: NameList) -> Batches:
         if self._picked is None:
             self._picked = await in_thread(PickedNames, names.read(self.base), self.manifest)
+            names.may_repeat = self._picked.may_repeat
         async for batch in iterate_in_thread(self._picked.batches()):
             yield batch
 

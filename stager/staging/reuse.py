@@ -20,7 +20,7 @@ from stager.engine.engine import Engine
 from stager.engine.pipeline import File, Part
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.option_parsing import Options
-from stager.sources.dense_names import with_properties
+from stager.sources.lookup import with_properties
 from stager.staging.report import Tally
 from stager.store.base import Store
 from stager.store.body import Properties

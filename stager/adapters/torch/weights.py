@@ -26,7 +26,7 @@ from stager.option_parsing import Options
 from stager.options import WeightsOptions
 from stager.session import Session
 from stager.sources.failures import unusable
-from stager.sources.patterns import ExactNames
+from stager.sources.name_lists import ExactNames
 from stager.sources.subset import Subset
 from stager.store.base import RequestError
 from stager.store.urls import redact, scheme_of

@@ -1,13 +1,12 @@
-"""Finding many wanted names at once by listing, wherever that is cheaper than asking for each.
+"""Looking up many names in storage: by listing where that is cheaper, and else one by one.
 
 A listing goes on only while it keeps finding wanted names, so the container's size never counts.
 """
 
 import asyncio
-import contextlib
 from bisect import bisect_right
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from itertools import groupby
 
@@ -48,15 +47,39 @@ def by_prefix(batches: Iterator[list[Wanted]], most: int = PAGE) -> Iterator[lis
         yield groups
 
 
-class DenseNames:
-    """Passes each name that a listing shows to `on_found`, with the blob's entry."""
+class NameLookup:
+    """Passes each name that storage has to `on_found`, and each other one to `on_error`."""
 
     def __init__(
-        self, engine: Engine, store: Store, on_found: Callable[[Wanted, Entry], None]
+        self,
+        engine: Engine,
+        store: Store,
+        on_found: Callable[[Wanted, Entry | Properties], None],
+        on_error: Callable[[Wanted, RequestError], Awaitable[None]] | None = None,
     ) -> None:
         self.lister = Lister(engine, store)
+        self._engine = engine
+        self._store = store
         self._on_found = on_found
+        self._on_error = on_error
         self._may_list = store.lists_by_prefix
+
+    async def run(self, batches: Iterator[list[Wanted]]) -> None:
+        """The names must be sorted."""
+        async with aclosing(self.sift(batches)) as sparse:
+            await Scheduler(self._engine, self._ask).run(sparse)
+
+    async def ask_each(self, names: list[Wanted]) -> None:
+        await Scheduler(self._engine, self._ask).run(iterate_in_thread(iter([names])))
+
+    async def _ask(self, name: Wanted) -> None:
+        try:
+            properties = await self._engine.call(self._store.properties, name[0])
+        except RequestError as error:
+            if self._on_error:
+                await self._on_error(name, error)
+        else:
+            self._on_found(name, properties)
 
     async def sift(self, batches: Iterator[list[Wanted]]) -> AsyncGenerator[list[Wanted], None]:
         """Take sorted names, and yield those that must still be asked for one by one."""
@@ -115,11 +138,6 @@ async def with_properties(engine: Engine, store: Store, bare: list[Entry]) -> di
         entry = bare[name[1]]
         found[entry.path] = entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
 
-    async def ask(name: Wanted) -> None:
-        with contextlib.suppress(RequestError):
-            note(name, await engine.call(store.properties, name[0]))
-
     names: list[Wanted] = sorted((entry.blob_name, at, None) for at, entry in enumerate(bare))
-    async with aclosing(DenseNames(engine, store, note).sift(iter([names]))) as sparse:
-        await Scheduler(engine, ask).run(sparse)
+    await NameLookup(engine, store, note).run(iter([names]))
     return found
