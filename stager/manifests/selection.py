@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from stager.errors import UsageError
 from stager.manifests.entry import Entry, mark_problems, name_bytes
@@ -18,6 +18,7 @@ from stager.progress import log
 EVERY_NODE = -1
 _LATER_FIELDS = ("everywhere", "stable_shards")
 _WATCHED_EXTENSIONS, _WATCHED_NAMES = 16, 500
+_BATCH = 2000
 _KEY_BYTES = 16
 _BUCKET_BITS = 16
 _SHIFT = 8 * _KEY_BYTES - _BUCKET_BITS
@@ -334,5 +335,7 @@ class HashSampler:
 
 
 def _numbered_below(spool: Spool, limit: int) -> Iterator[list[Entry]]:
-    for batch, numbers in spool.numbered():
-        yield [entry for entry, number in zip(batch, numbers, strict=True) if number < limit]
+    """In full batches, since only a few entries of each batch that came in may be left."""
+    pairs = (pair for batch in spool.numbered() for pair in zip(*batch, strict=True))
+    entries = (entry for entry, number in pairs if number < limit)
+    return iter(lambda: list(islice(entries, _BATCH)), [])

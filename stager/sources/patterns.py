@@ -54,9 +54,8 @@ async def resolve_source(
     if file and (found := await _as_file(file, selection, engine, open_store)):
         return found
     if glob:
-        return ResolvedSource(
-            glob.folder, await open_store(glob.folder), _narrowed(selection, glob)
-        )
+        store = await open_store(glob.folder)
+        return ResolvedSource(glob.folder, store, _narrowed(selection, glob))
     return as_folder or ResolvedSource(source, await open_store(source), selection)
 
 
