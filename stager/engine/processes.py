@@ -123,8 +123,7 @@ class Process:
     def take(self, batch: Batch) -> None:
         self._channel.send("take", batch[0], pack_jobs(batch[1]))
 
-    async def close(self) -> None:
-        self.child.kill()
+    async def wait(self) -> None:
         await cancel_and_wait(*self._answering)
         await in_thread(self.child.wait)
 

@@ -12,7 +12,6 @@ _FIRST_CONTACT_SECONDS = 12.0  # a host that has never answered is more likely a
 _FIRST_DELAY = 0.05
 _LONGEST_DELAY = 5.0
 _LONGEST_LONE_DELAY = 0.3  # a few requests burden nobody, and a run may be waiting for just them
-_LONE_SECONDS = 2.0  # since the last answer; after that even a few requests back off
 _OUTAGE_STREAK = 8
 _MAX_CHECKSUM_ATTEMPTS = 3
 _NOBODYS_FAULT = (Cause.THROTTLED, Cause.UNREACHABLE, Cause.CREDENTIALS)
@@ -68,9 +67,10 @@ class RetryPolicy:
             self.streak += 1
         history.failures += 1
         left = self._time_left(now, error, history)
-        is_served = self.answered_at is not None and now - self.answered_at < _LONE_SECONDS
-        is_lone = others < _OUTAGE_STREAK and is_served
-        longest = _LONGEST_LONE_DELAY if is_lone else _LONGEST_DELAY
+        longest = _LONGEST_DELAY
+        if others < _OUTAGE_STREAK and self.answered_at is not None:
+            # Once storage answers nobody, even a few requests back off exponentially.
+            longest = min(longest, max(_LONGEST_LONE_DELAY, (now - self.answered_at) / 2))
         backoff = min(longest, _FIRST_DELAY * 1.5 ** min(history.failures - 1, 20))
         return error.retry_after + min(left, backoff * random.uniform(0.5, 1))
 

@@ -165,7 +165,12 @@ class Workers:
             for worker in self._workers[1:]:
                 self._take_back(worker)
             self._waiting.clear()
-            await asyncio.gather(cancel_and_wait(*tasks), *(p.close() for p in self._started))
+            for process in self._started:
+                process.child.kill()
+            try:
+                await cancel_and_wait(*tasks)
+            finally:
+                await asyncio.gather(*(process.wait() for process in self._started))
 
     async def do(self, jobs: Iterable[Job], *, first: bool = False) -> AsyncGenerator[Any, None]:
         """Yields summaries until all the jobs have ended. They are drawn only as they are dealt."""

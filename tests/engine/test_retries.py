@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import random
+from itertools import pairwise
 from time import monotonic
 
 import pytest
@@ -150,10 +151,14 @@ def test_a_job_that_is_cancelled_from_within_does_not_pass_for_done():
 def test_the_last_few_files_of_a_run_are_tried_again_soon(others, is_soon):
     policy, error = RetryPolicy(), RequestError(Cause.THROTTLED, "busy")
     policy.answered_at = 0
-    assert (policy.delay(1, error, History(0, failures=15), others) < 0.5) == is_soon
+    assert (policy.delay(0.5, error, History(0, failures=15), others) < 0.5) == is_soon
 
 
-def test_a_few_requests_back_off_too_while_all_are_throttled():
-    policy, error = RetryPolicy(), RequestError(Cause.THROTTLED, "busy")
+def test_a_lone_request_backs_off_exponentially_while_storage_answers_nobody(monkeypatch):
+    monkeypatch.setattr(random, "uniform", lambda _, most: most)
+    policy, history, now, delays = RetryPolicy(), History(0), 0.0, []
     policy.answered_at = 0
-    assert policy.delay(5, error, History(0, failures=15), 0) > 2
+    for _ in range(12):
+        delays.append(policy.delay(now, RequestError(Cause.THROTTLED, "busy"), history, 0))
+        now += delays[-1]
+    assert all(1.2 <= later / earlier <= 1.6 for earlier, later in pairwise(delays))
