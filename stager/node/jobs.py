@@ -20,7 +20,7 @@ from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.monitor import start_monitor
 from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
 from stager.node.readiness import Ready, Standing, look
-from stager.node.refusals import recording_refusal
+from stager.node.refusals import recording_refusal, unmounting_if_refused
 from stager.node.restore_job import RestoreJob
 from stager.node.turns import Turn
 from stager.node.waiting import Expectation
@@ -275,9 +275,11 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         timeout=timeout,
     )
     with boot.umask(settings.get("umask")):  # it also decides who may read a mount
-        async with recording_refusal(lambda: [table["dest"] for table in config.datasets]):
-            session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
-            jobs = hook_jobs(config, session, schedule)
+        dests = [table["dest"] for table in config.datasets]
+        async with recording_refusal(lambda: dests):
+            with unmounting_if_refused(lambda: dests):
+                session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
+                jobs = hook_jobs(config, session, schedule)
     files = StatusFiles(settings)
 
     def publish() -> HookReport:
