@@ -187,7 +187,15 @@ class DownloadJob:
         turn, options = self.turn, self._options
         if turn.adopted:
             return self._adopt(turn.adopted, ListBase())
-        subset = await self._open_subset(session)
+        if self._retries_no_failures():
+            subset = await self._open_subset(session, options.replace(files=None))
+            work = Work(subset, await subset.request(), Terms())
+            retry = await in_thread(Retry, turn, turn.folder, work)
+            if rest := await retry.work(session, self._source, options):
+                if adopted := turn.claim(rest.request.fingerprint):
+                    return self._adopt(adopted, rest.request.base)
+                return await self._stage(rest)
+        subset = await self._open_subset(session, options)
         if self._version:
             subset.source = replace(subset.source, dataset=self._version)
         _check_overlap(subset, self._dest)
@@ -223,9 +231,16 @@ class DownloadJob:
             return report
         raise StagerError(CANNOT_CONTINUE.format(dest=turn.folder.path))
 
-    async def _open_subset(self, session: Session) -> Subset:
+    def _retries_no_failures(self) -> bool:
+        """Whether the list is the failures file of a ready folder, which therefore has none."""
+        files, own = self._options.files, os.path.join(self._dest, markers.FAILURES)
+        if self._switch or not self.turn.marker or not isinstance(files, str | os.PathLike):
+            return False
+        return os.path.realpath(files) == os.path.realpath(own) and not os.path.exists(own)
+
+    async def _open_subset(self, session: Session, options: Options) -> Subset:
         self.activity.engine = engine = Engine(session.gate)
-        return await session.open_subset(self._source, self._options, engine)
+        return await session.open_subset(self._source, options, engine)
 
     async def _stage_with_others(self, session: Session, work: Work) -> Report:
         # The other nodes do not come back for a further attempt of the hook.

@@ -61,8 +61,8 @@ class RestoreJob(DownloadJob):
                 markers.write_ready(folder, self.report, Totals(), "", None)
         return self.report
 
-    async def _open_subset(self, session: Session) -> Subset:
-        records, options, typed = self._records, self._options, str(self._source)
+    async def _open_subset(self, session: Session, options: Options) -> Subset:
+        records, typed = self._records, str(self._source)
         folder = f"{self._checkpoint.header.folder}/"
         address = Address(typed, folder=folder)
         store, merged = await session.open_store(address), io.BytesIO()

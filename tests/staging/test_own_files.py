@@ -152,3 +152,14 @@ def test_an_edit_during_the_run_is_kept(sim, dest, tmp_path, processes):
     sim.fail("only linked", callback=lambda _: os.link(dest / "only linked", tmp_path / "link"))
     library.download(sim.url(), dest, processes=processes)
     assert (tree(dest), kept(dest)) == (blobs, [b"1", b"2", b"3"])
+
+
+def test_a_retry_can_be_run_again(sim, small, dest):
+    first = library.download(sim.url(), dest, files=[*small, "late"])
+    sim.put_all({"late": b"late", "not asked for": b"x"})
+    for downloaded in (1, 0, 0):
+        report = library.download(sim.url(), dest, files=first.failures_file, prune=True)
+        assert report.downloaded == downloaded
+        assert library.wait(dest, timeout=0).files == len(tree(dest)) == len(small) + 1
+    with pytest.raises(library.UsageError, match="No such file"):
+        library.download(sim.url("other"), dest, files=first.failures_file)
