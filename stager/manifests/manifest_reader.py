@@ -1,8 +1,10 @@
 """Reading the parts of a manifest. Nothing in the file is trusted, and memory stays bounded."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from hashlib import sha256
 from itertools import accumulate, repeat
 from typing import Any, BinaryIO
 
@@ -105,8 +107,6 @@ class ManifestReader:
         return header, data[:length]
 
     def _read_index(self, header_member: bytes) -> tuple[Any, int]:
-        from hashlib import sha256
-
         end = self._size() - layout.TRAILER.size
         last = self._read(max(end, 0), layout.TRAILER.size).ljust(layout.TRAILER.size)
         _, offset, checksum, _ = layout.TRAILER.unpack(last)
@@ -129,8 +129,6 @@ class ManifestReader:
         return self._json(text), offset
 
     def _stored_chunks(self, record: SliceRecord) -> Iterator[bytes]:
-        from hashlib import sha256
-
         checksum = sha256()
         end = record.offset + record.length
         for offset in range(record.offset, end, _CHUNK_BYTES):
@@ -181,8 +179,6 @@ class ManifestReader:
         return columns
 
     def _json(self, text: bytes) -> Any:
-        import json
-
         try:
             return json.loads(text.decode())
         except (ValueError, RecursionError):
