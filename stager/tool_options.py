@@ -50,7 +50,7 @@ class SaveOptions(LocalFolderOptions, GlobOptions, RunOptions, ConnectionOptions
     ]
     attempt: Annotated[
         str | None,
-        Option(TEXT, "ID", "With --shard: equal on all nodes, and new whenever the job restarts."),
+        Option(TEXT, "ID", "With --shard: equal on all nodes, and new for each save."),
     ]
 
 

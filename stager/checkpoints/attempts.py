@@ -1,8 +1,7 @@
 """Which attempt a node's files belong to, and whether an attempt is still running.
 
 The nodes of a job do not talk, so each decides alone. It joins the name's latest attempt only if
-nothing says that the attempt is of an earlier run. In doubt it begins another, which at worst
-leaves a checkpoint absent.
+nothing says that the attempt is of an earlier run. In doubt it begins another.
 """
 
 import asyncio
@@ -38,9 +37,9 @@ def job_of(environ: Mapping[str, str]) -> str:
     return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
 
 
-def earliest_start(written: float) -> float:
+def earliest_start(written: float, restores: list[float]) -> float:
     """An attempt that began before this time is not for files that were `written` then."""
-    starts = []
+    starts = list(restores)  # a run begins with one, whatever started it
     with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:  # the node or container
         ticks = int(file.read().rpartition(b")")[2].split()[19])
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")

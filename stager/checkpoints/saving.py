@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from time import monotonic, time
 from typing import TYPE_CHECKING, cast
 
-from stager.checkpoints import attempts
+from stager.checkpoints import attempts, traces
 from stager.checkpoints.deleting import keep_newest
-from stager.checkpoints.records import RECORDS, Attempt, Claim, DamagedError, Records
+from stager.checkpoints.records import RECORDS, Attempt, Claim, DamagedError, Records, together
 from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
@@ -24,7 +24,7 @@ from stager.option_parsing import Options
 from stager.progress import Progress, reporting
 from stager.session import Session
 from stager.store.base import RequestError, Store
-from stager.store.known_hashes import KnownHashes
+from stager.store.known_hashes import Known, KnownHashes
 from stager.store.open_files import FileState
 from stager.threads import deadline, in_thread
 from stager.uploading.checkpoints import is_cut_short
@@ -52,6 +52,12 @@ class LocalCheckpoint(Finder):
 
     def __init__(self, folder: Place, options: Options) -> None:
         self.path = os.path.abspath(local_path(folder, "FOLDER comes first, then the URL."))
+        if os.path.isfile(self.path):
+            folder, name = os.path.split(self.path)
+            raise UsageError(
+                f"{self.path} is a file, and a checkpoint is a folder. Save {folder}, "
+                f"with --include {name!r} for that file alone."
+            )
         if not os.path.isdir(self.path):
             raise UsageError(f"There is no folder {self.path}. FOLDER comes first, then the URL.")
         self.name = os.path.basename(self.path)
@@ -59,6 +65,7 @@ class LocalCheckpoint(Finder):
         if is_reserved or name_problem(self.name):
             raise UsageError(f"A checkpoint cannot be named {self.name!r}. Rename the folder.")
         super().__init__(self.path, None, options)
+        self._left_out: set[str] = set()
         self.files, problems = super().find()
         for name, problem in problems.items():
             raise self.not_saved(name, problem.detail)
@@ -68,11 +75,21 @@ class LocalCheckpoint(Finder):
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
         files, problems = super().find()
+        files = [file for file in files if file.name not in self._left_out]
         if changed := set(files) ^ set(self.files):
             raise self.not_saved(
                 min(changed).name, "It changed during the save. Leave the folder alone until then."
             )
         return files, problems
+
+    def leave_out(self, names: set[str]) -> None:
+        self._left_out = names
+        self.files = [file for file in self.files if file.name not in names]
+
+    def note_saved(self, entries: list[Entry]) -> None:
+        with traces.saved_from(self.path) as saved:
+            for file, entry in zip(self.files, entries, strict=True):
+                saved.remember(file.name, file.stamp, Known(entry.md5 or ""))
 
     def not_saved(self, name: str, why: str) -> StagerError:
         return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
@@ -113,12 +130,11 @@ class _Save:
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
         self._job = "" if self._shard.count == 1 else options.attempt or attempts.job_of(os.environ)
-        self._claim = local.claim()
         self._pass: Pass | None = None
         self._sent = 0
 
     def progress(self) -> Progress:
-        return self._pass.progress() if self._pass else Progress()
+        return self._pass.progress() if self._pass else Progress(total_files=len(self._local.files))
 
     async def run(self, session: Session, url: Place) -> SaveReport:
         started, options, name = monotonic(), self._options, self._local.name
@@ -127,6 +143,8 @@ class _Save:
         self._writer = self._open_writer(records.store)
         activity = Activity("upload", self._local.path, records.store.url + name, self.progress)
         session.enter_context(activity).engine = records.engine
+        await self._leave_out_other_nodes_files()
+        self._claim = self._local.claim()
         try:
             attempt = await self._already_saved() or await self._save()
         except RequestError as error:
@@ -150,6 +168,17 @@ class _Save:
             seconds=round(monotonic() - started, 3),
         )
 
+    async def _leave_out_other_nodes_files(self) -> None:
+        """A restore brings every node's files. Those of the others are stale by the next save."""
+        records, (node, nodes) = self._records, self._shard
+        newest = next((each for each in records.newest_first() if each.header.nodes == nodes), None)
+        if nodes == 1 or newest is None:
+            return
+        if restored := await in_thread(traces.restored_into, self._local.path):
+            claims = await together(records.claim(newest, each) for each in range(nodes))
+            names = [set(claim.files if claim else ()) for claim in claims]
+            self._local.leave_out(restored & set().union(*names) - names[node])
+
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""
         records, (node, nodes) = self._records, self._shard
@@ -158,6 +187,8 @@ class _Save:
             return None
         if nodes == 1 and attempt is not records.newest_first()[0]:
             return None  # it is to become the newest again
+        if attempt.is_complete and not self._local.files:
+            return None  # having no files looks the same each time, and the others need its record
         claim = await records.claim(attempt, node)
         if claim is None or claim.stamp != self._claim.stamp:
             return None
@@ -171,8 +202,10 @@ class _Save:
     async def _save(self) -> Attempt:
         records, writer, local, node = self._records, self._writer, self._local, self._shard.index
         written = max((file.stamp.modified_ns / 1e9 for file in local.files), default=time())
-        is_certain = self._options.attempt or self._shard.count == 1
-        since = 0 if is_certain else attempts.earliest_start(written)
+        since = 0.0
+        if self._shard.count > 1 and not self._options.attempt:
+            restores = await in_thread(traces.restore_times, local.path, records.store.url)
+            since = attempts.earliest_start(written, restores)
         attempt = await attempts.join(
             records, writer, local.name, self._shard, self._job, since, self._claim
         )
@@ -183,6 +216,7 @@ class _Save:
             await self._look_again(attempt)
             name = f"{attempt.prefix}{node}-{records.last_sequence + 1}.stager"
             await writer.create(name, manifest.getvalue())
+        await in_thread(local.note_saved, files)
         return await self._look_again(attempt)
 
     async def _look_again(self, attempt: Attempt) -> Attempt:

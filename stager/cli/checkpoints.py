@@ -46,7 +46,9 @@ def restore(
     """Put the newest whole checkpoint in a folder, and leave no file of another there."""
     report = stager.restore_checkpoint(url, dest, **options)
     if report.name is None:
-        return Output(report.as_dict(), summary=f"There is no checkpoint yet in {report.source}.")
+        named = f" named {options['name']!r}" if options.get("name") else ""
+        summary = f"There is no checkpoint{named} yet in {report.source}."
+        return Output(report.as_dict(), summary=summary)
     return Output(report.as_dict(), summary=f"Restored {report.name}. {download_summary(report)}")
 
 

@@ -79,13 +79,13 @@ class RestoreJob(DownloadJob):
         aside = await set_others_aside(self._records, self.turn.folder, self._files)
         try:
             report = await super()._stage(work, replica)
-            if aside and not report.failed:
+            if not report.failed:
                 await drop_stored(self._records, self.turn.folder, aside)
         finally:
-            if aside:
+            if unsaved := sum(not was_staged for was_staged in aside.values()):
                 log.warning(
                     "%s in %s may never have been saved. Look for %s* there.",
-                    *(plural(len(aside), "file"), self._dest, KEPT),
+                    *(plural(unsaved, "file"), self._dest, KEPT),
                 )
         self.report = replace(report, kept=report.kept + len(aside))
         return self.report

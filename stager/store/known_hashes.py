@@ -48,6 +48,13 @@ class KnownHashes:
                 row = self._opened().execute(query, (os.fsencode(name), str(stamp))).fetchone()
         return Known(*row) if row else None
 
+    def names(self) -> list[str]:
+        with self._using():
+            if self._recalls:
+                rows = self._opened().execute("SELECT name FROM files")
+                return [os.fsdecode(name) for (name,) in rows]
+        return []
+
     def remember(self, name: str, stamp: Stamp, known: Known) -> None:
         """The file must have been tracked (see `FileState`) when the reading began."""
         if stamp.changed_ns > _YEAR_2000:

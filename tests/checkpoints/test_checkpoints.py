@@ -116,6 +116,61 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
     assert restored() == ("step", {"0": b"new", "1": b"new"})
 
 
+@pytest.mark.parametrize("dest", ["last", "resume"])
+def test_a_restore_shows_that_the_job_has_restarted(dest, save, restored, url, write, tmp_path):
+    library.restore_checkpoint(url, tmp_path / "node1" / dest, if_any=True)
+    save("last", {"0": b"first"}, shard="0/2")
+    assert library.save_checkpoint(write({"1": b"first"}, "node1/last"), url, shard="1/2").whole
+    for run in (b"second", b"third run"):
+        save("last", {"0": b"evicted"}, shard="0/2")
+        time.sleep(0.02)  # a tick of the files' clock
+        library.restore_checkpoint(url, tmp_path / "node1" / dest)
+        time.sleep(0.02)
+        assert not library.save_checkpoint(write({"1": run}, "node1/last"), url, shard="1/2").whole
+        assert save("last", {"0": run}, shard="0/2").whole
+        assert restored() == ("last", {"0": run, "1": run})
+
+
+def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
+    save("last", {"0": b"0", "config": b"{}"}, shard="0/2")
+    save("last", {"1": b"0"}, shard="1/2")
+    for node in "01":
+        library.restore_checkpoint(url, tmp_path / node / "last")
+    for step in (b"1", b"22"):
+        for node in "01":
+            folder = write({node: step}, f"{node}/last")
+            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+        assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
+
+
+def test_a_node_without_files_takes_part_in_each_save(save, restored):
+    for step in (b"1", b"2"):
+        save("last", {"log": b""}, shard="1/2", exclude="log")
+        assert save("last", {"model": step}, shard="0/2").whole
+        assert restored() == ("last", {"model": step})
+
+
+def test_a_restore_that_fails_leaves_no_mix_and_loses_nothing(sim, save, url, tmp_path):
+    save("one", {"a": b"1", "b": b"1", "c": b"1"})
+    library.restore_checkpoint(url, tmp_path / "dest")
+    save("two", {"a": b"2", "b": b"2"})
+    sim.fail("run/two/b", status=400)
+    with pytest.raises(library.StagerError):
+        library.restore_checkpoint(url, tmp_path / "dest")
+    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2"}, [b"1"] * 3)
+    sim.clear_faults()
+    library.restore_checkpoint(url, tmp_path / "dest")
+    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2", "b": b"2"}, [])
+
+
+def test_a_restore_leaves_no_file_of_a_checkpoint_that_keep_has_deleted(save, url, write):
+    last = write({"model-1": b"1"}, "last")
+    library.save_checkpoint(last, url)
+    save("last", {"model-2": b"2"}, keep=1)
+    library.restore_checkpoint(url, last)
+    assert (tree(last), kept(last)) == ({"model-2": b"2"}, [b"1"])
+
+
 def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
     save("one", {"config": b"1"}, shard="0/3")
     save("one", {"config": b"1"}, shard="1/3")
@@ -291,7 +346,12 @@ def test_a_kill_at_any_request_leaves_a_whole_checkpoint(stager, sim, url, write
 
 @pytest.mark.parametrize(
     ("folder", "place", "cause"),
-    [("absent", None, "no folder"), ("a~2", None, "Rename"), ("a", "here", "not in Blob storage")],
+    [
+        ("absent", None, "no folder"),
+        ("a~2", None, "Rename"),
+        ("a", "here", "not in Blob storage"),
+        ("a/f", None, "is a file"),
+    ],
 )
 def test_wrong_arguments_are_refused(folder, place, cause, url, write, tmp_path):
     write({"a/f": b"", "a~2/f": b""}, ".")
