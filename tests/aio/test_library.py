@@ -31,6 +31,8 @@ def commands():
         if name == "datasets":
             for verb in command.commands:
                 yield f"{verb}_dataset" + ("" if verb in ("alias", "delete", "show") else "s")
+        elif name == "checkpoint":
+            yield from (f"{verb}_checkpoint" + "s" * (verb == "list") for verb in command.commands)
         elif name == "cache":
             yield from (f"{verb}_cache" for verb in command.commands)
         elif not command.hidden:
