@@ -15,7 +15,7 @@ import pickle
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NoReturn, Unpack
 from urllib.parse import quote, unquote
@@ -39,6 +39,8 @@ _ROOT = re.compile(rf"{NAME}:[\w.-]+|@.+")
 _NUMBERED = re.compile(rf"{NAME}:(?:{NUMBER})")
 _KEYED = re.compile(r"(.*)~([0-9a-f]{32})")
 _HUGGING_FACE, _FSSPEC_CACHES = "datasets.data_files", "fsspec.implementations.cached"
+_PLACES = ("source", "args", "files", "registry", "storage_options")  # may hold a credential
+_SECRET_NAME = re.compile(r"(?i)key|secret|token|passw|credential|auth|signature|cookie")
 _PICKLED = ("_files", "failures", "_identity", "_source", "_root")
 
 
@@ -71,6 +73,13 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 "Other tools store and print a stager:// URL, so it may not hold a SAS. "
                 "Give the SAS with `sas_file`, or in the environment."
             )
+        arguments = given | {"source": source}
+        if _FSSPEC_CACHES in _callers() and _without_credentials(arguments) != arguments:
+            raise UsageError(
+                "fsspec's caches put their arguments into pickles, so these may not hold a "
+                "credential. Give it with `sas_file`, or in the environment. Or leave out "
+                "simplecache, filecache or blockcache: stager:// has a cache of its own."
+            )
         super().__init__()
         place = os.fspath(named if source is None else source)
         self._files, self.failures = Files.open(place, given, guess=True)
@@ -91,6 +100,10 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: vars(self)[name] for name in _PICKLED}
         return _restore, (pickle.dumps((type(self), state)),)
+
+    def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
+        """Like a pickle, this and `to_json` hold no credential."""
+        return _without_credentials(super().to_dict(include_password=include_password))
 
     @classmethod
     def _get_kwargs_from_urls(cls, path: str) -> dict[str, str]:
@@ -289,6 +302,21 @@ class _BufferedFile(AbstractBufferedFile):  # type: ignore[misc]
 def _callers() -> set[object]:
     """The modules on the call stack."""
     return {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+
+
+def _without_credentials(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What names the account stays, so that az:// cannot come to mean another."""
+
+    def public(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {k: public(v) for k, v in value.items() if not _SECRET_NAME.search(k)}
+        if isinstance(value, list):
+            return [public(each) if isinstance(each, str) else each for each in value]
+        if isinstance(value, str):
+            return redact(re.sub(r"(?i)\b(AccountKey|SharedAccessSignature)=[^;]*;?", "", value))
+        return value
+
+    return arguments | {key: public(arguments[key]) for key in _PLACES if key in arguments}
 
 
 def _without_key(first: str) -> tuple[str, str | None]:

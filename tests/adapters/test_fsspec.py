@@ -160,6 +160,27 @@ def test_a_saved_pickle_holds_no_credential_and_uses_the_readers_own(sim, write,
     assert [fs.cat("b") for fs in pickle.loads(saved)] == [b"b"] * 3
 
 
+def test_neither_json_nor_a_cache_gets_a_credential(sim, write, monkeypatch):
+    sim.put("a", b"a")
+    registry = sim.url("registry", permissions="racwdl")
+    stager.publish(write({"a": b"a"}), "notes", registry=registry)
+    saved = [fsspec.get_filesystem_class("stager")(sim.url()).to_json()]
+    for options in (
+        {"source": sim.url()},
+        {"source": "notes:1", "registry": registry},
+        {"source": "az://data", "storage_options": {"connection_string": sim.connection_string}},
+        {"source": sim.url(sas=False), "storage_options": {"account_key": sim.key}},
+        {"source": sim.url(sas=False), "storage_options": {"sas_token": sim.sas()}},
+    ):
+        fs = fsspec.filesystem("stager", **options)
+        saved += [fs.to_json(), repr(fs.to_dict())]
+        with pytest.raises(stager.UsageError, match="may not hold a credential"):
+            fsspec.filesystem("simplecache", target_protocol="stager", target_options=options)
+    assert not [text for text in saved if "sig=" in text or sim.key in text]
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    assert fsspec.AbstractFileSystem.from_json(saved[1]).cat("a") == b"a"
+
+
 def test_a_registered_version_stays_the_one_that_was_opened(tmp_path):
     registry, folder = tmp_path / "registry", tmp_path / "folder"
     folder.mkdir()
