@@ -1,14 +1,17 @@
 """How a hook stands, and the files in which it says so."""
 
 import contextlib
+import errno
 import json
 import os
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from stager.engine.activity import Job
+from stager.errors import UsageError
 from stager.files import atomic_write
 from stager.formats import Result
 from stager.fuse.status import MountStatus
@@ -17,6 +20,9 @@ from stager.progress import log
 from stager.staging.report import Report
 
 VERSION = 1
+
+# How each file starts. A power cut may leave one empty, or filled with zeros.
+_OWN_START = re.compile(rb'\{"version": \d+, "updated_at": |# HELP stager_|\0*\Z')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +85,25 @@ def _gauges(dataset: DatasetOutcome) -> Gauges:
     return gauges
 
 
+def refuse_foreign_files(settings: Mapping[str, Any]) -> None:
+    for key in ("status_file", "prometheus_file"):
+        with contextlib.suppress(OSError):  # writing it will say what is wrong
+            if key in settings and _is_foreign(settings[key]):
+                raise UsageError(
+                    f"{key} would replace {settings[key]}, which is not a file that stager wrote. "
+                    "Remove it, or use a new name."
+                )
+
+
+def _is_foreign(path: str) -> bool:
+    if not os.path.lexists(path):
+        return False
+    if os.path.islink(path) or not os.path.isfile(path):
+        return True
+    with open(path, "rb") as file:
+        return not _OWN_START.match(file.read(4096))
+
+
 class StatusFiles:
     """Those that the config asks for. Trouble with one is told once, and stops nothing."""
 
@@ -110,6 +135,8 @@ class StatusFiles:
 
     def _replace(self, path: str, content: str) -> None:
         try:
+            if _is_foreign(path):  # it has come since the hook began
+                raise FileExistsError(errno.EEXIST, "it is not a file that stager wrote")
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with atomic_write(path, flush=False) as file:
                 file.write(content.encode(errors="replace"))

@@ -42,6 +42,24 @@ def test_the_callers_umask_holds(stager, photos, tmp_path, write_config):
     assert not [path for path in tmp_path.glob("nvme/**/*") if path.stat().st_mode & 0o077]
 
 
+@pytest.mark.parametrize("key", ["status_file", "prometheus_file"])
+def test_a_status_file_replaces_only_its_own_kind(photos, dest, tmp_path, write_config, key):
+    table = {"source": photos.url(), "dest": dest}
+    (tmp_path / "mine.json").write_text('{"version": 1}')
+    (tmp_path / "link").symlink_to("absent")
+    for name in "node.toml", "mine.json", "link":
+        config = write_config(table, **{key: name})
+        for check in True, False:
+            with pytest.raises(library.UsageError, match="not a file that stager wrote"):
+                library.hook(config, check=check)
+        assert key in config.read_text()
+    assert (tmp_path / "mine.json").read_text() == '{"version": 1}'
+    (tmp_path / "emptied").touch()
+    for _ in range(2):
+        assert library.hook(write_config(table, **{key: "emptied"})).ready
+    assert "ready" in (tmp_path / "emptied").read_text()
+
+
 def test_a_boot(stager, photos, tmp_path, write_config, systemd):
     first, second = tmp_path / "nvme/a", tmp_path / 'nvme/b "é" \\'
     (tmp_path / "labels.csv").write_text("file,label\ncam0/00.jpg,fox\ncam0/02.jpg,deer\n")
