@@ -72,15 +72,22 @@ def members(file: Seekable, size: int) -> Iterator[Entry]:
 
 
 def _headers(file: Seekable, size: int) -> Iterator[tarfile.TarInfo]:
-    """Tars that were joined end to end are all read."""
+    """Zeros end a tar. If more follows them, nothing tells a lost member from a second tar."""
     bounded: Any = _Bounded(file)
-    position, has_ended = 0, False
+    position = 0
+    end: int | None = None
     while position < size:
         file.seek(position)
         block = file.read(BLOCK)
-        if has_ended := not block.strip(b"\0"):
+        if not block.strip(b"\0"):
+            end = position if end is None else end
             position += BLOCK
             continue
+        if end is not None:
+            raise DamagedTarError(
+                f"goes on after zeros at byte {end:,}, so members may be lost. If tars were joined "
+                "with `cat`, store them apart, or join them with `tar --concatenate`"
+            )
         start = file.seek(position)
         try:
             tar = tarfile.TarFile(fileobj=bounded, encoding="utf-8")
@@ -99,7 +106,7 @@ def _headers(file: Seekable, size: int) -> Iterator[tarfile.TarInfo]:
             if position == 0 and block.startswith(_COMPRESSED):
                 raise CompressedTarError from None
             raise DamagedTarError(f"has no valid header at byte {position:,}") from None
-    if not has_ended:
+    if end is None:
         raise DamagedTarError("lacks its end marker, so it may be cut short")
 
 

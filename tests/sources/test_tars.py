@@ -129,18 +129,24 @@ WHOLE = tar([("a", b"a"), ("b", b"b" * 2000), ("c", b"c")])
         (WHOLE[:1030], 1),
         (WHOLE[:1024] + b"X" + WHOLE[1025:], 1),
         (WHOLE + b"trailing", 3),
+        (WHOLE[:1024] + bytes(2560) + WHOLE[3584:], 1),
+        (bytes(1024) + WHOLE[1024:], 0),
         (b"", 0),
         (b"not a tar" * 100, 0),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_damage_is_never_taken_for_the_end(index, data, files):
     report = index({"0.tar": data})
     assert (report.files, [failure.path for failure in report.failures]) == (files, ["0.tar"])
 
 
-def test_tars_that_were_joined_are_read_to_the_end(index):
-    report = index({"0.tar": WHOLE + tar([("d", b"d")])})
+def test_tars_that_were_joined_are_read_once_tar_has_joined_them(index, write):
+    folder = write({"0.tar": WHOLE, "1.tar": tar([("d", b"d")])})
+    (failure,) = index({"0.tar": WHOLE + tar([("d", b"d")])}).failures
+    assert "tar --concatenate" in failure.detail
+    subprocess.run(["tar", "--concatenate", "-f", "0.tar", "1.tar"], cwd=folder, check=True)
+    report = index({"0.tar": (folder / "0.tar").read_bytes()})
     assert (report.files, report.failed) == (4, 0)
 
 
