@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -35,10 +34,9 @@ from stager.store.content import (
     state_of,
 )
 from stager.store.known_hashes import Known, KnownHashes
+from stager.store.open_files import is_log
 from stager.store.stamps import Stamp
 from stager.threads import cancel_and_wait, in_thread
-
-_LOG = re.compile(r"\.(log|out|err)$|\.tfevents\.")  # of use as far as it goes
 
 
 class Loaded(NamedTuple):
@@ -127,7 +125,7 @@ class _FolderLoader:
             remembered = _RememberedContent(path, stamp.size, known.md5, [], known.sha256)
             return Loaded(known.md5, str(stamp), content=remembered)
         _, has_writer, is_tracked = state_of(path)
-        if has_writer and not _LOG.search(entry.path):
+        if has_writer and not is_log(entry.path):
             raise UsageError(
                 f"{path} is open for writing, so it may be half written, and no version was made. "
                 "Publish again once it is closed, or leave it out with --exclude."

@@ -5,6 +5,7 @@ import fcntl
 import functools
 import glob
 import os
+import re
 import signal
 import stat
 import time
@@ -18,6 +19,10 @@ _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
 _LEASED_BY_SERVER = ("nfs", "nfs4", "cifs", "smb3")
 # A lease on these says nothing about other machines.
 _CLUSTERED = ("lustre", "gpfs", "beegfs")
+_LOG = re.compile(
+    r"\.(log|out|err|wandb)$|\.tfevents\."
+    r"|(^|[/_.-])(log|stdout|stderr|metrics|progress)(\.(txt|csv|jsonl))?$"
+)
 
 
 class FileState(NamedTuple):
@@ -53,6 +58,11 @@ def _has_writer(fd: int, filesystem: str) -> bool | None:
     except OSError:  # the file is another user's, or the filesystem has no leases
         return None
     return None if filesystem in _CLUSTERED else False
+
+
+def is_log(name: str) -> bool:
+    """A log is of use as far as it goes. Only its name tells it from half of a table."""
+    return bool(_LOG.search(name))
 
 
 def is_seen_open(path: str) -> bool:

@@ -24,7 +24,7 @@ from stager.uploading.content_types import content_type
 from stager.uploading.finding import Finder, LocalFile
 from stager.uploading.ordering import Unsent, in_waves
 from stager.uploading.snapshots import Snapshot, changing
-from stager.uploading.stored import StoredBlob, look_up
+from stager.uploading.stored import Stored, StoredBlob, look_up
 
 if TYPE_CHECKING:
     from stager.store.blob_writer import BlobWriter
@@ -53,6 +53,14 @@ class Target:
     # For each name: its blob, the file's stamp then, and whether every write changes that stamp.
     in_storage: dict[str, tuple[StoredBlob, Stamp, bool]] = field(default_factory=dict)
 
+    async def forget_changed_blobs(self) -> bool:
+        """Look at storage again. Say whether any blob has since been deleted or replaced."""
+        found = await look_up(self.engine, self.store, self.in_storage.keys())
+        changed = [name for name, blob in found.items() if blob != self.in_storage[name][0]]
+        for name in changed:
+            del self.in_storage[name]
+        return bool(changed)
+
 
 class Pass:
     def __init__(self, target: Target, finder: Finder) -> None:
@@ -66,8 +74,9 @@ class Pass:
         self._tried: dict[str, LocalFile] = {}
         self._first_seen: dict[str, Stamp] | None = None
         self._growing: set[str] = set()
-        self._blobs: dict[str, StoredBlob] = {}
-        self._unsent = Unsent(())
+        self._open: dict[str, LocalFile] = {}  # in storage as far as they go
+        self._blobs: Stored = {}
+        self._unsent = Unsent([], [])
         self._memory = Budget(_READ_AHEAD)
         # Each is hashed on one core. More at once would only make all of them finish late.
         self._large_files = asyncio.Semaphore(min(usable_cores() + 1, 8))
@@ -154,7 +163,8 @@ class Pass:
         changed = {f.name for f in files if f.name not in known or known[f.name][1] != f.stamp}
         self._blobs |= await look_up(engine, self._target.store, changed)
         for wave in await in_thread(in_waves, files):
-            self._unsent = Unsent(self._tried[name] for name in self._errors if name in self._tried)
+            failed = [self._tried[name] for name in self._errors if name in self._tried]
+            self._unsent = Unsent(failed, list(self._open.values()))
             async with aclosing(self._jobs(wave)) as jobs:
                 await Scheduler(engine, self._handle).run(jobs)
 
@@ -192,6 +202,8 @@ class Pass:
     async def _send(self, file: LocalFile, snapshot: Snapshot) -> None:
         name, target = file.name, self._target
         if await self._is_stored(name, snapshot):
+            if snapshot.size > _ONE_WRITE:
+                await _look_for_writer(file, snapshot)
             self._bytes_wanted -= file.stamp.size
             if name not in self.uploaded:
                 self.skipped.add(name)
@@ -205,6 +217,9 @@ class Pass:
                 self.met_a_writer |= snapshot.is_unfinished
             self.skipped.discard(name)
             self.uploaded[name] = snapshot.size
+        self._open.pop(name, None)
+        if snapshot.is_unfinished:
+            self._open[name] = file
         blob = StoredBlob(snapshot.size, snapshot.md5)
         target.in_storage[name] = blob, snapshot.stamp, snapshot.is_tracked
 
@@ -231,17 +246,21 @@ class Pass:
         """Raise unless the file may be sent now."""
         if snapshot.is_unfinished or snapshot.is_cut_short:
             await asyncio.to_thread(snapshot.check_may_replace)
-        if snapshot.is_unfinished:
+        if snapshot.is_unfinished or snapshot.is_log:
             return
-        if (other := self._unsent.holding_back(file)) and not _has_gained_lines(snapshot):
+        other = self._unsent.holding_back(file, snapshot.data)
+        if other and not _has_gained_lines(snapshot):
+            error = self._errors.get(other.name)
             raise RequestError(
-                self._errors[other.name].cause,
-                f"It waits for {other.name!r}, which was written before it and is not uploaded.",
+                error.cause if error else Cause.CHANGED,
+                f"It waits for {other.name!r}, which was written before it and is "
+                + ("not uploaded." if error else "still open. Upload again once that is closed."),
             )
         if snapshot.has_writer is None:
             await _wait_until_quiet(snapshot)
-            if snapshot.blob is not None and await asyncio.to_thread(is_seen_open, file.path):
-                snapshot.is_unfinished, snapshot.is_tracked = True, False
+            if snapshot.blob is not None or snapshot.size > _ONE_WRITE:
+                await _look_for_writer(file, snapshot)
+            if snapshot.is_unfinished:
                 await asyncio.to_thread(snapshot.check_may_replace)
 
     def _not_sent(self, file: LocalFile, error: RequestError) -> None:
@@ -273,6 +292,11 @@ def _has_gained_lines(snapshot: Snapshot) -> bool:
     """If so it is a log, and no pointer."""
     blob, data = snapshot.blob, snapshot.data
     return bool(blob and data and data.endswith(b"\n", 0, blob.size) and snapshot.extends_blob())
+
+
+async def _look_for_writer(file: LocalFile, snapshot: Snapshot) -> None:
+    if snapshot.has_writer is None and await asyncio.to_thread(is_seen_open, file.path):
+        snapshot.is_unfinished, snapshot.is_tracked = True, False
 
 
 async def _wait_until_quiet(snapshot: Snapshot) -> None:

@@ -126,6 +126,9 @@ class _Upload:
                 await asyncio.sleep(_STOP_POLL_SECONDS)
         gives_up_at = monotonic() + (_GRACE_SECONDS if options.every else 0)
         await self._pass()
+        # Only now, so that the newest files do not wait for a long listing.
+        if self._passes > 1 and await self._target.forget_changed_blobs():
+            await self._pass()
         # The signal that stops us may also have told the trainer to save a last checkpoint.
         while self._latest.met_a_writer and monotonic() < gives_up_at:
             await asyncio.sleep(_GRACE_PAUSE_SECONDS)

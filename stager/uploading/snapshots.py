@@ -1,8 +1,8 @@
 """Reading a file as it was at one moment, while others may be writing it.
 
-A file that is open for writing, or that grows meanwhile, is unfinished. It may be a log or half of
-a checkpoint, so it replaces its blob only if it starts with all of that blob's bytes. A checkpoint
-that is seen to be cut short replaces nothing.
+A file that is open for writing, or that grows meanwhile, is unfinished. It may be half of a
+checkpoint, so it replaces its blob only if it starts with all of that blob's bytes, or is named
+like a log. A checkpoint that is seen to be cut short replaces nothing.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from stager.store.base import Cause, RequestError
 from stager.store.content import BLOCK_SIZE, Block, block_size, encode_md5, md5_of, read_range
-from stager.store.open_files import FileState
+from stager.store.open_files import FileState, is_log
 from stager.store.stamps import Stamp
 from stager.store.walking import unreadable
 from stager.uploading.checkpoints import is_cut_short
@@ -28,6 +28,7 @@ class Snapshot:
         self.blob = blob  # the one that it would replace
         self.md5 = ""  # of a large file, once it has been sent
         self.data: bytes | None = None
+        self.is_log = is_log(file.name)
         self._path = file.path
         with self._opened() as fd:
             self.stamp, self.has_writer, self.is_tracked = FileState.of(fd)
@@ -59,15 +60,17 @@ class Snapshot:
     def check_may_replace(self) -> None:
         if self.is_cut_short and self.is_unfinished:
             raise changing()
-        if self.blob is None or not (self.is_unfinished or self.is_cut_short):
-            return
-        if not self.extends_blob():
+        if self.blob is not None and self._may_be_torn and not self.extends_blob():
             raise self.refusal()
+
+    @property
+    def _may_be_torn(self) -> bool:
+        return self.is_cut_short or (self.is_unfinished and not self.is_log)
 
     @property
     def may_replace(self) -> bool:
         """Once it has been checked. A blob that could not be seen may be whole."""
-        return self.blob is not None or not (self.is_unfinished or self.is_cut_short)
+        return self.blob is not None or not self._may_be_torn
 
     def refusal(self) -> RequestError:
         if self.is_cut_short:

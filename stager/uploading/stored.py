@@ -19,14 +19,14 @@ class StoredBlob(NamedTuple):
     md5: str | None
 
 
-Stored = dict[str, StoredBlob]
+Stored = dict[str, StoredBlob | None]  # None where storage has said that there is none
 
 
 async def look_up(engine: Engine, store: Store, names: Collection[str]) -> Stored:
-    """By listing, while that is cheaper. What the credential may not see counts as absent."""
+    """By listing, while that is cheaper. What the credential may not see is left out."""
     stored: Stored = {}
     if len(names) > 1 and await _list(engine, store, names, stored):
-        return stored
+        return dict.fromkeys(names) | stored
     forbidden = False
 
     async def ask(name: str) -> None:
@@ -37,6 +37,8 @@ async def look_up(engine: Engine, store: Store, names: Collection[str]) -> Store
             blob = await engine.call(store.properties, name)
         except RequestError as error:
             forbidden = forbidden or error.cause is Cause.FORBIDDEN
+            if error.cause is Cause.NOT_FOUND:
+                stored[name] = None
         else:
             stored[name] = StoredBlob(blob.size, blob.md5)
 

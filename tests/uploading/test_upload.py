@@ -238,7 +238,23 @@ def test_a_pass_with_nothing_new_makes_no_request_and_a_failure_is_tried_again(s
             stop.set()
 
     report = library.upload(write({"1": b"1"}), url, every=0.01, stop=stop, progress=watch)
-    assert (report.uploaded, report.failed, report.requests) == (1, 0, passes[0])
+    assert (report.uploaded, report.failed, report.requests) == (1, 0, passes[0] + 1)  # at the end
+
+
+@pytest.mark.parametrize("permissions", ["rwl", "rw", "w"])
+def test_the_last_pass_looks_at_storage_again(sim, write, permissions):
+    files, stop = {"deleted": b"1", "replaced": b"2", "kept": b"3"}, threading.Event()
+
+    def meddle(progress):
+        if progress.files == 3 and not stop.is_set():
+            sim.delete("run/deleted"), sim.put("run/replaced", b"X"), stop.set()
+
+    url = sim.url("run", permissions=permissions)
+    report = library.upload(write(files), url, every=60, stop=stop, progress=meddle)
+    if permissions == "w":  # it may not look
+        assert (report.failed, report.uploaded) == (0, 3)
+    else:
+        assert (report.failed, report.uploaded, held(sim)) == (0, 5, files)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`upload` beside programs that write, and folders with links in them."""
 
+import contextlib
 import errno
 import fcntl
 import io
@@ -62,11 +63,24 @@ def test_a_file_that_is_open_for_writing_replaces_nothing(sim, upload, write, wh
 
 @SIZES
 def test_an_open_file_is_sent_if_it_is_new_or_has_only_grown(sim, upload, write, whole):
-    folder = write({"log": whole})
-    with (folder / "log").open("ab", buffering=0) as log:
+    folder = write({"rows": whole})
+    with (folder / "rows").open("ab", buffering=0) as log:
         assert (upload(folder).uploaded, upload(folder).skipped) == (1, 1)
         log.write(b"more")
-        assert (upload(folder).failed, sim.content("log")) == (0, whole + b"more")
+        assert (upload(folder).failed, sim.content("rows")) == (0, whole + b"more")
+
+
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_an_open_log_replaces_that_of_an_earlier_run(sim, upload, write, permissions):
+    logs = {"train.log": LARGE, "slurm-1.out": b"1\n", "a/std_log.txt": b"1\n"}
+    others = {"catalog.txt": b"1\n", "logs/last.pt": b"1\n"}
+    sim.put_all(dict.fromkeys(logs | others, b"of the earlier run\n"))
+    folder = write(logs | others)
+    with contextlib.ExitStack() as stack:
+        for name in logs | others:
+            stack.enter_context((folder / name).open("ab"))
+        assert causes(upload(folder, permissions)) == dict.fromkeys(others, "changed")
+    assert {name: sim.content(name) for name in logs} == logs
 
 
 @SIZES
@@ -239,7 +253,7 @@ def test_a_pointer_follows_its_shards_and_an_earlier_file_does_not_wait(sim, upl
 @pytest.mark.parametrize("trouble", ["refused", "open"])
 def test_a_pointer_stays_behind_with_a_shard_that_fails(sim, upload, write, trouble):
     sim.put_all({"step/1": b"old", "log": b"1\n"})
-    folder = written_in_order(write, CHECKPOINT | {"log": b"1\n2\n", "plots/a": b"1"})
+    folder = written_in_order(write, CHECKPOINT | {"log": b"1\n2\n", "plots/a": b"png"})
     if trouble == "refused":
         sim.fail("step/1", on="put", status=400)
     with (folder / "step/1").open("ab" if trouble == "open" else "rb"):
@@ -248,6 +262,31 @@ def test_a_pointer_stays_behind_with_a_shard_that_fails(sim, upload, write, trou
     assert report.names == ["config", "log", "plots/a", "step/0"]
     sim.clear_faults()
     assert upload(folder).names == ["latest", "step/1"]
+
+
+@pytest.mark.parametrize("trouble", ["refused", "open"])
+def test_a_pointer_in_any_folder_waits_for_a_shard_of_any_format(sim, upload, write, trouble):
+    pointers = {"latest": b"2", "a/best": b"/out/step2\n", "b/index": b'{"w": "0.raw"}'}
+    pointers |= {"step2/.metadata": b"?", "step2/DONE": b""}
+    files = {"step2/0.raw": bytes(9000)} | pointers | {"plots/a": b"png", "plots/empty": b""}
+    folder = written_in_order(write, files)
+    if trouble == "refused":
+        sim.fail("step2/0.raw", on="put", status=400)
+    with (folder / "step2/0.raw").open("ab" if trouble == "open" else "rb"):
+        for _ in range(2):
+            assert set(causes(upload(folder))) - {"step2/0.raw"} == set(pointers)
+    assert set(sim.names()) - {"step2/0.raw"} == {"plots/a", "plots/empty"}
+    sim.clear_faults()
+    assert (upload(folder).failed, set(sim.names())) == (0, set(files))
+
+
+def test_a_file_that_stays_open_holds_back_no_results(sim, upload, write):
+    folder = written_in_order(write, {"run.log": bytes(9000), "latest": b"2"})
+    with (folder / "run.log").open("ab"):
+        assert upload(folder).failed == 0
+    folder = written_in_order(write, {"rows.h5": bytes(9000), "result.json": b"{}"})
+    with (folder / "rows.h5").open("ab"):
+        assert upload(folder).failed == 0
 
 
 @pytest.fixture
