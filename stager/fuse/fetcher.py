@@ -47,7 +47,7 @@ class Fetcher:
 
     async def run(self) -> None:
         """Until it is cancelled. What waits then is left for a successor."""
-        self._begin(self._queue.take_over())
+        self._begin(self._queue.take_over(), self._before.waited_seconds)
         self._listen()
         try:
             while True:
@@ -100,7 +100,7 @@ class Fetcher:
             self._loop.remove_reader(self._queue.output)
             self._loop.call_later(PUBLISH_SECONDS, self._listen)
 
-    def _begin(self, slots: list[memoryview]) -> None:
+    def _begin(self, slots: list[memoryview], waited: float = 0) -> None:
         for slot in slots:
             _, opcode, unique, inode = HEADER.unpack_from(slot)
             if opcode == OPENED:
@@ -113,7 +113,7 @@ class Fetcher:
             elif opcode in (protocol.READ, protocol.GETATTR) and unique not in self._waiting:
                 self._shared.state.fetched_at = now = monotonic()
                 task = self._loop.create_task(self._answer(slot, opcode, unique, inode))
-                self._waiting[unique] = _Waiting(slot, task, now)
+                self._waiting[unique] = _Waiting(slot, task, now - waited)
                 continue
             self._queue.release(slot)
 

@@ -32,7 +32,10 @@ def require_fuse() -> None:
 
 
 def attach(mountpoint: str, *, allow_other: bool) -> int:
-    """Mount, and return the device. Whoever uses the mount point now waits for an answer on it."""
+    """Mount, and return the device. Whoever uses the mount point now waits for an answer on it.
+
+    A dead mount is covered and not removed, so that no reader finds the folder empty.
+    """
     # With default_permissions the kernel asks for a size that it lacks before it opens the file.
     options = f"default_permissions,subtype={mount_table.SUBTYPE}"
     options += ",allow_other" if allow_other else ""
@@ -44,6 +47,7 @@ def attach(mountpoint: str, *, allow_other: bool) -> int:
         os.close(device)
         if not isinstance(error, PermissionError):
             raise _refused(mountpoint, str(error.strerror), "Choose another folder.") from None
+        mount_table.detach(mountpoint)  # fusermount3 cannot cover a dead one
         device = _ask_fusermount(mountpoint, options)
     protocol.greet(device, BLOCK_SIZE)
     _widen_reads(mountpoint)  # after the greeting, which can only narrow them

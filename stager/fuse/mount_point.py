@@ -13,11 +13,10 @@ from stager.manifests.entry import RESERVED_PREFIX
 from stager.progress import log
 
 
-def prepare(mountpoint: str, *, clear: bool = False) -> MountStatus | None:
+def prepare(mountpoint: str) -> MountStatus | None:
     """Return the live mount there, or see that the folder can take one. May wait for a mount.
 
-    A dead mount is removed only with `clear`. Until the new one is ready, its errors are safer for
-    readers than an empty folder.
+    A dead mount stays, since its errors are safer for readers than an empty folder.
     """
     if any(layer.is_deleted for layer in mount_table.own_layers(mountpoint)):
         log.warning("Clearing the mount at %s, whose cache was deleted.", mountpoint)
@@ -29,10 +28,7 @@ def prepare(mountpoint: str, *, clear: bool = False) -> MountStatus | None:
             raise UsageError(
                 f"{mountpoint} is in use by another mount. Run `stager unmount` on it."
             )
-        if not clear:
-            return None
-        log.warning("Clearing the mount at %s, whose process has died.", mountpoint)
-        mount_table.detach(mountpoint)
+        return None
     try:
         os.makedirs(mountpoint, exist_ok=True)
         with os.scandir(mountpoint) as found:

@@ -67,6 +67,7 @@ async def run_fetcher(
     async with session:
         shared.state.fetchers = max(shared.state.fetchers, number + 1)
         reader.is_mine = lambda position: shared.fetcher_of(position) == number
+        reader.checks.served = shared.served
         running = _RunningMount(prepared, shared, reader, session)
         fetcher = Fetcher(shared, number, reader, lambda: as_label(running.status()))
 

@@ -70,13 +70,16 @@ def serve(
     if isinstance(prepared := run(_prepare(request)), MountStatus):
         return on_ready(prepared)
     cache = BlockCache(options.cache_dir, options.cache_size)
+    covered: list[mount_table.Layer] = []  # dead mounts, which a plain `umount` leaves behind
     try:
         if isinstance(device := run(_attach(prepared)), MountStatus):
             return on_ready(device)
+        covered = mount_table.own_layers(request.mountpoint)[1:]
         before_forking(request)
         _supervise(prepared, Shared(device, prepared.index), cache, on_ready)
     finally:
-        if mount_table.process_of(mount_table.own_layers(request.mountpoint)) == os.getpid():
+        layers = mount_table.own_layers(request.mountpoint)
+        if mount_table.process_of(layers) == os.getpid() or (covered and layers == covered):
             mount_table.detach(request.mountpoint)
             with contextlib.suppress(OSError):
                 os.unlink(request.own_file(".order"))
@@ -183,14 +186,16 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
     identity = mount_identity(prepared.request, request.options)
     async with mount_point.turn_at(request.mountpoint):
         found = _already_there(request, identity, clear=True)
+        if not found and mount_table.own_layers(request.mountpoint):
+            log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
         return found or kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
 
 
 def _already_there(
     request: MountRequest, identity: str, *, clear: bool = False
 ) -> MountStatus | None:
-    """With `clear`, a mount that is dead or is to be replaced is taken away."""
-    found = mount_point.prepare(request.mountpoint, clear=clear)
+    """With `clear`, a mount that is to be replaced is taken away."""
+    found = mount_point.prepare(request.mountpoint)
     if found is None or (found.request == identity and request.lifetime == "daemon"):
         return found
     if not request.replace:

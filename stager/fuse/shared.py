@@ -8,6 +8,7 @@ import os
 
 from stager.fuse.inodes import Inodes
 from stager.fuse.protocol import WAITING_READS
+from stager.read.checks import block_counts
 from stager.read.index import Index
 from stager.threads import usable_cores
 from stager.units import MIB
@@ -104,6 +105,7 @@ class Shared:
         self.state.fetchers = 1
         self.state.total_bytes = index.total_bytes() or 0
         self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum
+        self.served = block_counts(len(index))  # so that no kill spares a file its checksum
         self._owners = mmap.mmap(-1, len(index) + 1)  # a fetcher's number plus 1, once a read waits
         cores = usable_cores()
         self.servers = _counters(min(cores, _MOST_SERVERS))

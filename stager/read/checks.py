@@ -5,24 +5,32 @@ all blocks are there. Only then does the cache take them for the file's content.
 """
 
 import asyncio
+import mmap
 from array import array
 from collections import OrderedDict
 from collections.abc import Coroutine
 
 from zlib_ng import zlib_ng
 
-from stager.read.blocks import Blocks, Fetch, File
+from stager.read.blocks import Blocks, Fetch, File, Purpose
 from stager.read.failures import Failures
 from stager.store.base import RequestError
 from stager.store.checksums import Check
 from stager.threads import cancel_and_wait, in_thread
 
 _REMEMBERED_FILES = 4096
+_BLOCKS_AHEAD = 32  # of a hash that is catching up
+
+
+def block_counts(files: int) -> memoryview:
+    """A number for each file, which forked processes share."""
+    return memoryview(mmap.mmap(-1, 4 * (files + 1))).cast("I")
 
 
 class _Reading:
-    def __init__(self, file: File, is_cached: bool) -> None:
+    def __init__(self, file: File, is_cached: bool, inherited: int) -> None:
         self.file = file
+        self.inherited = inherited  # how many blocks were served by processes that were killed
         self.is_cached = is_cached  # whole, so that it was compared before
         self.served: set[int] = set()
         self.sums = array("I")  # of the blocks that have been hashed
@@ -39,7 +47,8 @@ class _Reading:
 
 
 class Checks:
-    def __init__(self, blocks: Blocks, failures: Failures) -> None:
+    def __init__(self, blocks: Blocks, failures: Failures, files: int) -> None:
+        self.served = block_counts(files)  # of each file that has not yet been compared
         self.corrupt: dict[int, RequestError] = {}  # parts of these have been served
         self._blocks = blocks
         self._cache = blocks.cache
@@ -56,9 +65,10 @@ class Checks:
 
     def _check_of(self, file: File) -> _Reading:
         if (check := self._checks.get(file.position)) is None:
-            check = self._checks[file.position] = _Reading(file, self._cache.has(file.key))
+            check = _Reading(file, self._cache.has(file.key), self.served[file.position])
+            self._checks[file.position] = check
             if len(self._checks) > _REMEMBERED_FILES:
-                self._checks.popitem(last=False)
+                self.served[self._checks.popitem(last=False)[0]] = 0
         self._checks.move_to_end(file.position)
         return check
 
@@ -73,12 +83,17 @@ class Checks:
         if check.is_cached:
             return
         check.served.add(number)
+        served = check.inherited + len(check.served)
+        if not check.is_hashed:
+            self.served[file.position] = served
+        if check.inherited and served >= file.key.blocks:
+            return await self._catch_up(check)
         if not (check.finishing or check.is_hashed):
             self._follow(check, number, block)
             if check.is_hashed and self._passes(check):
                 self._finish_soon(check)
                 return
-        if len(check.served) == file.key.blocks and (check.finishing or not check.is_hashed):
+        if served == file.key.blocks and (check.finishing or not check.is_hashed):
             await self.finish(file)
 
     def _follow(self, check: _Reading, number: int, block: bytes) -> None:
@@ -88,6 +103,24 @@ class Checks:
             if (found := block if needed == number else self._blocks.memory.read(piece)) is None:
                 return
             check.add(found)
+
+    async def _catch_up(self, check: _Reading) -> None:
+        """A killed process took its hash with it, and perhaps blocks that were not yet cached."""
+        file, blocks = check.file, self._blocks
+        while check.finishing or not check.is_hashed:
+            if check.finishing:
+                await asyncio.wait([check.finishing])
+                continue
+            number = len(check.sums)
+            coming = range(number, file.key.blocks)[: 2 * _BLOCKS_AHEAD]
+            if number % _BLOCKS_AHEAD == 0:
+                blocks.request_blocks(file, coming, Purpose.AHEAD)
+            block = blocks.held(file, number) or await blocks.wait(file, number)
+            if number == len(check.sums) and not check.finishing:
+                check.add(block)
+                if check.is_hashed and self._passes(check):
+                    self._finish_soon(check)
+            await asyncio.sleep(0)
 
     async def finish(self, file: File) -> None:
         """Wait until the cache has the file whole, unless it lacks blocks or they are wrong."""
@@ -128,11 +161,12 @@ class Checks:
 
     def _passes(self, check: _Reading) -> bool:
         position = check.file.position
+        self.served[position] = 0
         try:
             check.whole.compare()
         except RequestError as error:
             self._checks.pop(position, None)
-            if check.served:  # otherwise another try does no harm
+            if check.served or check.inherited:  # otherwise another try does no harm
                 self.corrupt[position] = error
             self._failures.note(position, error)
             self._drop(check.file)

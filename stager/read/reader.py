@@ -56,7 +56,7 @@ class Reader:
         self.names = Names(index, engine, store, self.failures)
         self.blocks = Blocks(index, engine, store, cache, memory, checksum)
         self.blocks.on_end.append(self._ended)
-        self.checks = Checks(self.blocks, self.failures)
+        self.checks = Checks(self.blocks, self.failures, len(index))
         self.demand = Demand(len(index))
         self.stirred = asyncio.Event()  # when the demand has grown, or a request has ended
         self.hits = self.misses = 0  # reads that did not have to wait, and those that did

@@ -89,7 +89,7 @@ def test_sigterm_unmounts_a_mount_in_the_foreground(sim, stager, mnt):
     assert not is_mounted(mnt)
 
 
-def test_after_a_kill_the_stale_mount_is_cleared_and_the_cache_reused(sim, mount, mnt, list_of):
+def test_after_a_kill_the_stale_mount_is_replaced_and_the_cache_reused(sim, mount, mnt, list_of):
     pid = mount(sim.url(), "--files", list_of(FILES)).json["pid"]
     assert tree(mnt) == FILES
     read_status(mnt)  # answered after the last block was written
@@ -98,7 +98,7 @@ def test_after_a_kill_the_stale_mount_is_cleared_and_the_cache_reused(sim, mount
     assert error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN
     sim.put("d/3.jpg", b"newer")
     sim.reset_stats()
-    assert "Clearing the mount" in mount(sim.url(), "--files", list_of(FILES)).stderr
+    assert "Replacing the mount" in mount(sim.url(), "--files", list_of(FILES)).stderr
     assert tree(mnt) == FILES | {"d/3.jpg": b"newer"}
     assert sim.stats.bytes_sent < 100
 

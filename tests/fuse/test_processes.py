@@ -101,8 +101,53 @@ def test_a_dead_supervisor_gives_errors_until_the_next_mount_is_up(sim, mount, m
     assert error_of((mnt / "a").read_bytes) in (errno.ENOTCONN, errno.ECONNABORTED)
     mount(sim.url(lifetime=-60), code=3)
     assert error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN
-    mount(sim.url())
+    listings, done = set(), threading.Event()
+
+    def look():
+        while not done.is_set():
+            with contextlib.suppress(OSError):
+                listings.add(tuple(os.listdir(mnt)))
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(look)
+        try:
+            mount(sim.url())
+        finally:
+            done.set()
+    assert () not in listings
     assert tree(mnt) == {"a": b"one"}
+    subprocess.run(["umount", "--lazy", mnt], check=True)
+    wait_until(lambda: str(mnt) not in Path("/proc/self/mounts").read_text())
+
+
+@pytest.mark.parametrize("flags", [[], ["--cache-size", "0"]])
+@pytest.mark.parametrize("md5", [True, "wrong"])
+def test_a_kill_in_a_large_file_does_not_spare_it_its_md5(sim, mount, mnt, flags, md5):
+    sim.put("large", data := random.Random(0).randbytes(24 * MIB), md5=md5)
+    supervisor = mount(sim.url(), *flags).json["pid"]
+    with open(mnt / "large", "rb") as file:
+        start = file.read(2 * MIB)
+        for child in children(supervisor):
+            os.kill(child, signal.SIGKILL)
+        if md5 == "wrong":
+            assert error_of(file.read) == errno.EIO
+        else:
+            assert start + file.read() == data
+
+
+def test_a_wait_is_counted_on_after_a_kill(sim, mount, mnt):
+    sim.put("a", b"one")
+    supervisor = mount(sim.url()).json["pid"]
+    sim.fail(stall=True)
+    with subprocess.Popen(["cat", mnt / "a"]) as reader:
+        try:
+            wait_until(lambda: read_status(mnt).waited_seconds >= 1)
+            for child in (killed := children(supervisor)):
+                os.kill(child, signal.SIGKILL)
+            wait_until(lambda: not any(map(is_running, killed)))
+            assert wait_until(lambda: read_status(mnt)).waited_seconds >= 1
+        finally:
+            reader.kill()
 
 
 def test_several_processes_fetch_ahead_of_a_reader_and_each_file_once(simulate, mount_widely, mnt):
