@@ -1,6 +1,7 @@
 """What all processes must agree on: how much of the cache is in use."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import struct
@@ -44,6 +45,8 @@ class Ledger:
         deadline = time.monotonic() + (_PATIENCE_SECONDS if wait else 0)
         while True:
             with self._threads:
+                if self._fd < 0:  # work in the background may outlast the cache
+                    raise OSError(errno.EBADF, "It is closed")
                 if try_lock(self._fd):
                     try:
                         yield (balance := self.read())

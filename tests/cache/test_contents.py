@@ -15,6 +15,7 @@ import stager as library
 from harness import tree, wait_until
 from harness.folders import disk_use
 from stager.adapters.fsspec import StagerFileSystem
+from stager.cache.space import Space
 from stager.units import KIB, MIB
 
 SMALL = {f"{n}.jpg": random.Random(n).randbytes(30 * KIB) for n in range(20)}
@@ -198,3 +199,10 @@ def test_each_user_has_a_closed_folder_and_trusts_no_other(sim, cache, tmp_path)
     os.chown(folder, 65534, 65534)
     with pytest.raises(library.DiskError, match="belongs to another user"):
         download(sim.url(), tmp_path / "b", cache)
+
+
+def test_tidying_that_outlasts_the_cache_fails_as_a_disk_does(tmp_path):
+    (tmp_path / "runs").mkdir()
+    (space := Space(str(tmp_path), None, None)).close()
+    with pytest.raises(OSError, match="closed"):
+        space.tidy()
