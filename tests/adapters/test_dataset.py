@@ -304,6 +304,14 @@ def test_subsets_and_concatenations_are_fetched_ahead(simulate, workers):
         ("1.jpg 1.seg.png 2.jpg 3", [["1.jpg", "1.seg.png"], ["2.jpg"], ["3"]]),
         ("i/1.jpg i/2.jpg m/1.png m/2.png", [["i/1.jpg", "m/1.png"], ["i/2.jpg", "m/2.png"]]),
         ("a/1.jpg a/1.txt b/1.jpg b/1.txt", [["a/1.jpg", "a/1.txt"], ["b/1.jpg", "b/1.txt"]]),
+        (
+            "i/a/1.jpg i/b/1.jpg m/a/1.txt m/b/1.txt",
+            [["i/a/1.jpg", "m/a/1.txt"], ["i/b/1.jpg", "m/b/1.txt"]],
+        ),
+        (
+            "cat/1.jpg cat/1.txt dog/1.json dog/1.png dog/2.jpg",
+            [["cat/1.jpg", "cat/1.txt"], ["dog/1.json", "dog/1.png"], ["dog/2.jpg"]],
+        ),
     ],
 )
 def test_a_sample_holds_its_files_by_extension(sim, tmp_path, names, samples):

@@ -1,7 +1,10 @@
 """The map-style dataset: which files make an item, and which label belongs to it."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from itertools import combinations
 from typing import Any, SupportsIndex, Unpack
 
 import torch
@@ -122,29 +125,48 @@ class Dataset(torch.utils.data.Dataset[Any]):
 def _group_files(index: Index) -> list[Group]:
     """A stem's files are one sample, in any folders, as images/1.jpg and masks/1.png are.
 
-    If that gives a sample two files of one extension, each folder has samples of its own.
+    Where that mixes samples up, the folders may differ at only one level, as those of
+    images/val/1.jpg and labels/val/1.txt do, or else not at all.
     """
     groups, clash = _grouped(index, stem)
-    if clash:
-        groups, in_folder = _grouped(index, lambda path: (path.rpartition("/")[0], stem(path)))
-        if in_folder or len(groups) == len(index):
-            one, other = in_folder or clash
-            raise UsageError(
-                f"{one!r} and {other!r} have the same stem and extension, so group_by_stem cannot "
-                "tell which files make a sample. Make a Dataset of each folder, or select fewer."
-            )
-    return groups
+    if not clash:
+        return groups
+    depth = max(index.path(position).count("/") for position in range(len(index)))
+    for level in range(depth + 1):
+        groups, _ = _grouped(index, partial(_without_folder, level))
+        if 0 < len(groups) < len(index):
+            return groups
+    raise UsageError(
+        f"{clash[0]!r} and {clash[1]!r} have the same stem and extension, or their folders hold "
+        "the same kind of file, so group_by_stem cannot tell which files make a sample. Make a "
+        "Dataset of each folder, or select fewer."
+    )
+
+
+def _without_folder(level: int, path: str) -> tuple[str, ...]:
+    folders = path.split("/")[:-1]
+    return *folders[:level], *folders[level + 1 :], stem(path)
 
 
 def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], list[str]]:
-    """The groups, or else two names that would take the same place in one."""
+    """The groups, or else two names that would be put in one and may not belong together."""
     groups: dict[object, Group] = {}
+    held: dict[str, set[str]] = defaultdict(set)  # extensions, by folder
     for position in range(len(index)):
         path = index.path(position)
-        extension = path.rpartition("/")[2].removeprefix(stem(path)).removeprefix(".")
+        folder, _, name = path.rpartition("/")
+        held[folder].add(extension := name.removeprefix(stem(path)).removeprefix("."))
         first = groups.setdefault(key(path), {}).setdefault(extension, position)
         if first != position:
             return [], [index.path(first), path]
+    for group in groups.values():
+        paths = {extension: index.path(position) for extension, position in group.items()}
+        folders = {extension: path.rpartition("/")[0] for extension, path in paths.items()}
+        for one, other in combinations(group, 2):
+            # As with cat/1.jpg and dog/1.png, where both folders have photos of both kinds.
+            here, there = held[folders[one]], held[folders[other]]
+            if here is not there and (one in there or other in here):
+                return [], [paths[one], paths[other]]
     return list(groups.values()), []
 
 
