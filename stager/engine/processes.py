@@ -20,8 +20,7 @@ from stager.engine.gate import Gate, Limits
 from stager.engine.jobs import pack_jobs, unpack_jobs
 from stager.engine.lanes import Batch, Done, Handler, Lanes
 from stager.engine.pacer import Pacer
-from stager.errors import StagerError
-from stager.store.base import Credential, NotAuthenticatedError, RequestError, Store
+from stager.store.base import Credential, NotAuthenticatedError, Store
 from stager.store.signers import Signer
 from stager.threads import cancel_and_wait, in_thread
 
@@ -147,7 +146,7 @@ class Process:
             credential = self._store.credential
             try:
                 result = await getattr(credential, method)(*args)
-            except (RequestError, StagerError) as error:
+            except Exception as error:  # which the worker raises in its turn
                 result = error
             self._channel.send("answer", number, result, credential.signer, credential.renew_at)
 

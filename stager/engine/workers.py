@@ -89,7 +89,8 @@ class _Worker:
 
     lanes: Lanes | Process
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_held: bool = False) -> None:
+        self.is_held = is_held  # it gets no jobs yet
         self.batches: dict[int, _Batch] = {}
         self.jobs = 0  # that it has not reported
         self.done_lately = self.done_before = 0  # since the last look, and in the look before
@@ -97,7 +98,7 @@ class _Worker:
     @property
     def room(self) -> int:
         """It holds enough to keep its lanes busy while the parent looks elsewhere."""
-        return 2 * self.lanes.width + self.done_before - self.jobs
+        return 0 if self.is_held else 2 * self.lanes.width + self.done_before - self.jobs
 
 
 class Workers:
@@ -257,6 +258,7 @@ class Workers:
                 process.silent_looks += 1
                 if process.silent_looks > _FROZEN_LOOKS:  # it cannot notice its own stalls
                     process.child.kill()
+            self._release_held()
             self._reconsider(seconds_left())
             self._deal()
 
@@ -271,19 +273,33 @@ class Workers:
             self._wanted = min(wanted, self._wanted + self._idle_cores.lately())
 
     async def _start_wanted(self) -> None:
-        alive = len(self._workers) - 1
+        alive, new = len(self._workers) - 1, []
         if len(self._started) - alive >= _MOST_DEATHS:
             return
         for _ in range(self._wanted - alive):
-            worker = _Worker()
+            worker = _Worker(is_held=self._engine.gate.limits.concurrency is not None)
             process = worker.lanes = Process(self._engine, self._store, partial(self._hear, worker))
             try:
                 process.spawn(self._fds)
             except OSError:  # out of processes or files: go on with those there are
                 self._most = self._wanted = len(self._workers) - 1
-                return
+                break
+            new.append(process)
             self._started.append(process)
             self._workers.append(worker)
             self._engine.gate.count_processes(1)
-            self.processes = max(self.processes, len(self._workers))
+        self.processes = max(self.processes, len(self._workers))
+        for process in new:
             await process.begin(self._open_handler)
+
+    def _release_held(self) -> None:
+        """Once the others have come down to their shares of the user's `--concurrency`."""
+        working = sum(not worker.is_held for worker in self._workers)
+        share = self._engine.gate.share.concurrency
+        if (
+            share
+            and working < len(self._workers)
+            and self._engine.load().in_flight <= share * working
+        ):
+            for worker in self._workers:
+                worker.is_held = False

@@ -121,7 +121,7 @@ class FolderWorker:
                     summary.ranges.append(outcome)
             for part in cached:
                 tally.reuse("cached", part.entry)
-            if job.unless and not outcomes:
+            if job.unless and not outcomes and not cached:
                 tally.skipped += 1
                 tally.add(job.entries[0].path, job.unless[1], job.unless[0])
         tally.bytes, self.pipeline.moved = self.pipeline.moved, 0

@@ -71,7 +71,7 @@ def test_a_rank_fetches_only_its_rows(sim):
     assert sim.stats.bytes_sent < 7 * 128 * KIB + 20 * KIB
 
 
-@pytest.mark.parametrize("choice", [slice(0, 4, 2), None, 1])
+@pytest.mark.parametrize("choice", [slice(0, 4, 2), None, "yes"])
 def test_a_choice_that_cannot_be_fetched_is_refused(sim, choice):
     store(sim, "m.safetensors", {"w": noise(4, 4)})
     with pytest.raises(stager.UsageError, match="slice"):
@@ -91,6 +91,9 @@ def test_an_index_names_the_files(sim, tmp_path, index_is):
     assert as_bytes(found) == as_bytes(tensors)
     with pytest.raises(stager.UsageError, match="both hold"):
         list(stream_weights(sim.url()))
+    store(sim, "2.safetensors", {"c": noise(5)})
+    with pytest.raises(stager.UsageError, match="lacks 'b'"):
+        list(stream_weights(sim.url(), name))
 
 
 def test_a_folder_and_a_packed_version_are_sources_too(registry, write):

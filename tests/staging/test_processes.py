@@ -99,6 +99,14 @@ def test_the_processes_share_one_budget(start, sim, dest):
     assert_staged(dest, blobs)
 
 
+def test_the_processes_together_keep_to_the_concurrency(stager, sim, dest):
+    sim.put_all(blobs := {str(n): b"x" for n in range(24)})
+    sim.fail(delay=0.8)
+    stager("download", sim.url(), dest, "--processes", 4, "--concurrency", 8)
+    assert sim.stats.peak_in_flight <= 8
+    assert_staged(dest, blobs)
+
+
 def test_a_small_job_stays_in_one_process(stager, sim, small, dest, tmp_path):
     names = write_list(tmp_path / "list", small)
     assert stager("download", sim.url(), dest, "--files", names, "--json").json["processes"] == 1

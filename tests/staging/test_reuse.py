@@ -197,3 +197,14 @@ def test_each_file_of_a_filled_mount_is_its_own(registry, write, cache, cache_si
         assert tree(folder) == FILES
         assert {(folder / name).stat().st_nlink for name in FILES} == {1}
         assert library.list_cache(cache_dir=cache).bytes < int(cache_size[:-1]) * MIB
+
+
+def test_a_replaced_file_that_the_cache_has_is_counted_once(sim, dest, cache, tmp_path):
+    sim.put("a", b"old")
+    download(sim.url(), dest, files=["a"])
+    sim.put("a", b"new")
+    download(sim.url(), tmp_path / "other", cache_dir=cache)
+    for files in (None, ["a"]):
+        report = download(sim.url(), dest, files=files, cache_dir=cache)
+        assert (report.files, report.downloaded + report.skipped) == (1, 1)
+    assert tree(dest) == {"a": b"new"}

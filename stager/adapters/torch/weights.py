@@ -65,10 +65,14 @@ async def _stream(
 ) -> AsyncGenerator[Weight, None]:
     async with Session(options) as session:
         index = os.fspath(options.files) if isinstance(options.files, str | os.PathLike) else ""
+        homes: dict[str, str] = {}
         if index.partition("?")[0].endswith(".index.json"):
-            options = options.replace(files=await _files_of_index(session, source, index))
+            homes = await _read_index(session, source, index)
+            options = options.replace(files=sorted(set(homes.values())))
         subset = await session.open_subset(source, options)
-        wanted = _choose(await _read_headers(subset), choose)
+        headers = await _read_headers(subset)
+        _compare_with_index(headers, homes)
+        wanted = _choose(headers, choose)
         with contextlib.closing(_Loader(subset, device, options.processes)) as loader:
             loading = asyncio.create_task(loader.run(wanted))
             loading.add_done_callback(lambda _: loader.arrived.put_nowait(None))
@@ -81,8 +85,8 @@ async def _stream(
                 await cancel_and_wait(loading)
 
 
-async def _files_of_index(session: Session, source: Place, index: str) -> list[str]:
-    """`index` is a local file or a URL, or else a name in the source."""
+async def _read_index(session: Session, source: Place, index: str) -> dict[str, str]:
+    """Each tensor's file. Like any list, `index` is a local file or a URL; else it is in SOURCE."""
     folder = ""
     if scheme_of(index) or os.path.exists(index):
         text = (await session.open_file(index, Engine(session.gate))).read()
@@ -93,9 +97,16 @@ async def _files_of_index(session: Session, source: Place, index: str) -> list[s
             chunks = [chunk async for chunk in read_chunks(subset.engine, subset.store, entry)]
         folder, text = index[: index.rfind("/") + 1], b"".join(chunks)
     try:
-        return sorted({folder + file for file in json.loads(text)["weight_map"].values()})
+        return {name: folder + file for name, file in json.loads(text)["weight_map"].items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UsageError(f"{redact(index)} has no weight_map, so it is no model's index.") from None
+
+
+def _compare_with_index(files: list[tuple[Entry, list[Stored]]], homes: dict[str, str]) -> None:
+    held = {entry.path: {tensor.name for tensor in tensors} for entry, tensors in files}
+    for name, file in homes.items():
+        if file in held and name not in held[file]:
+            raise UsageError(f"{file} lacks {name!r}, so the index is another model's.")
 
 
 async def _entries(subset: Subset) -> list[Entry]:
@@ -122,7 +133,10 @@ async def _read_headers(subset: Subset) -> list[tuple[Entry, list[Stored]]]:
     if subset.names is None:  # a model's folder also holds its config and its tokenizer
         entries = [entry for entry in entries if entry.path.endswith(".safetensors")]
         if not entries and subset.selection.shard is None:
-            raise UsageError(f"No .safetensors file is selected in {subset.store.url}.")
+            raise UsageError(
+                f"No .safetensors file is selected in {subset.store.url}. Give the model's folder "
+                "as the source, and any index as `files`."
+            )
 
     async def read(entry: Entry) -> tuple[Entry, list[Stored]]:
         engine, store = subset.engine, subset.store
@@ -147,9 +161,9 @@ def _choose(
         wanted = []
         for tensor in tensors:
             choice = choose(tensor.name, tensor.shape)
-            if not isinstance(choice, bool | slice):
+            if not isinstance(choice, slice) and choice not in (True, False):
                 raise UsageError(f"`tensors` must give True, False or a slice, not {choice!r}.")
-            if choice is False:
+            if not choice:
                 continue
             if homes.setdefault(tensor.name, entry.path) != entry.path:
                 raise UsageError(
@@ -158,7 +172,7 @@ def _choose(
                 )
             if not hasattr(torch, tensor.dtype):
                 raise UsageError(f"{tensor.name!r} is a {tensor.dtype}, which needs a newer torch.")
-            wanted.append(tensor if choice is True else tensor.rows(choice))
+            wanted.append(tensor.rows(choice) if isinstance(choice, slice) else tensor)
         chosen.append((entry, wanted))
     return chosen
 
