@@ -1,6 +1,6 @@
 """Which node this is, and of how many, from what its launcher left in the environment.
 
-RANK, WORLD_SIZE and OMPI_COMM_WORLD_NODE_RANK are never read: they count processes.
+RANK, WORLD_SIZE and OMPI_COMM_WORLD_NODE_RANK never give either: they count processes.
 """
 
 import contextlib
@@ -112,8 +112,39 @@ class _NoPlace(Exception):
 
 
 def _place(environ: Mapping[str, str]) -> Shard:
-    if given := environ.get("STAGER_SHARD"):
-        return Shard.parse(given)
+    given, launched = environ.get("STAGER_SHARD"), None
+    try:
+        launched = _launched(environ)
+    except _NoPlace:
+        if not given:
+            raise
+    place = Shard.parse(given) if given else launched
+    assert place is not None
+    if place.count == 1 or (launched and launched.count == 1):  # jobs of one node may split work
+        return place
+    if launched not in (None, place):
+        raise _NoPlace(
+            f"cannot choose between STAGER_SHARD={place} and the launcher's {launched}. "
+            "Unset STAGER_SHARD if it is left over."
+        )
+    processes = environ.get("WORLD_SIZE", "").strip()
+    if re.fullmatch("[0-9]{1,9}", processes) and int(processes) < place.count:
+        raise _NoPlace(
+            f"found {place.count} nodes, but WORLD_SIZE={processes} says there are fewer "
+            "processes. Unset the variable that is left over."
+        )
+    return place
+
+
+def own_shard() -> str | None:
+    """This node's, where the environment tells."""
+    try:
+        return str(_place(os.environ))
+    except (_NoPlace, UsageError):
+        return None
+
+
+def _launched(environ: Mapping[str, str]) -> Shard:
     if environ.get(_TORCHRUN.rank):  # it runs inside the others, and numbers the nodes anew
         return _read(_TORCHRUN, environ)
     present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.rank)]

@@ -20,7 +20,9 @@ def environment(text):
         "JOB_COMPLETION_INDEX=2 STAGER_NODE_COUNT=4",
         "GROUP_RANK=2 GROUP_WORLD_SIZE=4 SLURM_NODEID=0 SLURM_STEP_NUM_NODES=4",
         "NODE_RANK=0 SLURM_NODEID=2 SLURM_STEP_NUM_NODES=4",
-        "STAGER_SHARD=2/4 GROUP_RANK=0 GROUP_WORLD_SIZE=8",
+        "STAGER_SHARD=2/4 GROUP_RANK=2 GROUP_WORLD_SIZE=4",
+        "STAGER_SHARD=2/4 GROUP_RANK=0 GROUP_WORLD_SIZE=1 WORLD_SIZE=2",
+        "STAGER_SHARD=2/4 NODE_RANK=0",
     ],
 )
 def test_auto_is_the_node_and_not_the_process(variables):
@@ -41,6 +43,10 @@ def test_auto_is_the_node_and_not_the_process(variables):
             "COUNT=4 and AZUREML_NODE_COUNT=2",
         ),
         ("JOB_COMPLETION_INDEX=1 STAGER_NODE_COUNT=4 PET_NNODES=2", "and PET_NNODES=2"),
+        ("NODE_RANK=0 STAGER_NODE_COUNT=4 WORLD_SIZE=2", "WORLD_SIZE=2"),
+        ("STAGER_SHARD=0/4 WORLD_SIZE=2", "WORLD_SIZE=2"),
+        ("STAGER_SHARD=0/4 SLURM_NODEID=0 SLURM_STEP_NUM_NODES=2", "launcher's 0/2"),
+        ("STAGER_SHARD=0/2 GROUP_RANK=1 GROUP_WORLD_SIZE=2", "launcher's 1/2"),
         ("GROUP_RANK=x GROUP_WORLD_SIZE=4", "GROUP_RANK='x'"),
         ("SLURM_NODEID=0 SLURM_STEP_NUM_NODES=2 NODE_RANK=1 AZUREML_NODE_COUNT=2", "cannot choose"),
     ],

@@ -8,9 +8,16 @@ from stager.errors import UsageError
 from stager.files import Place
 from stager.fuse import mount_table
 from stager.fuse.launching import OwnedMount, mount_folder
-from stager.option_parsing import Options
 from stager.options import MountOptions
 from stager.threads import in_thread
+
+
+class _Mount(OwnedMount):
+    async def __aenter__(self) -> Path:
+        from stager.node.refusals import recording_refusal
+
+        async with recording_refusal(lambda: [self._given]):
+            return await super().__aenter__()
 
 
 def mount(
@@ -22,7 +29,7 @@ def mount(
     iterables of names; the other options are named after the command's flags. Processes forked
     inside the block can read the folder, and only this one's leaving or death unmounts it.
     """
-    return OwnedMount(source, mountpoint, Options(MountOptions, keywords))
+    return _Mount(source, mountpoint, keywords)
 
 
 async def unmount(mountpoint: Place) -> None:

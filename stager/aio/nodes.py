@@ -26,7 +26,7 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> HookReport:
     from stager.node.checking import check_hook
     from stager.node.jobs import run_hook
     from stager.node.outcome import refuse_foreign_files
-    from stager.node.refusals import dests_of_config, recording_refusal, unmounting_if_refused
+    from stager.node.refusals import dests_of_config, recording_refusal
     from stager.node.supervision import supervise
 
     def dests() -> list[object]:
@@ -34,9 +34,8 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> HookReport:
 
     async with recording_refusal(dests):
         options = Options(HookOptions, keywords)
-        with unmounting_if_refused(dests):
-            read = read_config(config)
-            refuse_foreign_files(read.settings)
+        read = read_config(config)
+        refuse_foreign_files(read.settings)
     if options.check:
         return await check_hook(read, options.timeout)
     report = await run_hook(read, options.timeout, options.progress)

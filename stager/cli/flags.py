@@ -47,7 +47,7 @@ def _parameter(name: str, option: Option) -> inspect.Parameter:
 
 
 class _Command(TyperCommand):
-    """A `download` or `hook` with a wrong one leaves its folders not ready."""
+    """A `download`, `mount` or `hook` with a wrong one leaves its folders not ready."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         self._words = list(args)
@@ -59,7 +59,8 @@ class _Command(TyperCommand):
             raise
 
     def record_refusal(self) -> None:
-        if self.name in ("download", "hook") and not {"--dry-run", "--check"} & {*self._words}:
+        is_trial = {"--dry-run", "--check"} & {*self._words}
+        if self.name in ("download", "mount", "hook") and not is_trial:
             from stager.node.refusals import record_refused_command
 
             record_refused_command(self.name, self._arguments())

@@ -36,10 +36,19 @@ def mount(
     Without --daemon it runs until it is unmounted or interrupted.
     """
     from stager.blocking import run
+    from stager.node.refusals import record_refusal
+
+    try:
+        _mount(source, mountpoint, Options(MountOptions, options), daemon, as_json)
+    except stager.StagerError as error:
+        run(record_refusal([mountpoint], error))
+        raise
+
+
+def _mount(source: str, mountpoint: str, parsed: Options, daemon: bool, as_json: bool) -> None:
+    from stager.blocking import run
     from stager.fuse.launching import MountRequest, mount_folder, start_daemon
     from stager.node.readiness import mount_standing
-
-    parsed = Options(MountOptions, options)
 
     def announce(status: "MountStatus") -> None:
         Output(status.as_dict(), summary=_summary(status)).show(as_json)

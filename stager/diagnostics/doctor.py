@@ -24,7 +24,6 @@ from stager.formats import Result
 from stager.fuse.launching import OwnedMount
 from stager.manifests.entry import Entry
 from stager.option_parsing import Options, place_text
-from stager.options import MountOptions
 from stager.read.opening import cache_dir_of
 from stager.registry.layout import is_reference
 from stager.session import Session
@@ -291,7 +290,7 @@ async def _try_mount() -> str:
             folder = Path(scratch, "files")
             folder.mkdir()
             (folder / "probe").write_bytes(b"probe")
-            options = Options(MountOptions, {"cache_dir": Path(scratch, "cache")})
+            options = {"cache_dir": Path(scratch, "cache")}
             async with asyncio.timeout(_MOUNT_SECONDS), OwnedMount(folder, None, options) as at:
                 await in_thread((at / "probe").read_bytes)
     except StagerError as error:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from stager.cache.copying import NEW_FILE, READ_ONLY
 from stager.cache.views import View
+from stager.formats import MOUNT_ATTRIBUTE
 from stager.fuse import mount_table
 from stager.fuse.inodes import MODE
-from stager.fuse.status import ATTRIBUTE
 from stager.read.fill import Fill
 from stager.read.reader import Reader
 from stager.store.base import Cause
@@ -20,7 +20,7 @@ _WORTH_ANOTHER_TRY = (None, Cause.CHECKSUM)
 
 def try_binding(view: View) -> None:
     """Raise if the view could not be bound, before any file is copied into it."""
-    os.setxattr(view.path, ATTRIBUTE, b"")
+    os.setxattr(view.path, MOUNT_ATTRIBUTE, b"")
     with mount_table.mounted_briefly("tmpfs"):  # it takes the same privilege
         pass
 

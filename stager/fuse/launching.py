@@ -18,7 +18,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stager.cache.contents import own_folder
 from stager.errors import StagerError, UsageError
@@ -26,7 +26,7 @@ from stager.files import Place, local_path
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
 from stager.option_parsing import Options
-from stager.options import ListFiles
+from stager.options import ListFiles, MountOptions
 from stager.progress import log
 from stager.threads import in_thread
 
@@ -62,16 +62,19 @@ def mount_folder(mountpoint: Place) -> str:
 
 
 class OwnedMount:
-    def __init__(self, source: Place, mountpoint: Place | None, options: Options) -> None:
+    def __init__(
+        self, source: Place, mountpoint: Place | None, keywords: Mapping[str, Any]
+    ) -> None:
         self._source = source
         self._given = mountpoint
-        self._options = options
+        self._keywords = keywords
 
     async def __aenter__(self) -> Path:
         self._owner = os.getpid()
         self._path = tempfile.mkdtemp(prefix="stager-") if self._given is None else self._given
         try:
-            request = MountRequest(self._source, mount_folder(self._path), self._options, "owner")
+            options = Options(MountOptions, self._keywords)
+            request = MountRequest(self._source, mount_folder(self._path), options, "owner")
             self._process, status = await _launch(request)
         except BaseException:
             self._remove_temporary()

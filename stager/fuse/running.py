@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 
 from stager.cache.views import View
 from stager.errors import StagerError
-from stager.fuse import mount_table
+from stager.formats import MOUNT_ATTRIBUTE
+from stager.fuse import holds, mount_table
 from stager.fuse.fetcher import Fetcher, refuse_waiting
 from stager.fuse.fill import fill_view, try_binding
 from stager.fuse.launching import MountRequest
 from stager.fuse.orders import Orders
 from stager.fuse.shared import Shared
-from stager.fuse.status import ATTRIBUTE, MountStatus, as_label
+from stager.fuse.status import MountStatus, as_label
 from stager.option_parsing import Options
 from stager.progress import log
 from stager.read.fill import Fill
@@ -108,6 +109,7 @@ class _RunningMount:
         self._fill: Fill | None = None
         names = len(reader.index) + self._left_out.total()
         self._allowed_missing = (mount.options.allow_missing or Allowance()).limit(names)
+        reader.names.finds_folders = self._allowed_missing > 0
 
     def status(self) -> MountStatus:
         mount, source = self._mount, self._request.source
@@ -149,6 +151,8 @@ class _RunningMount:
             pid=self._supervisor,
             log=mount.log,
             order_file=mount.own_file(".order"),
+            hold=holds.read_hold(mount.own_file(holds.SUFFIX)),
+            limit=mount.options.take or mount.options.sample,
         )
 
     async def complete(self, *, is_first: bool) -> bool:
@@ -220,7 +224,7 @@ class _RunningMount:
             raise refusal
         mountpoint = self._mount.mountpoint
         os.chmod(folder, 0o755 if self._mount.options.allow_other else 0o700)
-        os.setxattr(folder, ATTRIBUTE, as_label(replace(self.status(), fill="bound")))
+        os.setxattr(folder, MOUNT_ATTRIBUTE, as_label(replace(self.status(), fill="bound")))
         if mount_table.process_of(mount_table.own_layers(mountpoint)) == self._supervisor:
             mount_table.bind_read_only(folder, mountpoint)
             if mount_table.process_of(mount_table.own_layers(mountpoint)) is None:

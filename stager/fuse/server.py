@@ -9,10 +9,10 @@ import mmap
 import os
 from time import monotonic
 
+from stager.formats import MOUNT_ATTRIBUTE
 from stager.fuse import protocol
 from stager.fuse.protocol import ARGUMENTS, HEADER, LOOKUP, RANGE, READ, reply
 from stager.fuse.shared import OPENED, RECORD, Shared, claim_pages
-from stager.fuse.status import ATTRIBUTE
 from stager.fuse.supervisor import Unmounted
 from stager.progress import log
 from stager.read.cached import CachedFiles
@@ -95,7 +95,7 @@ class Server:
                     self._pass_to(0)
             case protocol.GETXATTR:
                 name = request[protocol.XATTR_NAME : length - 1]
-                if (inode, name) == (protocol.ROOT, ATTRIBUTE):
+                if (inode, name) == (protocol.ROOT, MOUNT_ATTRIBUTE):
                     self._pass_to(0)
                 elif name.startswith(b"user."):
                     reply(device, unique, error=errno.ENODATA)

@@ -19,7 +19,7 @@ from stager.blocking import run
 from stager.cache.blocks import BlockCache
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
-from stager.fuse import kernel, mount_point, mount_table
+from stager.fuse import holds, kernel, mount_point, mount_table
 from stager.fuse.fetcher import PUBLISH_SECONDS
 from stager.fuse.large_index import build_in_parallel
 from stager.fuse.launching import MountRequest
@@ -68,12 +68,12 @@ def serve(
     request = replace(request, options=options)
     _keep_freed_memory()
     if isinstance(prepared := run(_prepare(request)), MountStatus):
-        return on_ready(prepared)
+        return on_ready(holds.release(prepared))
     cache = BlockCache(options.cache_dir, options.cache_size)
     covered: list[mount_table.Layer] = []  # dead mounts, which a plain `umount` leaves behind
     try:
         if isinstance(device := run(_attach(prepared)), MountStatus):
-            return on_ready(device)
+            return on_ready(holds.release(device))
         covered = mount_table.own_layers(request.mountpoint)[1:]
         before_forking(request)
         _supervise(prepared, Shared(device, prepared.index), cache, on_ready)
@@ -186,9 +186,13 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
     identity = mount_identity(prepared.request, request.options)
     async with mount_point.turn_at(request.mountpoint):
         found = _already_there(request, identity, clear=True)
-        if not found and mount_table.own_layers(request.mountpoint):
+        if found:
+            return found
+        if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
-        return found or kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
+        with contextlib.suppress(OSError):  # it was about an earlier mount
+            os.unlink(request.own_file(holds.SUFFIX))
+        return kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
 
 
 def _already_there(

@@ -6,11 +6,11 @@ So anyone who can read the files can ask, from inside a container too, and it li
 import json
 import os
 from dataclasses import dataclass, fields
+from typing import Any
 
-from stager.formats import Result, refuse_newer
+from stager.formats import MOUNT_ATTRIBUTE, Result, refuse_newer
 from stager.fuse import mount_table
 
-ATTRIBUTE = b"user.stager"
 VERSION = 1
 _STALLED_SECONDS = 10.0
 
@@ -51,6 +51,8 @@ class MountStatus(Result):
     pid: int | None  # of the supervisor
     log: str | None  # of a daemon
     order_file: str  # see `stager.fuse.orders.send_order`
+    hold: dict[str, Any] | None = None  # see `stager.fuse.holds`
+    limit: int | None = None  # its --take or --sample
 
     @property
     def is_stalled(self) -> bool:
@@ -67,7 +69,7 @@ def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
     if not (layers := mount_table.own_layers(mountpoint)) or layers[0].is_deleted:
         return None
     try:
-        label = json.loads(os.getxattr(mountpoint, ATTRIBUTE))
+        label = json.loads(os.getxattr(mountpoint, MOUNT_ATTRIBUTE))
     except OSError:
         return None
     refuse_newer(f"The mount at {mountpoint}", label["version"], VERSION)

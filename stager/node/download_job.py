@@ -27,6 +27,7 @@ from stager.session import Session
 from stager.sources.recording import local_inputs, recorded_selection
 from stager.sources.subset import Subset
 from stager.staging import markers
+from stager.staging.pruning import share_of
 from stager.staging.report import Report
 from stager.staging.run import Staging, Terms
 from stager.staging.switching import Switch
@@ -131,6 +132,9 @@ class DownloadJob:
             options = options.replace(prune=options.prune or (options.switch and not unpinned))
         else:
             self.turn = Turn(self._dest, key, labels=labels)
+        with contextlib.suppress(UsageError):  # the attempt meets the same
+            shard = selection_of(options).shard
+            self.turn.share = share_of(shard and str(shard), is_automatic=options.shard == "auto")
         self._inputs = [*_inputs(source, options), config]
         self.report: Report | None = None  # also of a run that was cut short
         self._source = source
@@ -270,6 +274,7 @@ class DownloadJob:
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, terms = work
+        self.turn.share = self.turn.share or request.shard or ""  # a retry need not name it
         self.activity.engine = subset.engine
         entries = replica.entries if replica else subset.entries(spread=True)
         self._staging = Staging(

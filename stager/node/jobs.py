@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from stager.errors import StagerError, UnavailableError
-from stager.fuse import mount_table
+from stager.fuse import holds, mount_table
 from stager.fuse.launching import start_daemon
 from stager.node import boot
 from stager.node.config import Config
@@ -20,7 +20,7 @@ from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.monitor import start_monitor
 from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
 from stager.node.readiness import Ready, Standing, look
-from stager.node.refusals import recording_refusal, unmounting_if_refused
+from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob
 from stager.node.turns import Turn
 from stager.node.waiting import Expectation
@@ -229,6 +229,8 @@ class _Mount(HookJob):
             await self._take_turn_and_persist(self._table.get("cache_dir", self.dest))
         except BaseException as error:
             self.turn.finish(None, error)
+            if isinstance(error, StagerError):
+                await in_thread(holds.hold, self.dest, error)
             raise
         self.turn.finish(None, None)
 
@@ -242,15 +244,17 @@ class _Mount(HookJob):
                 raise
 
     async def _withdraw_other_mount(self) -> None:
-        """It would pass for ready while this one is being made, and after a failure to make it."""
+        """It would pass for ready while this one is being made. It stays readable until then."""
         table = self._table
         with contextlib.suppress(StagerError):  # the attempt meets the same, and tries again
             found = await in_thread(look, self.dest)
-            if found.ready and self._is_covered():
+            if found.trouble:  # this run decides anew
+                await in_thread(holds.hold, self.dest, None)
+            elif found.ready and self._is_covered():
                 wanted = Expectation(table["source"], table, table)
-                differs = await wanted.difference(found.ready, found.request)
+                differs = await wanted.difference(found.ready, found)
                 if differs and await in_thread(look, self.dest) == found:
-                    await in_thread(mount_table.detach, mount_table.real_path(self.dest))
+                    await in_thread(holds.hold, self.dest, None)
 
     def _is_covered(self) -> bool:
         return bool(mount_table.own_layers(mount_table.real_path(self.dest)))
@@ -277,9 +281,8 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
     with boot.umask(settings.get("umask")):  # it also decides who may read a mount
         dests = [table["dest"] for table in config.datasets]
         async with recording_refusal(lambda: dests):
-            with unmounting_if_refused(lambda: dests):
-                session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
-                jobs = hook_jobs(config, session, schedule)
+            session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
+            jobs = hook_jobs(config, session, schedule)
     files = StatusFiles(settings)
 
     def publish() -> HookReport:

@@ -57,8 +57,7 @@ def as_it_stands(dataset: DatasetOutcome) -> DatasetOutcome:
     except StagerError as error:
         standing = Standing(trouble=error)
     mount = read_status(dataset.dest) if dataset.mode == "mount" else None
-    if mount is not None:
-        dataset = replace(dataset, bytes=mount.fetched_bytes, mount=mount)
+    dataset = replace(dataset, mount=mount, bytes=mount.fetched_bytes if mount else dataset.bytes)
     if standing.ready:
         return dataset
     if error_now := standing.trouble:

@@ -20,6 +20,8 @@ from stager.formats import Result
 from stager.fuse import mount_table
 from stager.fuse.status import MountStatus
 from stager.fuse.status import read_status as read_mount
+from stager.launchers import own_shard
+from stager.manifests.shards import Shard
 from stager.node.status import Status, emptied_at, read_statuses
 
 GRACE_SECONDS = 10.0
@@ -57,6 +59,8 @@ class Standing(NamedTuple):
     trouble: StagerError | None = None
     failure: object = None  # tells one failed run or mount from the next
     is_under_way: bool = False
+    shares: dict[str, bool] | None = None  # as in `Status`
+    limit: int | None = None  # the --take or --sample of what it is ready for
 
 
 def look(dest: str, *, every_file: bool = False) -> Standing:
@@ -88,6 +92,11 @@ def _before_first_switch(dest: str) -> Standing:
 
 
 def mount_standing(mount: MountStatus, dest: str) -> Standing:
+    if hold := mount.hold:
+        if hold["error"] is None:
+            return Standing(is_under_way=True)
+        failed = Status("failed", hold["at"], exit_code=hold["exit_code"], error=hold["error"])
+        return Standing(trouble=failed.as_error(), failure=hold["at"])
     lacking = mount.absent + mount.unusable
     if mount.unusable or mount.absent > mount.allowed_missing:
         count = f"{lacking:,}" if mount.confirmed else f"at least {lacking:,}"
@@ -99,7 +108,7 @@ def mount_standing(mount: MountStatus, dest: str) -> Standing:
     if not mount.confirmed:
         return Standing(is_under_way=True)
     facts = mount.as_dict() | {"files": mount.present, "missing": mount.absent}
-    return Standing(_ready(dest, facts), mount.fingerprint)
+    return Standing(_ready(dest, facts), mount.fingerprint, limit=mount.limit)
 
 
 def _lost_mount(dest: str, top: mount_table.Layer) -> Standing:
@@ -139,7 +148,31 @@ def _folder_standing(folder: Folder, most: int | None) -> Standing:
     if damage:
         message = f"{folder.path} was ready, but {damage}. Run the download again."
         return Standing(trouble=StagerError(message))
-    return Standing(_ready(folder.path, marker), marker.get("request"))
+    selection = marker.get("selection") or {}
+    return Standing(
+        _ready(folder.path, marker),
+        marker.get("request"),
+        shares=status.shares if status else None,
+        limit=selection.get("take") or selection.get("sample"),
+    )
+
+
+def _with_all_shards(standing: Standing, dest: str) -> Standing:
+    """Of a folder that several shards fill, a node needs its own, and anyone else all of them."""
+    shards = {share.partition(" ")[0]: ok for share, ok in (standing.shares or {}).items()}
+    if len(shards) < 2:
+        return standing
+    count = Shard.parse(next(iter(shards))).count
+    own = own_shard() or ""
+    needed = [own] if own.endswith(f"/{count}") else (f"{k}/{count}" for k in range(count))
+    if lacking := next((shard for shard in needed if not shards.get(shard)), None):
+        return Standing(
+            trouble=StagerError(
+                f"Several shards go into {dest}, and {lacking} has not finished. Download that "
+                "shard. To wait for one shard only, set STAGER_SHARD=K/N."
+            )
+        )
+    return standing
 
 
 def _run_standing(folder: Folder, status: Status) -> Standing:
@@ -178,7 +211,8 @@ class Watch:
     only once no new run has begun for `GRACE_SECONDS`.
     """
 
-    def __init__(self, dest: str) -> None:
+    def __init__(self, dest: str, *, all_shards: bool = True) -> None:
+        self._all_shards = all_shards
         self.dest = os.path.abspath(dest)
         self.standing = Standing()
         self._first: Standing | None = None
@@ -191,7 +225,10 @@ class Watch:
 
     def look(self, now: float) -> Ready | None:
         """Raises the run's own error once it has failed."""
-        self.standing = standing = look(self.dest, every_file=True)
+        standing = look(self.dest, every_file=True)
+        if self._all_shards:
+            standing = _with_all_shards(standing, self.dest)
+        self.standing = standing
         self._first = self._first or standing
         if standing.trouble is None:
             self._troubled_since = None

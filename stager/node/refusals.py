@@ -8,14 +8,15 @@ import contextlib
 import os
 import re
 import tomllib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from stager.destination.folder import LOCK
 from stager.destination.switched import home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
-from stager.fuse import mount_table
+from stager.fuse import holds
 from stager.node.turns import Turn
+from stager.threads import in_thread
 from stager.units import MIB
 
 _LOCK_SECONDS = 1.0  # a run that holds the folder for longer decides about it
@@ -32,23 +33,13 @@ async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncItera
         raise
 
 
-@contextlib.contextmanager
-def unmounting_if_refused(dests: Callable[[], Iterable[object]]) -> Iterator[None]:
-    """For reading a hook's config. A live mount passes for ready, and has no marker to withdraw."""
-    try:
-        yield
-    except StagerError:
-        for dest in dests():
-            with contextlib.suppress(StagerError):
-                mount_table.detach(mount_table.real_path(local_path(dest, "")))
-        raise
-
-
 async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
     """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
     for dest in dests:
         with contextlib.suppress(StagerError, TimeoutError):
-            if is_switched(path := local_path(dest, "")):  # its content stays served
+            if await in_thread(holds.hold, path := local_path(dest, ""), error):
+                continue
+            if is_switched(path):  # its content stays served
                 path = home_of(path)
             if os.path.isfile(os.path.join(path, LOCK)):
                 await _fail_in(path, error)
@@ -89,14 +80,14 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
     among them.
     """
     plain = [word for word in arguments if not word.startswith("-")]
-    count = 2 if command == "download" else 1
+    count = 1 if command == "hook" else 2
     meant = plain[:count] if plain[:count] == list(arguments[:count]) else plain[-count:]
     if len(meant) < count:
         return
     is_trial = any(re.match(r"--?(dry|n$)", word) for word in arguments)  # a mistyped --dry-run
-    if command == "download":
-        dests = dests_of_download(*meant, dry_run=is_trial)
-    else:
+    if command == "hook":
         dests = dests_of_config(meant[0], check=is_trial)
+    else:
+        dests = dests_of_download(*meant, dry_run=is_trial)
     error = UsageError(f"The last `stager {command}` for this folder had a wrong flag. Correct it.")
     asyncio.run(record_refusal(dests, error))

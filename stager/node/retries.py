@@ -4,14 +4,14 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from stager.destination.folder import Folder
 from stager.destination.journal import UNTRUSTED
 from stager.destination.state import is_unchanged, read_only_records
-from stager.errors import StagerError
+from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
 from stager.manifests.entry import Entry, mark_problems
@@ -23,7 +23,7 @@ from stager.session import Session
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.name_lists import NameList
-from stager.sources.recording import local_inputs, selection_from
+from stager.sources.recording import local_inputs, recorded_selection, selection_from
 from stager.sources.request import Requested, Source
 from stager.sources.subset import Subset
 from stager.staging import markers
@@ -108,6 +108,7 @@ class Retry:
         first = await in_thread(self._first_request)
         if first is None or not _is_from(first, subset.source):
             return None
+        _refuse_other_selection(first, request, options)
         terms = replace(terms, selection=first.selection)
         if first.staged is not None:
             listed = self._listed or {failure.path for failure in self._failures}
@@ -154,6 +155,22 @@ class Retry:
         if whole and accounted and others.staged >= first.staged.files:
             return first
         return first._replace(staged=None)
+
+
+def _refuse_other_selection(first: Unfinished, request: Requested, options: Options) -> None:
+    """A retry finishes the first request, so it may repeat that one's flags but not add any."""
+    if first.selection is None:  # an early release did not record them
+        return
+    given, had = recorded_selection(options), first.selection | {"shard": first.shard}
+    if "shard" in given:
+        given["shard"] = request.shard
+    for name in (item.name for item in fields(Selection)):
+        if name in given and given[name] != had.get(name):
+            raise UsageError(
+                "A retry of the failures finishes the first request, and cannot change its "
+                f"--{name.replace('_', '-')}. Leave that flag out. To retry only some of the "
+                "files, give only their lines."
+            )
 
 
 def _from_status(status: Status | None, others: Tally) -> Unfinished | None:

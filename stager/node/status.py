@@ -32,6 +32,8 @@ class Status(NamedTuple):
     request: str | None = None  # None until the source has been opened
     launch: str | None = None
     rank: str = ""
+    # The shards that fill this folder together, and whether the latest run of each succeeded.
+    shares: dict[str, bool] | None = None
 
     def as_error(self) -> errors.StagerError:
         kind = next((e for e in _ERRORS if e.exit_code == self.exit_code), errors.StagerError)
@@ -54,11 +56,13 @@ def read_statuses(folder: Folder) -> list[Status]:
 
 
 def _parse(fields: dict[str, Any]) -> Status:
+    fields = {"shares": None} | fields
     status = Status(*(fields[name] for name in Status._fields))
     if not (
         isinstance(status.ended, int | float)
         and isinstance(status.began, int | float)
         and isinstance(status.report, dict | None)
+        and isinstance(status.shares, dict | None)
     ):
         raise ValueError
     return status

@@ -27,6 +27,8 @@ async def supervise(config: Config, report: HookReport, timeout: float | None) -
     while True:
         await asyncio.sleep(_LOOK_SECONDS)
         current = [await in_thread(as_it_stands, dataset) for dataset in mounts]
+        # One that a later run has made not ready is alive, and this config must not undo that.
+        current = [dataset for dataset in current if not (dataset.mount and dataset.mount.hold)]
         if lost := [dataset.dest for dataset in current if dataset.state in ("failed", "stopped")]:
             log.warning("Mounting %s again.", ", ".join(lost))
             tables = [table for table in config.datasets if table["dest"] in lost]

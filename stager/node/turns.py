@@ -10,6 +10,7 @@ import time
 from typing import Any, NamedTuple
 
 from stager.destination.folder import LOCK, READY, Folder
+from stager.destination.journal import are_siblings
 from stager.destination.ready import is_of_labels, read_ready
 from stager.errors import CredentialError, DiskError, StagerError
 from stager.files import boot_id
@@ -53,6 +54,7 @@ class Turn:
         self.previous: Status | None = None  # of the latest run before this one
         self.marker: dict[str, Any] | None = None  # as that run left it
         self.is_beside = False
+        self.share: str | None = None  # of a download, once it is known; see `pruning.share_of`
         self._labels = labels
         self.adopted: Status | None = None
         self.dest = dest
@@ -171,7 +173,15 @@ class Turn:
         if status.state != "ready":  # first, since on a full disk nothing else may be possible
             with self.folder.writing():
                 self.folder.withdraw_ready()
+        status = status._replace(shares=self._shares(status.state == "ready"))
         earlier = [
             past for past in self._past if past.state == "ready" and past.boot == self._caller.boot
         ]
         write_statuses(self.folder, [status, *earlier[:_KEPT]])
+
+    def _shares(self, is_ready: bool) -> dict[str, bool] | None:
+        known = self.previous.shares if self.previous else None
+        if not self.share:
+            return None if self.share == "" and is_ready else known
+        others = {one: ok for one, ok in (known or {}).items() if are_siblings(one, self.share)}
+        return others | {self.share: is_ready}

@@ -15,7 +15,7 @@ from stager.errors import UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.launchers import detect_shard
 from stager.node.config import read_config
-from stager.node.readiness import Ready, Watch
+from stager.node.readiness import Ready, Standing, Watch
 from stager.option_parsing import Options, only, place_text
 from stager.options import ConnectionOptions, SelectionOptions, selection_of
 from stager.progress import log
@@ -37,12 +37,10 @@ class Expectation:
         self._source = place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
         self._table = table
+        self.is_of_config = table is not None
 
-    async def difference(self, ready: Ready, request: str | None) -> str | None:
-        """How a ready folder is not what is wanted, in words that follow its name.
-
-        `request` is the fingerprint of what the folder holds.
-        """
+    async def difference(self, ready: Ready, standing: Standing) -> str | None:
+        """How a ready folder is not what is wanted, in words that follow its name."""
         from stager.engine.engine import Engine
         from stager.session import Session
         from stager.sources.subset import fingerprint
@@ -51,7 +49,7 @@ class Expectation:
             return await self._other_checkpoint(ready, self._table.get("name"))
         options = self._selection_for(ready)
         other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
-        is_exact = self._table is not None
+        is_exact = self.is_of_config
         async with Session(self._connection) as session:
             if self._is_numbered():  # so a probe needs no registry and no credentials
                 if ready.dataset != self._source:
@@ -65,9 +63,14 @@ class Expectation:
                 asked = (await subset.request()).fingerprint
                 # One file or a glob, as SOURCE, is a selection in itself.
                 is_exact = is_exact or bool(subset.source.file or subset.selection.include)
-        if is_exact and request != asked:
+        if is_exact and standing.request != asked:
             return "holds another selection than is asked for"
         if self._table is None:
+            is_whole = not ready.shard and (ready.files or 0) + ready.missing < (
+                standing.limit or 0
+            )
+            if standing.limit and not is_whole:
+                return "holds only a --take or --sample of it. For that, leave out --for"
             return None
         allowance = Allowance.parse(self._table.get("allow_missing", 0), "allow_missing")
         if not allowance.covers(ready.missing, ready.missing + (ready.files or 0)):
@@ -139,8 +142,10 @@ def targets_of(places: Sequence[Place], options: Options) -> list[Awaited]:
 
 class _Waiter:
     def __init__(self, target: Awaited) -> None:
-        self.watch = Watch(target.dest)
-        self._switch = Watch(home_of(target.dest))
+        self.watch = Watch(
+            target.dest, all_shards=not (target.wanted and target.wanted.is_of_config)
+        )
+        self._switch = Watch(home_of(target.dest), all_shards=False)
         self.difference: str | None = None
         self._wanted = target.wanted
         self._judged: object = None
@@ -151,7 +156,7 @@ class _Waiter:
             self.difference = self._judged = None
             return ready
         # Storage is asked only when the folder has changed, since many nodes may be waiting.
-        if (held := (ready, self.watch.standing.request)) != self._judged:
+        if (held := (ready, self.watch.standing)) != self._judged:
             async with deadline(timeout or None):
                 self.difference, self._judged = await self._wanted.difference(*held), held
             if self.difference and timeout != 0:

@@ -10,9 +10,10 @@ from stager.errors import StagerError
 from stager.manifests.entry import Entry
 from stager.read.failures import Failures
 from stager.read.index import Index
+from stager.sources.first_failures import FolderCheck
 from stager.sources.listing import PAGE
 from stager.sources.lookup import NameLookup, Wanted
-from stager.store.base import RequestError, Store
+from stager.store.base import Cause, RequestError, Store
 from stager.store.body import Properties
 from stager.threads import iterate_in_thread
 
@@ -22,10 +23,12 @@ _RETRY_SECONDS = 5.0
 class Names:
     def __init__(self, index: Index, engine: Engine, store: Store, failures: Failures) -> None:
         self.lacking: dict[int, RequestError] = {}  # by position, until the name is found
+        self.finds_folders = False  # among the missing names, at the cost of a listing each
         self._index = index
         self._engine = engine
         self._store = store
         self._failures = failures
+        self._folders = FolderCheck(engine, store)
 
     async def confirm(self, position: int, *, urgent: bool = False) -> None:
         """Ask about one name, without fetching its bytes. Raises as the engine does."""
@@ -36,6 +39,9 @@ class Names:
             if self._index.size(position) is not None:
                 return  # a listing has shown it meanwhile
             if isinstance(error, RequestError):
+                may_be_folder = self.finds_folders and error.cause is Cause.NOT_FOUND
+                if may_be_folder and await self._folders.is_folder(name):
+                    error.cause = Cause.FOLDER
                 self.lacking[position] = error.with_traceback(None)
             self._failures.note(position, error)
             raise

@@ -10,7 +10,14 @@ from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"
 OF_OTHER_SHARD = "it is left over from another shard"
+A_FOLDER = "this is a folder. Name its files, or use --include"
 NO_MATCH = "the pattern matches nothing"
+_CAUSES = {
+    NOT_IN_MANIFEST: Cause.NOT_FOUND,
+    OF_OTHER_SHARD: Cause.NOT_FOUND,
+    NO_MATCH: Cause.NOT_FOUND,
+    A_FOLDER: Cause.FOLDER,
+}
 
 
 class Failure(NamedTuple):
@@ -30,11 +37,7 @@ class Failure(NamedTuple):
 def unusable(entry: Entry) -> Failure:
     """The failure of an entry that has a `problem`."""
     problem = entry.problem or ""
-    cause = (
-        Cause.NOT_FOUND
-        if problem in (NOT_IN_MANIFEST, OF_OTHER_SHARD, NO_MATCH)
-        else Cause.BAD_NAME
-    )
+    cause = _CAUSES.get(problem, Cause.BAD_NAME)
     detail = sys.intern(f"{problem[:1].upper()}{problem[1:]}.")  # a million rows may share it
     return Failure(entry.path, entry.row, cause.value, detail)
 

@@ -4,6 +4,7 @@ When none of a list's first names exists, the list and SOURCE probably disagree,
 """
 
 import posixpath
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from unicodedata import normalize
@@ -14,7 +15,7 @@ from stager.engine.reads import probe
 from stager.errors import CredentialError, UsageError
 from stager.lists import Account
 from stager.manifests.entry import Entry, path_problem
-from stager.sources.failures import Failure
+from stager.sources.failures import A_FOLDER, Failure, unusable
 from stager.sources.listing import Lister
 from stager.store.base import Cause, RequestError, Store
 from stager.units import Allowance
@@ -24,8 +25,29 @@ _MISSES_TO_EXPLAIN = 32
 _REFUSALS = 16
 _EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPG", ".JPEG", ".tif", ".wav")
 _LISTED = 1000
+_FOLDER_CHECKS = 200  # for each extension
 
 Repair = tuple[str, str]  # a name that might exist, and what its existence would mean
+
+
+class FolderCheck:
+    """A flat account says of a folder that it does not exist, which --allow-missing would cover.
+
+    Once many missing names with one extension were no folders, the rest are taken for files.
+    """
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self._engine = engine
+        self._store = store
+        self._files: Counter[str] = Counter()  # by extension
+
+    async def is_folder(self, missing: str) -> bool:
+        extension = posixpath.splitext(missing)[1]
+        if self._files[extension] >= _FOLDER_CHECKS:
+            return False
+        found = bool(await _first_blobs(self._engine, self._store, f"{missing}/", 1))
+        self._files[extension] += not found
+        return found
 
 
 class FirstFailures:
@@ -50,9 +72,14 @@ class FirstFailures:
         self._refusals = 0
         self._successes_at_refusal = 0
         self._explained = False
+        self._folders = FolderCheck(engine, store)
 
     async def check(self, cause: Cause) -> None:
         """Call after each failure."""
+        if cause is Cause.NOT_FOUND and self._unconfirmed and self._allowance[0]:
+            at, (path, row, *_) = len(self._failures) - 1, self._failures[-1]
+            if await self._folders.is_folder(path):
+                self._failures[at] = unusable(Entry(path, row=row, problem=A_FOLDER))
         successes = self._successes()
         if cause is Cause.FORBIDDEN:  # a role can also be taken away in mid-run
             self._refusals = 1 + (self._refusals if successes == self._successes_at_refusal else 0)
@@ -166,9 +193,9 @@ def _repairs(name: str, source_url: str, flag: _NameFlag) -> Iterator[Repair]:
             yield word, f"spaces part the list's columns. Add --column {number}."
 
 
-async def _first_blobs(engine: Engine, store: Store, prefix: str) -> list[str]:
+async def _first_blobs(engine: Engine, store: Store, prefix: str, most: int = _LISTED) -> list[str]:
     try:
-        async with aclosing(Lister(engine, store).pages(prefix, most=_LISTED)) as pages:
+        async with aclosing(Lister(engine, store).pages(prefix, most=most)) as pages:
             return [entry.path for entry in (await anext(pages)).entries]
     except (RequestError, CredentialError):  # a credential for reading need not allow listing
         return []

@@ -28,7 +28,7 @@ from stager.manifests.entry import Entry
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.scratch import Deduper
 from stager.manifests.selection import Selection
-from stager.sources.failures import NOT_IN_MANIFEST
+from stager.sources.failures import A_FOLDER, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
 from stager.threads import in_thread
 
@@ -71,7 +71,7 @@ class NameList(abc.ABC):
 
 
 def _count_names(batch: list[Entry]) -> int:
-    return [entry.problem in (None, NOT_IN_MANIFEST) for entry in batch].count(True)
+    return [entry.problem in (None, NOT_IN_MANIFEST, A_FOLDER) for entry in batch].count(True)
 
 
 def local_parts(place: str) -> list[str] | None:

@@ -7,11 +7,11 @@ from itertools import chain
 
 from stager.lists import Pattern
 from stager.manifests import globs
-from stager.manifests.entry import Entry, name_bytes
+from stager.manifests.entry import Entry, name_bytes, parents
 from stager.manifests.manifest_file import Manifest
 from stager.manifests.scratch import EntryTable, ScratchTable, Spool, from_cell
 from stager.manifests.selection import Selection
-from stager.sources.failures import NO_MATCH, NOT_IN_MANIFEST
+from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 
 _SLOTS = 1 << 22
 _ROW = Entry._fields.index("row")
@@ -40,7 +40,11 @@ class PickedNames:
                     maybe_listed[hash(entry.path) % _SLOTS] = True
             self.may_repeat = bool(patterns) or hashes.has_repeats()
         in_pattern = globs.matcher([f"/{pattern.glob}" for pattern in patterns])
+        self._folders: set[str] = set()  # those of the manifest that a row may name
         for batch in manifest.select(Selection()):
+            for parent in {entry.path.rpartition("/")[0] for entry in batch}:
+                above = (parent, *parents(parent))
+                self._folders.update(one for one in above if maybe_listed[hash(one) % _SLOTS])
             self._pinned.put(
                 entry
                 for entry in batch
@@ -58,7 +62,12 @@ class PickedNames:
                 yield from self._expand(names[0])
             else:
                 pinned = self._pinned.look_up(name.path for name in names)
-                yield [_picked(name, pinned.get(name.path)) for name in names]
+                yield [self._pick(name, pinned.get(name.path)) for name in names]
+
+    def _pick(self, name: Entry, pinned: Entry | None) -> Entry:
+        if pinned is None and not name.problem and name.path in self._folders:
+            return name._replace(problem=A_FOLDER)
+        return _picked(name, pinned)
 
     def _expand(self, pattern: Entry) -> Iterator[list[Entry]]:
         glob = f"/{pattern.path}"

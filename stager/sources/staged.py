@@ -4,15 +4,18 @@ The staged folder may be SOURCE itself, or lie above or below it.
 """
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import are_siblings
 from stager.destination.ready import read_ready
 from stager.destination.state import STATE, read_only_records
 from stager.errors import UsageError
-from stager.launchers import detect_shard
+from stager.formats import MOUNT_ATTRIBUTE
+from stager.launchers import own_shard
 from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.progress import log
 from stager.sources.failures import OF_OTHER_SHARD
@@ -35,14 +38,23 @@ def unfinished_files(top: str) -> set[str]:
 class StagedFolders:
     """Every method but `wait_for_download` blocks."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, *, is_split: bool) -> None:
+        """`is_split` says that only a shard of SOURCE is selected."""
+        self._is_split = is_split
         self.allows_deletions = False  # as when the user has weeded a folder to publish it
         self._source = os.path.join(os.path.realpath(source), "")
         self._by_folder: dict[str, _Staged | None] = {}
 
     async def wait_for_download(self) -> None:
         """Call it before listing. One rank may recheck the folder while another opens it."""
+        for top in (Path(self._source), *Path(self._source).parents) if self._is_split else ():
+            with contextlib.suppress(OSError, ValueError):  # it is not the top of a mount
+                status = json.loads(await in_thread(os.getxattr, top, MOUNT_ATTRIBUTE))
+                _require_unsplit(str(top), status["shard"])
         staged = await in_thread(self._around, self._source[:-1])
+        if staged and self._is_split and not staged.is_unfinished:  # even if the share is empty
+            staged.require_whole(self.allows_deletions)
+            _require_unsplit(staged.top, staged.shard)
         if staged is None or not staged.is_unfinished:
             return
         with contextlib.closing(Folder(staged.top or "/", create=False)) as folder:
@@ -64,6 +76,8 @@ class StagedFolders:
         for entry, staged, name in self._locate(selected):
             if staged:
                 staged.require_whole(self.allows_deletions)
+                if self._is_split:
+                    _require_unsplit(staged.top, staged.shard)
             is_foreign = staged and name in staged.of_other_shards
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
@@ -102,6 +116,7 @@ class _Staged:
         self.leftovers: set[str] = set()
         self.of_other_shards: set[str] = set()
         self.is_unfinished = False
+        self.shard: str | None = None
         self._trouble = self._gone = ""
         self._contested: str | None = None  # the last shard, unless it is this node's own
         own_share, other_shares = "", set()
@@ -127,10 +142,10 @@ class _Staged:
                         self.of_other_shards.add(record.path)
                         other_shares.add(record.share)
                 elif not record.is_labels:
-                    own_share = record.share
+                    own_share, self.shard = record.share, marker.get("shard")
         last = marker.get("shard") if marker else None
         is_shared = last and any(are_siblings(own_share or last, one) for one in other_shares)
-        self._contested = last if is_shared and last != _this_nodes_shard() else None
+        self._contested = last if is_shared and last != own_shard() else None
 
     def require_whole(self, allows_deletions: bool) -> None:
         if self._contested:
@@ -146,8 +161,7 @@ class _Staged:
             )
 
 
-def _this_nodes_shard() -> str | None:
-    try:
-        return str(detect_shard(os.environ))
-    except UsageError:
-        return None
+def _require_unsplit(top: str, shard: str | None) -> None:
+    """Each node would take a share of its own share, and the rest would be on no node."""
+    if shard not in (None, "0/1"):
+        raise UsageError(f"{top} holds only shard {shard} already. Leave out --shard.")

@@ -75,7 +75,7 @@ class Subset(abc.ABC):
         self.names = names
         self.lister = Lister(engine, store)
         folder = None if manifest or source.file else source.local_path
-        self.staged = StagedFolders(folder) if folder else None
+        self.staged = StagedFolders(folder, is_split=selection.nodes > 1) if folder else None
         self.moving_name: str | None = None  # such as NAME:latest, as SOURCE or as the list
         self._may_change = _is_found_by_listing(source.digest, names)
 

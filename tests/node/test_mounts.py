@@ -1,5 +1,6 @@
 """A mount's readiness, as `wait`, the hook and its status files tell it."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ import signal
 import pytest
 
 import stager as library
-from harness import wait_until
+from harness import tree, wait_until
 from harness.folders import write_list
 from stager.fuse import mount_table
 from stager.fuse.status import read_status
@@ -66,15 +67,46 @@ def test_a_mount_of_other_content_is_withdrawn_first(photos, dest, mounted, writ
         library.wait(dest, timeout=0)
 
 
-@pytest.mark.parametrize("line", ["inclde = 'cam0/'", "take = ["])
-def test_a_refused_config_withdraws_the_mount(dest, mounted, write_config, line):
+@pytest.mark.parametrize("line", ["inclde = 'cam0/'", "take = [", "include = 'typo/'"])
+def test_a_refused_config_leaves_the_mount_readable(dest, mounted, write_config, line):
     library.hook(config := write_config(mounted))
+    pid = read_status(dest).pid
     config.write_text(f"{config.read_text()}\n{line}\n")
-    with pytest.raises(library.UsageError):
+    with contextlib.suppress(library.UsageError):
         library.hook(config, check=True)
     assert library.wait(dest, timeout=0)
     with pytest.raises(library.UsageError) as refusal:
         library.hook(config)
     with pytest.raises(library.UsageError) as told:
         library.wait(dest, timeout=0)
-    assert str(told.value) == str(refusal.value)
+    assert str(told.value) in str(refusal.value) and tree(dest) == BLOBS
+    library.hook(write_config(mounted))
+    assert library.wait(dest, timeout=0) and read_status(dest).pid == pid
+
+
+@pytest.mark.parametrize(("fill", "mistake"), [("off", "--inclde=a"), ("bound", "--take=2")])
+def test_so_does_a_refused_mount_command(stager, photos, dest, mounted, cache, fill, mistake):
+    words = ["mount", photos.url(), dest, "--daemon", "--cache-dir", cache]
+    words += ["--fill"] if fill == "bound" else []
+    stager(*words)
+    wait_until(lambda: read_status(dest).fill == fill)
+    stager(*words, mistake, code=2)
+    with pytest.raises(library.UsageError):
+        library.wait(dest, timeout=0)
+    assert tree(dest) == BLOBS
+    stager(*words)
+    assert library.wait(dest, timeout=0)
+
+
+def test_a_part_of_a_source_does_not_pass_for_it(photos, dest, mounted, tmp_path, write_config):
+    library.hook(write_config(mounted | {"take": 4, "shard": "0/2"}))
+    with pytest.raises(library.UnavailableError, match="only a --take"):
+        library.wait(dest, for_source=photos.url(), timeout=0)
+    with pytest.raises(library.UsageError, match="only shard 0/2"):
+        library.download(dest, tmp_path / "copy", shard="0/2")
+
+
+def test_a_folder_is_no_missing_name(photos, mounted, tmp_path, write_config):
+    mounted["files"] = write_list(tmp_path / "l.txt", [max(BLOBS), "cam0"])
+    with pytest.raises(library.StagerError, match="1 of its names"):
+        library.hook(write_config(mounted | {"allow_missing": 1}))

@@ -14,9 +14,9 @@ def listed(source, **options):
     return sorted(file.path for file in library.ls(source, recursive=True, **options))
 
 
-def is_ready(dest):
+def is_ready(dest, **options):
     try:
-        return bool(library.wait(dest, timeout=0))
+        return bool(library.wait(dest, timeout=0, **options))
     except library.StagerError:
         return False
 
@@ -171,3 +171,68 @@ def test_a_folder_may_be_weeded_and_published(photos, dest, registry):
     library.download(photos.url(), dest)
     (dest / max(BLOBS)).unlink()
     assert library.publish(dest, "weeded").files == len(BLOBS) - 1
+
+
+@pytest.mark.parametrize("how", ["a file fails", "refused", "not begun"])
+def test_a_shared_folder_waits_for_every_shard(photos, dest, monkeypatch, how):
+    def stage(shard, **options):
+        return library.download(photos.url(**options), dest, files=list(BLOBS), shard=shard)
+
+    if how == "a file fails":
+        photos.fail("*", status=400)
+        assert stage("0/3").failed
+        photos.clear_faults()
+    elif how == "refused":
+        with pytest.raises(library.CredentialError):
+            stage("0/3", lifetime=-60)
+    stage("1/3"), stage("2/3")
+    with pytest.raises(library.StagerError, match="0/3 has not finished"):
+        library.wait(dest, timeout=0)
+    with monkeypatch.context() as node:
+        node.setenv("STAGER_SHARD", "2/3")
+        assert is_ready(dest)
+    if how == "a file fails":
+        library.download(photos.url(), dest, files=list(BLOBS), shard="0/3")
+    else:
+        library.download(photos.url(), dest)
+    assert is_ready(dest)
+
+
+@pytest.mark.parametrize("shard", ["0/2", "1/2", "99/100"])
+def test_a_shard_is_not_split_again(photos, dest, tmp_path, shard):
+    library.download(photos.url(), dest, shard="0/2")
+    with pytest.raises(library.UsageError, match="only shard 0/2"):
+        library.download(dest, tmp_path / "copy", shard=shard)
+    with pytest.raises(library.UsageError, match="only shard 0/2"):
+        library.manifest(dest, tmp_path / "m.stager", shard=shard)
+
+
+@pytest.mark.parametrize(
+    ("selection", "passes"),
+    [({"take": 2}, False), ({"sample": 2}, False), ({"take": 99}, True), ({"shard": "0/2"}, True)],
+)
+def test_a_trial_is_not_the_source(photos, dest, selection, passes):
+    library.download(photos.url(), dest, **selection)
+    assert is_ready(dest, for_source=photos.url()) == passes and is_ready(dest)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_folder_is_no_missing_name(photos, write, dest, tmp_path, pinned):
+    source = library.manifest(write(BLOBS), tmp_path / "m").path if pinned else photos.url()
+    options = {"files": [max(BLOBS), "cam0", "gone"], "allow_missing": 2}
+    for report in (
+        library.download(source, dest, **options),
+        library.manifest(source, tmp_path / "some", **options),
+    ):
+        assert {f.path: f.cause for f in report.failures} == {"cam0": "folder", "gone": "not_found"}
+
+
+def test_a_retry_cannot_change_the_selection(photos, dest):
+    photos.fail(max(BLOBS), status=400)
+    failures = library.download(photos.url(), dest, include="*.jpg").failures_file
+    photos.clear_faults()
+    for change in ({"include": "cam0/"}, {"take": 1}, {"shard": "0/2"}):
+        with pytest.raises(library.UsageError, match="cannot change its --"):
+            library.download(photos.url(), dest, files=failures, **change)
+    library.download(photos.url(), dest, files=failures, include="*.jpg")
+    assert library.wait(dest, timeout=0).files == len(BLOBS)

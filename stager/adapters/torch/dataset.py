@@ -63,8 +63,6 @@ class Dataset(torch.utils.data.Dataset[Any]):
         folder = None if self._files.source.manifest else self._files.source.local_path
         self._folder = LocalFolder(folder) if folder else None
         held = self._folder and self._folder.shard
-        if held and options.get("shard") is not None:
-            raise UsageError(f"{url} holds only shard {held} already. Leave out `shard`.")
         # Other nodes have the rest of a list's names. The sampler checks that they add up.
         allowed = self._files.options.allow_missing
         refuse_left_out(self.failures, len(index), ANY if held else allowed, url)
