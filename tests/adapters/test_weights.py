@@ -11,7 +11,7 @@ import torch
 import stager
 from harness import wait_until
 from harness.folders import workers_of
-from stager.adapters.torch import stream_weights
+from stager.adapters.torch import stream_weights, weights
 from stager.units import KIB, MIB
 
 DTYPES = [
@@ -158,19 +158,16 @@ def test_dropped_tensors_are_used_again_and_kept_ones_are_not(sim, monkeypatch):
     assert as_bytes(kept) == as_bytes({name: tensors[name][1:] for name in ("00", "01", "02")})
 
 
-def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim):
-    tensors = store(sim, "m.safetensors", {str(n): noise(2, MIB, seed=n) for n in range(12)})
-    stream = stream_weights(sim.url(), processes=2, max_bandwidth="16M")
-    found = dict([next(stream)])
-    (worker,) = wait_until(lambda: workers_of(os.getpid()))
-    found |= dict(next(stream) for _ in range(11))
-    assert shared_memory_of(worker) > 0
+def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim, monkeypatch):
+    def note_copy(loader, slot):  # on the CPU, only a worker's bytes are copied
+        copy(loader, slot)
+        copied.append(slot)
+
+    tensors = store(sim, "m.safetensors", {str(n): noise(1, MIB, seed=n) for n in range(24)})
+    copy, copied = weights._Loader._copy, []
+    monkeypatch.setattr(weights._Loader, "_copy", note_copy)
+    sim.fail(skip=1, times=1, callback=lambda _: wait_until(lambda: workers_of(os.getpid())))
+    found = stream_weights(sim.url(), processes=2, max_bandwidth="16M")
     assert as_bytes(found) == as_bytes(tensors)
-    assert not list(stream)
+    assert copied
     assert not workers_of(os.getpid())
-
-
-def shared_memory_of(pid):
-    """In KiB, as far as it has touched it."""
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("RssShmem"))
