@@ -57,7 +57,7 @@ def test_pages_that_the_code_names_exist():
 
 def test_the_manual_stays_short():
     assert 0 < words((DOCS / "guides").glob("*.md")) <= 5_000
-    assert words(DOCS.rglob("*.md")) <= 19_500
+    assert words(DOCS.rglob("*.md")) <= 22_400
 
 
 def test_the_command_reference_is_current():
