@@ -417,9 +417,7 @@ class PublishOptions(
 ):
     pack: Annotated[
         bool,
-        Option(
-            SWITCH, None, "Store small files in packs, which download many times faster.", False
-        ),
+        Option(SWITCH, None, "Store small files in packs, which take far fewer requests.", False),
     ]
     onto: Annotated[
         str | None,

@@ -49,7 +49,7 @@ def test_a_download_loads_no_rust_and_no_azure_sdk(sim, tmp_path, credential):
     env = {"AZURE_STORAGE_KEY": sim.key} if credential == "key" else {}
     modules = loaded_modules("download", sim.url(sas=not env), tmp_path, env=env)
     assert tree(tmp_path) == {"a": b"a"}
-    assert {"httptools", "aiohttp"} <= modules.keys()
+    assert "httptools" in modules
     assert [name for name in modules if name.startswith(("azure.", "msal"))] == []
     assert list(filter(is_rust, modules.values())) == []
 

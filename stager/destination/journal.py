@@ -32,7 +32,7 @@ class FileRecord(NamedTuple):
     etag: str
     md5: str  # as stored with the blob, or ""
     trust: int
-    crc32: int = NO_CRC  # of its bytes as they landed, if it is packed or no MD5 is stored
+    crc32: int = NO_CRC  # of its bytes as they landed
     written: int = 1  # 0 for a file of the user's that was found to be right
     share: str = ""  # the shard whose run last selected it; see `pruning.share_of`
     leftover: int = 0  # 1 if the latest request does not hold it

@@ -120,12 +120,12 @@ class Pipeline:
             entry = job.entries[0]
             if entry.offset is not None and job.length is None and joins_runs(entry):
                 return await self._unpack(job.entries, body, read.offset)
-            opening = job.length is None
-            is_growing = body.properties.may_grow and read.if_match is None
-            if is_growing and opening and read.length < body.properties.size < _ENDLESS:
+            opening, found = job.length is None, body.properties
+            is_growing = found.may_grow and read.if_match is None
+            if is_growing and opening and read.length < found.size < _ENDLESS:
                 body.close()  # its ranges would never share an ETag, so one request brings it all
                 return await self._attempt(job, read._replace(length=_ENDLESS))
-            found = self._describe(entry, body.properties, self._pinned or not opening)
+            found = self._describe(entry, found, self._pinned or not opening)
             return await self.deliver(entry, found, job.start, opening, body), body.length
         finally:
             body.close()
@@ -154,7 +154,10 @@ class Pipeline:
         return blob._replace(md5=entry.md5) if entry.md5 and entry.md5 != blob.md5 else blob
 
     def _checked(self, entry: Entry, found: Properties, data: Bytes) -> File:
-        crc32 = checked_crc32(data, *((found.md5, entry.crc32) if self._checksum else ()))
+        if self._checksum:
+            crc32 = checked_crc32(data, found.md5, entry.crc32)
+        else:
+            crc32 = checked_crc32(data)
         return tuple.__new__(Part, (entry, found, 0, found.size, True, crc32)), data
 
     async def _stream(self, part: Part, body: Body) -> Part:

@@ -35,8 +35,14 @@ class Disk:
 
     async def run(self, size: int, files: int, work: Callable[..., T], *args: object) -> T:
         """Do `work`, which writes `size` bytes to so many files."""
-        if self.is_slow or (self._spare_cores and size >= files * _WORTH_A_THREAD):
+        if self.wants_thread(size, files):
             return await self.on_thread(size, work, *args)
+        return self.at_once(size, files, work, *args)
+
+    def wants_thread(self, size: int, files: int) -> bool:
+        return self.is_slow or (self._spare_cores and size >= files * _WORTH_A_THREAD)
+
+    def at_once(self, size: int, files: int, work: Callable[..., T], *args: object) -> T:
         start, sleeps = monotonic(), times_slept()
         result = work(*args)
         # A call that never slept only lost its core, and a thread would fare no better.

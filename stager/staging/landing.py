@@ -27,7 +27,7 @@ from stager.units import KIB
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FILES_PER_TURN = 64  # that may hold up the event loop, before the disk's speed is judged again
-_SMALL_FILE = 64 * KIB  # waits for the others that arrive in the same turn of the event loop
+_SMALL_FILE = 64 * KIB  # waits for the others that are arriving
 
 _Written = tuple[str, Fields]  # a temporary name, and the record of its file
 
@@ -73,6 +73,10 @@ class Landing:
         return await landed
 
     async def _land_waiting(self) -> None:
+        count = 0
+        while count < len(self._waiting) < _FILES_PER_TURN:  # more are arriving
+            count = len(self._waiting)
+            await asyncio.sleep(0)
         waiting, self._waiting = [item for item in self._waiting if not item[1].done()], []
         try:
             outcomes = await self._land([file for file, _ in waiting])
@@ -135,14 +139,14 @@ class Landing:
     def _record(self, part: Part, fd: int) -> Fields:
         """What the journal is to say of a file that is whole."""
         entry, found, rules, status = part.entry, part.found, self.rules, os.fstat(fd)
-        if status.st_size != found.size:
+        path, size, md5 = entry.path, found.size, found.md5
+        if status.st_size != size:
             raise RequestError(Cause.CHECKSUM, "The file on the disk has the wrong length.")
         if rules.preserve_times and found.modified is not None:
-            status = self._backdate(fd, entry.path, found.modified)
-        trust = UNCHECKED if found.md5 and not rules.checksum else TRUSTED
-        md5 = found.md5 if found.md5 and found.md5.isprintable() else ""
-        facts = rules.origin(entry), found.etag, md5, trust, part.crc32, 1
-        return entry.path, found.size, status.st_mtime_ns, *facts
+            status = self._backdate(fd, path, found.modified)
+        trust = UNCHECKED if md5 and not rules.checksum else TRUSTED
+        md5, origin = md5 if md5 and md5.isprintable() else "", rules.origin(entry)
+        return path, size, status.st_mtime_ns, origin, found.etag, md5, trust, part.crc32, 1
 
     def _backdate(self, fd: int, path: str, modified: float) -> os.stat_result:
         os.utime(fd, (modified, modified))
@@ -190,11 +194,17 @@ class Landing:
 
     async def stream(self, part: Part, body: Body, check: Check) -> None:
         """A whole file lands. A range goes into the hidden file that is being put together."""
-        output = _Output(self.folder, part, check)
+        output, disk = _Output(self.folder, part, check), self.disk
+
+        def write(data: Bytes) -> None:
+            disk.at_once(len(data), 1, output.write, data)
+
         try:
             for start in range(0, part.length, PIECE):
-                data = await body.read(min(PIECE, part.length - start))
-                await self.disk.run(len(data), 1, output.write, data)
+                if disk.wants_thread(size := min(PIECE, part.length - start), 1):
+                    await disk.on_thread(size, output.write, await body.read(size))
+                else:
+                    await body.feed(size, write)
             if part.is_whole:
                 check.compare()
                 whole = part._replace(crc32=check.crc32)

@@ -1,5 +1,6 @@
 """A range of a blob as it arrives. Every source of bytes gives one, and the pipeline reads it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 Bytes = bytes | bytearray | memoryview
@@ -49,6 +50,10 @@ class Body:
             count = min(len(self._held), len(space))
             space[:count] = await self.read(count)
             space = space[count:]
+
+    async def feed(self, size: int, take: Callable[[Bytes], None]) -> None:
+        """Hand the next `size` bytes to `take` as they come. A piece lasts only for that call."""
+        take(await self.read(size))
 
     async def _receive(self, space: memoryview) -> Bytes:
         """Return the next bytes, or else fill `space` and return none."""

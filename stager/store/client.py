@@ -21,7 +21,6 @@ from stager.store.urls import Endpoint
 from stager.units import KIB, MIB
 
 _TLS_RECORD = 17 * KIB  # the default buffers, 16 records each way, cost memory and are no faster
-_READ_SIZE = 36 * KIB  # holds a small reply; the rest of a longer one bypasses this buffer
 # Requests sent back to back cost a tenth less. After larger replies, waiting would idle the link.
 _TINY_REPLY = 32 * KIB
 _NEXT_ADDRESS_SECONDS = 0.25  # for which a host's address may be silent before the next is tried
@@ -49,7 +48,7 @@ class Client:
             self._origin = endpoint.origin
             self._common += _proxy_authorization(self._proxy)
         # Each read is parsed at once, so one buffer serves all and stays in the CPU's cache.
-        self._buffer = memoryview(bytearray(_READ_SIZE))
+        self._buffer = memoryview(bytearray(16 * _TLS_RECORD))
         _keep_large_blocks()
         self._idle: list[Connection] = []
         self._outbox: list[tuple[Connection, bytes]] = []

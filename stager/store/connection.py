@@ -1,10 +1,11 @@
 """One keep-alive HTTP connection, which carries one request at a time.
 
 A short reply is gathered whole before its reader wakes. A long one is received straight into the
-memory that its reader lends, and the connection pauses while it has none.
+memory that its reader lends, or fed to it piece by piece, and the connection pauses meanwhile.
 """
 
 import asyncio
+from collections.abc import Callable
 
 import httptools
 
@@ -15,6 +16,7 @@ from stager.units import KIB, MIB
 
 LONGEST_GATHERED = MIB
 _MAX_HEAD_BYTES = MIB
+_READ_SIZE = 36 * KIB  # holds a small reply; the rest of a longer one bypasses the parser
 _BODY_PIECE = 256 * KIB
 _NOTHING = memoryview(b"")
 _HEAD_ONLY = ("HEAD", "CONNECT")
@@ -44,7 +46,7 @@ class Connection(asyncio.BufferedProtocol):
         self.last_reply_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._idle = idle
-        self._buffer = buffer
+        self._scratch, self._buffer = buffer, buffer[:_READ_SIZE]
         self._headers: Headers = {}
         self.on_header = self._headers.__setitem__  # no Python frame for each header
         self._chunks: list[bytes] = []
@@ -56,6 +58,8 @@ class Connection(asyncio.BufferedProtocol):
         self._reply: Reply | None = None
         self._error: BaseException | None = None
         self._space = _NOTHING  # where the next bytes of a plain body go, past the parser
+        self._take: Callable[[Bytes], None] | None = None  # is fed the next `_to_feed` bytes
+        self._to_feed = 0
         self._unsent = _NOTHING  # of the request's body
         self._is_whole = self._keeps_alive = False
         self._may_write = True
@@ -85,6 +89,11 @@ class Connection(asyncio.BufferedProtocol):
             self.transport.resume_reading()
         await waiter
 
+    async def feed(self, size: int, take: Callable[[Bytes], None]) -> None:
+        """Like `readinto`, but the bytes are used while they are still in the CPU's cache."""
+        self._take, self._to_feed = take, size
+        await self.readinto(self._scratch[:size])
+
     def send(self, head: bytes, body: Bytes = b"") -> None:
         if len(body) > _BODY_PIECE:
             self._unsent, body = memoryview(body), b""
@@ -112,6 +121,7 @@ class Connection(asyncio.BufferedProtocol):
     def abort(self, error: BaseException | None = None) -> None:
         self._error = self._error or error
         self._space = self._unsent = _NOTHING
+        self._take = None
         if self.open:
             self.open = False
             self.transport.abort()
@@ -197,7 +207,19 @@ class Connection(asyncio.BufferedProtocol):
         reply = self._reply
         assert reply is not None
         reply.missing -= count
-        self._space = self._space[count:] or _NOTHING
+        if self._take is None:
+            self._space = self._space[count:] or _NOTHING
+        elif self._waiter is None or self._waiter.done():  # its reader has been cancelled
+            return self.abort()
+        else:
+            try:
+                self._take(self._space[:count])
+            except Exception as error:
+                return self.abort(error)
+            self._to_feed -= count
+            self._space = self._scratch[: self._to_feed] or _NOTHING
+            if not self._to_feed:
+                self._take = None
         if not reply.missing:
             self._finish(reply)
         elif not self._space:

@@ -1,6 +1,7 @@
 """Readers of the Blob service's replies. Nothing in a reply is believed until it is checked."""
 
 import functools
+from collections.abc import Callable
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
@@ -26,6 +27,14 @@ class _LongBody(Body):
     def __init__(self, properties: Properties, length: int, reply: Reply) -> None:
         super().__init__(properties, length, reply.content)
         self._reply = reply
+
+    async def feed(self, size: int, take: Callable[[Bytes], None]) -> None:
+        if held := min(size, len(self._held)):
+            await super().feed(held, take)
+        if size > held:
+            if self._reply.connection is None or size - held > self._reply.missing:
+                raise EOFError("A read went past the end of its range.")
+            await self._reply.connection.feed(size - held, take)
 
     async def _receive(self, space: memoryview) -> Bytes:
         if self._reply.connection is None or len(space) > self._reply.missing:
@@ -93,7 +102,7 @@ def read_properties(
     if if_match is not None and etag != if_match:
         raise RequestError(Cause.CHANGED, "The blob changed.")
     version = headers.get(b"x-ms-version-id")
-    return Properties(
+    fields = (
         size,
         etag,
         md5.decode("latin-1").strip() if md5 else None,
@@ -102,6 +111,7 @@ def read_properties(
         headers.get(b"x-ms-access-tier") == b"Archive",
         headers.get(b"x-ms-blob-type") == b"AppendBlob",
     )
+    return tuple.__new__(Properties, fields)  # Properties() itself is Python code
 
 
 @functools.lru_cache(1024)

@@ -176,7 +176,7 @@ def test_an_epoch_is_noticed_and_a_glance_is_not(simulate, mount, mnt):
     sim = simulate()
     blobs = sim.generate(GeneratedBlobs(600, size=4 * KIB))
     names = random.Random(0).sample(list(blobs.names()), 600)
-    mount(sim.url())
+    mount(sim.url(), "--concurrency", 256)  # so one fetcher: a second would count reads anew
     sim.reset_stats()
     read_all(mnt, names[:10], 1)
     assert (sim.stats.get, read_status(mnt).filled) == (10, 0)
