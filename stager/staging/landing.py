@@ -27,7 +27,7 @@ from stager.units import KIB
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FILES_PER_TURN = 64  # that may hold up the event loop, before the disk's speed is judged again
-_SMALL_FILE = 64 * KIB  # waits for the others that are arriving
+_SMALL_FILE = 256 * KIB  # waits for the others that are arriving
 
 _Written = tuple[str, Fields]  # a temporary name, and the record of its file
 

@@ -16,6 +16,8 @@ from stager.units import KIB, MIB
 
 LONGEST_GATHERED = MIB
 _MAX_HEAD_BYTES = MIB
+# aiofastnet resumes only when the socket has more, so a reply's end must not wait in its buffer.
+_UNPAUSED_END = 256 * KIB
 _READ_SIZE = 36 * KIB  # holds a small reply; the rest of a longer one bypasses the parser
 _BODY_PIECE = 256 * KIB
 _NOTHING = memoryview(b"")
@@ -23,7 +25,10 @@ _HEAD_ONLY = ("HEAD", "CONNECT")
 
 
 class Reply:
-    """With a `connection`, the last `missing` bytes of the body are still to be read from that."""
+    """With a `connection`, the last `missing` bytes of the body are still to be read from that.
+
+    Their end may arrive unasked, as a new `content`.
+    """
 
     __slots__ = ("connection", "content", "headers", "missing", "status")
 
@@ -222,8 +227,11 @@ class Connection(asyncio.BufferedProtocol):
                 self._take = None
         if not reply.missing:
             self._finish(reply)
-        elif not self._space:
+        elif not self._space and reply.missing > _UNPAUSED_END:
             self._pause(reply)
+        elif not self._space:
+            reply.content = end = bytearray(reply.missing)
+            self._space = memoryview(end)
 
     def _pause(self, reply: Reply) -> None:
         self.transport.pause_reading()

@@ -26,17 +26,20 @@ class _LongBody(Body):
 
     def __init__(self, properties: Properties, length: int, reply: Reply) -> None:
         super().__init__(properties, length, reply.content)
-        self._reply = reply
+        self._reply, reply.content = reply, b""
 
     async def feed(self, size: int, take: Callable[[Bytes], None]) -> None:
-        if held := min(size, len(self._held)):
+        connection, held = self._reply.connection, len(self._held)
+        if connection is None or not held < size <= held + self._reply.missing:
+            return await super().feed(size, take)
+        if held:
             await super().feed(held, take)
-        if size > held:
-            if self._reply.connection is None or size - held > self._reply.missing:
-                raise EOFError("A read went past the end of its range.")
-            await self._reply.connection.feed(size - held, take)
+        await connection.feed(size - held, take)
 
     async def _receive(self, space: memoryview) -> Bytes:
+        if end := self._reply.content:
+            self._reply.content = b""
+            return end
         if self._reply.connection is None or len(space) > self._reply.missing:
             return await super()._receive(space)
         await self._reply.connection.readinto(space)

@@ -1,5 +1,6 @@
 """Reaching storage from other Pythons and through other networks."""
 
+import os
 import random
 import socket
 import sys
@@ -37,6 +38,23 @@ def test_a_python_with_openssl_built_in_downloads_and_uploads(simulate, tls, tmp
     run("upload", tmp_path / "out/in", sim.url("back", permissions="rlw"))
     run("download", sim.url("back"), tmp_path / "again")
     assert tree(tmp_path / "again") == tree(tmp_path / "out/in")
+
+
+@pytest.mark.parametrize("cores", [1, 2], ids=["on the loop", "on threads"])
+def test_a_reply_that_ends_just_after_a_pause_is_not_asked_for_again(
+    stager, simulate, tls, tmp_path, cores
+):
+    sim = simulate(tls=(tls.cert, tls.key))
+    sizes = [whole * MIB + rest for whole in (1, 2) for rest in (1, 999, 70_000, 300_000)]
+    sim.put_all(blobs := {str(size): random.Random(size).randbytes(size) for size in sizes})
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:cores])
+    try:
+        stager("download", sim.url(), tmp_path / "out", env=tls.env)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert tree(tmp_path / "out") == blobs
+    assert sim.stats.get == len(blobs)
 
 
 def test_a_host_with_one_silent_address_is_reached_at_the_other(sim, tmp_path):
