@@ -48,13 +48,13 @@ test-lowest: $(AZURITE)
 	$(LOWEST)/pip --quiet --disable-pip-version-check install uv
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution $(RESOLUTION) --editable .
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python hypothesis pytest pytest-timeout
-	scripts/isolated $(LOWEST)/pytest -k 'not hugging_face' tests/uploading \
-		tests/publishing/test_publish.py tests/store/test_adlfs.py tests/store/test_credentials.py \
-		tests/store/test_first_contact.py $(ARGS)
+	scripts/isolated $(LOWEST)/pytest -k 'not hugging_face' tests/publishing/uploads \
+		tests/publishing/test_publish.py tests/storage/test_adlfs.py tests/storage/test_credentials.py \
+		tests/storage/test_first_contact.py $(ARGS)
 
 # Not isolated, since it is meant to reach Azure.
 test-azure: .venv/.dev
-	$(BIN)/pytest --tb=short acceptance $(ARGS)
+	$(BIN)/pytest --tb=short tests/acceptance $(ARGS)
 
 bench: bench-tools bytecode
 	scripts/isolated $(BIN)/python -m bench $(ARGS)

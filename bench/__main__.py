@@ -17,7 +17,7 @@ from bench import (
     weights,
 )
 from bench.results import Results
-from harness import ROOT
+from tests.harness import ROOT
 
 OUT = ROOT / ".tools/results"
 

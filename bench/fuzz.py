@@ -18,7 +18,7 @@ from pathlib import Path
 import atheris
 
 OUT = Path(__file__).parents[1] / ".tools/fuzz"
-READERS = ("stager.lists", "stager.manifests", "stager.staging", "stager.store")
+READERS = ("stager.lists", "stager.selection", "stager.staging", "stager.storage")
 
 
 def instrumented_targets():
@@ -27,7 +27,7 @@ def instrumented_targets():
         for name in READERS:
             for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
                 importlib.import_module(module.name)
-    from harness.fuzz_targets import TARGETS
+    from tests.harness.fuzz_targets import TARGETS
 
     return TARGETS
 

@@ -30,10 +30,10 @@ from bench.server import TMPFS, Server, serving
 from bench.tables import markdown, number, ratio
 from bench.timing import Figures, in_turns, medians
 from bench.workloads import KIB, MIB, Workload
-from harness import ROOT, wait_until
-from stager.fuse.orders import send_order
-from stager.fuse.status import read_status
+from stager.reading.fuse.orders import send_order
+from stager.reading.fuse.status import read_status
 from stager.simulator import GeneratedBlobs, Simulator
+from tests.harness import ROOT, wait_until
 
 Mounter = Callable[[], AbstractContextManager[Path]]
 Row = list[str]

@@ -10,8 +10,8 @@ from pathlib import Path
 from bench.server import CONTAINER, Server
 from bench.timing import environment
 from bench.tools import find
-from harness import wait_until
-from stager.fuse.status import read_status
+from stager.reading.fuse.status import read_status
+from tests.harness import wait_until
 
 
 def run_stager(server: Server, *arguments: object, command: Path | None = None) -> None:

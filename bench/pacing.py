@@ -10,9 +10,9 @@ from pathlib import Path
 from bench import tables
 from bench.throttled_runs import Run, Storage, run
 from bench.tools import require_isolation
-from harness.virtual_cluster import Outcome, World, simulate
 from stager.simulator import GeneratedBlobs
 from stager.units import KIB, MIB
+from tests.harness.virtual_cluster import Outcome, World, simulate
 
 HEADER = ["Storage", "stager, worst seed", "rclone", "Target met"]
 NODES, CLUSTER_LIMIT, CLUSTER_SECONDS = 256, 20_000, 20

@@ -19,9 +19,9 @@ from bench.contenders import CONTENDERS, Contender, Job
 from bench.server import CONTAINER, TMPFS, Server, serving
 from bench.timing import SERVER_CORES, Figures, environment, in_turns, medians, time_process
 from bench.workloads import KIB, MIB, WORKLOADS, Workload
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.selection import Selection
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_writer import write_manifest
+from stager.selection.selection import Selection
 from stager.simulator import GeneratedBlobs, SimulatorProcess
 
 _LIMIT = 300

@@ -16,9 +16,9 @@ from bench import tools
 from bench.server import TMPFS
 from bench.tables import markdown, number
 from bench.timing import environment
-from harness import ROOT
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_writer import write_manifest
+from stager.selection.entry import Entry
+from stager.selection.manifest_writer import write_manifest
+from tests.harness import ROOT
 
 FILES = 1_000_000
 URL = "http://127.0.0.1:1/account/container/"  # which is never asked

@@ -19,8 +19,8 @@ from bench import tables, tools
 from bench.server import TMPFS
 from bench.timing import SERVER_CORES, Figures, in_turns, medians, time_process
 from bench.workloads import KIB, Workload
-from harness.tls import Tls, issue_certificate
 from stager.simulator import SimulatorProcess
+from tests.harness.tls import Tls, issue_certificate
 
 Command = Callable[[str, Path, int], list[object]]
 _SAMPLE = 200

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from bench import tables
 from bench.tools import require_isolation
-from harness import free_port, tree, wait_until
-from harness.command import EXECUTABLE, Background
 from stager.simulator import GeneratedBlobs, SimulatorProcess
 from stager.units import KIB, MIB
+from tests.harness import free_port, tree, wait_until
+from tests.harness.command import EXECUTABLE, Background
 
 HEADER = ["Run", "Seconds", "Of which starting", "Storage sent ÷ dataset"]
 RUNS = ("replicated", "killed", "separate")

@@ -20,7 +20,7 @@ from bench.server import TMPFS, Server, serving
 from bench.tables import markdown, number, ratio
 from bench.timing import ONE_CORE, Figures, environment, pinned, time_process
 from bench.workloads import Workload
-from harness import wait_until
+from tests.harness import wait_until
 
 STAGER = Path(sys.executable).with_name("stager")
 SHARDS = 200

@@ -24,8 +24,8 @@ from pathlib import Path
 from bench.timing import SERVER_CORES, pinned
 from bench.tools import find
 from bench.workloads import MIB, Workload
-from harness import free_port, wait_until
-from harness.tls import Tls, issue_certificate
+from tests.harness import free_port, wait_until
+from tests.harness.tls import Tls, issue_certificate
 
 TMPFS = Path("/dev/shm")
 ACCOUNT = "devstoreaccount1"

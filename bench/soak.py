@@ -13,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from harness import ROOT
-from harness.chaos import play
-from harness.environment import ambient
+from tests.harness import ROOT
+from tests.harness.chaos import play
+from tests.harness.environment import ambient
 
 
 def one_round(parent: str | None, processes: list[int], seed: int) -> Counter[str]:

@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 from bench.timing import environment
 from bench.tools import find
-from harness import ROOT
 from stager.simulator import GeneratedBlobs, SimulatorProcess
+from tests.harness import ROOT
 
 _OUTAGE_STARTS = 1.5
 _SAMPLE_SECONDS = 0.1

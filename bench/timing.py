@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from bench.tools import find
-from harness import ROOT
-from harness.environment import ambient
+from tests.harness import ROOT
+from tests.harness.environment import ambient
 
 Figures = dict[str, float]
 

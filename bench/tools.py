@@ -9,7 +9,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from harness import ROOT
+from tests.harness import ROOT
 
 _AZCOPY_PACKAGE = ROOT / ".tools/azcopy/node_modules/@azure-tools/azcopy-linux"
 _PLACES = {

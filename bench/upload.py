@@ -18,8 +18,8 @@ from bench import publish, tables, tools
 from bench.server import TMPFS
 from bench.timing import SERVER_CORES, Figures, in_turns, medians, time_process
 from bench.workloads import KIB, MIB, Workload
-from harness.tls import Tls, issue_certificate
 from stager.simulator import SimulatorProcess
+from tests.harness.tls import Tls, issue_certificate
 
 _SAMPLE = 200
 

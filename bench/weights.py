@@ -17,7 +17,7 @@ from bench.server import Server, serving
 from bench.tables import markdown, number, ratio
 from bench.timing import ONE_CORE, Figures, environment, in_turns, pinned
 from bench.workloads import MIB, Workload
-from harness import ROOT
+from tests.harness import ROOT
 
 CONTENDERS = {
     "stream": "stream_weights",

@@ -74,17 +74,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Alias": "stager.registry.editing",
+    "Alias": "stager.sources.registry.editing",
     "BenchReport": "stager.diagnostics.bench",
     "CacheReport": "stager.cache.usage",
-    "Checkpoint": "stager.checkpoints.records",
+    "Checkpoint": "stager.publishing.checkpoints.records",
     "DatasetOutcome": "stager.node.outcome",
-    "DatasetVersion": "stager.registry.versions",
-    "Deletion": "stager.registry.editing",
-    "Difference": "stager.registry.differences",
+    "DatasetVersion": "stager.sources.registry.versions",
+    "Deletion": "stager.sources.registry.editing",
+    "Difference": "stager.sources.registry.differences",
     "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
-    "GcReport": "stager.registry.collecting",
+    "GcReport": "stager.sources.registry.collecting",
     "HookReport": "stager.node.outcome",
     "InspectReport": "stager.diagnostics.inspection",
     "ListFiles": "stager.options",
@@ -93,24 +93,21 @@ _HOMES = {
     "Preview": "stager.staging.preview",
     "NodeStatus": "stager.node.overview",
     "Progress": "stager.progress",
-    "Publication": "stager.registry.versions",
+    "Publication": "stager.sources.registry.versions",
     "Ready": "stager.node.readiness",
     "Recipe": "stager.node.recipes",
     "Report": "stager.staging.report",
     "RestoreReport": "stager.node.restore_job",
-    "SaveReport": "stager.checkpoints.saving",
+    "SaveReport": "stager.publishing.checkpoints.saving",
     "Trial": "stager.diagnostics.trial",
-    "UploadReport": "stager.uploading.run",
+    "UploadReport": "stager.publishing.uploads.run",
     "VerifyReport": "stager.staging.verification",
-    "save_checkpoint_in_background": "stager.checkpoints.background",
+    "save_checkpoint_in_background": "stager.publishing.checkpoints.background",
 }
 
 if TYPE_CHECKING:
     from stager.blocking import blocking, blocking_context, blocking_iterator
     from stager.cache.usage import CacheReport
-    from stager.checkpoints.background import save_checkpoint_in_background
-    from stager.checkpoints.records import Checkpoint
-    from stager.checkpoints.saving import SaveReport
     from stager.diagnostics.bench import BenchReport
     from stager.diagnostics.browsing import Listed
     from stager.diagnostics.doctor import DoctorReport
@@ -123,16 +120,19 @@ if TYPE_CHECKING:
     from stager.node.restore_job import RestoreReport
     from stager.options import ListFiles
     from stager.progress import Progress
-    from stager.registry.collecting import GcReport
-    from stager.registry.differences import Difference
-    from stager.registry.editing import Alias, Deletion
-    from stager.registry.versions import DatasetVersion, Publication
+    from stager.publishing.checkpoints.background import save_checkpoint_in_background
+    from stager.publishing.checkpoints.records import Checkpoint
+    from stager.publishing.checkpoints.saving import SaveReport
+    from stager.publishing.uploads.run import UploadReport
     from stager.sources.failures import Failure
     from stager.sources.pinning import ManifestReport
+    from stager.sources.registry.collecting import GcReport
+    from stager.sources.registry.differences import Difference
+    from stager.sources.registry.editing import Alias, Deletion
+    from stager.sources.registry.versions import DatasetVersion, Publication
     from stager.staging.preview import Preview
     from stager.staging.report import Report
     from stager.staging.verification import VerifyReport
-    from stager.uploading.run import UploadReport
 
     alias_dataset = blocking(aio.alias_dataset)
     bench = blocking(aio.bench)

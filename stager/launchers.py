@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from stager.errors import UsageError
-from stager.manifests.shards import Shard
+from stager.selection.shards import Shard
 
 T = TypeVar("T")
 

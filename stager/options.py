@@ -29,8 +29,8 @@ from stager.units import Allowance
 
 if TYPE_CHECKING:
     from stager.lists import Labels, Query
-    from stager.manifests.selection import Selection
     from stager.progress import Progress
+    from stager.selection.selection import Selection
 
 
 _MAX_PROCESSES = 256
@@ -69,13 +69,13 @@ def _list_flag(keyword: str) -> Kind:
 
 
 def _globs(value: Any, flag: str) -> tuple[str, ...]:
-    from stager.manifests.selection import checked_globs
+    from stager.selection.selection import checked_globs
 
     return checked_globs(flag, value)
 
 
 def _shard(value: Any, flag: str) -> Any:
-    from stager.manifests.shards import Shard
+    from stager.selection.shards import Shard
 
     return value if value == "auto" else Shard.parse(str(value))
 
@@ -513,7 +513,7 @@ def query_of(options: Options) -> "Query":
 def selection_of(options: Options) -> "Selection":
     """What the selection options mean on this node."""
     from stager.launchers import detect_shard
-    from stager.manifests.selection import Selection
+    from stager.selection.selection import Selection
 
     query_of(options)
     return Selection(

@@ -1,4 +1,4 @@
-"""Fixtures for every test. Plain helpers, such as `tree` and `wait_until`, are in harness."""
+"""Fixtures for every test. Plain helpers, such as `tree` and `wait_until`, are in harness/."""
 
 import os
 import random
@@ -11,10 +11,10 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from harness import ROOT, wait_until
-from harness.command import Command
-from harness.environment import ambient, move_home
-from harness.tls import issue_certificate
+from tests.harness import ROOT, wait_until
+from tests.harness.command import Command
+from tests.harness.environment import ambient, move_home
+from tests.harness.tls import issue_certificate
 
 NEEDS_ROOT = "it needs root"
 MOUNTING_FIXTURES = {"mnt", "mounted", "slow_disk"}  # a test with one needs no `root` mark
@@ -114,7 +114,7 @@ def stager(tmp_path_factory):
 @pytest.fixture(scope="session")
 def azurite(tmp_path_factory):
     # Imported here because the SDK is slow to load, and most tests do without it.
-    from harness.azurite import running_azurite
+    from tests.harness.azurite import running_azurite
 
     with running_azurite(tmp_path_factory.mktemp("azurite")) as server:
         yield server
@@ -123,7 +123,7 @@ def azurite(tmp_path_factory):
 @pytest.fixture
 def container(azurite):
     """A new, empty container on Azurite."""
-    from harness.azurite import Container
+    from tests.harness.azurite import Container
 
     with closing(Container(azurite)) as fresh:
         yield fresh
@@ -156,7 +156,7 @@ def slow_disk(tmp_path):
     backing, disk, peak = tmp_path / "backing", tmp_path / "slow", tmp_path / "peak"
     backing.mkdir()
     disk.mkdir()
-    script = ROOT / "harness/slow_disk.py"
+    script = ROOT / "tests/harness/slow_disk.py"
     with subprocess.Popen([sys.executable, script, backing, disk, peak]) as server:
         try:
             wait_until(lambda: disk.is_mount() or server.poll() is not None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, tree
+from tests.harness import ROOT, tree
 
 _RUN_AND_LIST_MODULES = """
 import os, sys

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from tests.harness import ROOT
 
 ISOLATED = ROOT / "scripts/isolated"
 NAMESPACE = ["readlink", "/proc/self/ns/net"]

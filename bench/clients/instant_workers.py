@@ -12,8 +12,8 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import Job
 from stager.engine.pipeline import Part
 from stager.staging.worker import FolderWorker, Result
-from stager.store.base import Store
-from stager.store.body import Properties
+from stager.storage.base import Store
+from stager.storage.body import Properties
 
 _FOUND = Properties(16_384, "0x8DD2E0B1F0A4C57")
 

@@ -22,18 +22,18 @@ import uvloop
 from stager.blocking import run
 from stager.errors import UsageError
 from stager.files import Place
-from stager.manifests.scratch import scratch_error
 from stager.option_parsing import Options
 from stager.options import ReadOptions, selection_of
-from stager.read.index import Index
-from stager.read.opening import cache_dir_of, open_index, reopen
-from stager.read.reader import Reader
-from stager.session import Session
+from stager.reading.index import Index
+from stager.reading.opening import cache_dir_of, open_index, reopen
+from stager.reading.reader import Reader
+from stager.selection.scratch import scratch_error
 from stager.sources.failures import Failure
 from stager.sources.request import Source
-from stager.store.base import Cause
-from stager.store.shared_secrets import SharedSecrets
-from stager.store.urls import BLOB_SCHEMES, redact, scheme_of
+from stager.sources.session import Session
+from stager.storage.base import Cause
+from stager.storage.shared_secrets import SharedSecrets
+from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
 from stager.units import Allowance
 
 T = TypeVar("T")

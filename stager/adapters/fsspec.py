@@ -26,8 +26,8 @@ from stager.adapters.files import Files, Span, refuse_left_out
 from stager.errors import UsageError
 from stager.files import Place
 from stager.options import ReadOptions
-from stager.registry.layout import NAME, NUMBER
-from stager.store.urls import hide_signatures, redact
+from stager.sources.registry.layout import NAME, NUMBER
+from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 
 __all__ = ["StagerFileSystem"]

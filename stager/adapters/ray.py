@@ -21,13 +21,13 @@ from stager.options import (
     StagingOptions,
     TimeoutOptions,
 )
+from stager.peers.group import Connect
 from stager.progress import log
-from stager.registry.layout import REGISTRY_VARIABLE, is_reference
-from stager.replication.group import Connect
 from stager.sources.failures import Failure
+from stager.sources.registry.layout import REGISTRY_VARIABLE, is_reference
 from stager.staging.report import Report
-from stager.store.settings import as_storage_options, read_settings
-from stager.store.urls import BLOB_SCHEMES, parse_location, scheme_of
+from stager.storage.settings import as_storage_options, read_settings
+from stager.storage.urls import BLOB_SCHEMES, parse_location, scheme_of
 
 try:
     import ray

@@ -2,15 +2,15 @@
 
 from typing import Unpack, cast
 
-from stager.checkpoints.records import Checkpoint, Records
-from stager.checkpoints.saving import LocalCheckpoint, SaveReport, save
 from stager.errors import StagerError
 from stager.files import Place
 from stager.node.download_job import run_job
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob, RestoreReport
 from stager.option_parsing import Options
-from stager.session import Session
+from stager.publishing.checkpoints.records import Checkpoint, Records
+from stager.publishing.checkpoints.saving import LocalCheckpoint, SaveReport, save
+from stager.sources.session import Session
 from stager.threads import deadline, in_thread
 from stager.tool_options import ListCheckpointsOptions, RestoreOptions, SaveOptions
 from stager.units import plural

@@ -7,12 +7,12 @@ from stager.diagnostics.inspection_page import inspection_page
 from stager.diagnostics.markup import looks_like_page
 from stager.errors import UsageError
 from stager.files import OutFile, Place
-from stager.manifests.manifest_reader import looks_like_manifest
 from stager.option_parsing import Options
 from stager.options import InspectOptions, ManifestOptions
 from stager.progress import reporting
-from stager.session import Session
+from stager.selection.manifest_reader import looks_like_manifest
 from stager.sources.pinning import ManifestReport, Pinning
+from stager.sources.session import Session
 from stager.threads import deadline
 
 

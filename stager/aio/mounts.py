@@ -6,9 +6,9 @@ from typing import Unpack
 
 from stager.errors import UsageError
 from stager.files import Place
-from stager.fuse import mount_table
-from stager.fuse.launching import OwnedMount, mount_folder
 from stager.options import MountOptions
+from stager.reading.fuse import mount_table
+from stager.reading.fuse.launching import OwnedMount, mount_folder
 from stager.threads import in_thread
 
 

@@ -69,7 +69,7 @@ async def doctor(source: Place | None = None, **keywords: Unpack[DoctorOptions])
     A check that fails raises nothing: it is in the report, which has the `exit_code`.
     """
     from stager.diagnostics.doctor import Checkup
-    from stager.session import Session
+    from stager.sources.session import Session
 
     options = Options(DoctorOptions, keywords)
     async with Session(options) as session:

@@ -12,14 +12,14 @@ from stager.options import CatalogOptions, ListDatasetsOptions, PublishOptions, 
 from stager.progress import reporting
 from stager.publishing.comparing import compare_datasets
 from stager.publishing.drafts import publish_source, register_source
-from stager.registry.catalog import Catalog
-from stager.registry.collecting import Collector, GcReport
-from stager.registry.differences import Difference
-from stager.registry.editing import Alias, Deletion, delete_version, move_alias
-from stager.registry.layout import Reference
-from stager.registry.versions import DatasetVersion, Publication, checked_tags
-from stager.session import Session
-from stager.store.base import Writer
+from stager.sources.registry.catalog import Catalog
+from stager.sources.registry.collecting import Collector, GcReport
+from stager.sources.registry.differences import Difference
+from stager.sources.registry.editing import Alias, Deletion, delete_version, move_alias
+from stager.sources.registry.layout import Reference
+from stager.sources.registry.versions import DatasetVersion, Publication, checked_tags
+from stager.sources.session import Session
+from stager.storage.base import Writer
 from stager.threads import deadline
 from stager.tool_options import AliasOptions, DeleteOptions, GcOptions
 

@@ -14,7 +14,7 @@ from stager.files import OutFile, Place
 from stager.option_parsing import Options
 from stager.options import BenchOptions, ProgressOptions
 from stager.progress import reporting
-from stager.session import Session
+from stager.sources.session import Session
 
 
 async def bench(source: Place | None = None, **keywords: Unpack[BenchOptions]) -> BenchReport:

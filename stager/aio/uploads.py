@@ -4,8 +4,8 @@ from typing import Unpack
 
 from stager.files import Place
 from stager.option_parsing import Options
+from stager.publishing.uploads.run import UploadReport, upload_files
 from stager.tool_options import UploadOptions
-from stager.uploading.run import UploadReport, upload_files
 
 
 async def upload(source: Place, url: Place, **keywords: Unpack[UploadOptions]) -> UploadReport:

@@ -25,9 +25,9 @@ from stager.cache.keys import BLOCK_SIZE, BUCKETS, DATA, SMALL_FILE, Key, hashed
 from stager.cache.space import Space
 from stager.errors import DiskError
 from stager.files import Place
-from stager.manifests.entry import name_bytes
 from stager.progress import log
-from stager.store.body import Bytes
+from stager.selection.entry import name_bytes
+from stager.storage.body import Bytes
 
 _TRAILER = struct.Struct("<qI??24s48s")  # the fields of `Trailer`
 TRAILER_SIZE = _TRAILER.size

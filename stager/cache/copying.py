@@ -7,7 +7,7 @@ from array import array
 from zlib_ng import zlib_ng
 
 from stager.cache.keys import BLOCK_SIZE
-from stager.store.body import Bytes
+from stager.storage.body import Bytes
 
 NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 READ_ONLY = 0o444

@@ -3,7 +3,7 @@
 from hashlib import blake2b
 from typing import NamedTuple
 
-from stager.manifests.entry import Entry, name_bytes
+from stager.selection.entry import Entry, name_bytes
 from stager.units import KIB, MIB
 
 SMALL_FILE = 2 * MIB  # fetched and kept whole: a second request would cost more than the bytes

@@ -12,7 +12,7 @@ from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
     from stager.engine.activity import Job
-    from stager.fuse.status import MountStatus
+    from stager.reading.fuse.status import MountStatus
 
 app = Typer()
 cache = Typer(no_args_is_help=True, help="Show and free the space that the cache takes.")

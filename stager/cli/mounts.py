@@ -15,7 +15,7 @@ from stager.options import MountOptions
 from stager.units import format_size, plural
 
 if TYPE_CHECKING:
-    from stager.fuse.status import MountStatus
+    from stager.reading.fuse.status import MountStatus
 
 app = Typer()
 Mountpoint = Annotated[str, Argument(metavar="MOUNTPOINT", help="The folder that shows the files.")]
@@ -47,8 +47,8 @@ def mount(
 
 def _mount(source: str, mountpoint: str, parsed: Options, daemon: bool, as_json: bool) -> None:
     from stager.blocking import run
-    from stager.fuse.launching import MountRequest, mount_folder, start_daemon
     from stager.node.readiness import mount_standing
+    from stager.reading.fuse.launching import MountRequest, mount_folder, start_daemon
 
     def announce(status: "MountStatus") -> None:
         Output(status.as_dict(), summary=_summary(status)).show(as_json)
@@ -56,7 +56,7 @@ def _mount(source: str, mountpoint: str, parsed: Options, daemon: bool, as_json:
     if daemon:
         announce(status := run(start_daemon(source, mountpoint, parsed)))
         raise Exit(1 if mount_standing(status, mountpoint).trouble else 0)
-    from stager.fuse.serving import serve
+    from stager.reading.fuse.serving import serve
 
     os.umask(0o022)  # so that --allow-other holds for a filled copy
     if log.level == logging.NOTSET:  # in the foreground, stderr is the mount's log

@@ -93,7 +93,7 @@ def reported_errors(as_json: bool = False) -> Iterator[None]:
 
 
 def explain(error: Exception) -> tuple[str, int]:
-    from stager.store.urls import hide_signatures, redact
+    from stager.storage.urls import hide_signatures, redact
 
     if isinstance(error, StagerError):  # it may quote a path that was really a SAS
         return hide_signatures(str(error)), error.exit_code
@@ -134,7 +134,7 @@ def _without_secrets() -> Iterator[None]:
         yield
     except Exception as error:  # Typer does not export the class of its usage errors
         if isinstance(message := getattr(error, "message", None), str):
-            from stager.store.urls import hide_signatures
+            from stager.storage.urls import hide_signatures
 
             vars(error)["message"] = hide_signatures(message)
         raise

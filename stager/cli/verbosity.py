@@ -24,7 +24,7 @@ log = logging.getLogger("stager")  # never the root: other libraries log URLs wi
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from stager.store.urls import hide_signatures
+        from stager.storage.urls import hide_signatures
 
         say(hide_signatures(self.format(record)))
 

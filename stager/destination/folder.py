@@ -11,7 +11,7 @@ from itertools import count
 
 from stager.errors import DiskError, UsageError
 from stager.files import atomic_write, try_lock, wait_for_lock
-from stager.store.base import Cause, RequestError
+from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
 READY = ".stager-ready"

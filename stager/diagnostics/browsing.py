@@ -9,20 +9,20 @@ from typing import NamedTuple
 from stager.engine.reads import read_chunks
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place
-from stager.manifests.entry import Entry
-from stager.manifests.selection import Selection
 from stager.option_parsing import Options, place_text
 from stager.options import selection_of
 from stager.progress import Progress, reporting, without_bar
-from stager.session import Session
+from stager.selection.entry import Entry
+from stager.selection.selection import Selection
 from stager.sources.failures import unusable
 from stager.sources.listing import Lister
 from stager.sources.name_lists import ExactNames
 from stager.sources.patterns import split_name
 from stager.sources.pinning import Pinning
+from stager.sources.session import Session
 from stager.sources.subset import Subset
-from stager.store.base import Cause, RequestError
-from stager.store.urls import redact, scheme_of
+from stager.storage.base import Cause, RequestError
+from stager.storage.urls import redact, scheme_of
 from stager.threads import deadline
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"

@@ -21,21 +21,21 @@ from stager.engine.reads import probe
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.fuse.launching import OwnedMount
-from stager.manifests.entry import Entry
 from stager.option_parsing import Options, place_text
-from stager.read.opening import cache_dir_of
-from stager.registry.layout import is_reference
-from stager.session import Session
+from stager.reading.fuse.launching import OwnedMount
+from stager.reading.opening import cache_dir_of
+from stager.selection.entry import Entry
 from stager.sources.listing import Lister
+from stager.sources.registry.layout import is_reference
+from stager.sources.session import Session
 from stager.sources.subset import Subset
-from stager.store.base import Cause, RequestError
-from stager.store.client import Client
-from stager.store.http import Headers, connect_failure, proxy_for
-from stager.store.identities import NoTokenError, fetch_token, identity_is_configured
-from stager.store.refusals import parse_date
-from stager.store.signers import Withheld
-from stager.store.urls import Endpoint, is_loopback, parse_location, redact
+from stager.storage.base import Cause, RequestError
+from stager.storage.client import Client
+from stager.storage.http import Headers, connect_failure, proxy_for
+from stager.storage.identities import NoTokenError, fetch_token, identity_is_configured
+from stager.storage.refusals import parse_date
+from stager.storage.signers import Withheld
+from stager.storage.urls import Endpoint, is_loopback, parse_location, redact
 from stager.threads import in_thread
 from stager.units import GIB, format_size
 

@@ -13,11 +13,11 @@ from stager.diagnostics.previews import Gallery, TokenShards
 from stager.errors import UsageError
 from stager.formats import Result
 from stager.lists import Labels, cell_text
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_file import Share
-from stager.manifests.manifest_writer import DEFAULT_SLICE_SIZE
 from stager.progress import ProgressOption, reporting
 from stager.publishing.packs import Packing, would_pack
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Share
+from stager.selection.manifest_writer import DEFAULT_SLICE_SIZE
 from stager.sources.failures import Failure
 from stager.sources.name_lists import ListedNames, NameList
 from stager.sources.pinning import Pinning

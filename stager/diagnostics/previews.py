@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from stager.engine.reads import read_entry
 from stager.errors import StagerError
-from stager.manifests.entry import Entry
-from stager.manifests.selection import Selection
+from stager.selection.entry import Entry
+from stager.selection.selection import Selection
 from stager.sources.subset import Subset
-from stager.store.base import RequestError
+from stager.storage.base import RequestError
 from stager.threads import in_thread
 from stager.units import KIB, MIB, format_size
 

@@ -21,12 +21,12 @@ from stager.engine.scheduler import Scheduler
 from stager.engine.workers import Workers
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.formats import Result
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.sources.subset import Subset
 from stager.staging.landing import Landing, Rules
-from stager.store.base import Cause, RequestError, Store
-from stager.store.body import Body
-from stager.store.checksums import Check
+from stager.storage.base import Cause, RequestError, Store
+from stager.storage.body import Body
+from stager.storage.checksums import Check
 from stager.threads import busy_seconds, in_thread, task_group
 from stager.units import MIB
 

@@ -20,7 +20,7 @@ from stager.errors import StagerError
 from stager.files import try_lock
 from stager.formats import Result, refuse_newer
 from stager.progress import Pace, Progress
-from stager.store.urls import redact
+from stager.storage.urls import redact
 
 if TYPE_CHECKING:
     from stager.engine.engine import Engine

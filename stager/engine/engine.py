@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 from stager.engine.gate import Gate
 from stager.engine.retries import History, RetryPolicy
 from stager.engine.watchdog import Attempt
-from stager.store.base import Cause, RequestError
-from stager.store.http import current_traffic, stalled
+from stager.storage.base import Cause, RequestError
+from stager.storage.http import current_traffic, stalled
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from stager.engine.pacer import Pacer
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.units import KIB, MIB
 
 RANGE_SIZE = 8 * MIB

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from stager.manifests.entry import shared_start
+from stager.selection.entry import shared_start
 
 _CYCLE_SECONDS = 1.1  # not a whole second, by which storage may count
 _LULL_SECONDS = 0.42

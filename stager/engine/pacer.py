@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from stager.engine.rates import Rate, Throttling
 from stager.engine.window import Counters, Window
-from stager.store.base import Limit, RequestError
+from stager.storage.base import Limit, RequestError
 from stager.units import KIB
 
 DEFAULT_CONCURRENCY = 256  # fits the SNAT ports that a VM gets in a pool of up to 200

@@ -9,10 +9,10 @@ from typing import NamedTuple, Protocol
 
 from stager.engine.engine import Engine
 from stager.engine.jobs import Job, joins_runs, range_size
-from stager.manifests.entry import Entry
-from stager.store.base import Cause, Read, RequestError
-from stager.store.body import Body, Bytes, Properties
-from stager.store.checksums import Check, checked_crc32
+from stager.selection.entry import Entry
+from stager.storage.base import Cause, Read, RequestError
+from stager.storage.body import Body, Bytes, Properties
+from stager.storage.checksums import Check, checked_crc32
 from stager.units import MIB
 
 PIECE = MIB  # the most of a reply that is in memory at once, unless the sink wants it all

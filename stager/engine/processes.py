@@ -20,8 +20,8 @@ from stager.engine.gate import Gate, Limits
 from stager.engine.jobs import pack_jobs, unpack_jobs
 from stager.engine.lanes import Batch, Done, Handler, Lanes
 from stager.engine.pacer import Pacer
-from stager.store.base import Credential, NotAuthenticatedError, Store
-from stager.store.signers import Signer
+from stager.storage.base import Credential, NotAuthenticatedError, Store
+from stager.storage.signers import Signer
 from stager.threads import cancel_and_wait, in_thread
 
 OpenHandler = Callable[[Engine, Store], Handler]  # it is pickled

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator
 from stager.engine.engine import Engine
 from stager.engine.jobs import Job, ranges
 from stager.engine.pipeline import Failed, File, Outcome, Part, Pipeline, Source
-from stager.manifests.entry import Entry
-from stager.store.base import RequestError, Store
-from stager.store.body import Body, Bytes, Properties
-from stager.store.checksums import Check, checked_crc32
+from stager.selection.entry import Entry
+from stager.storage.base import RequestError, Store
+from stager.storage.body import Body, Bytes, Properties
+from stager.storage.checksums import Check, checked_crc32
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import KIB, MIB
 

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 
 from stager.errors import CredentialError, UnavailableError
-from stager.store.base import Cause, RequestError
+from stager.storage.base import Cause, RequestError
 
 PATIENCE_SECONDS = 90.0
 _FIRST_CONTACT_SECONDS = 12.0  # a host that has never answered is more likely a mistake

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from stager.engine.engine import Engine
-from stager.store.base import RequestError
+from stager.storage.base import RequestError
 from stager.threads import cancel_and_wait
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE, Job
 from stager.engine.pipeline import Failed, File, Outcome, Part, Pipeline
-from stager.store.base import RequestError, Store
-from stager.store.body import Body
-from stager.store.checksums import Check
+from stager.storage.base import RequestError, Store
+from stager.storage.body import Body
+from stager.storage.checksums import Check
 
 
 class SlotWorker:

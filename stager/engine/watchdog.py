@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stager.engine.window import THIN_STREAM
-from stager.store.http import Traffic
+from stager.storage.http import Traffic
 
 TICK_SECONDS = 0.25
 _LEAST_SILENCE = 1.5  # seconds

@@ -16,7 +16,7 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import Job
 from stager.engine.lanes import Done, Handler, Lanes
 from stager.engine.processes import OpenHandler, Process
-from stager.store.base import Store
+from stager.storage.base import Store
 from stager.threads import cancel_and_wait, usable_cores
 
 T = TypeVar("T")

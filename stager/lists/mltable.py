@@ -10,8 +10,8 @@ from stager.errors import UsageError
 from stager.lists import limits
 from stager.lists.content import Content
 from stager.lists.names import URL, ListBase, Pattern, check_decoded, relative, shown, to_entry
-from stager.manifests import globs
-from stager.manifests.entry import Entry
+from stager.selection import globs
+from stager.selection.entry import Entry
 
 _MAX_DEPTH = 32
 _KINDS = ("file", "folder", "pattern")

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 from stager.errors import UsageError
 from stager.lists import limits
 from stager.lists.content import ENCODING_ADVICE, UNDECODED
-from stager.manifests import globs
-from stager.manifests.entry import Entry
-from stager.manifests.scratch import ScratchTable
+from stager.selection import globs
+from stager.selection.entry import Entry
+from stager.selection.scratch import ScratchTable
 
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")

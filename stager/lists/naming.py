@@ -37,7 +37,7 @@ from stager.lists.rows import (
     is_blank,
     walk,
 )
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 
 FOLDERS = "folders"
 _WHERE = "by --where"

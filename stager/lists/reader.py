@@ -16,7 +16,7 @@ from stager.lists.names import ListBase, Pattern, shown, without_secrets
 from stager.lists.naming import FOLDERS, Account, Labels, Namer, Reading
 from stager.lists.query import Query
 from stager.lists.rows import Block, Column, Table
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 
 Found = Iterator[list[Entry] | Pattern]
 

@@ -10,7 +10,7 @@ from time import monotonic
 
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError
 from stager.staging.report import Report
-from stager.store.base import Cause, RejectedError
+from stager.storage.base import Cause, RejectedError
 
 _LONGEST_PAUSE = 30.0
 # A new role reaches Azure's servers one by one, so some files may be refused while others pass.

@@ -5,21 +5,21 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from stager.checkpoints.records import Records
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import nearest_existing
-from stager.fuse import mount_table
-from stager.manifests.entry import Entry
 from stager.node import boot
 from stager.node.config import Config, refuse_moving_shards, written_folder
 from stager.node.outcome import DatasetOutcome, HookReport
 from stager.option_parsing import Options, only
 from stager.options import ConnectionOptions, DownloadOptions, SourceOptions
-from stager.session import Session
+from stager.publishing.checkpoints.records import Records
+from stager.reading.fuse import mount_table
+from stager.selection.entry import Entry
 from stager.sources.failures import unusable
+from stager.sources.session import Session
 from stager.sources.subset import Subset
-from stager.store.base import Cause, RequestError
+from stager.storage.base import Cause, RequestError
 from stager.threads import deadline
 
 _NAMES_TRIED = 10
@@ -75,12 +75,12 @@ async def check_hook(config: Config, timeout: float | None) -> HookCheck:
 def _check_node(table: dict[str, Any]) -> None:
     dest, disk = table["dest"], table["dest"]
     if table["mode"] == "mount":
-        from stager.fuse.kernel import require_fuse
+        from stager.reading.fuse.kernel import require_fuse
 
         require_fuse()
         disk = table.get("cache_dir", dest)
     elif table.get("replicate"):
-        from stager.replication.joining import check_needs
+        from stager.peers.joining import check_needs
 
         check_needs(Options(DownloadOptions, only(DownloadOptions, table)))
     boot.require_mount(disk, table.get("require_mount", False))

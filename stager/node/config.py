@@ -9,7 +9,6 @@ from difflib import get_close_matches
 from itertools import permutations
 from typing import Annotated, Any
 
-from stager.azureml.urls import is_asset
 from stager.errors import UsageError
 from stager.files import is_within
 from stager.formats import refuse_newer
@@ -24,8 +23,9 @@ from stager.options import (
     StagingOptions,
     TimeoutOptions,
 )
-from stager.registry.layout import is_reference
-from stager.store.urls import redact, scheme_of
+from stager.sources.azureml.urls import is_asset
+from stager.sources.registry.layout import is_reference
+from stager.storage.urls import redact, scheme_of
 from stager.tool_options import IfAnyOptions, RestoreOptions
 from stager.units import MIB
 
@@ -236,7 +236,7 @@ def written_folder(table: dict[str, Any]) -> str:
 
 def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
     """What a job of several nodes would refuse, said before it is started."""
-    from stager.session import moving_name
+    from stager.sources.session import moving_name
     from stager.sources.subset import moving_name_error
 
     name = moving_name(table["source"], table.get("files"), config.settings.get("registry"))

@@ -22,22 +22,22 @@ from stager.node.turns import Turn
 from stager.option_parsing import Options, declared
 from stager.options import SelectionOptions, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
-from stager.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
-from stager.session import Session
 from stager.sources.recording import local_inputs, recorded_selection
+from stager.sources.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.pruning import share_of
 from stager.staging.report import Report
 from stager.staging.run import Staging, Terms
 from stager.staging.switching import Switch
-from stager.store.urls import redact
+from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import plural
 
 if TYPE_CHECKING:
-    from stager.replication.group import Connect
-    from stager.replication.joining import Replica
+    from stager.peers.group import Connect
+    from stager.peers.joining import Replica
 
 _RECHECK_WAIT_SECONDS = 5.0
 
@@ -143,7 +143,7 @@ class DownloadJob:
         self._unpinned = unpinned
         self._connect = connect
         if options.replicate and connect is None:
-            from stager.replication.joining import launcher_links
+            from stager.peers.joining import launcher_links
 
             self._connect = launcher_links(options)
         self.activity = Activity("download", source, os.path.abspath(self._dest), self.progress)
@@ -251,7 +251,7 @@ class DownloadJob:
         connect, self._connect = self._connect, None
         if connect is None:
             return await self._stage(work)
-        from stager.replication.joining import replicating
+        from stager.peers.joining import replicating
 
         async def open_version(dataset: str) -> Subset:
             subset = await session.open_subset(dataset, options)

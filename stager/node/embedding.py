@@ -12,12 +12,12 @@ import yaml
 
 from stager.errors import UsageError
 from stager.files import is_within
-from stager.manifests.globs import local_matches
-from stager.manifests.manifest_reader import looks_like_manifest
 from stager.node.config import VERSION, Config
 from stager.options import ListFiles
 from stager.progress import log
-from stager.store.urls import hide_signatures, redact
+from stager.selection.globs import local_matches
+from stager.selection.manifest_reader import looks_like_manifest
+from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 
 CONFIG_ON_NODE = "/etc/stager/node.toml"

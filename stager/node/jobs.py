@@ -12,8 +12,6 @@ from time import monotonic
 from typing import Any
 
 from stager.errors import StagerError, UnavailableError
-from stager.fuse import holds, mount_table
-from stager.fuse.launching import start_daemon
 from stager.node import boot
 from stager.node.config import Config
 from stager.node.download_job import DownloadJob, arguments_key
@@ -27,7 +25,9 @@ from stager.node.waiting import Expectation
 from stager.option_parsing import Options, only
 from stager.options import ConnectionOptions, DownloadOptions, MountOptions
 from stager.progress import Progress, ProgressOption, log, reporting
-from stager.session import Session
+from stager.reading.fuse import holds, mount_table
+from stager.reading.fuse.launching import start_daemon
+from stager.sources.session import Session
 from stager.staging.report import Report
 from stager.threads import cancel_and_wait, deadline, in_thread
 from stager.tool_options import RestoreOptions

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 
 from stager.engine.activity import Job
-from stager.fuse.status import MountStatus
+from stager.reading.fuse.status import MountStatus
 
 Gauges = dict[str, float | None]
 

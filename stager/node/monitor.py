@@ -13,10 +13,10 @@ import time
 from dataclasses import replace
 
 from stager.errors import StagerError
-from stager.fuse.status import read_status
 from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
 from stager.node.readiness import Standing, look
 from stager.progress import log
+from stager.reading.fuse.status import read_status
 
 _LOOK_SECONDS = 1.0
 _WRITE_SECONDS = 5.0

@@ -14,9 +14,9 @@ from stager.engine.activity import Job
 from stager.errors import UsageError
 from stager.files import atomic_write
 from stager.formats import Result
-from stager.fuse.status import MountStatus
 from stager.node.metrics import Gauges, exposition, gauges_of, job_of_mount
 from stager.progress import log
+from stager.reading.fuse.status import MountStatus
 from stager.staging.report import Report
 
 VERSION = 1

@@ -9,9 +9,9 @@ from stager.cache.usage import CacheReport, describe
 from stager.engine.activity import Job, transfers
 from stager.errors import StagerError
 from stager.formats import Result
-from stager.fuse import mount_table
-from stager.fuse.status import MountStatus, read_status
 from stager.node.metrics import exposition, gauges_of, job_of_mount
+from stager.reading.fuse import mount_table
+from stager.reading.fuse.status import MountStatus, read_status
 from stager.threads import in_thread
 
 _ANSWER_SECONDS = 5.0

@@ -17,12 +17,12 @@ from stager.destination.switched import home_of
 from stager.errors import DiskError, StagerError
 from stager.files import boot_id, steady_path, try_lock
 from stager.formats import Result
-from stager.fuse import mount_table
-from stager.fuse.status import MountStatus
-from stager.fuse.status import read_status as read_mount
 from stager.launchers import own_shard
-from stager.manifests.shards import Shard
 from stager.node.status import Status, emptied_at, read_statuses
+from stager.reading.fuse import mount_table
+from stager.reading.fuse.status import MountStatus
+from stager.reading.fuse.status import read_status as read_mount
+from stager.selection.shards import Shard
 
 GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")

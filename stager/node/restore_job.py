@@ -4,19 +4,19 @@ import io
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from stager.checkpoints.clearing import drop_stored, set_others_aside
-from stager.checkpoints.records import Records
 from stager.errors import UsageError
 from stager.files import Place
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.manifest_writer import write_manifest
 from stager.node.download_job import DownloadJob
 from stager.node.retries import Work
 from stager.option_parsing import Options, only
 from stager.options import DownloadOptions, selection_of
 from stager.progress import log
-from stager.session import Session
+from stager.publishing.checkpoints.clearing import drop_stored, set_others_aside
+from stager.publishing.checkpoints.records import Records
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_writer import write_manifest
 from stager.sources.request import Address, Source
+from stager.sources.session import Session
 from stager.sources.subset import PinnedSubset, Subset
 from stager.staging import markers
 from stager.staging.keeping import KEPT
@@ -25,7 +25,7 @@ from stager.tool_options import RestoreOptions
 from stager.units import plural
 
 if TYPE_CHECKING:
-    from stager.replication.joining import Replica
+    from stager.peers.joining import Replica
 
 
 @dataclass(frozen=True, kw_only=True)

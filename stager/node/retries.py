@@ -14,17 +14,17 @@ from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
-from stager.manifests.entry import Entry, mark_problems
-from stager.manifests.selection import Selection
 from stager.node.status import Status
 from stager.node.turns import Turn
 from stager.option_parsing import Options
-from stager.session import Session
+from stager.selection.entry import Entry, mark_problems
+from stager.selection.selection import Selection
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.name_lists import NameList
 from stager.sources.recording import local_inputs, recorded_selection, selection_from
 from stager.sources.request import Requested, Source
+from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished

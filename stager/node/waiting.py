@@ -19,9 +19,9 @@ from stager.node.readiness import Ready, Standing, Watch
 from stager.option_parsing import Options, only, place_text
 from stager.options import ConnectionOptions, SelectionOptions, selection_of
 from stager.progress import log
-from stager.registry.layout import NUMBER, Reference, is_reference
+from stager.sources.registry.layout import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source
-from stager.store.urls import redact
+from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
 
@@ -42,7 +42,7 @@ class Expectation:
     async def difference(self, ready: Ready, standing: Standing) -> str | None:
         """How a ready folder is not what is wanted, in words that follow its name."""
         from stager.engine.engine import Engine
-        from stager.session import Session
+        from stager.sources.session import Session
         from stager.sources.subset import fingerprint
 
         if self._table is not None and self._table.get("mode") == "restore":
@@ -79,7 +79,7 @@ class Expectation:
 
     async def _other_checkpoint(self, ready: Ready, name: str | None) -> str | None:
         """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
-        from stager.session import Session
+        from stager.sources.session import Session
 
         async with Session(self._connection) as session:
             url = (await session.open_store(Address(self._source))).url

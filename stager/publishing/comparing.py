@@ -5,13 +5,13 @@ import tempfile
 from stager.engine.engine import Engine
 from stager.files import Place
 from stager.option_parsing import place_text
-from stager.registry import layout
-from stager.registry.differences import Difference, Side, compare
-from stager.registry.layout import Reference
-from stager.registry.relabelling import KeptList
-from stager.session import MANIFEST_SUFFIX, Session
+from stager.sources.registry import layout
+from stager.sources.registry.differences import Difference, Side, compare
+from stager.sources.registry.layout import Reference
+from stager.sources.registry.relabelling import KeptList
 from stager.sources.remote_files import copy_blob
-from stager.store.urls import redact
+from stager.sources.session import MANIFEST_SUFFIX, Session
+from stager.storage.urls import redact
 from stager.threads import in_thread
 
 

@@ -9,15 +9,15 @@ from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from typing import NamedTuple
 
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_writer import ManifestWriter
-from stager.manifests.scratch import Spool
 from stager.publishing.holdings import Holdings
 from stager.publishing.loading import Loaded, Loader
 from stager.publishing.packs import LARGEST_PACKED, OpenPack
-from stager.registry import layout
+from stager.selection.entry import Entry
+from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.scratch import Spool
 from stager.sources.listing import Batches
-from stager.store.content import Content
+from stager.sources.registry import layout
+from stager.storage.content import Content
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB
 

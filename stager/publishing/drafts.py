@@ -10,39 +10,39 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from stager.azureml.urls import DATASTORE_SCHEMES
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import Place, is_within
 from stager.lists import Part, Query
-from stager.manifests.manifest_layout import ManifestInfo
-from stager.manifests.manifest_writer import ManifestWriter
 from stager.option_parsing import Options
 from stager.options import ListFiles
 from stager.progress import Progress, log, reporting
 from stager.publishing.kept_lists import HOLDS_SECRET, keep_lists
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
-from stager.registry import layout
-from stager.registry.catalog import Catalog, Version
-from stager.registry.layout import LabelsFile, Record
-from stager.registry.notices import SweptError, condemned
-from stager.registry.versions import Publication, checked_description, checked_tags
-from stager.session import Session
+from stager.selection.manifest_layout import ManifestInfo
+from stager.selection.manifest_writer import ManifestWriter
+from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
+from stager.sources.registry import layout
+from stager.sources.registry.catalog import Catalog, Version
+from stager.sources.registry.layout import LabelsFile, Record
+from stager.sources.registry.notices import SweptError, condemned
+from stager.sources.registry.versions import Publication, checked_description, checked_tags
+from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
-from stager.store.base import Cause
-from stager.store.content import Content, hash_file
-from stager.store.urls import scheme_of
-from stager.store.walking import LEADS_OUT, first_outside
+from stager.storage.base import Cause
+from stager.storage.content import Content, hash_file
+from stager.storage.urls import scheme_of
+from stager.storage.walking import LEADS_OUT, first_outside
 from stager.threads import deadline, in_thread
 from stager.units import plural
 
 if TYPE_CHECKING:
-    from stager.azureml.assets import AssetRecorder
+    from stager.sources.azureml.assets import AssetRecorder
 
 _EXAMPLES = 5
 _STARTS = 3
@@ -219,7 +219,7 @@ class _Draft:
             if options.azureml:
                 if "." in self._name:
                     raise UsageError("An AzureML asset's name may hold no dot. Choose another.")
-                from stager.azureml.assets import AssetRecorder
+                from stager.sources.azureml.assets import AssetRecorder
 
                 self._assets = await AssetRecorder.open(
                     session.workspaces(), session.registry, catalog.store.url

@@ -5,15 +5,15 @@ from contextlib import ExitStack, closing, suppress
 from stager.engine.reads import read_entry, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
-from stager.manifests.entry import Entry
-from stager.manifests.scratch import Deduper
 from stager.publishing.packs import StoredMembers, encode_index, read_index
-from stager.registry import layout
-from stager.registry.catalog import Catalog
-from stager.registry.notices import Condemned
-from stager.store.base import RequestError, Writer
-from stager.store.content import BLOCK_SIZE, Content, Hashes, hash_file, state_of
-from stager.store.known_hashes import Known, KnownHashes
+from stager.selection.entry import Entry
+from stager.selection.scratch import Deduper
+from stager.sources.registry import layout
+from stager.sources.registry.catalog import Catalog
+from stager.sources.registry.notices import Condemned
+from stager.storage.base import RequestError, Writer
+from stager.storage.content import BLOCK_SIZE, Content, Hashes, hash_file, state_of
+from stager.storage.known_hashes import Known, KnownHashes
 from stager.threads import in_thread, iterate_in_thread
 
 

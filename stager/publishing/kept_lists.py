@@ -14,12 +14,12 @@ from urllib.parse import unquote
 
 from stager.errors import UsageError
 from stager.lists import Part, Query
-from stager.manifests.entry import path_problem
-from stager.registry.layout import LabelsFile
-from stager.registry.versions import SECRET
+from stager.selection.entry import path_problem
 from stager.sources.name_lists import closed_part
-from stager.store.content import Content, hash_file
-from stager.store.urls import scheme_of
+from stager.sources.registry.layout import LabelsFile
+from stager.sources.registry.versions import SECRET
+from stager.storage.content import Content, hash_file
+from stager.storage.urls import scheme_of
 from stager.units import GIB, MIB
 
 HOLDS_SECRET = (

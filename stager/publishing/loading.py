@@ -14,14 +14,14 @@ from stager.engine.reads import read_entry, read_job, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UsageError
 from stager.lists import ListBase
-from stager.manifests.entry import Entry, name_bytes
-from stager.manifests.scratch import Spool
-from stager.manifests.selection import Selection
+from stager.selection.entry import Entry, name_bytes
+from stager.selection.scratch import Spool
+from stager.selection.selection import Selection
 from stager.sources.name_lists import NameList
 from stager.sources.pinning import Pinning
 from stager.sources.subset import NamedSubset, Subset
-from stager.store.base import Cause, RequestError
-from stager.store.content import (
+from stager.storage.base import Cause, RequestError
+from stager.storage.content import (
     BLOCK_SIZE,
     Content,
     Hashes,
@@ -33,9 +33,9 @@ from stager.store.content import (
     read_file,
     state_of,
 )
-from stager.store.known_hashes import Known, KnownHashes
-from stager.store.open_files import is_log
-from stager.store.stamps import Stamp
+from stager.storage.known_hashes import Known, KnownHashes
+from stager.storage.open_files import is_log
+from stager.storage.stamps import Stamp
 from stager.threads import cancel_and_wait, in_thread
 
 

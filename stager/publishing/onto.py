@@ -6,15 +6,15 @@ from contextlib import ExitStack, closing
 from itertools import islice
 
 from stager.errors import UsageError
-from stager.manifests.entry import Entry, parents
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.manifest_layout import ManifestInfo
-from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.scratch import EntryTable, Spool
-from stager.manifests.selection import Selection
-from stager.registry import layout
-from stager.registry.catalog import Catalog, Version
-from stager.session import Session
+from stager.selection.entry import Entry, parents
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_layout import ManifestInfo
+from stager.selection.manifest_writer import write_manifest
+from stager.selection.scratch import EntryTable, Spool
+from stager.selection.selection import Selection
+from stager.sources.registry import layout
+from stager.sources.registry.catalog import Catalog, Version
+from stager.sources.session import Session
 from stager.threads import in_thread
 
 _BATCH = 5000

@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stager.engine.jobs import estimate_runs
-from stager.manifests import tar_format
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_layout import field_fault, pack_fault
-from stager.manifests.scratch import EntryTable
-from stager.registry import layout
-from stager.store.content import BLOCK_SIZE, HeldContent
+from stager.selection import tar_format
+from stager.selection.entry import Entry
+from stager.selection.manifest_layout import field_fault, pack_fault
+from stager.selection.scratch import EntryTable
+from stager.sources.registry import layout
+from stager.storage.content import BLOCK_SIZE, HeldContent
 from stager.units import MIB
 
 PACK_SIZE = 32 * MIB

@@ -6,21 +6,21 @@ from contextlib import aclosing, closing
 
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UnavailableError
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.manifest_writer import ManifestWriter
 from stager.progress import Progress
 from stager.publishing.contents import Contents, Upload
 from stager.publishing.holdings import Holdings
 from stager.publishing.loading import loader_for
 from stager.publishing.packs import PACK_SIZE
-from stager.registry import layout
-from stager.registry.catalog import Catalog, Version
-from stager.registry.layout import Record
-from stager.registry.notices import Condemned, shielded
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_writer import ManifestWriter
 from stager.sources.listing import Batches
+from stager.sources.registry import layout
+from stager.sources.registry.catalog import Catalog, Version
+from stager.sources.registry.layout import Record
+from stager.sources.registry.notices import Condemned, shielded
 from stager.sources.subset import Subset
-from stager.store.base import RequestError, Writer
-from stager.store.content import Content, HeldContent
+from stager.storage.base import RequestError, Writer
+from stager.storage.content import Content, HeldContent
 from stager.threads import iterate_in_thread, usable_cores
 
 _MOST_HASHERS = 16

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stager.manifests.entry import Entry
-from stager.store.base import Cause
+from stager.selection.entry import Entry
+from stager.storage.base import Cause
 from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"

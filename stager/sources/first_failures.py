@@ -14,10 +14,10 @@ from stager.engine.engine import Engine
 from stager.engine.reads import probe
 from stager.errors import CredentialError, UsageError
 from stager.lists import Account
-from stager.manifests.entry import Entry, path_problem
+from stager.selection.entry import Entry, path_problem
 from stager.sources.failures import A_FOLDER, Failure, unusable
 from stager.sources.listing import Lister
-from stager.store.base import Cause, RequestError, Store
+from stager.storage.base import Cause, RequestError, Store
 from stager.units import Allowance
 
 MISSES_TO_STOP = 200

@@ -10,9 +10,9 @@ from contextlib import aclosing
 
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError
-from stager.manifests.entry import Entry
-from stager.manifests.selection import Selection
-from stager.store.base import Cause, Page, RequestError, Store
+from stager.selection.entry import Entry
+from stager.selection.selection import Selection
+from stager.storage.base import Cause, Page, RequestError, Store
 from stager.threads import cancel_and_wait
 
 PAGE = 5000

@@ -13,10 +13,10 @@ from itertools import groupby
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError
-from stager.manifests.entry import Entry, shared_start
+from stager.selection.entry import Entry, shared_start
 from stager.sources.listing import PAGE, Lister
-from stager.store.base import RequestError, Store
-from stager.store.body import Properties
+from stager.storage.base import RequestError, Store
+from stager.storage.body import Properties
 from stager.threads import cancel_and_wait, iterate_in_thread
 
 Wanted = tuple[str, int, int | None]  # a name, its place in the selection, and its row

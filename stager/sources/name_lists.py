@@ -23,11 +23,11 @@ from stager.lists import (
     read_given,
     read_lists,
 )
-from stager.manifests import globs
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.scratch import Deduper
-from stager.manifests.selection import Selection
+from stager.selection import globs
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Manifest
+from stager.selection.scratch import Deduper
+from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
 from stager.threads import in_thread

@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, UsageError
-from stager.manifests.entry import Entry
-from stager.manifests.globs import BRACES
-from stager.manifests.selection import Selection
+from stager.selection.entry import Entry
+from stager.selection.globs import BRACES
+from stager.selection.selection import Selection
 from stager.sources.listing import Lister, first_page_for
-from stager.store.base import RequestError, Store
-from stager.store.urls import redact, scheme_of
+from stager.storage.base import RequestError, Store
+from stager.storage.urls import redact, scheme_of
 
 _WILD = re.compile(rf"[*?]|\[[^/]+\]|{BRACES.pattern}")
 

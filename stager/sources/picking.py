@@ -6,11 +6,11 @@ from contextlib import closing
 from itertools import chain
 
 from stager.lists import Pattern
-from stager.manifests import globs
-from stager.manifests.entry import Entry, name_bytes, parents
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.scratch import EntryTable, ScratchTable, Spool, from_cell
-from stager.manifests.selection import Selection
+from stager.selection import globs
+from stager.selection.entry import Entry, name_bytes, parents
+from stager.selection.manifest_file import Manifest
+from stager.selection.scratch import EntryTable, ScratchTable, Spool, from_cell
+from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 
 _SLOTS = 1 << 22

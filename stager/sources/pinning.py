@@ -7,18 +7,18 @@ from typing import Any, BinaryIO
 
 from stager.files import AbandonWrite, OutFile
 from stager.formats import Result
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_layout import ManifestInfo
-from stager.manifests.manifest_writer import ManifestWriter
-from stager.manifests.scratch import ScratchTable, from_cell, to_cell
 from stager.progress import Progress, summary_log
+from stager.selection.entry import Entry
+from stager.selection.manifest_layout import ManifestInfo
+from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures
 from stager.sources.listing import PAGE, Batches
 from stager.sources.lookup import NameLookup, Wanted
 from stager.sources.subset import Subset
-from stager.store.base import RequestError
-from stager.store.body import Properties
+from stager.storage.base import RequestError
+from stager.storage.body import Properties
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import Allowance
 

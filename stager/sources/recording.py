@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from stager.manifests import globs
-from stager.manifests.shards import Shard
 from stager.option_parsing import Options, declared
 from stager.options import ListFiles, SelectionOptions
+from stager.selection import globs
+from stager.selection.shards import Shard
 from stager.sources.name_lists import local_parts
-from stager.store.urls import redact, scheme_of
+from stager.storage.urls import redact, scheme_of
 
 _READ_ONCE = "-"  # stands for a list that cannot be opened again
 

@@ -9,12 +9,12 @@ from stager.engine.jobs import RANGE_SIZE
 from stager.engine.reads import read_chunks
 from stager.errors import CredentialError, DiskError, UsageError
 from stager.lists import Part, list_parts
-from stager.manifests import globs
-from stager.manifests.entry import Entry
+from stager.selection import globs
+from stager.selection.entry import Entry
 from stager.sources.listing import Lister
 from stager.sources.name_lists import PARTS_ADVICE, closed_part
-from stager.store.base import Cause, RequestError, Store
-from stager.store.urls import redact, scheme_of
+from stager.storage.base import Cause, RequestError, Store
+from stager.storage.urls import redact, scheme_of
 from stager.threads import in_thread
 
 
@@ -65,7 +65,7 @@ async def _find_parts(engine: Engine, store: Store, name: str) -> list[str]:
 
 
 async def copy_other(url: str, out: BinaryIO) -> None:
-    from stager.store.filesystem import open_filesystem
+    from stager.storage.filesystem import open_filesystem
 
     def copy() -> None:
         web = scheme_of(url) in ("http", "https")

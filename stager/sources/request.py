@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stager.lists import Account, ListBase
-from stager.manifests.manifest_layout import ManifestInfo
+from stager.selection.manifest_layout import ManifestInfo
 from stager.sources.listing import Batches
 
 

@@ -16,8 +16,8 @@ from stager.destination.state import STATE, read_only_records
 from stager.errors import UsageError
 from stager.formats import MOUNT_ATTRIBUTE
 from stager.launchers import own_shard
-from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.progress import log
+from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.sources.failures import OF_OTHER_SHARD
 from stager.threads import in_thread
 from stager.units import plural

@@ -12,20 +12,20 @@ from stager.engine.engine import Engine
 from stager.errors import UsageError
 from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
-from stager.manifests import globs
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_file import Manifest, Shares
-from stager.manifests.runs import is_scattered, storage_order
-from stager.manifests.scratch import ScratchTable, from_cell, to_cell
-from stager.manifests.selection import Dealer, Selection, Selector
-from stager.manifests.shards import Deal
+from stager.selection import globs
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Manifest, Shares
+from stager.selection.runs import is_scattered, storage_order
+from stager.selection.scratch import ScratchTable, from_cell, to_cell
+from stager.selection.selection import Dealer, Selection, Selector
+from stager.selection.shards import Deal
 from stager.sources.failures import NO_MATCH
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList
 from stager.sources.picking import PickedNames
 from stager.sources.request import EntryStream, Requested, Source
 from stager.sources.staged import StagedFolders
-from stager.store.base import Store
+from stager.storage.base import Store
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import plural
 

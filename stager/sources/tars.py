@@ -11,12 +11,12 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import range_size
 from stager.engine.reads import read_entry
 from stager.errors import UsageError
-from stager.manifests import tar_format
-from stager.manifests.entry import Entry, mark_problems
-from stager.manifests.scratch import Deduper, Spool
+from stager.selection import tar_format
+from stager.selection.entry import Entry, mark_problems
+from stager.selection.scratch import Deduper, Spool
 from stager.sources.failures import Failure, unusable
 from stager.sources.listing import PAGE, Batches
-from stager.store.base import Cause, RequestError, Store
+from stager.storage.base import Cause, RequestError, Store
 from stager.threads import cancel_and_wait, in_thread
 
 _COMPRESSED = (".tgz", ".tbz", ".tbz2", ".txz", ".tzst")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stager.engine.pipeline import Part
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.staging.landing import Landing
 from stager.staging.partial import RANGES, Partial, discard_partial
 from stager.staging.plan import Room
-from stager.store.checksums import Check
+from stager.storage.checksums import Check
 from stager.units import MIB
 
 T = TypeVar("T")

@@ -8,13 +8,13 @@ from stager.engine.jobs import Job, join_neighbours, joins_runs, ranges
 from stager.engine.pacer import Pacer
 from stager.engine.pipeline import MAX_STARTS, Part
 from stager.engine.workers import Workers
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.staging.assembly import Assembly
 from stager.staging.partial import Partial, discard_partial, partial_name
 from stager.staging.plan import Plan, Task
 from stager.staging.report import Tally
 from stager.staging.worker import FolderWorker
-from stager.store.base import Cause, RequestError
+from stager.storage.base import Cause, RequestError
 from stager.threads import task_group
 
 _LARGEST_GROUP = 20_000  # files of one pack that are planned together

@@ -14,8 +14,8 @@ from itertools import count, zip_longest
 from stager.destination.folder import JOURNAL, PENDING, Folder
 from stager.destination.journal import read_records
 from stager.destination.state import State, is_unchanged
-from stager.manifests.entry import RESERVED_PREFIX
 from stager.progress import log
+from stager.selection.entry import RESERVED_PREFIX
 from stager.units import plural
 
 KEPT = ".stager-kept-"

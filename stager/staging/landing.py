@@ -15,13 +15,13 @@ from stager.destination.flushing import start_writeback
 from stager.destination.folder import Folder
 from stager.destination.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
 from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.staging.disk import Disk
 from stager.staging.partial import partial_name
 from stager.staging.reuse import FolderCache
-from stager.store.base import Cause, RequestError
-from stager.store.body import Body, Bytes
-from stager.store.checksums import Check
+from stager.storage.base import Cause, RequestError
+from stager.storage.body import Body, Bytes
+from stager.storage.checksums import Check
 from stager.threads import cancel_and_wait
 from stager.units import KIB
 

@@ -11,7 +11,7 @@ from stager.destination.folder import PARTIAL, Folder
 from stager.engine.jobs import gaps
 from stager.files import boot_id
 from stager.formats import refuse_newer
-from stager.store.body import Properties
+from stager.storage.body import Properties
 
 RANGES = ".ranges"
 VERSION = 1

@@ -12,15 +12,15 @@ from stager.destination.folder import PARTIAL, Folder
 from stager.destination.journal import LABELS, NO_CRC, TRUSTED, UNCHECKED, FileRecord
 from stager.destination.state import State, is_unchanged
 from stager.errors import DiskError
-from stager.manifests.entry import Entry, path_problem
+from stager.selection.entry import Entry, path_problem
 from stager.sources.failures import unusable
 from stager.sources.request import EntryStream, Source
 from stager.staging.keeping import Keeper
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import Reuse
-from stager.store.base import Cause
-from stager.store.checksums import matches
+from stager.storage.base import Cause
+from stager.storage.checksums import matches
 from stager.threads import in_thread
 from stager.units import format_size
 

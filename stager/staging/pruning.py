@@ -7,8 +7,8 @@ from urllib.parse import quote
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord, are_siblings
 from stager.destination.state import State, is_unchanged
-from stager.manifests.entry import parents, path_problem
 from stager.progress import log
+from stager.selection.entry import parents, path_problem
 from stager.units import plural
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from stager.destination.journal import FileRecord
 from stager.formats import Result
 from stager.lists import ListBase, read_names
-from stager.manifests.entry import Entry, path_problem
+from stager.selection.entry import Entry, path_problem
 from stager.sources.failures import Failure
-from stager.store.base import Cause
+from stager.storage.base import Cause
 
 _FOLD_EVERY = 500  # lines, which cost half as much to hash in a tight loop
 

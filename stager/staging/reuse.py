@@ -18,13 +18,13 @@ from stager.destination.journal import NO_CRC, TRUSTED, JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.pipeline import File, Part
-from stager.manifests.entry import RESERVED_PREFIX, Entry
 from stager.option_parsing import Options
+from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.sources.lookup import with_properties
 from stager.staging.report import Tally
-from stager.store.base import Store
-from stager.store.body import Properties
-from stager.store.checksums import Check, matches
+from stager.storage.base import Store
+from stager.storage.body import Properties
+from stager.storage.checksums import Check, matches
 from stager.threads import in_thread
 
 _THREADS = 4

@@ -13,9 +13,9 @@ from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import Workers
 from stager.errors import DiskError
-from stager.manifests.entry import Entry
 from stager.option_parsing import Options
 from stager.progress import Progress, log, seconds_left
+from stager.selection.entry import Entry
 from stager.sources.failures import Failure, are_allowed, in_list_order
 from stager.sources.first_failures import FirstFailures
 from stager.sources.request import EntryStream, Requested
@@ -28,7 +28,7 @@ from stager.staging.pruning import Leftovers, count_outdated, share_of
 from stager.staging.report import Report, Tally, Totals
 from stager.staging.reuse import CacheAccess, FolderCache, Reuse
 from stager.staging.worker import FolderWorker
-from stager.store.base import Cause, RequestError, Store
+from stager.storage.base import Cause, RequestError, Store
 from stager.threads import in_thread, task_group
 from stager.units import MIB
 

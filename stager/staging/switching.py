@@ -15,8 +15,8 @@ from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.destination.switched import home_of, link_of
 from stager.errors import UsageError
 from stager.files import is_within
-from stager.manifests.entry import RESERVED_PREFIX, parents, path_problem
 from stager.progress import log
+from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
 from stager.staging.keeping import KEPT, Keeper
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.report import Report

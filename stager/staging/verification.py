@@ -15,8 +15,8 @@ from stager.errors import UsageError
 from stager.formats import Result
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
-from stager.store.base import Cause
-from stager.store.checksums import matches
+from stager.storage.base import Cause
+from stager.storage.checksums import matches
 from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
 from stager.units import MIB, plural
 

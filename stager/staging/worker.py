@@ -11,13 +11,13 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import Job, join_neighbours
 from stager.engine.pipeline import Failed, File, Outcome, Part, Pipeline
 from stager.engine.processes import OpenHandler
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.staging.landing import Landing, Rules
 from stager.staging.report import Tally
 from stager.staging.reuse import CacheAccess, FolderCache
-from stager.store.base import RequestError, Store
-from stager.store.body import Body
-from stager.store.checksums import Check
+from stager.storage.base import RequestError, Store
+from stager.storage.body import Body
+from stager.storage.checksums import Check
 
 Result = tuple[Job, list[Outcome], Sequence[Part]]  # the last are those that came from the cache
 

@@ -4,8 +4,8 @@ import os
 import runpy
 from collections import Counter
 
-from harness import ROOT
 from stager.simulator import GeneratedBlobs
+from tests.harness import ROOT
 
 PHOTOS = GeneratedBlobs(96, size=4096, prefix="cam/")
 NAMES = list(PHOTOS.names())

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import stager
-from harness import wait_until
 from stager.adapters.torch import Dataset, Sampler, TimedLoader
 from stager.simulator import GeneratedBlobs
 from tests.adapters.data import NAMES, PHOTOS, gets
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -15,8 +15,8 @@ import pytest
 from fsspec.tests import abstract
 
 import stager
-from harness import wait_until
 from tests.adapters.data import NAMES, PHOTOS, gets
+from tests.harness import wait_until
 
 TABLE = pandas.DataFrame({"n": range(100), "word": ["é", "b"] * 50})
 

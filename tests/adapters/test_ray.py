@@ -13,10 +13,10 @@ from random import Random
 import pytest
 
 import stager
-from harness import tree, wait_until
-from harness.command import Background
-from harness.network import linked_hosts
 from tests.adapters.data import gets
+from tests.harness import tree, wait_until
+from tests.harness.command import Background
+from tests.harness.network import linked_hosts
 
 BLOBS = {f"cam{n % 2}/{n:02}.jpg": f"photo {n}".encode() * 50 for n in range(12)}
 SMALL = {"object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}

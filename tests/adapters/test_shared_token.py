@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from stager.adapters.torch import Dataset
 from stager.simulator import GeneratedBlobs
-from tests.azureml.management import LONG, running_management
+from tests.sources.azureml.management import LONG, running_management
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 
 import stager
-from harness import wait_until
-from harness.folders import workers_of
 from stager.adapters.torch import stream_weights, weights
 from stager.units import KIB, MIB
+from tests.harness import wait_until
+from tests.harness.folders import workers_of
 
 DTYPES = [
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),

@@ -9,8 +9,8 @@ import pandas
 import pytest
 
 import stager
-from harness import ROOT, tree
 from stager.simulator import GeneratedBlobs
+from tests.harness import ROOT, tree
 
 PHOTOS = GeneratedBlobs(96, size=4096, prefix="cam/")
 NAMES = list(PHOTOS.names())

@@ -12,11 +12,11 @@ import sys
 import pytest
 
 import stager as library
-from harness import tree, wait_until
-from harness.folders import disk_use
 from stager.adapters.fsspec import StagerFileSystem
 from stager.cache.space import Space
 from stager.units import KIB, MIB
+from tests.harness import tree, wait_until
+from tests.harness.folders import disk_use
 
 SMALL = {f"{n}.jpg": random.Random(n).randbytes(30 * KIB) for n in range(20)}
 LARGE = random.Random(0).randbytes(3 * MIB)

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 from typer import Exit
 
-from harness import tree
-from harness.command import EXECUTABLE
 from stager.cli.output import reported_errors
+from tests.harness import tree
+from tests.harness.command import EXECUTABLE
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from urllib.parse import parse_qs, quote
 
 import pytest
 
-from harness import ROOT, tree, wait_until
 from stager.simulator import GeneratedBlobs
+from tests.harness import ROOT, tree, wait_until
 
 
 def test_failures_are_grouped_and_their_file_is_a_list(stager, sim, tmp_path):

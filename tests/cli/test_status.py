@@ -7,9 +7,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stager as library
-from harness import wait_until
-from stager.fuse.status import read_status
+from stager.reading.fuse.status import read_status
 from stager.units import KIB
+from tests.harness import wait_until
 
 FILES = {f"{number}.jpg": bytes([number]) * 7 * KIB for number in range(10)}
 

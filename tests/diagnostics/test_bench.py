@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from harness.slow_disk import WRITE_SECONDS
 from stager.diagnostics.bench import diagnose
 from stager.diagnostics.trial import Trial
 from stager.simulator import GeneratedBlobs
 from stager.units import KIB, MIB
+from tests.harness.slow_disk import WRITE_SECONDS
 
 BLOBS = GeneratedBlobs(400, 16 * KIB)
 

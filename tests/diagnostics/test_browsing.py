@@ -6,8 +6,8 @@ import random
 import pytest
 
 import stager as library
-from harness import wait_until
 from stager.simulator import GeneratedBlobs
+from tests.harness import wait_until
 
 FILES = {"a/b/1.jpg": b"1", "a/2.txt": b"22", "top.txt": b"333", "z/empty": b""}
 

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import stager as library
-from harness import free_port
+from tests.harness import free_port
 from tests.node.data import BLOBS
 
 STEPS = ["DNS", "TLS", "clock", "credential", "list", "read", "FUSE", "cache disk", "open files"]

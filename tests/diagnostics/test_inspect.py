@@ -4,7 +4,7 @@ import pytest
 
 import stager as library
 from stager.diagnostics import inspection
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.simulator import GeneratedBlobs
 
 

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness import ROOT, free_port
-from harness.command import EXECUTABLE, Background
+from tests.harness import ROOT, free_port
+from tests.harness.command import EXECUTABLE, Background
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 PHOTOS = [f"cam{number % 2}/{number}.jpg" for number in range(40)]

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from harness import ROOT
+from tests.harness import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]

@@ -7,10 +7,10 @@ from statistics import mean
 
 import pytest
 
-from harness.virtual_cluster import World, simulate
 from stager.engine.pacer import DEFAULT_CONCURRENCY
-from stager.store.base import Limit
+from stager.storage.base import Limit
 from stager.units import KIB
+from tests.harness.virtual_cluster import World, simulate
 
 SECONDS = 25  # of each world; the next one follows in mid-run
 MOST_REQUESTS = 500  # a second, which keeps the test quick

@@ -9,11 +9,11 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import stager as library
-from harness import tree, wait_until
-from harness.folders import gets
-from stager.fuse import mount_table
-from stager.store import http
+from stager.reading.fuse import mount_table
+from stager.storage import http
 from stager.units import KIB, MIB
+from tests.harness import tree, wait_until
+from tests.harness.folders import gets
 
 BLOBS = {f"{n}.bin": bytes([n]) * 1000 for n in range(6)}
 FAILURES = 9  # in a row

@@ -4,8 +4,8 @@ from time import monotonic
 from stager.engine.engine import Engine
 from stager.engine.gate import Gate
 from stager.engine.pacer import Pacer
-from stager.store.base import Cause, RequestError
-from stager.store.http import current_traffic
+from stager.storage.base import Cause, RequestError
+from stager.storage.http import current_traffic
 from stager.threads import cancel_and_wait
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from stager.engine.jobs import gaps, join_neighbours, ranges
 from stager.engine.pacer import Pacer
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.units import KIB, MIB
 
 

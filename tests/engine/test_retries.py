@@ -14,8 +14,8 @@ from stager.engine.pacer import Pacer
 from stager.engine.retries import PATIENCE_SECONDS, History, RetryPolicy
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UnavailableError
-from stager.store.base import Cause, RequestError
-from stager.store.http import current_traffic
+from stager.storage.base import Cause, RequestError
+from stager.storage.http import current_traffic
 
 FOR_EVER = 1e9
 OUTAGES = [Cause.UNREACHABLE, Cause.SERVER_ERROR, Cause.THROTTLED, Cause.NETWORK, Cause.STALLED]

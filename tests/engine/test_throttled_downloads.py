@@ -1,8 +1,8 @@
 """The command against a simulator that throttles. Shares of refusals are for the virtual clock."""
 
-from harness import tree, wait_until
 from stager.simulator import GeneratedBlobs
 from stager.units import KIB
+from tests.harness import tree, wait_until
 
 
 def listed(tmp_path, blobs):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from harness.virtual_cluster import World, simulate
 from stager.engine.pacer import DEFAULT_CONCURRENCY, Pacer
-from stager.store.base import Cause, Limit, RequestError
+from stager.storage.base import Cause, Limit, RequestError
 from stager.units import KIB, MIB
+from tests.harness.virtual_cluster import World, simulate
 
 
 @pytest.mark.parametrize("limit", [50, 300, 1000])

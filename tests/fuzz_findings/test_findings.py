@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.fuzz_targets import TARGETS
+from tests.harness.fuzz_targets import TARGETS
 
 FINDINGS = sorted(path for name in TARGETS for path in Path(__file__).parent.glob(f"{name}/*"))
 

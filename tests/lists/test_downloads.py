@@ -5,8 +5,8 @@ import json
 import pytest
 
 import stager as library
-from harness import tree
 from stager.errors import UsageError
+from tests.harness import tree
 
 NAMES = ["a.jpg", "b.jpg"]
 

@@ -15,7 +15,7 @@ from openpyxl.xml.constants import SHEET_MAIN_NS
 from stager.errors import UsageError
 from stager.lists import Pattern, limits
 from stager.lists.names import OUTSIDE
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from tests.lists.reading import SAS, SOURCE, Pipe, first_batch, paths, read, refusal, rows
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from stager.errors import UsageError
 from stager.lists import limits, read_names
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from tests.lists.reading import BASE, SAS, SOURCE, Pipe, first_batch, paths, read, refusal, rows
 
 AWKWARD = ["50%.jpg", "a#b.jpg", "a%20b.jpg", "a b.jpg", "é+.jpg", "k=v,w.jpg", "007", "1e5", "NA"]

@@ -10,8 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stager as library
-from harness import tree, wait_until
 from stager.node import boot
+from tests.harness import tree, wait_until
 from tests.node.data import BLOBS, status
 
 

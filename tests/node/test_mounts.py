@@ -8,10 +8,10 @@ import signal
 import pytest
 
 import stager as library
-from harness import tree, wait_until
-from harness.folders import write_list
-from stager.fuse import mount_table
-from stager.fuse.status import read_status
+from stager.reading.fuse import mount_table
+from stager.reading.fuse.status import read_status
+from tests.harness import tree, wait_until
+from tests.harness.folders import write_list
 from tests.node.data import BLOBS
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import stager as library
-from harness import tree, wait_until
+from tests.harness import tree, wait_until
 from tests.node.data import BLOBS
 from tests.node.test_wait import wait_while
 

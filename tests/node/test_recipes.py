@@ -15,11 +15,11 @@ import pytest
 import yaml
 
 import stager as library
-from harness import tree, wait_until
-from harness.command import EXECUTABLE
-from stager.fuse import mount_table
 from stager.launchers import detect_shard
 from stager.node.config import read_config
+from stager.reading.fuse import mount_table
+from tests.harness import tree, wait_until
+from tests.harness.command import EXECUTABLE
 from tests.node.data import BLOBS
 
 AWKWARD = """a b 'c' "d" $HOME $(id) ${{e}} %h \\n; # é"""

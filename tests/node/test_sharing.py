@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 import stager as library
-from harness import tree, wait_until
-from harness.command import EXECUTABLE
+from tests.harness import tree, wait_until
+from tests.harness.command import EXECUTABLE
 from tests.node.data import BLOBS, gets, status
 
 ONCE = dict.fromkeys(BLOBS, 1)

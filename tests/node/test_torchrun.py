@@ -2,8 +2,8 @@ import shlex
 import sys
 from contextlib import ExitStack
 
-from harness import free_port, tree
-from harness.command import EXECUTABLE, Background
+from tests.harness import free_port, tree
+from tests.harness.command import EXECUTABLE, Background
 from tests.node.data import BLOBS, gets
 
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import stager as library
-from harness import tree, wait_until
 from stager.node.readiness import GRACE_SECONDS, Watch
+from tests.harness import tree, wait_until
 from tests.node.data import BLOBS, status
 
 

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import stager as library
-from stager.store import stamps
-from stager.store.content import BLOCK_SIZE
+from stager.storage import stamps
+from stager.storage.content import BLOCK_SIZE
 
 
 @pytest.fixture

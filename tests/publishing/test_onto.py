@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 OLD = {"a": b"one", "m/b": b"two", "z": b"three"}
 NEW = {"m/b": b"replaced", "m/c": b"added"}

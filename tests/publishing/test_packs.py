@@ -7,12 +7,12 @@ import tarfile
 import pytest
 
 import stager as library
-from harness import folders, tree, wait_until
 from stager.publishing import packs
 from stager.simulator import GeneratedBlobs
 from stager.staging import plan
-from stager.store.content import BLOCK_SIZE
+from stager.storage.content import BLOCK_SIZE
 from stager.units import KIB, MIB
+from tests.harness import folders, tree, wait_until
 
 QUIET = {"progress": False}
 ODD = {"empty": b"", "é/" + "long" * 50 + ".txt": b"pax", "a b/#%?.x": b"odd", "z": b""}

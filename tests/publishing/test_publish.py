@@ -10,8 +10,8 @@ import shutil
 import pytest
 
 import stager as library
-from harness import tree
-from stager.store.content import BLOCK_SIZE
+from stager.storage.content import BLOCK_SIZE
+from tests.harness import tree
 
 FILES = {"a.jpg": b"first", "cam 1/50%#é+.jpg": b"second", "cam2/k=v,w.jpg": b"third", "e": b""}
 LARGE = random.Random(0).randbytes(2 * BLOCK_SIZE + 5)

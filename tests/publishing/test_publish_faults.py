@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stager as library
-from harness import tree, wait_until
-from stager.store.content import BLOCK_SIZE
+from stager.storage.content import BLOCK_SIZE
+from tests.harness import tree, wait_until
 
 FILES = {f"d{n % 3}/f{n}": b"content %d" % n for n in range(12)}
 LARGE = random.Random(1).randbytes(3 * BLOCK_SIZE)

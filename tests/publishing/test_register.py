@@ -7,7 +7,7 @@ import os
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 BLOBS = {"raw/a.jpg": b"a", "raw/b.jpg": b"bb", "raw/c.jpg": b"ccc"}
 LABELS = b"\xef\xbb\xbffile,species\r\nb.jpg,fox\r\na.jpg,deer\r\n"

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 import stager
-from harness import tree
 from stager.simulator import GeneratedBlobs, Simulator
+from tests.harness import tree
 
 SELECTIONS = {
     "shard 0/3": {"shard": "0/3"},

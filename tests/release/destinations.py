@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import stager
-from harness.folders import ANOTHER_BOOT, this_boot
 from stager.simulator import Simulator
+from tests.harness.folders import ANOTHER_BOOT, this_boot
 
 BLOBS = {name: name.encode() * 3 for name in ("adopted", "leftover", "no md5 é", "summed")}
 SELECTED = ["adopted", "no md5 é", "summed"]

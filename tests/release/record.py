@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.command import Command
+from tests.harness.command import Command
 from tests.release import choices, outputs, stored, surface
 
 

@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 
 import stager
-from harness.folders import ANOTHER_BOOT, this_boot
 from stager.simulator import Simulator
+from tests.harness.folders import ANOTHER_BOOT, this_boot
 from tests.release.choices import paired_blobs
 
 # Stored files name their source, so it must come back at its address. Each has a port of its own,

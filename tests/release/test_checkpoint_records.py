@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import stager
-from harness import tree
+from tests.harness import tree
 
 STORED = tree(Path(__file__).with_name("checkpoints-1") / "run")
 

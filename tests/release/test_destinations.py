@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import stager
-from harness import tree
+from tests.harness import tree
 from tests.release.destinations import BLOBS, SELECTED, source
 from tests.release.stored import restore
 

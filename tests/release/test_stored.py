@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import stager
-from harness import tree
+from tests.harness import tree
 from tests.release.stored import ABSENT, LABELS, NAMES, PUBLISHED, keywords, restore, source_of
 
 RELEASE = Path(__file__).with_name("release-1")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import stager as library
-from harness import tree, wait_until
+from tests.harness import tree, wait_until
 from tests.release import surface
 from tests.release.surface import REQUIRED, UNSTATED
 

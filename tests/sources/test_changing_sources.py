@@ -3,7 +3,7 @@
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 FILES = {f"photos/{n:03}.jpg": b"x" for n in range(60)}
 ADDED = {"photos/000-new.jpg": b"x"}

@@ -8,8 +8,8 @@ import shlex
 import pytest
 
 import stager as library
-from harness import tree
 from stager.errors import CredentialError, UsageError
+from tests.harness import tree
 
 BLOBS = {f"img/{name}.tif": name.encode() for name in ("a", "b", "c d")}
 

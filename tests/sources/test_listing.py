@@ -4,9 +4,9 @@ import pytest
 
 from stager.option_parsing import Options
 from stager.options import SourceOptions
-from stager.session import Session
 from stager.simulator import GeneratedBlobs
 from stager.sources import listing
+from stager.sources.session import Session
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import zipfile
 import pytest
 
 import stager as library
-from harness import tree
 from stager.simulator import GeneratedBlobs
+from tests.harness import tree
 
 ODD_NAMES = ["50%.jpg", "a#b.jpg", "a%20b.jpg", "a b.jpg", "é+.jpg", "k=v,w.jpg", "007", "q?.jpg"]
 

@@ -3,8 +3,8 @@
 import pytest
 
 import stager as library
-from harness import tree
 from stager.simulator import GeneratedBlobs
+from tests.harness import tree
 
 BLOBS = {"a.jpg": b"first", "d/b.jpg": b"second", "d/c.jpg": b""}
 

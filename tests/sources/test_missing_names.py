@@ -3,7 +3,7 @@
 import pytest
 
 import stager as library
-from harness.folders import write_list
+from tests.harness.folders import write_list
 
 
 @pytest.fixture

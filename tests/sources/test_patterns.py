@@ -3,7 +3,7 @@
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 FILES = {"d/a b.jpg": b"1", "d/c.txt": b"2", "d/e/f.jpg": b"3", "d[1]/g.jpg": b"4", "top": b"5"}
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from stager.manifests.entry import Entry
-from stager.manifests.manifest_file import Manifest
-from stager.manifests.manifest_writer import write_manifest
-from stager.manifests.scratch import Deduper
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_writer import write_manifest
+from stager.selection.scratch import Deduper
 from stager.sources import picking
 from stager.sources.failures import NOT_IN_MANIFEST
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stager as library
-from stager.manifests.entry import shared_start
+from stager.selection.entry import shared_start
 from stager.simulator import GeneratedBlobs
 from stager.sources.lookup import by_prefix
 

@@ -8,8 +8,8 @@ import tarfile
 import pytest
 
 import stager as library
-from harness import folders, tree
 from stager.units import MIB
+from tests.harness import folders, tree
 
 QUIET = {"progress": False}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.chaos import play
+from tests.harness.chaos import play
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import signal
 
 import pytest
 
-from harness import tree, wait_until
-from harness.folders import (
+from stager.units import MIB
+from tests.harness import tree, wait_until
+from tests.harness.folders import (
     assert_staged,
     finished_ranges,
     gets,
@@ -17,7 +18,6 @@ from harness.folders import (
     reboot,
     write_list,
 )
-from stager.units import MIB
 
 
 @pytest.fixture

@@ -13,14 +13,14 @@ from types import SimpleNamespace
 import pytest
 
 import stager as library
-from harness import tree
-from harness.folders import assert_staged, failures, is_ready, key_of, pin, write_list
 from stager.destination import flushing
 from stager.destination.folder import LOCK, Folder
 from stager.destination.journal import JournalWriter
 from stager.files import try_lock
 from stager.staging.partial import partial_name
 from stager.units import KIB, MIB
+from tests.harness import tree
+from tests.harness.folders import assert_staged, failures, is_ready, key_of, pin, write_list
 
 
 @pytest.fixture

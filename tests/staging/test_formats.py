@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness import tree
-from harness.folders import ANOTHER_BOOT, assert_staged, gets, this_boot
 from stager.destination.folder import Folder
 from stager.destination.state import State
 from stager.errors import StagerError
 from stager.staging.partial import Partial
+from tests.harness import tree
+from tests.harness.folders import ANOTHER_BOOT, assert_staged, gets, this_boot
 
 STORED = {
     f".stager-{path.name}": path.read_bytes()

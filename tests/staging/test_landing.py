@@ -8,13 +8,13 @@ import threading
 
 import pytest
 
-from harness import wait_until
-from harness.folders import assert_staged, failures, gets, leftovers, tree, write_list
 from stager import CredentialError, DiskError, aio, download
 from stager.staging.disk import Disk
 from stager.staging.landing import Landing
 from stager.staging.report import Tally
 from stager.units import KIB, MIB
+from tests.harness import wait_until
+from tests.harness.folders import assert_staged, failures, gets, leftovers, tree, write_list
 
 LATE = "z/late.bin"  # asked for when connections are open and storage has answered
 

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
 )
 
 import stager
-from harness import folders, tree
+from tests.harness import folders, tree
 
 NAMES = ["a/1", "a/2", "b/1", "b/c/2", "top"]
 ABSENT = "b/absent"

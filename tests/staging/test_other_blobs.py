@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from harness import tree
-from harness.folders import assert_staged, failures, write_list
 from stager.units import MIB
+from tests.harness import tree
+from tests.harness.folders import assert_staged, failures, write_list
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import stager as library
-from harness import tree, wait_until
+from tests.harness import tree, wait_until
 
 
 def kept(dest):

@@ -3,7 +3,7 @@
 import pytest
 
 from stager.destination.journal import TRUSTED, UNCHECKED, UNTRUSTED, FileRecord
-from stager.manifests.entry import Entry
+from stager.selection.entry import Entry
 from stager.staging.plan import Need, decide
 
 ORIGIN = "here"

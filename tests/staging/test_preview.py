@@ -7,8 +7,8 @@ from datetime import datetime
 import pytest
 
 import stager as library
-from harness import tree
 from stager.engine.jobs import RANGE_SIZE
+from tests.harness import tree
 
 COUNTS = ("files", "downloaded", "skipped", "cached", "failed", "pruned", "bytes", "requests")
 

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
-from harness.folders import (
+from stager import download
+from stager.engine.workers import IdleCores, workers_wanted
+from stager.units import KIB, MIB
+from tests.harness import wait_until
+from tests.harness.folders import (
     WorkerWait,
     assert_staged,
     has_open,
@@ -19,9 +22,6 @@ from harness.folders import (
     workers_of,
     write_list,
 )
-from stager import download
-from stager.engine.workers import IdleCores, workers_wanted
-from stager.units import KIB, MIB
 
 
 @pytest.fixture

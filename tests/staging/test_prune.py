@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 
 def test_removes_only_its_own_unselected_files(stager, sim, tmp_path):

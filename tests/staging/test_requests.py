@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 import stager as library
-from harness import tree
-from harness.folders import is_ready, write_list
 from stager.units import Allowance
+from tests.harness import tree
+from tests.harness.folders import is_ready, write_list
 
 FAILURES = ".stager-failures.jsonl"
 REFUSED, STALLED = "0/00.bin", "1/01.bin"

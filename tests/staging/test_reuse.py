@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 import stager as library
-from harness import tree, wait_until
 from stager.adapters.fsspec import StagerFileSystem
-from stager.fuse.status import read_status
+from stager.reading.fuse.status import read_status
 from stager.units import KIB, MIB
+from tests.harness import tree, wait_until
 
 SMALL = {f"d/{n}.jpg": random.Random(n).randbytes(100 * KIB) for n in range(30)}
 FILES = SMALL | {

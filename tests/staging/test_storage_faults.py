@@ -6,9 +6,11 @@ from subprocess import TimeoutExpired
 
 import pytest
 
-from harness import tree, wait_until
-from harness.command import EXECUTABLE, Background
-from harness.folders import (
+from stager import download
+from stager.units import MIB
+from tests.harness import tree, wait_until
+from tests.harness.command import EXECUTABLE, Background
+from tests.harness.folders import (
     assert_staged,
     failures,
     gets,
@@ -18,8 +20,6 @@ from harness.folders import (
     pin,
     write_list,
 )
-from stager import download
-from stager.units import MIB
 
 
 def test_resets_cuts_corruption_and_errors_are_retried(stager, sim, small, large, dest):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import stager as library
-from harness import tree, wait_until
+from tests.harness import tree, wait_until
 
 ONE = {"same": b"same", "d/changed": b"one", "gone/file": b"gone"}
 TWO = {"same": b"same", "d/changed": b"two", "new": b"new"}

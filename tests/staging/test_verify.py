@@ -7,7 +7,7 @@ import random
 import pytest
 
 import stager as library
-from harness import tree
+from tests.harness import tree
 
 
 def overwrite_unnoticed(path):

@@ -17,11 +17,11 @@ from stager.adapters.torch.views import Items, LocalFolder
 from stager.errors import UsageError
 from stager.files import Place
 from stager.lists import ListBase, plain_value, read_names
-from stager.manifests.entry import Entry
-from stager.manifests.shards import stem
 from stager.options import ListFiles, ReadOptions
-from stager.read.index import Index
-from stager.read.opening import ANY
+from stager.reading.index import Index
+from stager.reading.opening import ANY
+from stager.selection.entry import Entry
+from stager.selection.shards import stem
 from stager.units import Allowance
 
 Group = dict[str, int]  # positions by extension

@@ -17,7 +17,7 @@ from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from stager.adapters.torch.order import Epoch, StoredAt
 from stager.adapters.torch.views import Items, View, view_of
-from stager.read.reader import DEFAULT_MEMORY
+from stager.reading.reader import DEFAULT_MEMORY
 
 _BYTES_AHEAD = DEFAULT_MEMORY // 4
 _MOST_BYTES_AHEAD = 3 * _BYTES_AHEAD

@@ -17,9 +17,9 @@ from torch.utils.data import ConcatDataset, Subset
 from stager.adapters.files import Files, SharedList, Span
 from stager.destination.folder import READY, Folder
 from stager.destination.ready import read_ready
-from stager.fuse import orders
-from stager.fuse.status import MountStatus, read_status
 from stager.progress import log
+from stager.reading.fuse import orders
+from stager.reading.fuse.status import MountStatus, read_status
 
 _MOUNT_THREADS = 16
 

@@ -21,15 +21,15 @@ from stager.engine.slots import SlotWorker
 from stager.engine.workers import Workers
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place, memory_file
-from stager.manifests.entry import Entry
 from stager.option_parsing import Options
 from stager.options import WeightsOptions
-from stager.session import Session
+from stager.selection.entry import Entry
 from stager.sources.failures import unusable
 from stager.sources.name_lists import ExactNames
+from stager.sources.session import Session
 from stager.sources.subset import Subset
-from stager.store.base import RequestError
-from stager.store.urls import redact, scheme_of
+from stager.storage.base import RequestError
+from stager.storage.urls import redact, scheme_of
 from stager.threads import Budget, cancel_and_wait, task_group, usable_cores
 from stager.units import KIB
 

@@ -1,0 +1,146 @@
+"""Which attempt a node's files belong to, and whether an attempt is still running.
+
+The nodes of a job do not talk, so each decides alone. It joins the name's latest attempt only if
+nothing says that the attempt is of an earlier run. In doubt it begins another.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+
+from stager.errors import StagerError, UnavailableError
+from stager.files import boot_id
+from stager.publishing.checkpoints.records import HEADER, Attempt, Claim, Header, Records, encode
+from stager.selection.shards import Shard
+from stager.storage.base import RequestError, Writer
+from stager.threads import cancel_and_wait
+
+_LONGEST_LAG = 600  # seconds by which a node may write its files after another began to save
+_TRIES = 20
+_HEARTBEAT_SECONDS = 30
+_SILENT_SECONDS = 300
+
+_running: list[str] = []  # the claims of this process's saves
+
+
+def job_of(environ: Mapping[str, str]) -> str:
+    """What all nodes of one run of a job share.
+
+    torchrun's count of restarts is no part of it, since each node counts for itself.
+    """
+    names = ["AZUREML_RUN_ID", "SLURM_RESTART_COUNT"]
+    names += ["SLURM_ARRAY_JOB_ID" if "SLURM_ARRAY_JOB_ID" in environ else "SLURM_JOB_ID"]
+    if "TORCHELASTIC_RUN_ID" in environ:
+        names += ["TORCHELASTIC_RUN_ID", "MASTER_PORT"]
+    return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
+
+
+def earliest_start(written: float, restores: list[float]) -> float:
+    """An attempt that began before this time is not for files that were `written` then."""
+    starts = list(restores)  # a run begins with one, whatever started it
+    with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:  # the node or container
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+        starts.append(time.time() - age)
+    with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
+        ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
+        starts.append(os.stat(ranks).st_mtime)
+    return max([written - _LONGEST_LAG, *(start for start in starts if start < written)])
+
+
+def latest(records: Records, name: str, nodes: int, job: str) -> Attempt | None:
+    alike = [
+        attempt
+        for attempt in records.attempts
+        if (attempt.name, attempt.header.nodes, attempt.header.job) == (name, nodes, job)
+    ]
+    return max(alike, key=lambda attempt: attempt.number, default=None)
+
+
+async def join(
+    records: Records, writer: Writer, name: str, shard: Shard, job: str, since: float, claim: Claim
+) -> Attempt:
+    """Claim this node's place in an attempt that began after `since`, by this node's clock."""
+    known = records.last_numbers[name]
+    for _ in range(_TRIES):
+        attempt = latest(records, name, shard.count, job)
+        if attempt is not None:
+            is_new = attempt.number > known  # begun since this save first looked
+            if theirs := await records.claim(attempt, shard.index):
+                # A save of these very files, which was cut short or is another rank's.
+                if theirs.stamp == claim.stamp and (is_new or shard.index not in attempt.manifests):
+                    return attempt
+            elif is_new or attempt.header.began >= since + records.clock_offset:
+                if await writer.create(_claim_name(attempt, shard.index), encode(claim)):
+                    return attempt
+                known = attempt.number - 1  # another rank was quicker, or the reply was lost
+                await records.refresh()
+                continue
+        await _begin(records, writer, name, shard.count, job, claim)
+        await records.refresh()
+    raise UnavailableError(
+        f"Other saves of {name!r} keep getting in the way. Let one job at a time use a name."
+    )
+
+
+async def _begin(
+    records: Records, writer: Writer, name: str, nodes: int, job: str, claim: Claim
+) -> None:
+    """If nodes do this at once, one of them makes the attempt and all then find it."""
+    attempt = Attempt(name, records.last_numbers[name] + 1)
+    is_taken = any(other.header.folder == name for other in records.attempts)
+    if not is_taken and (there := await records.blobs_in(name)):  # somebody's own blobs
+        is_taken = nodes > 1 or not there.keys().isdisjoint(claim.files)
+    folder = f"{name}~{attempt.number}" if is_taken else name
+    await writer.create(attempt.prefix + HEADER, encode(Header(folder, nodes, job, records.now())))
+
+
+def _claim_name(attempt: Attempt, node: int) -> str:
+    return f"{attempt.prefix}{node}.json"
+
+
+def this_process() -> str:
+    """All but the last word say who else can see it in /proc."""
+    return f"{boot_id()} {os.geteuid()} {os.stat('/proc/self/ns/pid').st_ino} {os.getpid()}"
+
+
+@contextlib.asynccontextmanager
+async def running(
+    records: Records, writer: Writer, attempt: Attempt, node: int, claim: Claim
+) -> AsyncIterator[None]:
+    """Rewrites the node's claim now and then, which tells `--keep` to leave the attempt alone."""
+    name = _claim_name(attempt, node)
+
+    async def heartbeat() -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            with contextlib.suppress(RequestError, StagerError):  # the upload meets the same
+                await writer.replace(name, encode(claim))
+
+    if node in attempt.claims:  # it names a process that has ended
+        await writer.replace(name, encode(claim))
+    _running.append(records.store.url + name)
+    beating = asyncio.create_task(heartbeat())
+    try:
+        yield
+    finally:
+        _running.remove(records.store.url + name)
+        await cancel_and_wait(beating)
+
+
+async def is_running(records: Records, attempt: Attempt) -> bool:
+    """A save on this machine is looked for. One elsewhere counts until it has long been silent."""
+    here, _, own_pid = this_process().rpartition(" ")
+    for node, record in attempt.claims.items():
+        if node in attempt.manifests or not (claim := await records.claim(attempt, node)):
+            continue
+        machine, _, pid = claim.process.rpartition(" ")
+        is_recent = records.now() - record.modified < _SILENT_SECONDS
+        if (machine, pid) == (here, own_pid):
+            if records.store.url + record.blob.path in _running:
+                return True
+        elif is_recent and (machine != here or os.path.exists(f"/proc/{pid}")):
+            return True
+    return False

@@ -1,0 +1,85 @@
+"""Clearing DEST of other checkpoints' files.
+
+They are all set aside first, so that a restore which ends half-way leaves no mix. One is deleted
+only once a restore has succeeded, and only if it came from storage or storage has its bytes. A
+name that no checkpoint has is the user's, and is not touched.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections import defaultdict
+
+from stager.destination.folder import Folder
+from stager.destination.state import is_unchanged, read_only_records
+from stager.publishing.checkpoints.records import Records, together
+from stager.publishing.checkpoints.traces import saved_from
+from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
+from stager.staging.keeping import KEPT, kept_name
+from stager.storage.checksums import matches
+from stager.storage.content import encode_md5
+from stager.threads import in_thread
+
+
+async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
+    """`files` are to be restored. Returns the others' new names, and whether each was staged."""
+    with folder.writing():
+        if all(name.startswith(RESERVED_PREFIX) for name in os.listdir(folder.fd)):
+            return {}
+    claimed = await together(map(records.claimed, records.attempts))
+    names = {name for files in claimed for name, _ in files if not path_problem(name)}
+    return await in_thread(_set_aside, folder, names, {entry.path: entry for entry in files})
+
+
+def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dict[str, bool]:
+    staged = {r.path: r for r in read_only_records(folder) if not path_problem(r.path)}
+    with saved_from(folder.path) as saved:
+        names |= {name for name in saved.names() if not path_problem(name)}
+    aside = {}
+    with folder.writing():
+        for path in sorted(names | staged.keys()):
+            status, entry, record = folder.status(path), wanted.get(path), staged.get(path)
+            if status is None:
+                continue
+            staged_md5 = None
+            if record and record.written and is_unchanged(folder, record):
+                staged_md5 = record.md5
+                if entry and entry.md5 == staged_md5:
+                    continue
+            elif entry and entry.size == status.st_size and matches(folder.chunks(path), entry.md5):
+                continue
+            folder.withdraw_ready()
+            name = kept_name(folder, path)
+            aside[name] = staged_md5 is not None
+            folder.rename(path, name)
+            folder.remove_with_empty_parents(path)
+    return aside
+
+
+async def drop_stored(records: Records, folder: Folder, aside: dict[str, bool]) -> None:
+    """Delete the files set aside that storage has, also by a restore that ended half-way."""
+    with folder.writing():
+        kept = [name for name in folder.own_files() if name.startswith(KEPT)]
+    if not kept:
+        return
+    md5s: defaultdict[int | None, set[str | None]] = defaultdict(set)  # by size
+    async for _, files in records.whole():
+        for entry in files:
+            md5s[entry.size].add(entry.md5)
+
+    def drop() -> None:
+        for name in kept:
+            with contextlib.suppress(OSError):
+                status = folder.status(name)
+                stored = md5s[status.st_size] if status else ()
+                if aside.get(name) or (stored and _md5(folder, name) in stored):
+                    folder.remove(name)
+                    aside.pop(name, None)
+
+    await in_thread(drop)
+
+
+def _md5(folder: Folder, name: str) -> str:
+    with open(folder.open(name, os.O_RDONLY), "rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+    return encode_md5(digest.digest())

@@ -1,0 +1,289 @@
+"""The checkpoints under one URL, as their records tell. docs/formats.md has the layout.
+
+Each try at saving a name is an attempt, with a number and a folder of its own, so that it never
+writes over another. A node claims its place in an attempt, uploads, and then stores a manifest of
+its files. An attempt is a checkpoint once every node's manifest is there.
+"""
+
+import asyncio
+import io
+import json
+import re
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar, get_origin
+from urllib.parse import quote
+
+from stager.engine.engine import Engine
+from stager.engine.reads import read_chunks
+from stager.errors import UsageError
+from stager.files import Place
+from stager.formats import Result, refuse_newer
+from stager.option_parsing import place_text
+from stager.progress import log
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Manifest
+from stager.selection.selection import Selection
+from stager.sources.azureml.urls import DATASTORE_SCHEMES
+from stager.sources.listing import Lister
+from stager.sources.request import Address
+from stager.sources.session import Session
+from stager.storage.base import Cause, RequestError, Store
+from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
+
+T = TypeVar("T")
+
+VERSION = 1
+FORMAT = "stager-checkpoint"
+RECORDS = ".checkpoints/"
+HEADER = "attempt.json"
+_RECORD = re.compile(
+    re.escape(RECORDS) + r"([^/]+)/([0-9]+)/(?:attempt\.json|([0-9]+)(?:\.json|-([0-9]+)\.stager))"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Result):
+    name: str
+    url: str  # of the folder that holds its blobs
+    completed: str  # UTC, by storage's clock
+    nodes: int
+    files: int
+    bytes: int
+
+
+class Header(NamedTuple):
+    folder: str  # below the URL, without a slash
+    nodes: int
+    job: str  # only nodes that give the same may join
+    began: float  # by storage's clock
+
+
+class Claim(NamedTuple):
+    files: dict[str, int]  # the size of each that the node is going to upload
+    stamp: str  # equal while those local files are untouched
+    process: str
+
+
+class Record(NamedTuple):
+    modified: float
+    sequence: int  # orders the manifests of one second, since storage's times are no finer
+    blob: Entry
+
+
+@dataclass
+class Attempt:
+    name: str
+    number: int
+    header: Header = field(init=False)
+    blobs: list[Entry] = field(default_factory=list)  # all of its records
+    claims: dict[int, Record] = field(default_factory=dict)  # by node
+    manifests: dict[int, Record] = field(default_factory=dict)
+
+    @property
+    def prefix(self) -> str:
+        return f"{RECORDS}{self.name}/{self.number}/"
+
+    @property
+    def is_complete(self) -> bool:
+        return self.manifests.keys() >= set(range(self.header.nodes))
+
+    @property
+    def completed(self) -> tuple[float, int]:
+        return max(record[:2] for record in self.manifests.values())
+
+
+class DamagedError(UsageError):
+    """Storage no longer has what a checkpoint's records say."""
+
+
+class Records:
+    """What storage held at the last `refresh`."""
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.engine = engine
+        self.store = store
+        self.attempts: list[Attempt] = []
+        self.last_numbers: defaultdict[str, int] = defaultdict(int)  # by name
+        self.last_sequence = 0
+        self.clock_offset = 0.0  # how far storage's clock is ahead of ours, at least
+        self._read: dict[Entry, bytes] = {}
+
+    @classmethod
+    async def open(cls, session: Session, url: Place) -> Self:
+        text = place_text(url, "URL")
+        if scheme_of(text) not in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
+            raise UsageError(
+                f"{redact(text)!r} is not in Blob storage. Write the checkpoints' URL as "
+                "az://CONTAINER/PREFIX or https://ACCOUNT.blob.core.windows.net/CONTAINER/PREFIX."
+            )
+        records = cls(Engine(session.gate), await session.open_store(Address(text)))
+        await records.refresh()
+        return records
+
+    async def refresh(self) -> None:
+        found: dict[tuple[str, int], Attempt] = {}
+        for blob, modified in await self._list(RECORDS):
+            if not (match := _RECORD.fullmatch(blob.path)):
+                continue
+            name, number, node, sequence = match.groups()
+            attempt = found.setdefault((name, int(number)), Attempt(name, int(number)))
+            attempt.blobs.append(blob)
+            self.last_numbers[name] = max(self.last_numbers[name], attempt.number)
+            record = Record(modified, int(sequence or 0), blob)
+            self.last_sequence = max(self.last_sequence, record.sequence)
+            if sequence:  # several ranks may save one node's files, and the first counts
+                first = attempt.manifests.get(int(node), record)
+                attempt.manifests[int(node)] = min(record, first)
+            elif node:
+                attempt.claims[int(node)] = record
+        self.attempts = list(filter(None, await together(map(self._with_header, found.values()))))
+
+    async def _with_header(self, attempt: Attempt) -> Attempt | None:
+        for blob in attempt.blobs:
+            if blob.path.endswith(HEADER) and (header := await self._parse(blob, Header)):
+                attempt.header = header
+                # A record must not lead `--keep` to another folder than its own.
+                if header.folder in (attempt.name, f"{attempt.name}~{attempt.number}"):
+                    return attempt
+        return None
+
+    def now(self) -> float:
+        return time.time() + self.clock_offset
+
+    def url_of(self, attempt: Attempt) -> str:
+        return f"{self.store.url}{quote(attempt.header.folder)}/"
+
+    def newest_first(self) -> list[Attempt]:
+        complete = (attempt for attempt in self.attempts if attempt.is_complete)
+        return sorted(complete, key=lambda attempt: attempt.completed, reverse=True)
+
+    async def whole(self, name: str | None = None) -> AsyncIterator[tuple[Attempt, list[Entry]]]:
+        """The checkpoints and their files, newest first."""
+        for attempt in self.newest_first():
+            if name in (None, attempt.name):
+                try:
+                    yield attempt, await self.checked_files(attempt)
+                except DamagedError as error:
+                    log.warning("Passing over a checkpoint. %s", error)
+
+    async def choose(self, name: str | None, *, if_any: bool) -> tuple[Attempt, list[Entry]] | None:
+        """The checkpoint to restore."""
+        if found := await anext(self.whole(name), None):
+            return found
+        url, names = self.store.url, [attempt.name for attempt in self.newest_first()]
+        named = "" if name is None else f" named {name!r}"
+        if any(name in (None, each) for each in names):  # so this is no first start
+            raise UsageError(f"Each checkpoint{named} in {url} is damaged. Restore another one.")
+        if if_any:
+            return None
+        advice = f"The newest is {names[0]!r}." if names else "For a first start, add --if-any."
+        raise UsageError(f"There is no whole checkpoint{named} in {url}. {advice}")
+
+    async def checked_files(self, attempt: Attempt) -> list[Entry]:
+        """All nodes' files in the order of their names, once each is found to be in storage."""
+        pinned, stored = await self.pinned(attempt), await self.blobs_in(attempt.header.folder)
+        where = f"{attempt.name!r} in {self.url_of(attempt)}"
+        files: dict[str, Entry] = {}
+        for entry in pinned:
+            if files.setdefault(entry.path, entry) != entry:
+                raise DamagedError(
+                    f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
+                    "node's files their own names, or --exclude it on all nodes but one."
+                )
+        for entry in files.values():
+            blob = stored.get(entry.path)
+            if blob is None or blob.size != entry.size or blob.md5 not in (None, entry.md5):
+                raise DamagedError(f"{entry.path!r} of {where} has been deleted or replaced.")
+        if not files:
+            raise DamagedError(f"No node saved any file of {where}. Check FOLDER.")
+        return sorted(files.values())
+
+    async def pinned(self, attempt: Attempt) -> list[Entry]:
+        """The files of the nodes that have finished."""
+        blobs = [record.blob for record in attempt.manifests.values()]
+        entries: list[Entry] = []
+        for blob, data in zip(blobs, await together(map(self._content, blobs)), strict=True):
+            try:
+                manifest = Manifest(io.BytesIO(data), self.store.url + blob.path)
+                entries += [entry for batch in manifest.select(Selection()) for entry in batch]
+            except UsageError as error:  # a newer manifest comes with a newer header
+                raise DamagedError(str(error)) from None
+        return entries
+
+    async def claim(self, attempt: Attempt, node: int) -> Claim | None:
+        record = attempt.claims.get(node)
+        return await self._parse(record.blob, Claim) if record else None
+
+    async def claimed(self, attempt: Attempt) -> set[tuple[str, int]]:
+        """The name and size of each file that any node has set out to upload."""
+        claims = await together(self.claim(attempt, node) for node in attempt.claims)
+        return {file for claim in claims if claim for file in claim.files.items()}
+
+    async def blobs_in(self, folder: str) -> dict[str, Entry]:
+        return {blob.path[len(folder) + 1 :]: blob for blob, _ in await self._list(f"{folder}/")}
+
+    def describe(self, attempt: Attempt, files: list[Entry]) -> Checkpoint:
+        return Checkpoint(
+            name=attempt.name,
+            url=self.url_of(attempt),
+            completed=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(attempt.completed[0])),
+            nodes=attempt.header.nodes,
+            files=len(files),
+            bytes=sum(entry.size or 0 for entry in files),
+        )
+
+    async def _list(self, prefix: str) -> list[tuple[Entry, float]]:
+        found = []
+        try:
+            async for page in Lister(self.engine, self.store).pages(prefix):
+                found += [(blob, page.modified.get(blob.path, 0)) for blob in page.entries]
+                if page.now is not None:  # it is cut to the second, and ours is trusted that far
+                    ours = time.time()
+                    self.clock_offset = min(max(ours, page.now), page.now + 1) - ours
+        except RequestError as error:
+            raise error.ending(f"list {self.store.url}{prefix}") from None
+        return found
+
+    async def _content(self, blob: Entry) -> bytes:
+        """Empty if another node's `--keep` has just deleted it."""
+        if blob not in self._read:
+            try:  # whichever version is there: a running save rewrites its claim
+                chunks = read_chunks(self.engine, self.store, Entry(blob.path))
+                self._read[blob] = b"".join([chunk async for chunk in chunks])
+            except RequestError as error:
+                if error.cause is Cause.NOT_FOUND:
+                    return b""
+                raise error.ending(f"read {self.store.url}{blob.path}") from None
+        return self._read[blob]
+
+    async def _parse(self, blob: Entry, kind: type[T]) -> T | None:
+        if not (data := await self._content(blob)):
+            return None
+        where = self.store.url + blob.path
+        hints: dict[str, Any] = kind.__annotations__
+        try:
+            fields = json.loads(data)
+            refuse_newer(where, fields["version"], VERSION)
+            if all(isinstance(fields[k], get_origin(t) or t) for k, t in hints.items()):
+                return kind(*(fields[key] for key in hints))
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise UsageError(f"The record {where} is damaged. Delete the folder that it lies in.")
+
+
+def encode(record: Header | Claim) -> bytes:
+    fields: dict[str, Any] = {"format": FORMAT, "version": VERSION} | record._asdict()
+    return json.dumps(fields).encode() + b"\n"
+
+
+async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+    """All at once, as far as the pacer allows. Nothing is still running when an error is raised."""
+    results = []
+    for result in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results

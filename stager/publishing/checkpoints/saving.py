@@ -1,0 +1,261 @@
+"""`checkpoint save`: claim a place in an attempt, upload, and pin what was uploaded."""
+
+import hashlib
+import io
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic, time
+from typing import TYPE_CHECKING, cast
+
+from stager.engine.activity import Activity
+from stager.errors import StagerError, UsageError
+from stager.files import Place, local_path
+from stager.formats import Result
+from stager.launchers import detect_shard
+from stager.option_parsing import Options
+from stager.progress import Progress, reporting
+from stager.publishing.checkpoints import attempts, traces
+from stager.publishing.checkpoints.deleting import keep_newest
+from stager.publishing.checkpoints.records import (
+    RECORDS,
+    Attempt,
+    Claim,
+    DamagedError,
+    Records,
+    together,
+)
+from stager.publishing.uploads.checkpoints import is_cut_short
+from stager.publishing.uploads.finding import Finder, LocalFile, name_problem
+from stager.publishing.uploads.passes import Pass, Target
+from stager.selection.entry import Entry
+from stager.selection.manifest_writer import write_manifest
+from stager.selection.shards import Shard
+from stager.sources.session import Session
+from stager.storage.base import RequestError, Store
+from stager.storage.known_hashes import Known, KnownHashes
+from stager.storage.open_files import FileState
+from stager.threads import deadline, in_thread
+
+if TYPE_CHECKING:
+    from stager.storage.blob_writer import BlobWriter
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveReport(Result):
+    name: str
+    url: str  # of the folder that holds its blobs
+    shard: str | None
+    whole: bool  # false while other nodes have yet to save theirs
+    files: int  # this node's
+    bytes: int  # sent by this run
+    deleted: list[str]  # the checkpoints that `keep` deleted
+    seconds: float
+
+
+class LocalCheckpoint(Finder):
+    """A folder's files as they are when this is made. Any later change ends the save. It blocks."""
+
+    def __init__(self, folder: Place, options: Options) -> None:
+        self.path = os.path.abspath(local_path(folder, "FOLDER comes first, then the URL."))
+        if os.path.isfile(self.path):
+            folder, name = os.path.split(self.path)
+            raise UsageError(
+                f"{self.path} is a file, and a checkpoint is a folder. Save {folder}, "
+                f"with --include {name!r} for that file alone."
+            )
+        if not os.path.isdir(self.path):
+            raise UsageError(f"There is no folder {self.path}. FOLDER comes first, then the URL.")
+        self.name = os.path.basename(self.path)
+        is_reserved = f"{self.name}/" == RECORDS or re.search(r"~[0-9]+$", self.name)
+        if is_reserved or name_problem(self.name):
+            raise UsageError(f"A checkpoint cannot be named {self.name!r}. Rename the folder.")
+        super().__init__(self.path, None, options)
+        self._left_out: set[str] = set()
+        self.files, problems = super().find()
+        for name, problem in problems.items():
+            raise self.not_saved(name, problem.detail)
+        for file in self.files:
+            if why := _why_unfinished(file):
+                raise self.not_saved(file.name, f"{why}, or leave it out with --exclude.")
+
+    def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
+        files, problems = super().find()
+        files = [file for file in files if file.name not in self._left_out]
+        if changed := set(files) ^ set(self.files):
+            raise self.not_saved(
+                min(changed).name, "It changed during the save. Leave the folder alone until then."
+            )
+        return files, problems
+
+    def leave_out(self, names: set[str]) -> None:
+        self._left_out = names
+        self.files = [file for file in self.files if file.name not in names]
+
+    def note_saved(self, entries: list[Entry]) -> None:
+        with traces.saved_from(self.path) as saved:
+            for file, entry in zip(self.files, entries, strict=True):
+                saved.remember(file.name, file.stamp, Known(entry.md5 or ""))
+
+    def not_saved(self, name: str, why: str) -> StagerError:
+        return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
+
+    def claim(self) -> Claim:
+        stamps = [(file.name, file.stamp[:3]) for file in self.files]
+        sizes = {file.name: file.stamp.size for file in self.files}
+        stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()
+        return Claim(sizes, stamp, attempts.this_process())
+
+
+def _why_unfinished(file: LocalFile) -> str | None:
+    with suppress(OSError), open(file.path, "rb") as opened:  # the upload says why it cannot read
+        if FileState.of(opened.fileno()).has_writer:
+            return "It is open for writing. Close it"
+        # A rank that has nothing to write leaves an empty file.
+        if file.stamp.size and is_cut_short(file.name, opened.fileno(), file.stamp.size):
+            return "It is cut short, as when its writer is killed. Write it again"
+    return None
+
+
+async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
+    saving = _Save(local, options)
+    async with (
+        deadline(options.timeout),
+        reporting(options.progress, saving.progress),
+        Session(options) as session,
+    ):
+        return await saving.run(session, url)
+
+
+class _Save:
+    def __init__(self, local: LocalCheckpoint, options: Options) -> None:
+        self._local = local
+        self._options = options
+        given = detect_shard(os.environ) if options.shard == "auto" else options.shard
+        self._shard: Shard = given or Shard(0, 1)
+        if not local.files and self._shard.count == 1:
+            raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
+        self._job = "" if self._shard.count == 1 else options.attempt or attempts.job_of(os.environ)
+        self._pass: Pass | None = None
+        self._sent = 0
+
+    def progress(self) -> Progress:
+        return self._pass.progress() if self._pass else Progress(total_files=len(self._local.files))
+
+    async def run(self, session: Session, url: Place) -> SaveReport:
+        started, options, name = monotonic(), self._options, self._local.name
+        self._session = session
+        self._records = records = await Records.open(session, url)
+        self._writer = self._open_writer(records.store)
+        activity = Activity("upload", self._local.path, records.store.url + name, self.progress)
+        session.enter_context(activity).engine = records.engine
+        await self._leave_out_other_nodes_files()
+        self._claim = self._local.claim()
+        try:
+            attempt = await self._already_saved() or await self._save()
+        except RequestError as error:
+            raise error.ending(f"save {name!r} in {records.store.url}") from None
+        deleted = []
+        if attempt.is_complete:
+            await records.checked_files(attempt)
+        if attempt.is_complete and options.keep:
+            try:
+                deleted = await keep_newest(records, self._writer, options.keep, attempt)
+            except RequestError as error:
+                raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
+        return SaveReport(
+            name=name,
+            url=records.url_of(attempt),
+            shard=options.shard and str(self._shard),
+            whole=attempt.is_complete,
+            files=len(self._local.files),
+            bytes=self._sent,
+            deleted=deleted,
+            seconds=round(monotonic() - started, 3),
+        )
+
+    async def _leave_out_other_nodes_files(self) -> None:
+        """A restore brings every node's files. Those of the others are stale by the next save."""
+        records, (node, nodes) = self._records, self._shard
+        newest = next((each for each in records.newest_first() if each.header.nodes == nodes), None)
+        if nodes == 1 or newest is None:
+            return
+        if restored := await in_thread(traces.restored_into, self._local.path):
+            claims = await together(records.claim(newest, each) for each in range(nodes))
+            names = [set(claim.files if claim else ()) for claim in claims]
+            self._local.leave_out(restored & set().union(*names) - names[node])
+
+    async def _already_saved(self) -> Attempt | None:
+        """The attempt in which this node has finished saving these very files."""
+        records, (node, nodes) = self._records, self._shard
+        attempt = attempts.latest(records, self._local.name, nodes, self._job)
+        if attempt is None or node not in attempt.manifests:
+            return None
+        if nodes == 1 and attempt is not records.newest_first()[0]:
+            return None  # it is to become the newest again
+        if attempt.is_complete and not self._local.files:
+            return None  # having no files looks the same each time, and the others need its record
+        claim = await records.claim(attempt, node)
+        if claim is None or claim.stamp != self._claim.stamp:
+            return None
+        try:  # times do not show every write, so the bytes are compared too
+            pinned = set(await records.pinned(attempt))
+        except DamagedError:
+            return None
+        files, sent = await self._upload(attempt, dry_run=True)
+        return attempt if not sent and pinned.issuperset(files) else None
+
+    async def _save(self) -> Attempt:
+        records, writer, local, node = self._records, self._writer, self._local, self._shard.index
+        written = max((file.stamp.modified_ns / 1e9 for file in local.files), default=time())
+        since = 0.0
+        if self._shard.count > 1 and not self._options.attempt:
+            restores = await in_thread(traces.restore_times, local.path, records.store.url)
+            since = attempts.earliest_start(written, restores)
+        attempt = await attempts.join(
+            records, writer, local.name, self._shard, self._job, since, self._claim
+        )
+        async with attempts.running(records, writer, attempt, node, self._claim):
+            files, _ = await self._upload(attempt, dry_run=False)
+            manifest = io.BytesIO()
+            write_manifest(manifest, records.url_of(attempt), [files])
+            await self._look_again(attempt)
+            name = f"{attempt.prefix}{node}-{records.last_sequence + 1}.stager"
+            await writer.create(name, manifest.getvalue())
+        await in_thread(local.note_saved, files)
+        return await self._look_again(attempt)
+
+    async def _look_again(self, attempt: Attempt) -> Attempt:
+        await self._records.refresh()
+        for found in self._records.attempts:
+            if (found.prefix, found.header) == (attempt.prefix, attempt.header):
+                return found
+        raise StagerError(
+            f"{attempt.name!r} was deleted while it was being saved, as --keep does once a newer "
+            "checkpoint is whole. Save it again if it is still wanted."
+        )
+
+    async def _upload(self, attempt: Attempt, *, dry_run: bool) -> tuple[list[Entry], int]:
+        """The files, pinned by their content, and how many of them storage lacked."""
+        local, session = self._local, self._session
+        store = self._records.store.subfolder(f"{attempt.header.folder}/")
+        session.push_async_callback(store.close)
+        hashes = KnownHashes(local.path, trusted=not self._options.rehash)
+        session.callback(hashes.close)
+        writer = None if dry_run else self._open_writer(store)
+        target = Target(self._records.engine, store, writer, hashes)
+        self._pass = upload = Pass(target, local)
+        await upload.run()
+        await in_thread(local.find)
+        for failure in upload.failures:
+            raise local.not_saved(failure.path, failure.detail)
+        self._sent += writer.sent if writer else 0
+        blobs = {file.name: target.in_storage[file.name][0] for file in local.files}
+        files = [Entry(name, blob.size, md5=blob.md5) for name, blob in blobs.items()]
+        return files, len(upload.uploaded)
+
+    def _open_writer(self, store: Store) -> "BlobWriter":
+        writer = cast("BlobWriter", store.open_writer(self._records.engine.call))
+        self._session.push_async_callback(writer.close)
+        return writer

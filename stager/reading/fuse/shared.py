@@ -1,0 +1,132 @@
+"""What a mount's processes have in common. It is made before they are forked, and outlives each."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+
+from stager.reading.checks import block_counts
+from stager.reading.fuse.inodes import Inodes
+from stager.reading.fuse.protocol import WAITING_READS
+from stager.reading.index import Index
+from stager.threads import usable_cores
+from stager.units import MIB
+
+RECORD = 64  # bytes: as much of a request as a fetcher needs
+OPENED = 0xFFFF  # an opcode of our own: a file is being read, and no reply is due
+_SLOTS = 4 * WAITING_READS
+_TAKEN_AT_ONCE = 32
+_MOST_SERVERS, _MOST_FETCHERS = 16, 8
+_STRIPE = 4 * MIB  # of packed files that one fetcher takes, since neighbours share their requests
+
+
+class Counters(ctypes.Structure):
+    """One process's. Only it writes them."""
+
+    _fields_ = (
+        ("busy_seconds", ctypes.c_double),
+        ("hits", ctypes.c_int64),
+        ("misses", ctypes.c_int64),
+        ("fetched_bytes", ctypes.c_int64),
+        ("bytes_per_second", ctypes.c_int64),
+        ("requests", ctypes.c_int64),
+        ("throttled", ctypes.c_int64),
+        ("in_flight", ctypes.c_int64),
+        ("failed", ctypes.c_int64),
+        ("waiting", ctypes.c_int64),
+        ("waited_seconds", ctypes.c_double),
+        ("waiting_for", ctypes.c_char * 456),
+        (
+            "is_full",
+            ctypes.c_bool,
+        ),  # all this fetcher's files are cached, and none was missed since
+    )
+
+
+class State(ctypes.Structure):
+    _fields_ = (
+        ("fetchers", ctypes.c_int64),  # among which the files are divided
+        ("total_bytes", ctypes.c_int64),  # 0 until every name is confirmed
+        ("may_add_fetchers", ctypes.c_bool),
+        ("fetched_at", ctypes.c_double),  # when storage was last needed, on the monotonic clock
+    )
+
+
+def claim_pages(memory: mmap.mmap) -> None:
+    """Map them into this process now. A kill during a page fault would lose the request."""
+    for start in range(0, len(memory), mmap.PAGESIZE):
+        memory[start] = memory[start]
+
+
+class Queue:
+    """The requests that are passed to one fetcher.
+
+    One system call moves a request from the pipe to a slot of shared memory, where it stays until
+    it is answered. So there is no moment at which a kill could lose it.
+    """
+
+    def __init__(self) -> None:
+        self.output, self.input = os.pipe()
+        os.set_blocking(self.output, False)
+        with contextlib.suppress(OSError):  # a user's pipes may be limited
+            fcntl.fcntl(self.input, fcntl.F_SETPIPE_SZ, MIB)
+        self._memory = mmap.mmap(-1, _SLOTS * RECORD)
+        self.free: list[memoryview] = []
+
+    def take_over(self) -> list[memoryview]:
+        """Call once in each fetcher. Returns the requests that the last one left."""
+        claim_pages(self._memory)
+        whole = memoryview(self._memory)
+        slots = [whole[start : start + RECORD] for start in range(0, len(whole), RECORD)]
+        self.free = [slot for slot in slots if not any(slot)]
+        return [slot for slot in slots if any(slot)]
+
+    def take(self) -> list[memoryview]:
+        slots = self.free[-_TAKEN_AT_ONCE:]
+        try:
+            count = os.readv(self.output, slots) // RECORD
+        except BlockingIOError:
+            return []
+        self.free[-_TAKEN_AT_ONCE:] = slots[count:]
+        return slots[:count]
+
+    def release(self, slot: memoryview) -> None:
+        slot[:] = bytes(RECORD)
+        self.free.append(slot)
+
+
+class Shared:
+    def __init__(self, device: int, index: Index) -> None:
+        self.device = device
+        self.index = index
+        self.inodes = Inodes(index)
+        self.state = State.from_buffer(mmap.mmap(-1, ctypes.sizeof(State)))
+        self.state.fetchers = 1
+        self.state.total_bytes = index.total_bytes() or 0
+        self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum
+        self.served = block_counts(len(index))  # so that no kill spares a file its checksum
+        self._owners = mmap.mmap(-1, len(index) + 1)  # a fetcher's number plus 1, once a read waits
+        cores = usable_cores()
+        self.servers = _counters(min(cores, _MOST_SERVERS))
+        self.fetchers = _counters(min(cores, _MOST_FETCHERS))
+        self.queues = [Queue() for _ in self.fetchers]
+        packed_bytes = self.state.total_bytes if index.has_packs else 0
+        self._stripe = max(1, _STRIPE * len(index) // packed_bytes) if packed_bytes else 1
+
+    def fetcher_of(self, position: int) -> int:
+        """Each file has one, which alone fetches it, and so sees all the reads that wait for it."""
+        if owner := self._owners[position]:
+            return owner - 1
+        number: int = self.index.slots[position] // self._stripe % self.state.fetchers
+        return number if number and self.index.size(position) is not None else 0
+
+    def assign(self, position: int) -> int:
+        """The file's fetcher, from now on: it cannot check a file of which it sees only a part."""
+        number = self.fetcher_of(position)
+        self._owners[position] = number + 1
+        return number
+
+
+def _counters(count: int) -> list[Counters]:
+    return [Counters.from_buffer(mmap.mmap(-1, ctypes.sizeof(Counters))) for _ in range(count)]

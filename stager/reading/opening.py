@@ -1,0 +1,98 @@
+"""Opens a selection for reading at random: first its index, then a reader in each process."""
+
+from stager.cache.blocks import BlockCache
+from stager.cache.contents import cache_dir_at
+from stager.engine.engine import Engine
+from stager.errors import UsageError
+from stager.files import Place
+from stager.option_parsing import Options
+from stager.progress import reporting
+from stager.reading.index import Index
+from stager.reading.indexing import build_index
+from stager.reading.reader import Reader
+from stager.sources.failures import Failure, in_list_order, unusable
+from stager.sources.pinning import Pinning
+from stager.sources.request import Source
+from stager.sources.session import Session
+from stager.storage.base import Store
+from stager.threads import in_thread
+from stager.units import Allowance
+
+ANY = Allowance(100, is_percent=True)
+_READ_TIMEOUT = 60.0
+
+
+def reading_engine(session: Session, options: Options) -> Engine:
+    return Engine(session.gate, options.read_timeout or _READ_TIMEOUT)
+
+
+def cache_dir_of(options: Options) -> str:
+    return cache_dir_at(options.cache_dir)
+
+
+async def open_index(place: Place, options: Options) -> tuple[Index, list[Failure], Source]:
+    """The files that exist, each in one version so that all processes read the same.
+
+    It also gives the names that were left out, and where the bytes are.
+    """
+    clashes: list[Failure] = []
+    async with Session(options) as session:
+        subset = await session.open_subset(place, options, reading_engine(session, options))
+        # A folder may hold one node's shard, and so lack a long stretch of the list.
+        pinning = Pinning(subset, ANY if subset.source.local_path else options.allow_missing)
+        async with reporting(options.progress, pinning.progress):
+            index = await build_index(
+                pinning.batches(),
+                lambda entry: clashes.append(unusable(entry)),
+                by_name=subset.is_listed,
+                modified=subset.lister.modified if subset.is_listed else None,
+            )
+    failures = in_list_order(pinning.failures + clashes)
+    if failures and not len(index):
+        raise UsageError(
+            f"None of the names can be read from {subset.source.url}. The first is "
+            f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
+        )
+    return index, failures, subset.source
+
+
+async def open_reader(
+    session: Session,
+    engine: Engine,
+    store: Store,
+    index: Index,
+    options: Options,
+    *,
+    guess: bool,
+    run: int | None = None,
+) -> Reader:
+    """The session closes it. With `guess`, it looks for an order in the reads.
+
+    Processes that serve one mount give the same `run`: a `time.time_ns()` from its start.
+    """
+    cache = await in_thread(BlockCache, cache_dir_of(options), options.cache_size, run)
+    cache.space.settle()
+    session.callback(cache.close)
+    reader = Reader(index, engine, store, cache, checksum=options.checksum, guess=guess)
+    session.push_async_callback(reader.aclose)
+    return reader
+
+
+async def reopen(
+    source: Source, index: Index, options: Options, *, guess: bool, run: int | None = None
+) -> tuple[Reader, Session]:
+    """A reader of an index that another process may have built. Close the session after use."""
+    session = Session(options)
+    try:
+        store = await session.open_store(source.address)
+        if store.url != source.url:
+            raise UsageError(
+                f"The source was {source.url} when it was opened, and is {store.url} in this "
+                "process. Give every process the same account settings."
+            )
+        engine = reading_engine(session, options)
+        reader = await open_reader(session, engine, store, index, options, guess=guess, run=run)
+        return reader, session
+    except BaseException:
+        await session.aclose()
+        raise

@@ -1,0 +1,224 @@
+"""Finding versions in a registry, and opening their manifests."""
+
+import io
+from collections.abc import AsyncIterator, Iterable
+from difflib import get_close_matches
+from typing import BinaryIO, NamedTuple
+
+from stager.engine.engine import Engine
+from stager.engine.reads import read_range
+from stager.engine.scheduler import Scheduler
+from stager.errors import CredentialError, UsageError
+from stager.selection.entry import Entry
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_writer import write_manifest
+from stager.sources.listing import Lister
+from stager.sources.registry import layout
+from stager.sources.registry.layout import Record, Reference, bad_name, is_name
+from stager.sources.registry.versions import DatasetVersion
+from stager.sources.remote_files import copy_blob
+from stager.storage.base import Cause, Page, RequestError, Store
+from stager.threads import iterate_in_thread
+
+_MOST_LISTED = 20
+
+
+class Version(NamedTuple):
+    name: str
+    number: int
+    record: Record
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.number}"
+
+    @property
+    def manifest_path(self) -> str:
+        return layout.manifest_path(self.name, self.record.manifest)
+
+
+class Catalog:
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.engine = engine
+        self.store = store
+
+    async def pages(self, prefix: str) -> AsyncIterator[Page]:
+        """A listing, with the times and tiers of its blobs."""
+        try:
+            async for page in Lister(self.engine, self.store).pages(prefix):
+                yield page
+        except RequestError as error:
+            raise error.ending(f"list {self.store.url}{prefix}") from None
+
+    async def numbers(self, name: str | None = None) -> dict[str, list[int]]:
+        """The version numbers, rising, of one dataset or of all."""
+        found: dict[str, list[int]] = {}
+        prefix = layout.VERSIONS + (f"{name}/" if name else "")
+        async for batch in Lister(self.engine, self.store).in_order(prefix):
+            for parsed in filter(None, (layout.parse_record_path(entry.path) for entry in batch)):
+                found.setdefault(parsed[0], []).append(parsed[1])
+        return {name: sorted(found[name]) for name in sorted(found)}
+
+    async def _read_small(self, path: str) -> bytes | None:
+        try:
+            data, _ = await read_range(
+                self.engine, self.store, Entry(path), 0, layout.MAX_RECORD_BYTES, urgent=True
+            )
+        except RequestError as error:
+            if error.cause is Cause.NOT_FOUND:
+                return None
+            raise error.ending(f"read {self.store.url}{path}") from None
+        return data
+
+    async def read(self, name: str, number: int) -> Version | None:
+        """Its record may be that of a deleted version."""
+        path = layout.record_path(name, number)
+        if (data := await self._read_small(path)) is None:
+            return None
+        return Version(name, number, layout.decode(data, self.store.url + path))
+
+    async def read_many(self, keys: list[tuple[str, int]]) -> list[Version]:
+        """Those that are not deleted."""
+        versions: dict[tuple[str, int], Version | None] = {}
+
+        async def read(key: tuple[str, int]) -> None:
+            versions[key] = await self.read(*key)
+
+        await Scheduler(self.engine, read).run(iterate_in_thread(iter([keys])))
+        return [found for key in keys if (found := versions[key]) and not found.record.deleted]
+
+    async def latest(self, name: str) -> Version | None:
+        """The newest version that is not deleted."""
+        return await self.newest_of(name, (await self.numbers(name)).get(name, []))
+
+    async def newest_of(self, name: str, numbers: list[int]) -> Version | None:
+        for number in reversed(numbers):
+            version = await self.read(name, number)
+            if version is not None and not version.record.deleted:
+                return version
+        return None
+
+    async def aliased(self, name: str, alias: str) -> int | None:
+        data = await self._read_small(path := layout.alias_path(name, alias))
+        return None if data is None else layout.decode_alias(data, self.store.url + path)
+
+    async def aliases(self, name: str | None) -> dict[tuple[str, int], list[str]]:
+        """Those of one dataset or of all, by the name and number that they stand for."""
+        found: dict[tuple[str, int], list[str]] = {}
+        prefix = layout.ALIASES + (f"{name}/" if name else "")
+        async for batch in Lister(self.engine, self.store).in_order(prefix):
+            for dataset, alias in filter(None, (layout.parse_alias_path(e.path) for e in batch)):
+                if number := await self.aliased(dataset, alias):
+                    found.setdefault((dataset, number), []).append(alias)
+        return found
+
+    async def find(self, reference: Reference) -> Version:
+        """A number or an alias is found without listing, so a read-only SAS is enough for it."""
+        name, wanted, _ = reference
+        await self.check_name(name)
+        version = None
+        if wanted == "latest":
+            version = await self.latest(name)
+        elif parsed := layout.parse_record_path(f"{layout.VERSIONS}{name}/{wanted}.json"):
+            version = await self.read(*parsed)
+        elif layout.is_alias(wanted) and (number := await self.aliased(name, wanted)):
+            version = await self.read(name, number)
+        if version is None:
+            raise await self._missing(name, wanted)
+        if version.record.deleted:
+            raise UsageError(
+                f"{version} was deleted at {version.record.created}. "
+                f"`stager datasets list {name}` shows the versions that remain."
+            )
+        return version
+
+    async def all(self, name: str | None) -> list[Version]:
+        if name is not None:
+            await self.check_name(name)
+        numbers = await self.numbers(name)
+        if name is not None and not numbers:
+            raise await self._missing(name, "latest")
+        return await self.read_many(
+            [(name, number) for name in numbers for number in numbers[name]]
+        )
+
+    async def check_name(self, name: str) -> None:
+        if not is_name(name):
+            raise bad_name(name, self._holdings(str(name), await self._numbers_if_allowed()))
+
+    async def _missing(self, name: str, wanted: str) -> UsageError:
+        numbers = await self._numbers_if_allowed()
+        if numbers and name in numbers:
+            left = [
+                each.number for each in await self.read_many([(name, n) for n in numbers[name]])
+            ]
+            if not left:
+                return UsageError(f"Every version of {name} has been deleted.")
+            return UsageError(
+                f"{name} has no version {wanted.partition('?')[0][:40]!r}. It has "
+                f"{_some(map(str, reversed(left)))}; the newest is also {name}:latest."
+            )
+        what = f"dataset {name}" if numbers is not None else f"{name}:{wanted[:40]}"
+        return UsageError(f"There is no {what}. {self._holdings(name, numbers)}")
+
+    async def _numbers_if_allowed(self) -> dict[str, list[int]] | None:
+        try:
+            return await self.numbers()
+        except CredentialError:
+            return None
+
+    def _holdings(self, name: str, numbers: dict[str, list[int]] | None) -> str:
+        registry = f"The registry {self.store.url}"
+        if numbers is None:
+            return f"{registry} may not be listed with this credential."
+        if not numbers:
+            return f"{registry} holds no datasets yet."
+        names = dict.fromkeys([*get_close_matches(name[:100], numbers), *numbers])
+        return f"{registry} has {_some(f'{name}:{numbers[name][-1]}' for name in names)}."
+
+    def describe(self, version: Version, aliases: Iterable[str] = ()) -> DatasetVersion:
+        record = version.record
+        return DatasetVersion(
+            dataset=str(version),
+            name=version.name,
+            version=version.number,
+            created=record.created,
+            description=record.description,
+            tags=record.tags,
+            guarantee="bytes_kept" if record.keeps_bytes else "changes_detected",
+            digest=record.digest,
+            files=record.files,
+            bytes=record.bytes,
+            source=self.store.url + record.source if record.keeps_bytes else record.source,
+            manifest=self.store.url + version.manifest_path,
+            labels=record.labels.name if record.labels else None,
+            packed=record.packed,
+            aliases=sorted(aliases),
+        )
+
+
+def _some(items: Iterable[str]) -> str:
+    texts = list(items)
+    rest = len(texts) - _MOST_LISTED
+    return ", ".join(texts[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+async def fetch_manifest(catalog: Catalog, version: Version, scratch: BinaryIO) -> Manifest:
+    await copy_blob(catalog.engine, catalog.store, version.manifest_path, scratch)
+    label = catalog.store.url + version.manifest_path
+    manifest = Manifest(scratch, label)
+    if manifest.info.digest != version.record.digest:
+        raise UsageError(f"{label} is not the manifest that {version} was made with. Restore it.")
+    return manifest
+
+
+def labels_manifest(catalog: Catalog, version: Version) -> Manifest:
+    """Of the one file, which is among the dataset's objects."""
+    labels = version.record.labels
+    if labels is None:
+        raise UsageError(
+            f"{version} has no labels file. One is kept by `stager register --files LIST`."
+        )
+    entry = Entry(labels.name, labels.size, md5=labels.md5, blob=layout.object_name(labels.sha256))
+    stream = io.BytesIO()
+    write_manifest(stream, catalog.store.url + layout.objects_folder(version.name), [[entry]])
+    return Manifest(stream, f"{version}/labels")

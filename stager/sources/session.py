@@ -1,0 +1,388 @@
+"""Opens what a command reads, under one pacer, and closes it all again."""
+
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, Self
+
+from stager.engine.engine import Engine
+from stager.engine.gate import Gate, Limits
+from stager.engine.pacer import Pacer
+from stager.errors import CredentialError, UsageError
+from stager.files import Place
+from stager.lists import Account, ListBase, Part, Query
+from stager.option_parsing import Options, place_text
+from stager.options import ListFiles, query_of, selection_of
+from stager.progress import log
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_reader import looks_like_manifest
+from stager.sources.azureml.cells import CellLocator
+from stager.sources.azureml.urls import DATASTORE_SCHEMES, is_asset, parse_asset
+from stager.sources.name_lists import (
+    ExactNames,
+    GivenNames,
+    ListedNames,
+    ManifestNames,
+    NameList,
+    closed_part,
+    local_parts,
+    open_part,
+)
+from stager.sources.patterns import ResolvedSource, resolve_source
+from stager.sources.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.request import Address, Source
+from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
+from stager.storage.access import Access
+from stager.storage.base import Credential, Store
+from stager.storage.settings import Settings
+from stager.storage.urls import BLOB_SCHEMES, Location, parse_location, redact, scheme_of
+from stager.threads import in_thread
+
+if TYPE_CHECKING:
+    from stager.sources.azureml.workspaces import Workspaces
+    from stager.sources.registry.catalog import Catalog, Version
+    from stager.storage.chained import Chain
+
+MANIFEST_SUFFIX = ".stager"
+KeepLists = Callable[[list[Part], Query], Awaitable[list[Part]]]
+
+
+class Session(contextlib.AsyncExitStack):
+    def __init__(self, options: Options) -> None:
+        """It takes the connection options."""
+        super().__init__()
+        self.gate = Gate(Pacer())
+        self.gate.limit(Limits(options.concurrency, options.max_requests, options.max_bandwidth))
+        self._registry = options.registry or os.environ.get(REGISTRY_VARIABLE, "").strip()
+        self._access = Access(
+            options.storage_options, options.sas_file, self._registry, options.secrets
+        )
+        self._workspaces: Workspaces | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    @property
+    def settings(self) -> Settings:
+        return self._access.settings
+
+    @property
+    def registry(self) -> str:
+        """The registry's address, as the user gave it."""
+        if not self._registry:
+            raise UsageError(
+                "No registry is set. Give --registry, or set STAGER_REGISTRY, to a folder or a "
+                "URL such as https://ACCOUNT.blob.core.windows.net/CONTAINER/registry."
+            )
+        return place_text(self._registry, "--registry")
+
+    def workspaces(self) -> "Workspaces":
+        if self._workspaces is None:
+            from stager.sources.azureml.workspaces import Workspaces
+
+            self._workspaces = Workspaces(self.settings, self._access.secrets)
+            self.push_async_callback(self._workspaces.close)
+        return self._workspaces
+
+    async def open_subset(
+        self,
+        source: Place,
+        options: Options,
+        engine: Engine | None = None,
+        *,
+        keep_list: KeepLists | None = None,
+    ) -> Subset:
+        """What SOURCE and the selection mean. No file of it is fetched yet.
+
+        `keep_list` is handed the list files, and gives those to read in their place.
+        """
+        engine = engine or Engine(self.gate)
+        selection = selection_of(options)
+        text, dataset = place_text(source, "SOURCE"), None
+        if is_asset(text):
+            text = await self.workspaces().asset_url(text)
+        manifest: Manifest | None
+        found: ResolvedSource | None = None
+        if self.is_version(text):
+            dataset, manifest, address = await self._open_version(text, engine)
+        elif manifest := await self.open_manifest(text, engine):
+            named_in = text if self._is_in_storage(text) else None
+            address = Address(manifest.info.source, trusted=False, named_in=named_in)
+        else:
+            has_list, open_url = options.files is not None, partial(self._open_url, trusted=True)
+            found = await resolve_source(text, selection, has_list, engine, open_url)
+            text, selection = found.folder, found.selection
+            address = Address(text)
+        store = found.store if found else await self.open_store(address)
+        file = found.file if found else None
+        if store.local_path:  # another process may have another working folder
+            address = Address(store.local_path)
+        resolved = Source(
+            url=store.url,
+            local_path=store.local_path,
+            file=file.path if file else None,
+            address=address,
+            dataset=dataset,
+            manifest=manifest.info if manifest else None,
+        )
+        base = replace(self.list_base(store.url, text), strip_prefix=options.strip_prefix or "")
+        names = ExactNames([file]) if file else await self.open_names(options, engine, keep_list)
+        if names is not None:
+            self.push(partial(_mention_own_sas, names.account))
+        kind = PinnedSubset if manifest else NamedSubset if names else ListedSubset
+        subset = kind(resolved, engine, store, base, selection, manifest, names)
+        if found and found.lister:
+            subset.lister = found.lister
+        subset.moving_name = moving_name(source, options.files, self._registry)
+        log.info("%s", subset)
+        return subset
+
+    async def open_store(self, address: Address) -> Store:
+        if address.named_in is not None:
+            await self._open_url(address.named_in, trusted=True)  # which learns its credential
+        store = await self._open_url(address.url, trusted=address.trusted)
+        return self._closing(store.subfolder(address.folder)) if address.folder else store
+
+    def _closing(self, store: Store) -> Store:
+        self.push_async_callback(store.close)
+        return store
+
+    def _scratch_file(self) -> BinaryIO:
+        return self.enter_context(tempfile.TemporaryFile())
+
+    def _is_in_storage(self, url: str) -> bool:
+        return scheme_of(url) in DATASTORE_SCHEMES or self._access.is_blob(url)
+
+    async def _locate(self, url: str) -> tuple[Location, Credential | None]:
+        """A place in Blob storage, and the secret of its datastore if that has one."""
+        if scheme_of(url) in DATASTORE_SCHEMES:
+            return await self.workspaces().locate(url)
+        return parse_location(url, self.settings.endpoint), None
+
+    def _blob_store(
+        self, url: str, location: Location, credential: Credential | None, trusted: bool
+    ) -> Store:
+        # A datastore's location is a service's reply, which the user has not seen.
+        trusted = trusted and scheme_of(url) not in DATASTORE_SCHEMES
+        store = self._access.blob_store(location, trusted=trusted, credential=credential)
+        return self._closing(store)
+
+    async def _open_url(self, url: str, *, trusted: bool) -> Store:
+        if scheme_of(url) in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
+            return self._blob_store(url, *await self._locate(url), trusted)
+        if chain := await self._open_chain(url, trusted=trusted):
+            from stager.storage.chained import ChainedStore
+
+            return self._closing(await in_thread(ChainedStore, chain))
+        if _is_path(url) and not os.path.isdir(url):
+            raise UsageError(
+                f"{redact(url)!r} is not a folder, a file or a URL. A container is written "
+                "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER, and a "
+                "registered dataset as NAME:3 or NAME:latest."
+            )
+        return self._filesystem_store(url, trusted=trusted)
+
+    async def _open_chain(self, url: str, *, trusted: bool) -> "Chain | None":
+        """None unless `url` is an fsspec chain that ends in Blob storage."""
+        outer, _, last = url.rpartition("::")
+        if not outer or not self._is_in_storage(last):
+            return None
+        from stager.storage.chained import Chain
+
+        location, credential = await self._locate(last.removesuffix("/"))
+        store = self._blob_store(last, location, credential, trusted)
+        chain = Chain(outer, location, store, self._access.storage_options if trusted else {})
+        self.push_async_callback(chain.close)
+        await chain.pin(Engine(self.gate).call)
+        return chain
+
+    def _filesystem_store(self, url: str, *, trusted: bool) -> Store:
+        from stager.storage.filesystem import FilesystemStore
+
+        if not trusted and "::" in url and re.search(r"(?i)(^|::)(az|abfss?|adl)(:|$)", url):
+            # adlfs would send the environment's credentials to whatever account is named there.
+            raise UsageError(
+                f"The source {redact(url)!r} has Blob storage inside a chain. If you trust it, "
+                "give that URL itself as SOURCE."
+            )
+        return self._closing(FilesystemStore(url, self._access.storage_options if trusted else {}))
+
+    async def open_file(self, place: str, engine: Engine) -> BinaryIO:
+        """A local file, or a private copy of the one at a URL."""
+        if is_asset(place):
+            place = await self.workspaces().asset_url(place, as_list=True)
+        if _is_path(place):
+            try:
+                return self.enter_context(open(place, "rb"))
+            except (OSError, ValueError) as error:
+                reason = getattr(error, "strerror", error)
+                raise UsageError(
+                    f"Cannot read {redact(place)}: {reason}. Check the path."
+                ) from None
+        from stager.sources import remote_files
+
+        copy = self._scratch_file()
+        if self._is_in_storage(place):
+            location, credential = await self._locate(place)
+            folder, name = location.split()
+            store = self._blob_store(place, folder, credential, trusted=True)
+            await remote_files.copy_blob(engine, store, name, copy)
+        elif chain := await self._open_chain(place, trusted=True):
+            await in_thread(chain.copy_to, copy)
+        else:
+            await remote_files.copy_other(place, copy)
+        copy.seek(0)
+        return copy
+
+    def is_version(self, text: str) -> bool:
+        return _is_path(text) and is_reference(text, self._registry)
+
+    async def open_catalog(self, engine: Engine) -> "Catalog":
+        from stager.sources.registry.catalog import Catalog
+
+        url = self.registry
+        if not _is_path(url):
+            return Catalog(engine, await self._open_url(url, trusted=True))
+        if "?" in url or (os.path.exists(url) and not os.path.isdir(url)):
+            raise UsageError("The registry must be a folder, or a URL with its https:// or az://.")
+        return Catalog(engine, self._filesystem_store(url, trusted=True))
+
+    async def open_manifest_of(self, catalog: "Catalog", version: "Version") -> Manifest:
+        from stager.sources.registry.catalog import fetch_manifest
+
+        return await fetch_manifest(catalog, version, self._scratch_file())
+
+    async def _open_version(self, text: str, engine: Engine) -> tuple[str, Manifest, Address]:
+        from stager.sources.registry.catalog import labels_manifest
+        from stager.sources.registry.layout import objects_folder
+
+        reference, catalog = Reference.parse(text), await self.open_catalog(engine)
+        version = await catalog.find(reference)
+        if reference.labels:
+            address = Address(self.registry, folder=objects_folder(version.name))
+            return f"{version}/labels", labels_manifest(catalog, version), address
+        record = version.record
+        # The manifest's own source is where the registry was then; it may have been copied since.
+        if record.keeps_bytes:
+            address = Address(self.registry, folder=record.source)
+        else:
+            named_in = self.registry if catalog.store.local_path is None else None
+            address = Address(record.source, trusted=False, named_in=named_in)
+        return str(version), await self.open_manifest_of(catalog, version), address
+
+    async def open_manifest(self, source: str, engine: Engine) -> Manifest | None:
+        """None if `source` is not the path or URL of one."""
+        if scheme_of(source):
+            if not source.partition("?")[0].endswith(MANIFEST_SUFFIX):
+                return None
+        elif not os.path.isfile(source) or not _is_manifest(source):
+            return None
+        return Manifest(await self.open_file(source, engine), redact(source))
+
+    async def open_names(
+        self, options: Options, engine: Engine, keep: KeepLists | None
+    ) -> NameList | None:
+        files, query = options.files, query_of(options)
+        if files is None or isinstance(files, ExactNames):
+            return files
+        if isinstance(files, str | os.PathLike):
+            files = ListFiles(files)
+        if not isinstance(files, ListFiles):
+            return GivenNames(files, query)
+        places = [os.fspath(place) for place in files]
+        is_as_stored = not (query.names or query.strip_prefix or query.where or files.labels)
+        if len(places) == 1 and self.is_version(places[0]) and is_as_stored:
+            return await self._names_of_version(places[0], engine)
+        found = [await self._list_parts(place, engine) for place in places]
+        parts = [part for some, _ in found for part in some]
+        names = ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
+        names.has_listed_parts = any(is_listed for _, is_listed in found)
+        return names
+
+    async def _list_parts(self, place: str, engine: Engine) -> tuple[list[Part], bool]:
+        """The one file at `place`, or the parts of a folder or a glob, and whether it was one."""
+        if is_asset(place):
+            place = await self.workspaces().asset_url(place, as_list=True)
+        if place == "-":
+            # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
+            stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+            return [open_part(place, stdin)], False
+        if self.is_version(place):
+            names, file = await self._names_of_version(place, engine), self._scratch_file()
+            await in_thread(names.write, file)
+            return [open_part(f"{place}.jsonl", file)], False
+        if _is_path(place) and (paths := await in_thread(local_parts, place)):
+            return [closed_part(path, path) for path in paths], True
+        try:
+            return [open_part(redact(place), await self.open_file(place, engine))], False
+        except UsageError:
+            if self._is_in_storage(place) and (
+                parts := await self._parts_in_storage(place, engine)
+            ):
+                return parts, True
+            raise
+
+    async def _parts_in_storage(self, url: str, engine: Engine) -> list[Part]:
+        from stager.sources import remote_files
+
+        location, credential = await self._locate(url)
+        folder, name = replace(location, path=""), location.path.rstrip("/")
+        store = self._blob_store(url, folder, credential, trusted=True)
+        return await remote_files.copy_parts(
+            engine, store, name, self.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
+        )
+
+    async def _names_of_version(self, text: str, engine: Engine) -> ManifestNames:
+        reference, catalog = Reference.parse(text), await self.open_catalog(engine)
+        if reference.labels:
+            raise UsageError(
+                "For the names of a version, give --files NAME:VERSION, without /labels."
+            )
+        return ManifestNames(await self.open_manifest_of(catalog, await catalog.find(reference)))
+
+    def list_base(self, store_url: str, source: str) -> ListBase:
+        if scheme_of(store_url) not in BLOB_SCHEMES:
+            from stager.storage.filesystem import relative_to
+
+            return ListBase(locate=partial(relative_to, store_url))
+        location = parse_location(store_url, None)
+        locate = CellLocator(location, source, self.workspaces)
+        self.callback(locate.close)
+        return ListBase(location.container, location.prefix, locate)
+
+
+def moving_name(source: Place, files: object, registry: object) -> str | None:
+    """The first of SOURCE and the lists that names a version without its number."""
+    for place in (source, *(files if isinstance(files, ListFiles) else [files])):
+        text = os.fspath(place) if isinstance(place, str | os.PathLike) else ""
+        if is_asset(text):
+            if parse_asset(text)[1] is None:
+                return text
+        elif is_reference(text, registry) and not Reference.parse(text).version.isdecimal():
+            return text
+    return None
+
+
+def _mention_own_sas(account: Account, _kind: object, error: object, _traceback: object) -> None:
+    if isinstance(error, CredentialError) and account.has_sas:
+        raise CredentialError(
+            f"{error} The SAS on each of the list's URLs is ignored: only SOURCE's credential "
+            "is used."
+        ) from None
+
+
+def _is_manifest(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return path.endswith(MANIFEST_SUFFIX) or looks_like_manifest(file.read(512))
+    except OSError:
+        return True  # opening it as one says what is wrong
+
+
+def _is_path(place: str) -> bool:
+    return not scheme_of(place.rpartition("::")[2])

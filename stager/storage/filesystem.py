@@ -1,0 +1,263 @@
+"""A local folder or any fsspec filesystem as a store."""
+
+import asyncio
+import contextlib
+import errno
+import hashlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from datetime import datetime
+from itertools import count, islice
+from typing import Any, TypeVar
+
+from stager.errors import UsageError
+from stager.files import steady_path
+from stager.selection.entry import Entry
+from stager.storage import walking
+from stager.storage.base import (
+    Call,
+    Cause,
+    Credential,
+    Page,
+    Read,
+    RequestError,
+    Store,
+    Writer,
+)
+from stager.storage.body import Body, Bytes, Properties
+from stager.storage.http import current_traffic
+from stager.storage.signers import Signer
+from stager.storage.urls import redact, scheme_of
+from stager.threads import in_thread
+from stager.units import MIB
+
+T = TypeVar("T")
+Found = str | tuple[str, Properties | str]  # a folder, or a file with what is known or wrong
+_CHUNK = 4 * MIB
+_MOST_THREADS = 32
+# The fields in which filesystems say that a file's content changed.
+_CHANGE_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "CRC")
+
+
+def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """The fsspec filesystem of `url`, and the path in it."""
+    import fsspec
+
+    try:
+        if not scheme_of(url.rpartition("::")[2]):
+            return fsspec.filesystem("file"), steady_path(url)
+        filesystem, path = fsspec.core.url_to_fs(url, **options)
+    except Exception as error:
+        raise UsageError(f"Cannot open {redact(url)}: {redact(str(error))}") from None
+    return filesystem, path
+
+
+class _ChunkedBody(Body):
+    def __init__(
+        self,
+        properties: Properties,
+        start: int,
+        end: int,
+        read_chunk: Callable[[int, int], Awaitable[bytes]],
+    ) -> None:
+        super().__init__(properties, end - start, b"")
+        self._next, self._end, self._read_chunk = start, end, read_chunk
+
+    async def _receive(self, space: memoryview) -> Bytes:
+        if self._next == self._end:
+            return await super()._receive(space)
+        start, self._next = self._next, min(self._end, self._next + _CHUNK)
+        return await self._read_chunk(start, self._next)
+
+
+class FilesystemStore:
+    lists_by_prefix = False
+    credential = Credential(Signer())
+    in_worker: Callable[[Credential], Store] | None = None
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._fs, root = open_filesystem(url, options)
+        self._is_local = self._fs.protocol[0] == "file"
+        # Archives and FTP share one file position or socket between all reads.
+        parallel = self._is_local or self._fs.async_impl
+        self._turn = contextlib.nullcontext() if parallel else threading.Lock()
+        self._threads = asyncio.Semaphore(_MOST_THREADS)
+        self._root = root.rstrip("/") + "/" if root else ""
+        self.url = self._root if self._is_local else redact(url).rstrip("/") + "/"
+        self.may_be_file = not (self._is_local and os.path.isdir(root))
+        self._walks: dict[str, Iterator[Found]] = {}
+        self._markers = map(str, count())
+        self.local_path = self._root if self._is_local else None
+
+    def signed(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
+        return attempt(Signer(), *args)
+
+    def subfolder(self, prefix: str) -> "FilesystemStore":
+        return FilesystemStore(self.url + prefix, self._options)
+
+    def open_writer(self, call: Call) -> Writer:
+        from stager.storage.folder_writer import FolderWriter
+
+        if not self._is_local:
+            raise UsageError(
+                f"{self.url} can only be read as a registry. "
+                "Publish to Blob storage or a local folder."
+            )
+        return FolderWriter(self._root, lambda name: self._properties(name).etag)
+
+    async def _call(self, function: Callable[..., T], *args: Any, size: int | None = None) -> T:
+        """With the `size` that it fetches, the engine may abandon a remote call that hangs."""
+
+        def in_turn() -> T:
+            with self._turn:
+                return function(*args)
+
+        try:
+            if size is None or not self._fs.async_impl:
+                return await asyncio.to_thread(in_turn)
+            async with self._threads:
+                return await _watched(in_turn, size)
+        except RequestError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise RequestError(Cause.NOT_FOUND, "No file has this name.") from None
+        except PermissionError as error:
+            raise RequestError(Cause.FORBIDDEN, f"{redact(str(error))}.") from None
+        except Exception as error:  # each filesystem raises its own kinds
+            lasts = isinstance(error, OSError) and error.errno in (errno.ELOOP, errno.ENAMETOOLONG)
+            cause = Cause.REJECTED if lasts else Cause.SERVER_ERROR
+            raise RequestError(cause, f"{redact(repr(error))[:300]}.") from None
+
+    def _properties(self, name: str) -> Properties:
+        path = self._root + name
+        self._forget_listing(path.rpartition("/")[0])
+        # A link's own time says nothing about the file behind it.
+        info = self._fs.info(os.path.realpath(path) if self._is_local else path)
+        if info["type"] != "file":
+            raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
+        return _describe(info)
+
+    def _forget_listing(self, folder: str) -> None:
+        """s3fs and others answer from the listings that they keep, which would hide a change."""
+        self._fs.invalidate_cache(folder.rstrip("/"))
+
+    async def properties(self, name: str) -> Properties:
+        return await self._call(self._properties, name, size=0)
+
+    async def open(self, read: Read) -> Body | None:
+        properties = await self.properties(read.name)
+        if properties.etag == read.if_none_match:
+            return None
+        if read.if_match not in (None, properties.etag) or read.offset > properties.size:
+            raise RequestError(Cause.CHANGED, "The file changed.")
+        if properties.size > read.length == 0:
+            raise RequestError(Cause.CHANGED, "The file is no longer empty.")
+
+        async def read_chunk(start: int, stop: int) -> bytes:
+            arguments = read.name, start, stop, properties
+            return await self._call(self._read_unchanged, *arguments, size=stop - start)
+
+        end = min(properties.size, read.offset + read.length)
+        return _ChunkedBody(properties, read.offset, end, read_chunk)
+
+    def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
+        chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
+        if len(chunk) != stop - start or self._properties(name) != expected:
+            raise RequestError(Cause.CHANGED, "The file changed.")
+        return chunk
+
+    async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
+        begin = self._walk_local if self._is_local else self._walk
+        walk = self._walks.pop(marker, None) if marker else begin(prefix, shallow)
+        if walk is None:  # a walk that failed cannot go on, and must not look finished
+            raise RequestError(Cause.REJECTED, "The listing broke off. Run the command again.")
+        found: list[Found] = await self._call(list, islice(walk, most))
+        marker = next(self._markers) if len(found) == most else ""
+        if marker:
+            self._walks[marker] = walk
+        entries, folders, modified = [], [], {}
+        for item in found:
+            if isinstance(item, str):
+                folders.append(item)
+                continue
+            name, about = item
+            if isinstance(about, str):
+                entries.append(Entry(name, problem=about))
+                continue
+            entries.append(Entry(name, about.size, about.etag))
+            if about.modified is not None:
+                modified[name] = about.modified
+        return Page(entries, folders, marker, modified)
+
+    def _walk(self, prefix: str, shallow: bool) -> Iterator[Found]:
+        folder = prefix[: prefix.rfind("/") + 1]
+        self._forget_listing(self._root + folder)
+        try:
+            children = self._fs.ls(self._root + folder, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        found = {}
+        for info in children:
+            full = info["name"].rstrip("/").lstrip("/")
+            if len(full) > len((self._root + folder).strip("/")):
+                slash = "/" if info["type"] == "directory" else ""
+                found[folder + full.rpartition("/")[2] + slash] = info
+        for name, info in sorted(found.items()):
+            if not name.startswith(prefix) or name.startswith(".stager"):
+                continue
+            if name.endswith("/"):
+                yield from [name] if shallow else self._walk(name, shallow)
+            elif info["type"] == "file":
+                yield name, _describe(info)
+
+    def _walk_local(self, prefix: str, shallow: bool) -> Iterator[Found]:
+        def enters(name: str) -> bool:
+            return not shallow and name.startswith(prefix)
+
+        folder = prefix[: prefix.rfind("/") + 1]
+        for name, found in walking.walk(self._root, enters, follow_links=True, folder=folder):
+            if not name.startswith(prefix) and name != folder:
+                continue
+            if isinstance(found, RequestError):
+                if found.cause is Cause.UNREADABLE:  # the listing must not look whole
+                    raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
+                yield name.removesuffix("/"), found.detail
+            elif not name.endswith("/"):
+                yield name, _describe({"size": found.st_size, "mtime": found.st_mtime})
+            elif shallow:
+                yield name
+
+    async def close(self) -> None:
+        self._walks.clear()
+
+
+async def _watched(function: Callable[[], T], size: int) -> T:
+    """Its progress is hidden, as an upload's is, so it is judged like an upload of `size` bytes."""
+    traffic = current_traffic.get()
+    traffic.waiting, traffic.sent = True, size
+    try:
+        result = await in_thread(function)
+    finally:
+        traffic.waiting = False
+    traffic.received += size
+    return result
+
+
+def _describe(info: Mapping[str, Any]) -> Properties:
+    stamp = next((info[field] for field in _CHANGE_FIELDS if info.get(field)), info.get("created"))
+    if hasattr(stamp, "timestamp"):  # some filesystems list a number, and describe with a date
+        stamp = stamp.timestamp()  # type: ignore[union-attr]
+    etag = hashlib.blake2b(f"{info['size']} {stamp}".encode(), digest_size=8).hexdigest()
+    modified = info.get("mtime", info.get("LastModified"))
+    if isinstance(modified, datetime):
+        modified = modified.timestamp()
+    is_time = isinstance(modified, int | float)
+    return Properties(info["size"], etag, modified=modified if is_time else None)
+
+
+def relative_to(root_url: str, url: str) -> str | None:
+    """The name under a store's `url` that a full URL points to, if it points under it."""
+    url = url.removeprefix("file://")
+    return url[len(root_url) :] if url.startswith(root_url) else None

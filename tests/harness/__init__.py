@@ -1,0 +1,34 @@
+"""What the tests and the benchmarks share. The fixtures built on it are in tests/conftest.py."""
+
+import socket
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def tree(folder):
+    """Every file under a folder, as {relative path: bytes}, less stager's own files."""
+    folder = Path(folder)
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+        and not path.name.startswith(".stager" if path.parent == folder else ".stager-tmp-")
+    }
+
+
+def wait_until(predicate, timeout=60):
+    """Poll until the predicate gives something true, and return that."""
+    __tracebackhide__ = True
+    deadline = time.monotonic() + timeout
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {predicate}"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    """A loopback port that nothing listens on just now. Servers that can bind port 0 should."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]

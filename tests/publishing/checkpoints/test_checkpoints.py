@@ -1,0 +1,359 @@
+"""`checkpoint save`, `restore` and `list`, against the simulator and Azurite."""
+
+import json
+import random
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import stager as library
+from tests.harness import free_port, tree, wait_until
+
+LARGE = random.Random(0).randbytes(9 << 20)
+
+
+@pytest.fixture
+def url(sim):
+    return sim.url("run", permissions="rwld")
+
+
+@pytest.fixture
+def save(url, write, tmp_path_factory):
+    """Saves {name: bytes} from a new folder called `name`."""
+
+    def save_files(name, files, **options):
+        folder = write(files, tmp_path_factory.mktemp("node") / name)
+        return library.save_checkpoint(folder, url, progress=False, **options)
+
+    return save_files
+
+
+@pytest.fixture
+def restored(url, tmp_path_factory):
+    """The name and the files that a new node gets."""
+
+    def restore(**options):
+        dest = tmp_path_factory.mktemp("dest")
+        return library.restore_checkpoint(url, dest, if_any=True, **options).name, tree(dest)
+
+    return restore
+
+
+def blobs(sim):
+    return [name[4:] for name in sim.names() if not name.startswith("run/.checkpoints/")]
+
+
+def kept(folder):
+    return sorted(path.read_bytes() for path in folder.glob(".stager-kept-*"))
+
+
+def test_the_commands_on_azurite(stager, container, write, tmp_path):
+    url, dest = container.sas_url("rwld", prefix="run"), tmp_path / "dest"
+    files = {"model.pt": LARGE, "a b%/é.json": b"{}", "empty": b""}
+    assert "--if-any" in stager("checkpoint", "restore", url, dest, code=2).stderr
+    assert stager("checkpoint", "restore", url, dest, "--if-any", "--json").json["name"] is None
+    stager("checkpoint", "save", write({"old": b"1"}, "step-9"), url)
+    saved = stager("checkpoint", "save", write(files, "step 10%"), url, "--keep", "1", "--json")
+    assert saved.json["deleted"] == ["step-9"]
+    assert container.client.download_blob("run/step 10%/model.pt").readall() == LARGE
+    (listed,) = stager("checkpoint", "list", url, "--json").json["checkpoints"]
+    assert (listed["name"], listed["files"], listed["bytes"]) == ("step 10%", 3, len(LARGE) + 2)
+    assert stager("checkpoint", "restore", url, dest, "--json").json["name"] == "step 10%"
+    assert tree(dest) == files
+    stager("verify", dest)
+
+
+def test_the_newest_is_the_last_completed(save, restored, url):
+    save("z", {"0": b"z0"}, shard="0/2")
+    assert restored() == (None, {})
+    save("b", {"f": b"b"})
+    save("a", {"f": b"a", "g": b"a"})
+    assert restored(include="g") == ("a", {"g": b"a"})
+    assert save("z", {"1": b"z1"}, shard="1/2").whole
+    assert [each.name for each in library.list_checkpoints(url)] == ["b", "a", "z"]
+    assert restored() == ("z", {"0": b"z0", "1": b"z1"})
+    assert restored(name="b") == ("b", {"f": b"b"})
+
+
+def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, restored, write):
+    folder = write({"a": b"1", "b": b"1"}, "last")
+    library.save_checkpoint(folder, url)
+    write({"a": b"2", "b": b"2"}, "last")
+    sim.fail("run/last*/b", on="put", status=400)
+    with pytest.raises(library.StagerError, match="not saved"):
+        library.save_checkpoint(folder, url, keep=1)
+    assert restored() == ("last", {"a": b"1", "b": b"1"})
+    sim.clear_faults()
+    assert library.save_checkpoint(folder, url, keep=1).bytes == 1
+    assert library.save_checkpoint(folder, url, keep=1).bytes == 0
+    assert restored() == ("last", {"a": b"2", "b": b"2"})
+    assert blobs(sim) == ["last~2/a", "last~2/b"]
+
+
+@pytest.mark.parametrize("sign", ["claim", "attempt", "slurm", "torchrun", "long ago"])
+def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, monkeypatch, tmp_path):
+    first, second = ({"attempt": n} if sign == "attempt" else {} for n in "12")
+    sim.configure(clock_offset=-850 if sign == "long ago" else 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    save("step", {"0": b"old"}, shard="0/2", **first)
+    sim.configure(clock_offset=0)
+    if sign == "claim":
+        sim.fail("run/step/1", on="put", status=400)
+        with pytest.raises(library.StagerError):
+            save("step", {"1": b"old"}, shard="1/2")
+    elif sign == "slurm":
+        monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    elif sign == "torchrun":
+        (tmp_path / "attempt_1/0").mkdir(parents=True)
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt_1/0/error.json"))
+        time.sleep(0.02)  # a tick of the files' clock
+    assert not save("step", {"1": b"new"}, shard="1/2", **second).whole
+    assert restored() == (None, {})
+    assert save("step", {"0": b"new"}, shard="0/2", **second).whole
+    assert restored() == ("step", {"0": b"new", "1": b"new"})
+
+
+@pytest.mark.parametrize("dest", ["last", "resume"])
+def test_a_restore_shows_that_the_job_has_restarted(dest, save, restored, url, write, tmp_path):
+    library.restore_checkpoint(url, tmp_path / "node1" / dest, if_any=True)
+    save("last", {"0": b"first"}, shard="0/2")
+    assert library.save_checkpoint(write({"1": b"first"}, "node1/last"), url, shard="1/2").whole
+    for run in (b"second", b"third run"):
+        save("last", {"0": b"evicted"}, shard="0/2")
+        time.sleep(0.02)  # a tick of the files' clock
+        library.restore_checkpoint(url, tmp_path / "node1" / dest)
+        time.sleep(0.02)
+        assert not library.save_checkpoint(write({"1": run}, "node1/last"), url, shard="1/2").whole
+        assert save("last", {"0": run}, shard="0/2").whole
+        assert restored() == ("last", {"0": run, "1": run})
+
+
+def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
+    save("last", {"0": b"0", "config": b"{}"}, shard="0/2")
+    save("last", {"1": b"0"}, shard="1/2")
+    for node in "01":
+        library.restore_checkpoint(url, tmp_path / node / "last")
+    for step in (b"1", b"22"):
+        for node in "01":
+            folder = write({node: step}, f"{node}/last")
+            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+        assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
+
+
+def test_a_node_without_files_takes_part_in_each_save(save, restored):
+    for step in (b"1", b"2"):
+        save("last", {"log": b""}, shard="1/2", exclude="log")
+        assert save("last", {"model": step}, shard="0/2").whole
+        assert restored() == ("last", {"model": step})
+
+
+def test_a_restore_that_fails_leaves_no_mix_and_loses_nothing(sim, save, url, tmp_path):
+    save("one", {"a": b"1", "b": b"1", "c": b"1"})
+    library.restore_checkpoint(url, tmp_path / "dest")
+    save("two", {"a": b"2", "b": b"2"})
+    sim.fail("run/two/b", status=400)
+    with pytest.raises(library.StagerError):
+        library.restore_checkpoint(url, tmp_path / "dest")
+    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2"}, [b"1"] * 3)
+    sim.clear_faults()
+    library.restore_checkpoint(url, tmp_path / "dest")
+    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2", "b": b"2"}, [])
+
+
+def test_a_restore_leaves_no_file_of_a_checkpoint_that_keep_has_deleted(save, url, write):
+    last = write({"model-1": b"1"}, "last")
+    library.save_checkpoint(last, url)
+    save("last", {"model-2": b"2"}, keep=1)
+    library.restore_checkpoint(url, last)
+    assert (tree(last), kept(last)) == ({"model-2": b"2"}, [b"1"])
+
+
+def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
+    save("one", {"config": b"1"}, shard="0/3")
+    save("one", {"config": b"1"}, shard="1/3")
+    assert save("one", {"log": b""}, shard="2/3", exclude="log").whole
+    save("two", {"config": b"1"}, shard="0/2")
+    with pytest.raises(library.UsageError, match="Two nodes saved different files as 'config'"):
+        save("two", {"config": b"2"}, shard="1/2", keep=1)
+    assert restored() == ("one", {"config": b"1"})
+
+
+def test_a_damaged_checkpoint_is_passed_over_and_is_no_first_start(sim, save, restored):
+    save("one", {"f": b"1"})
+    save("two", {"f": b"2"})
+    sim.put("run/two/f", b"3")
+    assert restored() == ("one", {"f": b"1"})
+    sim.fail("run/one/f", corrupt=True)
+    with pytest.raises(library.StagerError, match="not restored"):
+        restored()
+    sim.delete("run/one/f")
+    with pytest.raises(library.UsageError, match="damaged"):
+        restored()
+
+
+def test_keep_deletes_only_what_was_saved_and_only_after_a_whole_one(sim, save, url):
+    sim.put_all({"run/notes": b"mine", "run/theirs/f": b"mine"})
+    save("theirs", {"f": b"0"})
+    save("one", {"f": b"1", "g": b"1"})
+    sim.put_all({"run/one/g": b"2", "run/one/eval": b"mine"})
+    save("abandoned", {"0": b"0"}, shard="0/2")
+    save("two", {"f": b"2"})
+    assert not save("three", {"0": b"3"}, shard="0/2", keep=1).deleted
+    assert save("three", {"1": b"3"}, shard="1/2", keep=2).deleted == ["theirs", "one"]
+    assert blobs(sim) == ["notes", "one/eval", "one/g", "theirs/f", "three/0", "three/1", "two/f"]
+    assert {name.split("/")[2] for name in sim.names("run/.checkpoints/")} == {"two", "three"}
+
+
+def test_keep_spares_a_running_save_and_deletes_a_dead_one(stager, sim, url, save, write):
+    def record(name, **changes):
+        fields = json.loads(sim.content(f"run/.checkpoints/slow/1/{name}.json"))
+        return json.dumps(fields | changes).encode()
+
+    sim.fail("run/slow/small", on="put", status=503)
+    slow = stager.start(
+        "checkpoint", "save", write({"big": b"12" * 999, "small": b"1"}, "slow"), url
+    )
+    wait_until(lambda: "slow/big" in blobs(sim))
+    save("one", {"f": b"1"}, keep=1)
+    assert blobs(sim) == ["one/f", "slow/big"]
+    slow.kill()
+    slow.wait()
+    far = {
+        "run/far/f": b"1",
+        "run/.checkpoints/far/1/attempt.json": record("attempt", folder="far"),
+    }
+    sim.put_all(
+        far | {"run/.checkpoints/far/1/0.json": record("0", files={"f": 1}, process="far 1")}
+    )
+    save("two", {"f": b"2"}, keep=1)
+    assert blobs(sim) == ["far/f", "two/f"], "a save on another machine may still be running"
+    sim.configure(clock_offset=400)
+    save("three", {"f": b"3"}, keep=1)
+    assert blobs(sim) == ["three/f"]
+
+
+def test_restoring_into_the_trainers_folder_loses_nothing(url, write):
+    folder = write({"model": b"1", "same": b"s"}, "first")
+    library.save_checkpoint(folder, url)
+    last = write({"model": b"2", "same": b"s", "more/shard": b"2", "optimizer": b"2"}, "last")
+    library.save_checkpoint(last, url)
+    write({"optimizer": b"never saved", "notes": b"mine"}, "last")
+    assert library.restore_checkpoint(url, last, name="first").kept == 1
+    assert tree(last) == {"model": b"1", "same": b"s", "notes": b"mine"}
+    assert not (last / "more").exists()
+    library.restore_checkpoint(url, last)
+    assert tree(last).keys() == {"model", "same", "more/shard", "optimizer", "notes"}
+    library.restore_checkpoint(url, last, name="first")
+    assert tree(last) == {"model": b"1", "same": b"s", "notes": b"mine"}
+    assert kept(last) == [b"never saved"]
+
+
+def test_a_file_that_is_open_or_changes_is_not_saved(sim, url, write, restored):
+    folder = write({"big": b"12" * 999, "small": b"1"}, "last")
+    with open(folder / "big", "ab"), pytest.raises(library.StagerError, match="open for writing"):
+        library.save_checkpoint(folder, url)
+    with pytest.raises(library.StagerError, match="cut short"):
+        library.save_checkpoint(write({"model.pt": b"PK\3\4 and no end"}, "torn"), url)
+    sim.fail("run/last/small", on="put", callback=lambda _: write({"big": b"next"}, "last"))
+    with pytest.raises(library.StagerError, match="changed during the save"):
+        library.save_checkpoint(folder, url)
+    assert restored() == (None, {})
+
+
+def test_background_saves_run_in_order(sim, url, write, restored):
+    training = threading.Event()
+    sim.fail(on="list", times=1, callback=lambda _: training.wait(60))
+    folders = [write({"f": name.encode()}, name) for name in "ba"]
+    saves = [library.save_checkpoint_in_background(folder, url) for folder in folders]
+    assert not saves[0].done()
+    training.set()
+    assert all(save.result().whole for save in saves)
+    assert restored() == ("a", {"f": b"a"})
+
+
+def test_a_program_waits_for_its_background_save(url, write, restored):
+    program = "import stager, sys; stager.save_checkpoint_in_background(*sys.argv[1:])"
+    subprocess.run([sys.executable, "-c", program, write({"f": LARGE}, "last"), url], check=True)
+    assert restored() == ("last", {"f": LARGE})
+
+
+def test_the_ranks_of_a_node_may_all_save_and_restore(stager, sim, url, write, tmp_path):
+    files, dest = {"model": LARGE, "config": b"{}"}, tmp_path / "dest"
+    for command in (("save", write(files, "last"), url, "--keep", "1"), ("restore", url, dest)):
+        for rank in [stager.start("checkpoint", *command, "--json") for _ in range(3)]:
+            assert rank.finish().json["name"] == "last"
+    assert blobs(sim) == ["last/config", "last/model"]
+    assert tree(dest) == files
+
+
+def test_nodes_restore_shares_or_replicate(stager, url, save, restored, tmp_path):
+    files = {str(number): bytes([number]) * (1 << 20) for number in range(8)}
+    save("step", files)
+    (_, one), (_, other) = restored(shard="0/2"), restored(shard="1/2")
+    assert (one | other, len(one) + len(other)) == (files, 8)
+    job = {"STAGER_NODE_COUNT": "2", "MASTER_ADDR": "127.0.0.1"}
+    job["STAGER_REPLICATE_PORT"] = str(free_port())
+    command = "checkpoint", "restore", url, "--replicate", "--json"
+    nodes = [stager.start(*command, tmp_path / n, env=job | {"NODE_RANK": n}) for n in "01"]
+    assert sum(node.finish().json["bytes_from_nodes"] for node in nodes)
+    assert tree(tmp_path / "0") == tree(tmp_path / "1") == files
+
+
+def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
+    config = tmp_path / "hook.toml"
+    table = f'jitter = 0\n[[dataset]]\nmode = "restore"\nsource = "{url}"\ndest = "resume"\n'
+    config.write_text(table + "if_any = true")
+    stager("hook", config, "--check")
+    stager("hook", config)
+    stager("wait", config, "--timeout", "0")
+    save("one", {"f": b"1"})
+    save("two", {"g": b"2"})
+    assert stager("hook", config, "--json").json["datasets"][0]["report"]["name"] == "two"
+    config.write_text(table + 'name = "one"')
+    stager("wait", config, "--timeout", "0", code=5)
+    stager("hook", config)
+    stager("wait", config, "--timeout", "0")
+    assert tree(tmp_path / "resume") == {"f": b"1"}
+
+
+def test_a_kill_at_any_request_leaves_a_whole_checkpoint(stager, sim, url, write, restored):
+    """Two nodes save `last` over and over. One is killed, before or after a drawn request."""
+    draw, whole, kills = random.Random(1), None, 0
+    for step in range(7):
+        parts = [{f"{node}/{n}": b"%d" % step * 20**n for n in range(3)} for node in (0, 1)]
+        nodes = []
+        if step not in (0, 6):
+            victim = draw.randrange(2)
+            kinds = ("put", "list", "delete")
+            kill = lambda _, nodes=nodes, victim=victim: nodes[victim].kill()  # noqa: E731
+            sim.fail(on=kinds, skip=draw.randrange(4, 30), times=1, callback=kill)
+        for node, files in enumerate(parts):
+            folder = write(files, f"node{node}/last")
+            flags = "--keep", "1", "--shard", f"{node}/2", "--attempt", step
+            nodes.append(stager.start("checkpoint", "save", folder, url, *flags))
+        codes = [node.wait() for node in nodes]
+        assert set(codes) <= {0, -9}
+        sim.clear_faults()
+        _, found = restored()
+        assert found == parts[0] | parts[1] or (found == whole and any(codes))
+        whole, kills = found, kills + any(codes)
+    assert kills
+    assert len(blobs(sim)) == 6
+
+
+@pytest.mark.parametrize(
+    ("folder", "place", "cause"),
+    [
+        ("absent", None, "no folder"),
+        ("a~2", None, "Rename"),
+        ("a", "here", "not in Blob storage"),
+        ("a/f", None, "is a file"),
+    ],
+)
+def test_wrong_arguments_are_refused(folder, place, cause, url, write, tmp_path):
+    write({"a/f": b"", "a~2/f": b""}, ".")
+    with pytest.raises(library.UsageError, match=cause):
+        library.save_checkpoint(tmp_path / folder, place or url)

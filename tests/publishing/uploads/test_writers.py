@@ -1,0 +1,326 @@
+"""`upload` beside programs that write, and folders with links in them."""
+
+import contextlib
+import errno
+import fcntl
+import io
+import json
+import mmap
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import stager as library
+from stager.storage.content import BLOCK_SIZE
+from tests.harness import wait_until
+
+LARGE = random.Random(0).randbytes(BLOCK_SIZE + 5)
+SIZES = pytest.mark.parametrize("whole", [b"small", LARGE], ids=["small", "large"])
+
+
+@pytest.fixture
+def upload(sim):
+    def run(folder, permissions="rwl", **options):
+        return library.upload(folder, sim.url(permissions=permissions), **options)
+
+    return run
+
+
+def causes(report):
+    return {failure.path: failure.cause for failure in report.failures}
+
+
+def written_in_order(write, files):
+    folder = write(files)
+    for age, name in enumerate(reversed(files)):
+        os.utime(folder / name, (time.time() - 60 - age,) * 2)
+    return folder
+
+
+@SIZES
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_a_file_that_is_open_for_writing_replaces_nothing(sim, upload, write, whole, permissions):
+    torn = {"empty": b"", "half": whole[:3], "in place": b"X" + whole[1:], "longer": b"X" + whole}
+    sim.put_all(dict.fromkeys(torn, whole))
+    folder = write(torn)
+    files = [(folder / name).open("r+b") for name in torn]
+    assert causes(upload(folder, permissions)) == dict.fromkeys(torn, "changed")
+    assert {sim.content(name) for name in torn} == {whole}
+    for file in files:
+        file.close()
+    with (folder / "half").open("rb"):
+        assert upload(folder, permissions).failed == 0
+    assert {name: sim.content(name) for name in torn} == torn
+
+
+@SIZES
+def test_an_open_file_is_sent_if_it_is_new_or_has_only_grown(sim, upload, write, whole):
+    folder = write({"rows": whole})
+    with (folder / "rows").open("ab", buffering=0) as log:
+        assert (upload(folder).uploaded, upload(folder).skipped) == (1, 1)
+        log.write(b"more")
+        assert (upload(folder).failed, sim.content("rows")) == (0, whole + b"more")
+
+
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_an_open_log_replaces_that_of_an_earlier_run(sim, upload, write, permissions):
+    logs = {"train.log": LARGE, "slurm-1.out": b"1\n", "a/std_log.txt": b"1\n"}
+    others = {"catalog.txt": b"1\n", "logs/last.pt": b"1\n"}
+    sim.put_all(dict.fromkeys(logs | others, b"of the earlier run\n"))
+    folder = write(logs | others)
+    with contextlib.ExitStack() as stack:
+        for name in logs | others:
+            stack.enter_context((folder / name).open("ab"))
+        assert causes(upload(folder, permissions)) == dict.fromkeys(others, "changed")
+    assert {name: sim.content(name) for name in logs} == logs
+
+
+@SIZES
+def test_a_log_that_never_pauses_is_sent(sim, upload, write, whole):
+    path = write({"log": whole}) / "log"
+    # It opens the file for each line, so it also breaks leases.
+    script = (
+        "import sys, time\nwhile True: open(sys.argv[1], 'ab').write(b'line'); time.sleep(0.001)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, path]) as writer:
+        try:
+            wait_until(lambda: path.stat().st_size > len(whole))
+            for _ in range(2):
+                size = path.stat().st_size
+                assert upload(path.parent).failed == 0
+                assert len(sim.content("log")) >= size
+                assert path.read_bytes().startswith(sim.content("log"))
+        finally:
+            writer.kill()
+
+
+def test_a_writer_that_breaks_the_lease_does_not_kill_the_process(sim, upload, write, monkeypatch):
+    path, usual, broken = write({"a": b"1"}) / "a", fcntl.fcntl, []
+
+    def interrupted(fd, command, argument=0):
+        result = usual(fd, command, argument)
+        if (command, argument) == (fcntl.F_SETLEASE, fcntl.F_RDLCK):
+            with pytest.raises(BlockingIOError):
+                os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            broken.append(fd)
+        return result
+
+    monkeypatch.setattr(fcntl, "fcntl", interrupted)
+    assert (upload(path.parent).uploaded, bool(broken)) == (1, True)
+
+
+@pytest.fixture(params=[errno.EACCES, errno.EINVAL])
+def no_leases(request, monkeypatch):
+    usual = fcntl.fcntl
+
+    def without_leases(fd, command, *argument):
+        if command == fcntl.F_SETLEASE:
+            raise OSError(request.param, "no lease")
+        return usual(fd, command, *argument)
+
+    monkeypatch.setattr(fcntl, "fcntl", without_leases)
+
+
+def test_without_leases_a_writer_that_pauses_tears_nothing(sim, upload, write, no_leases):
+    sim.put_all({"weights": b"whole", "log": b"1\n", "read": b"old"})
+    folder = written_in_order(write, {"weights": b"WHole", "log": b"1\n2\n", "read": b"new"})
+    with (folder / "weights").open("r+b"), (folder / "log").open("a"), (folder / "read").open():
+        time.sleep(1)  # for so long a look at the processes is remembered
+        report = upload(folder)
+    assert (causes(report), report.names) == ({"weights": "changed"}, ["log", "read"])
+
+
+def test_without_leases_a_file_that_has_shrunk_waits(sim, upload, write, no_leases):
+    sim.put_all({"last.pt": bytes(100_000), "notes": b"an earlier note"})
+    folder = written_in_order(write, {"notes": b"a note", "last.pt": bytes(50_000)})
+    assert causes(upload(folder)) == {"last.pt": "changed"}
+    assert (sim.content("notes"), len(sim.content("last.pt"))) == (b"a note", 100_000)
+    os.utime(folder / "last.pt", (time.time() - 3600,) * 2)
+    assert upload(folder).names == ["last.pt"]
+
+
+@SIZES
+def test_a_write_through_a_mapping_is_sent_once_it_is_closed(sim, upload, write, whole):
+    folder, stop = write({"vectors": whole}), threading.Event()
+    with (folder / "vectors").open("r+b") as file:
+        mapped = mmap.mmap(file.fileno(), 0)
+    mapped[0] = 1
+
+    def write_after_the_first_pass(progress):
+        if progress.files and not mapped.closed:
+            mapped[1] = 2  # which sets no time
+            mapped.close()
+            stop.set()
+
+    upload(folder, every=60, stop=stop, progress=write_after_the_first_pass)
+    assert sim.content("vectors") == b"\1\2" + whole[2:]
+
+
+def test_no_hash_is_remembered_for_a_file_in_memory(sim, upload):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = Path(folder, "vectors")
+        path.write_bytes(LARGE)
+        upload(folder)
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            mapped[0] ^= 1
+        upload(folder)
+        assert sim.content("vectors") == path.read_bytes()
+
+
+def zipped(data):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("data.pkl", data)
+    return buffer.getvalue()
+
+
+def safetensors(data):
+    layout = {"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | layout).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+@SIZES
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, whole, permissions):
+    old, new, stumps = {}, {}, {}
+    for suffix, saved in ("pt", zipped), ("safetensors", safetensors):
+        for end in 0, 20, -23:
+            name = f"{end}.{suffix}"
+            old[name], new[name] = saved(b"old"), saved(whole)
+            stumps[name] = new[name][:end]
+    sim.put_all(old)
+    report = upload(write(stumps), permissions)
+    assert set(causes(report)) == set(stumps)
+    assert "cut short" in report.failures[0].detail
+    assert {name: sim.content(name) for name in old} == old
+    new |= {"empty.distcp": b"", "broken.zip": zipped(b"")[:-23], "raw.bin": b"raw"}
+    assert upload(write(new), permissions).failed == 0
+    assert {name: sim.content(name) for name in new} == new
+
+
+def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload, write):
+    whole = zipped(bytes(9000))
+    folder = written_in_order(write, {"2.pt": whole[:5000], "latest": b"2.pt"})
+    with (folder / "2.pt").open("ab") as file:
+        assert (set(causes(upload(folder))), sim.names()) == ({"2.pt", "latest"}, [])
+        file.write(whole[5000:])
+    assert upload(folder).names == ["2.pt", "latest"]
+
+
+def test_publish_refuses_a_file_that_is_open_unless_it_is_a_log(registry, sim, write):
+    folder = write({"weights": b"hal", "train.log": b"1\n"})
+    with (folder / "train.log").open("ab"):
+        with (folder / "weights").open("ab"):
+            for pack in False, True:
+                with pytest.raises(library.UsageError, match="weights is open for writing"):
+                    library.publish(folder, "model", pack=pack)
+        assert library.publish(folder, "model").files == 2
+
+
+def test_a_download_that_is_not_ready_is_reported(sim, upload, write, tmp_path):
+    source, work = write({"sub/a": b"1"}, "source"), write({"data/out/result": b"2"}, "work")
+    library.download(source, work / "data", files=["sub/a", "sub/b"])
+    assert (causes(upload(work)), sim.names()) == (
+        {"data": "rejected"},
+        ["data/out/result", "data/sub/a"],
+    )
+    assert [upload(work / part).failed for part in ("data", "data/sub", "data/out")] == [1, 1, 0]
+    assert upload(work, exclude="sub").failed == 0
+    write({"sub/b": b"3"}, "source")
+    library.download(source, work / "data", files=["sub/a", "sub/b"])
+    assert (upload(work).failed, sim.names("data/.")) == (0, [])
+
+
+CHECKPOINT = {"config": b"early", "step/0": LARGE, "step/1": bytes(9000), "latest": b"step"}
+
+
+def test_a_pointer_follows_its_shards_and_an_earlier_file_does_not_wait(sim, upload, write):
+    there = {}
+    sim.fail("step/*", on="put", delay=0.1)
+    sim.fail(on="put", callback=lambda request: there.update({request.name: sim.names()}))
+    upload(written_in_order(write, CHECKPOINT))
+    assert there == {"config": [], "latest": ["config", "step/0", "step/1"]}
+
+
+@pytest.mark.parametrize("trouble", ["refused", "open"])
+def test_a_pointer_stays_behind_with_a_shard_that_fails(sim, upload, write, trouble):
+    sim.put_all({"step/1": b"old", "log": b"1\n"})
+    folder = written_in_order(write, CHECKPOINT | {"log": b"1\n2\n", "plots/a": b"png"})
+    if trouble == "refused":
+        sim.fail("step/1", on="put", status=400)
+    with (folder / "step/1").open("ab" if trouble == "open" else "rb"):
+        report = upload(folder)
+    assert set(causes(report)) == {"step/1", "latest"}
+    assert report.names == ["config", "log", "plots/a", "step/0"]
+    sim.clear_faults()
+    assert upload(folder).names == ["latest", "step/1"]
+
+
+@pytest.mark.parametrize("trouble", ["refused", "open"])
+def test_a_pointer_in_any_folder_waits_for_a_shard_of_any_format(sim, upload, write, trouble):
+    pointers = {"latest": b"2", "a/best": b"/out/step2\n", "b/index": b'{"w": "0.raw"}'}
+    pointers |= {"step2/.metadata": b"?", "step2/DONE": b""}
+    files = {"step2/0.raw": bytes(9000)} | pointers | {"plots/a": b"png", "plots/empty": b""}
+    folder = written_in_order(write, files)
+    if trouble == "refused":
+        sim.fail("step2/0.raw", on="put", status=400)
+    with (folder / "step2/0.raw").open("ab" if trouble == "open" else "rb"):
+        for _ in range(2):
+            assert set(causes(upload(folder))) - {"step2/0.raw"} == set(pointers)
+    assert set(sim.names()) - {"step2/0.raw"} == {"plots/a", "plots/empty"}
+    sim.clear_faults()
+    assert (upload(folder).failed, set(sim.names())) == (0, set(files))
+
+
+def test_a_file_that_stays_open_holds_back_no_results(sim, upload, write):
+    folder = written_in_order(write, {"run.log": bytes(9000), "latest": b"2"})
+    with (folder / "run.log").open("ab"):
+        assert upload(folder).failed == 0
+    folder = written_in_order(write, {"rows.h5": bytes(9000), "result.json": b"{}"})
+    with (folder / "rows.h5").open("ab"):
+        assert upload(folder).failed == 0
+
+
+@pytest.fixture
+def snapshot(write):
+    """Like Hugging Face's, whose files are links to blobs beside it."""
+    blobs = write({"abc": b"weights", "keys/id": b"secret"}, "blobs")
+    folder = write({"sub/own": b"own"}, "snapshot")
+    links = {"model.bin": "../blobs/abc", "ssh": blobs / "keys", "last": "sub", "a": "sub/own"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    (folder.parent / "linked").symlink_to(folder)
+    return folder.parent / "linked"
+
+
+def test_upload_reports_links_that_lead_out(stager, sim, upload, snapshot):
+    report = upload(snapshot)
+    assert (set(causes(report)), sim.names()) == (
+        {"model.bin", "ssh"},
+        ["a", "last/own", "sub/own"],
+    )
+    assert "--follow-links" in report.failures[0].detail
+    assert upload(snapshot, exclude=["*.bin", "ss*"]).failed == 0
+    assert upload(snapshot, include="sub/").failed == 0
+    stager("upload", snapshot, sim.url(permissions="rwl"), "--follow-links", "--exclude", "{ssh,x}")
+    assert (sim.content("model.bin"), sim.names("ssh")) == (b"weights", [])
+
+
+def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
+    for options in {}, {"exclude": "*.bin"}, {"files": ["ssh/id"]}:
+        with pytest.raises(library.UsageError, match="--follow-links"):
+            library.publish(snapshot, "model", **options)
+    library.manifest(snapshot, pinned := snapshot.parent / "pinned.stager")
+    with pytest.raises(library.UsageError, match="--follow-links"):
+        library.publish(pinned, "model")
+    assert sim.names() == []
+    assert library.publish(snapshot, "model", exclude=["*.bin", "ssh"]).files == 3
+    assert library.publish(snapshot, "model", follow_links=True).files == 5

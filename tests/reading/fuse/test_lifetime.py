@@ -1,0 +1,191 @@
+"""How mounts start, are refused, and end."""
+
+import asyncio
+import errno
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stager as library
+from stager.option_parsing import Options
+from stager.options import MountOptions
+from stager.reading.fuse import mount_table
+from stager.reading.fuse.launching import start_daemon
+from stager.reading.fuse.orders import send_order
+from stager.reading.fuse.status import read_status
+from tests.harness import tree, wait_until
+from tests.harness.command import EXECUTABLE
+from tests.reading.fuse.support import error_of, is_running
+
+FILES = {f"d/{number}.jpg": b"%d" % number * 1000 for number in range(8)}
+
+
+@pytest.fixture(autouse=True)
+def _blobs(sim):
+    sim.put_all(FILES)
+
+
+def is_mounted(path):
+    return any(layer.mountpoint == str(path) for layer in mount_table.table())
+
+
+def fetched(sim):
+    return {request.name for request in sim.log if request.range and request.range[1]}
+
+
+def test_a_daemon_lets_go_and_unmount_ends_it(sim, stager, mount, mnt):
+    status = mount(sim.url()).json  # which waits until both pipes are closed
+    assert read_status(mnt).as_dict() == status
+    assert os.readlink(f"/proc/{status['pid']}/cwd") == "/"
+    assert b"sig=" not in Path(f"/proc/{status['pid']}/cmdline").read_bytes()
+    assert asyncio.run(start_daemon(sim.url(), mnt, Options(MountOptions, {}))).pid == status["pid"]
+    assert "already holds a mount" in mount(sim.url(), "--take", 1, code=2).stderr
+    with open(mnt / "d/1.jpg", "rb") as held:
+        stager("unmount", mnt)
+        assert not is_mounted(mnt)
+        assert held.read() == FILES["d/1.jpg"]
+    wait_until(lambda: not is_running(status["pid"]))
+    assert read_status(mnt) is None
+    with pytest.raises(library.UsageError, match="mounted nothing"):
+        library.unmount(mnt)
+
+
+def test_a_daemon_tells_of_its_requests_on_stderr_and_then_in_its_log(sim, mount, mnt):
+    result = mount(sim.url(), "-vv")
+    log = Path(result.json["log"])
+    assert "list page" in result.stderr
+    assert (mnt / "d/7.jpg").read_bytes() == FILES["d/7.jpg"]
+    wait_until(lambda: "d/7.jpg" in log.read_text())
+    assert "sig=" not in result.stderr + log.read_text()
+
+
+def test_a_daemon_takes_its_lists_from_the_shell_s_pipes(sim, mnt):
+    script = '"$@" --files <(printf "d/1.jpg\\nd/2.jpg") --order <(echo d/2.jpg)'
+    argv = ["bash", "-c", script, "-", EXECUTABLE, "mount", sim.url(), mnt, "--daemon"]
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    wait_until(lambda: fetched(sim) == {"d/2.jpg"})
+    assert tree(mnt) == {name: FILES[name] for name in ("d/1.jpg", "d/2.jpg")}
+
+
+def test_another_request_can_replace_a_mount(sim, mnt):
+    first = asyncio.run(start_daemon(sim.url(), mnt, Options(MountOptions, {})))
+    asyncio.run(start_daemon(sim.url(), mnt, Options(MountOptions, {"take": 1}), replace=True))
+    wait_until(lambda: not is_running(first.pid))
+    assert list(tree(mnt)) == ["d/0.jpg"]
+
+
+def test_sigterm_unmounts_a_mount_in_the_foreground(sim, stager, mnt):
+    process = stager.start("mount", sim.url(), mnt)
+    wait_until(lambda: "Mounted 8 files" in process.stderr_so_far())
+    assert tree(mnt) == FILES
+    with open(mnt / "d/1.jpg", "rb"):  # so that it is busy
+        process.terminate()
+        process.finish(code=128 + signal.SIGTERM)
+    assert not is_mounted(mnt)
+
+
+def test_after_a_kill_the_stale_mount_is_replaced_and_the_cache_reused(sim, mount, mnt, list_of):
+    pid = mount(sim.url(), "--files", list_of(FILES)).json["pid"]
+    assert tree(mnt) == FILES
+    read_status(mnt)  # answered after the last block was written
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: read_status(mnt) is None)
+    assert error_of(lambda: os.listdir(mnt)) == errno.ENOTCONN
+    sim.put("d/3.jpg", b"newer")
+    sim.reset_stats()
+    assert "Replacing the mount" in mount(sim.url(), "--files", list_of(FILES)).stderr
+    assert tree(mnt) == FILES | {"d/3.jpg": b"newer"}
+    assert sim.stats.bytes_sent < 100
+
+
+def test_start_up_errors_have_the_usual_exit_codes(sim, mount, mnt, list_of):
+    mount(sim.url(lifetime=-60), "--files", list_of(FILES), code=3)
+    repeated = mount(sim.url("d"), "--files", list_of(FILES), code=2)
+    assert "repeat the prefix" in repeated.json["error"]
+    sim.stop_listening()
+    mount(sim.url(), "--files", list_of(FILES), "--read-timeout", 0.2, code=5)
+    assert not is_mounted(mnt)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"cache_dir": "mount point/cache"}, "inside MOUNTPOINT"),
+        ({"cach_size": "1G"}, "Did you mean 'cache_size'"),
+        ({"order": ["absent.jpg"]}, "names no selected file"),
+        ({"storage_options": {"credential": lambda: None}}, "cannot be sent"),
+    ],
+)
+def test_bad_options_are_refused(sim, mnt, monkeypatch, options, words):
+    monkeypatch.chdir(mnt.parent)
+    with pytest.raises(library.UsageError, match=words), library.mount(sim.url(), mnt, **options):
+        pass
+    assert not is_mounted(mnt)
+
+
+def test_a_mount_hides_nobodys_files(sim, mount, mnt):
+    mnt.mkdir()
+    (mnt / "thesis.tex").touch()
+    assert "would hide 'thesis.tex'" in mount(sim.url(), code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("restriction", "code", "words"),
+    [
+        ('mount -t tmpfs none /dev && mknod /dev/null c 1 3 && exec "$@"', 2, "no /dev/fuse"),
+        ('exec setpriv --bounding-set -sys_admin "$@"', 3, "SYS_ADMIN"),
+    ],
+)
+def test_a_machine_that_cannot_mount_is_told_what_it_lacks(sim, mnt, restriction, code, words):
+    argv = ["unshare", "--mount", "sh", "-c", restriction, "-", EXECUTABLE, "mount", sim.url(), mnt]
+    result = subprocess.run(argv, capture_output=True, text=True, timeout=120)
+    assert result.returncode == code, result.stderr
+    assert words in result.stderr
+    assert "`stager download` needs neither" in result.stderr
+
+
+OWNER = """
+import os, sys, time, stager
+
+with stager.mount(sys.argv[1], files=(f"d/{n}.jpg" for n in range(8))) as path:
+    for n in range(8):
+        if not os.fork():  # leaves through the `with`, as a worker that raises would
+            sys.exit((path / f"d/{n}.jpg").read_bytes() != b"%d" % n * 1000)
+    assert [os.wait()[1] for _ in range(8)] == [0] * 8
+    if not os.fork():  # outlives its parent
+        sys.stdin.read()
+        os._exit(0)
+    print(path, flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.root
+def test_a_mount_outlasts_forked_readers_but_not_its_owner(sim, tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", OWNER, sim.url()], env=env, **pipes) as owner:
+        try:
+            path = owner.stdout.readline().strip()
+            assert read_status(path).files == 8
+            assert tree(path) == FILES
+        finally:
+            owner.kill()
+        wait_until(lambda: not is_mounted(path))
+
+
+@pytest.mark.root
+def test_the_order_can_be_replaced_while_mounted(sim, list_of):
+    with library.mount(sim.url(), order=list_of(["d/5.jpg", "elsewhere.jpg"])) as path:
+        wait_until(lambda: fetched(sim) == {"d/5.jpg"})
+        list_of(["d/2.jpg"])
+        wait_until(lambda: fetched(sim) == {"d/5.jpg", "d/2.jpg"})
+        send_order(read_status(path), ["d/7.jpg"])
+        wait_until(lambda: fetched(sim) == {"d/5.jpg", "d/2.jpg", "d/7.jpg"})
+    assert not is_mounted(path)
+    assert not path.exists()

@@ -1,0 +1,105 @@
+"""Chained URLs, which adlfs reads, and adlfs's objects as a way to hand over a credential."""
+
+import io
+import time
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from adlfs import AzureBlobFileSystem
+from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
+
+import stager
+from tests.harness import tree
+
+FILES = {"a.jpg": b"a", "cam 1/b.jpg": b"b" * 1000}
+ARCHIVE = "in box/50% #1 (é).zip"
+
+
+def zipped(files):
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return out.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def blobs(sim, tmp_path, monkeypatch):
+    members = {f"photos/{name}": data for name, data in FILES.items()} | {"list.txt": b"a.jpg"}
+    sim.put(ARCHIVE, zipped(members))
+    sim.put_all({f"raw/{name}": data for name, data in FILES.items()})
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("credential", ["key", "sas in the URL", "identity", "chain's options"])
+def test_an_archive_in_storage_is_a_source_and_holds_a_list(sim, monkeypatch, credential):
+    blob, options = f"az://data/{ARCHIVE}", None
+    if credential == "key":
+        monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    elif credential == "identity":
+        for variable in (
+            sim.identity_env() | {"AZURE_STORAGE_BLOB_ENDPOINT": sim.account_url}
+        ).items():
+            monkeypatch.setenv(*variable)
+    elif credential == "chain's options":
+        options = {"az": {"connection_string": sim.connection_string}, "zip": {"mode": "r"}}
+    else:
+        blob = sim.url(ARCHIVE, permissions="r")
+    source = f"zip://photos::{blob}"
+    report = stager.download(source, "all", storage_options=options)
+    stager.download(source, "one", files=f"zip://list.txt::{blob}", storage_options=options)
+    assert (tree("all"), tree("one")) == (FILES, {"a.jpg": b"a"})
+    assert "sig=" not in str(report.as_dict())
+
+
+def test_a_manifest_of_an_archive_opens_it_again(sim, monkeypatch):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    stager.manifest(f"zip://photos::az://data/{ARCHIVE}", "photos.stager")
+    stager.download("photos.stager", "out")
+    assert tree("out") == FILES
+
+
+def test_an_archive_that_is_replaced_in_mid_run_is_not_spliced(sim):
+    def version(byte):
+        return zipped({f"p/{number}": byte * (5 << 20) for number in range(2)})
+
+    sim.put("big.zip", version(b"1"))
+    sim.fail("big.zip", offset=0, times=1, callback=lambda _: sim.put("big.zip", version(b"2")))
+    report = stager.download(f"zip://p::{sim.url('big.zip')}", "out")
+    assert {failure.cause for failure in report.failures} == {"changed"}
+    assert not any(b"2" in data for data in tree("out").values())
+
+
+def test_a_wrong_archive_or_credential_is_named(sim):
+    with pytest.raises(stager.UsageError, match=r"There is no file \S+/absent.zip\."):
+        stager.download(f"zip://p::{sim.url('absent.zip')}", "out")
+    with pytest.raises(stager.UsageError, match=r"Cannot open zip://p::http\S+/raw/a.jpg: "):
+        stager.download(f"zip://p::{sim.url('raw/a.jpg')}", "out")
+    with pytest.raises(stager.CredentialError, match="SAS expired"):
+        stager.download(f"zip://p::{sim.url(ARCHIVE, lifetime=-9)}", "out")
+
+
+def test_a_filesystem_or_its_options_hand_over_the_credential(sim):
+    filesystem = AzureBlobFileSystem(connection_string=sim.connection_string, blocksize=1 << 20)
+    for dest, given in {"one": filesystem, "two": filesystem.storage_options}.items():
+        stager.download("az://data/raw", dest, storage_options=given)
+        assert tree(dest) == FILES
+
+
+@pytest.mark.parametrize("kind", ["sas", "named key", "async token"])
+def test_a_filesystem_may_hold_the_sdks_credentials(sim, kind):
+    class Identity:
+        async def get_token(self, *scopes):
+            return SimpleNamespace(token=sim.token(), expires_on=time.time() + 3600)
+
+        async def close(self):
+            pass
+
+    credential = {
+        "sas": AzureSasCredential(sim.sas()),
+        "named key": AzureNamedKeyCredential(sim.account, sim.key),
+        "async token": Identity(),
+    }[kind]
+    filesystem = AzureBlobFileSystem(sim.account, credential=credential)
+    stager.download(sim.url("raw", sas=False), "out", storage_options=filesystem)
+    assert tree("out") == FILES
