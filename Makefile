@@ -54,7 +54,7 @@ test-lowest: $(AZURITE)
 
 # Not isolated, since it is meant to reach Azure.
 test-azure: .venv/.dev
-	$(BIN)/pytest --tb=short tests/acceptance $(ARGS)
+	$(BIN)/pytest --tb=short --noconftest tests/acceptance $(ARGS)
 
 bench: bench-tools bytecode
 	scripts/isolated $(BIN)/python -m bench $(ARGS)

@@ -42,6 +42,7 @@ def test_the_run_for_a_real_account_passes_on_azurite_and_leaves_nothing(contain
             "no:cacheprovider",
             "--basetemp",
             tmp_path,
+            "--noconftest",
             "tests/acceptance",
         ],
         env=os.environ | {"STAGER_TEST_AZURE_URL": container.sas_url("rwld")},
