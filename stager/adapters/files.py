@@ -22,8 +22,7 @@ import uvloop
 from stager.blocking import run
 from stager.errors import UsageError
 from stager.files import Place
-from stager.option_parsing import Options
-from stager.options import ReadOptions, selection_of
+from stager.options import Options, ReadOptions, selection_of
 from stager.reading.index import Index
 from stager.reading.opening import cache_dir_of, open_index, reopen
 from stager.reading.reader import Reader

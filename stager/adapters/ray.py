@@ -12,14 +12,17 @@ from stager.blocking import run
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.node.download_job import stage
-from stager.option_parsing import COUNT, POSITIVE, Options, only
 from stager.options import (
+    COUNT,
+    POSITIVE,
     ConnectionOptions,
     DownloadOptions,
     ManifestOptions,
+    Options,
     ReplicationOptions,
     StagingOptions,
     TimeoutOptions,
+    only,
 )
 from stager.peers.group import Connect
 from stager.progress import log

@@ -83,7 +83,7 @@ else:
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():
             if name in names:
-                from stager.option_parsing import listing_keywords
+                from stager.options import listing_keywords
 
                 function = getattr(importlib.import_module(f"{__name__}.{home}"), name)
                 return globals().setdefault(name, listing_keywords(function))

@@ -7,10 +7,8 @@ from typing import BinaryIO, Unpack
 
 from stager.diagnostics.browsing import Listed, contents, list_names
 from stager.files import Place
-from stager.option_parsing import Options
-from stager.options import SelectionOptions
+from stager.options import CatOptions, LsOptions, Options, SelectionOptions
 from stager.threads import deadline, in_thread
-from stager.tool_options import CatOptions, LsOptions
 
 
 async def ls(source: Place, **keywords: Unpack[LsOptions]) -> AsyncGenerator[Listed, None]:

@@ -5,8 +5,7 @@ from typing import Unpack
 from stager.cache.contents import cache_dir_at
 from stager.cache.usage import CacheReport, clean, describe
 from stager.node.overview import NodeStatus, node_status
-from stager.option_parsing import Options
-from stager.options import CacheDirOptions, CacheOptions
+from stager.options import CacheDirOptions, CacheOptions, Options
 from stager.threads import in_thread
 
 

@@ -7,12 +7,11 @@ from stager.files import Place
 from stager.node.download_job import run_job
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob, RestoreReport
-from stager.option_parsing import Options
+from stager.options import ListCheckpointsOptions, Options, RestoreOptions, SaveOptions
 from stager.publishing.checkpoints.records import Checkpoint, Records
 from stager.publishing.checkpoints.saving import LocalCheckpoint, SaveReport, save
 from stager.sources.session import Session
 from stager.threads import deadline, in_thread
-from stager.tool_options import ListCheckpointsOptions, RestoreOptions, SaveOptions
 from stager.units import plural
 
 

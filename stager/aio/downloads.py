@@ -9,8 +9,7 @@ from stager.destination.folder import Folder
 from stager.files import Place, local_path, steady_path
 from stager.node.download_job import rehearse, stage
 from stager.node.refusals import dests_of_download, recording_refusal
-from stager.option_parsing import Options
-from stager.options import DownloadOptions, RunOptions
+from stager.options import DownloadOptions, Options, RunOptions
 from stager.progress import reporting
 from stager.staging.report import Report
 from stager.staging.verification import Verification, VerifyReport

@@ -7,8 +7,7 @@ from stager.diagnostics.inspection_page import inspection_page
 from stager.diagnostics.markup import looks_like_page
 from stager.errors import UsageError
 from stager.files import OutFile, Place
-from stager.option_parsing import Options
-from stager.options import InspectOptions, ManifestOptions
+from stager.options import InspectOptions, ManifestOptions, Options
 from stager.progress import reporting
 from stager.selection.manifest_reader import looks_like_manifest
 from stager.sources.pinning import ManifestReport, Pinning

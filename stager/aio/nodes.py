@@ -8,8 +8,7 @@ from stager.node.config import read_config
 from stager.node.outcome import HookReport
 from stager.node.readiness import Ready
 from stager.node.waiting import targets_of, wait_until_ready
-from stager.option_parsing import Options
-from stager.options import DoctorOptions, HookOptions, RecipeOptions, WaitOptions
+from stager.options import DoctorOptions, HookOptions, Options, RecipeOptions, WaitOptions
 
 if TYPE_CHECKING:
     from stager.diagnostics.doctor import DoctorReport

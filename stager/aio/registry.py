@@ -7,8 +7,16 @@ from typing import Unpack
 from stager.engine.engine import Engine
 from stager.errors import CredentialError
 from stager.files import Place
-from stager.option_parsing import Options
-from stager.options import CatalogOptions, ListDatasetsOptions, PublishOptions, RegisterOptions
+from stager.options import (
+    AliasOptions,
+    CatalogOptions,
+    DeleteOptions,
+    GcOptions,
+    ListDatasetsOptions,
+    Options,
+    PublishOptions,
+    RegisterOptions,
+)
 from stager.progress import reporting
 from stager.publishing.comparing import compare_datasets
 from stager.publishing.drafts import publish_source, register_source
@@ -21,7 +29,6 @@ from stager.sources.registry.versions import DatasetVersion, Publication, checke
 from stager.sources.session import Session
 from stager.storage.base import Writer
 from stager.threads import deadline
-from stager.tool_options import AliasOptions, DeleteOptions, GcOptions
 
 
 async def publish(source: Place, name: str, **keywords: Unpack[PublishOptions]) -> Publication:

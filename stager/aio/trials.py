@@ -11,8 +11,7 @@ from stager.diagnostics.demo import DemoReport, bench_account, run_demo
 from stager.diagnostics.markup import looks_like_page
 from stager.errors import UsageError
 from stager.files import OutFile, Place
-from stager.option_parsing import Options
-from stager.options import BenchOptions, ProgressOptions
+from stager.options import BenchOptions, Options, ProgressOptions
 from stager.progress import reporting
 from stager.sources.session import Session
 

@@ -3,9 +3,8 @@
 from typing import Unpack
 
 from stager.files import Place
-from stager.option_parsing import Options
+from stager.options import Options, UploadOptions
 from stager.publishing.uploads.run import UploadReport, upload_files
-from stager.tool_options import UploadOptions
 
 
 async def upload(source: Place, url: Place, **keywords: Unpack[UploadOptions]) -> UploadReport:

@@ -11,8 +11,7 @@ from typer import Argument, Exit, Option, Typer
 import stager
 from stager.cli import flags
 from stager.cli.output import Output, Stdout, explain, printable, say
-from stager.option_parsing import Options
-from stager.tool_options import CatOptions, LsOptions
+from stager.options import CatOptions, LsOptions, Options
 
 if TYPE_CHECKING:
     from stager import Listed

@@ -8,7 +8,7 @@ import stager
 from stager.cli import flags
 from stager.cli.output import Output, printable
 from stager.cli.summaries import download_summary
-from stager.tool_options import ListCheckpointsOptions, RestoreOptions, SaveOptions
+from stager.options import ListCheckpointsOptions, RestoreOptions, SaveOptions
 from stager.units import format_duration, format_size, plural
 
 app = Typer()

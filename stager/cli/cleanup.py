@@ -10,7 +10,7 @@ import stager
 from stager.cli import flags
 from stager.cli.output import Output, printable
 from stager.cli.summaries import failure_report
-from stager.tool_options import AliasOptions, DeleteOptions, GcOptions
+from stager.options import AliasOptions, DeleteOptions, GcOptions
 from stager.units import format_size, plural
 
 app = Typer()

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from stager.cli.output import Output, is_quiet, reported_errors
 from stager.cli.verbosity import Quiet, Verbose, set_verbosity
 from stager.errors import UsageError
-from stager.option_parsing import SWITCH, Option, declared, flag_of
+from stager.options import SWITCH, Option, declared, flag_of
 
 Command = Callable[..., Output | None]
 

@@ -10,8 +10,7 @@ import stager
 from stager.cli import flags
 from stager.cli.output import Output, reported_errors
 from stager.cli.verbosity import Quiet, Verbose, log, set_verbosity
-from stager.option_parsing import Options
-from stager.options import MountOptions
+from stager.options import MountOptions, Options
 from stager.units import format_size, plural
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import stager
 from stager.cli import flags
 from stager.cli.output import Output, printable
 from stager.cli.summaries import failure_report
-from stager.tool_options import UploadOptions
+from stager.options import UploadOptions
 from stager.units import format_duration, format_size, plural
 
 app = Typer()

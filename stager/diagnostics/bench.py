@@ -21,7 +21,7 @@ from stager.diagnostics.trial import Bench, Sample, Setting, Trial, draw_sample
 from stager.engine.pacer import DEFAULT_CONCURRENCY, Pacer
 from stager.errors import UsageError
 from stager.formats import Result
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import Progress
 from stager.publishing.packs import Packing, would_pack
 from stager.sources.subset import Subset

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from stager.engine.reads import read_chunks
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place
-from stager.option_parsing import Options, place_text
-from stager.options import selection_of
+from stager.options import Options, place_text, selection_of
 from stager.progress import Progress, reporting, without_bar
 from stager.selection.entry import Entry
 from stager.selection.selection import Selection

@@ -21,7 +21,7 @@ from stager.engine.reads import probe
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.option_parsing import Options, place_text
+from stager.options import Options, place_text
 from stager.reading.fuse.launching import OwnedMount
 from stager.reading.opening import cache_dir_of
 from stager.selection.entry import Entry

@@ -11,8 +11,7 @@ from stager.files import nearest_existing
 from stager.node import boot
 from stager.node.config import Config, refuse_moving_shards, written_folder
 from stager.node.outcome import DatasetOutcome, HookReport
-from stager.option_parsing import Options, only
-from stager.options import ConnectionOptions, DownloadOptions, SourceOptions
+from stager.options import ConnectionOptions, DownloadOptions, Options, SourceOptions, only
 from stager.publishing.checkpoints.records import Records
 from stager.reading.fuse import mount_table
 from stager.selection.entry import Entry

@@ -12,21 +12,28 @@ from typing import Annotated, Any
 from stager.errors import UsageError
 from stager.files import is_within
 from stager.formats import refuse_newer
-from stager.option_parsing import COUNT, LOCAL_PATH, PLACE, SECONDS, Kind, Option, declared
 from stager.options import (
+    COUNT,
     LIST,
+    LOCAL_PATH,
+    PLACE,
+    SECONDS,
     ConnectionOptions,
     FuseOptions,
+    IfAnyOptions,
+    Kind,
     ListFiles,
+    Option,
     ReplicationOptions,
+    RestoreOptions,
     SelectionOptions,
     StagingOptions,
     TimeoutOptions,
+    declared,
 )
 from stager.sources.azureml.urls import is_asset
 from stager.sources.registry.layout import is_reference
 from stager.storage.urls import redact, scheme_of
-from stager.tool_options import IfAnyOptions, RestoreOptions
 from stager.units import MIB
 
 VERSION = 1

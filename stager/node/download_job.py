@@ -19,8 +19,7 @@ from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import CANNOT_CONTINUE, Retry, Work
 from stager.node.status import Status
 from stager.node.turns import Turn
-from stager.option_parsing import Options, declared
-from stager.options import SelectionOptions, selection_of
+from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.recording import local_inputs, recorded_selection
 from stager.sources.registry.layout import REGISTRY_VARIABLE, Reference, is_reference

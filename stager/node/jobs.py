@@ -22,15 +22,20 @@ from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob
 from stager.node.turns import Turn
 from stager.node.waiting import Expectation
-from stager.option_parsing import Options, only
-from stager.options import ConnectionOptions, DownloadOptions, MountOptions
+from stager.options import (
+    ConnectionOptions,
+    DownloadOptions,
+    MountOptions,
+    Options,
+    RestoreOptions,
+    only,
+)
 from stager.progress import Progress, ProgressOption, log, reporting
 from stager.reading.fuse import holds, mount_table
 from stager.reading.fuse.launching import start_daemon
 from stager.sources.session import Session
 from stager.staging.report import Report
 from stager.threads import cancel_and_wait, deadline, in_thread
-from stager.tool_options import RestoreOptions
 from stager.units import plural
 
 _JITTER_SECONDS = 3.0

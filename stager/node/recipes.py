@@ -20,7 +20,7 @@ from stager.node.embedding import (
     refuse_secret_in_flag,
     requirement,
 )
-from stager.option_parsing import Options
+from stager.options import Options
 
 _IMAGE = "stager:local"
 _NAME = "stager"

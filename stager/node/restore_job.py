@@ -8,8 +8,7 @@ from stager.errors import UsageError
 from stager.files import Place
 from stager.node.download_job import DownloadJob
 from stager.node.retries import Work
-from stager.option_parsing import Options, only
-from stager.options import DownloadOptions, selection_of
+from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
 from stager.publishing.checkpoints.clearing import drop_stored, set_others_aside
 from stager.publishing.checkpoints.records import Records
@@ -21,7 +20,6 @@ from stager.sources.subset import PinnedSubset, Subset
 from stager.staging import markers
 from stager.staging.keeping import KEPT
 from stager.staging.report import Report, Totals
-from stager.tool_options import RestoreOptions
 from stager.units import plural
 
 if TYPE_CHECKING:

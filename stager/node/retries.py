@@ -16,7 +16,7 @@ from stager.files import Place
 from stager.lists import ListBase, Pattern
 from stager.node.status import Status
 from stager.node.turns import Turn
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
 from stager.sources.failures import Failure

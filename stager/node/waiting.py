@@ -16,8 +16,14 @@ from stager.files import Place, local_path
 from stager.launchers import detect_shard
 from stager.node.config import read_config
 from stager.node.readiness import Ready, Standing, Watch
-from stager.option_parsing import Options, only, place_text
-from stager.options import ConnectionOptions, SelectionOptions, selection_of
+from stager.options import (
+    ConnectionOptions,
+    Options,
+    SelectionOptions,
+    only,
+    place_text,
+    selection_of,
+)
 from stager.progress import log
 from stager.sources.registry.layout import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stager.errors import DiskError, UsageError
 from stager.launchers import detect_rendezvous
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.peers import torch_links
 from stager.peers.agreement import Agreement, ReadProof
 from stager.peers.exchange import Exchange

@@ -4,7 +4,7 @@ import tempfile
 
 from stager.engine.engine import Engine
 from stager.files import Place
-from stager.option_parsing import place_text
+from stager.options import place_text
 from stager.sources.registry import layout
 from stager.sources.registry.differences import Difference, Side, compare
 from stager.sources.registry.layout import Reference

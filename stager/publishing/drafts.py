@@ -15,8 +15,7 @@ from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import Place, is_within
 from stager.lists import Part, Query
-from stager.option_parsing import Options
-from stager.options import ListFiles
+from stager.options import ListFiles, Options
 from stager.progress import Progress, log, reporting
 from stager.publishing.kept_lists import HOLDS_SECRET, keep_lists
 from stager.publishing.onto import Base

@@ -5,7 +5,7 @@ from stager.cache.contents import cache_dir_at
 from stager.engine.engine import Engine
 from stager.errors import UsageError
 from stager.files import Place
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import reporting
 from stager.reading.index import Index
 from stager.reading.indexing import build_index

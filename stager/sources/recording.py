@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from stager.option_parsing import Options, declared
-from stager.options import ListFiles, SelectionOptions
+from stager.options import ListFiles, Options, SelectionOptions, declared
 from stager.selection import globs
 from stager.selection.shards import Shard
 from stager.sources.name_lists import local_parts

@@ -16,8 +16,7 @@ from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
 from stager.lists import Account, ListBase, Part, Query
-from stager.option_parsing import Options, place_text
-from stager.options import ListFiles, query_of, selection_of
+from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_reader import looks_like_manifest

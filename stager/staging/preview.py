@@ -14,7 +14,7 @@ from stager.destination.folder import Folder
 from stager.destination.state import State, copy_of_state
 from stager.engine import jobs
 from stager.files import nearest_existing
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import reporting
 from stager.selection.entry import Entry
 from stager.sources.failures import Failure, are_allowed, in_list_order

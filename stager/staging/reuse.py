@@ -18,7 +18,7 @@ from stager.destination.journal import NO_CRC, TRUSTED, JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.pipeline import File, Part
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.sources.lookup import with_properties
 from stager.staging.report import Tally

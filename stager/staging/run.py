@@ -13,7 +13,7 @@ from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import Workers
 from stager.errors import DiskError
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import Progress, log, seconds_left
 from stager.selection.entry import Entry
 from stager.sources.failures import Failure, are_allowed, in_list_order

@@ -10,8 +10,7 @@ import pytest
 
 from stager.blocking import run
 from stager.engine.engine import Engine
-from stager.option_parsing import Options
-from stager.options import SourceOptions
+from stager.options import Options, SourceOptions
 from stager.sources.listing import Lister
 from stager.sources.request import Address
 from stager.sources.session import Session

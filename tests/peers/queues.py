@@ -6,8 +6,7 @@ from collections import defaultdict
 
 from stager.blocking import run
 from stager.node.download_job import stage
-from stager.option_parsing import Options
-from stager.options import DownloadOptions
+from stager.options import DownloadOptions, Options
 from stager.peers.group import LinkError, Links
 
 

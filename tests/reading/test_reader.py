@@ -9,8 +9,7 @@ import pytest
 
 from stager.cache.blocks import BlockCache
 from stager.cache.keys import BLOCK_SIZE
-from stager.option_parsing import Options
-from stager.options import SourceOptions
+from stager.options import Options, SourceOptions
 from stager.reading.indexing import build_index
 from stager.reading.reader import Reader
 from stager.simulator import GeneratedBlobs

@@ -2,8 +2,7 @@ import asyncio
 
 import pytest
 
-from stager.option_parsing import Options
-from stager.options import SourceOptions
+from stager.options import Options, SourceOptions
 from stager.simulator import GeneratedBlobs
 from stager.sources import listing
 from stager.sources.session import Session

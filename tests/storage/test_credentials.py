@@ -11,8 +11,7 @@ import pytest
 import stager as library
 from stager.engine.engine import Engine
 from stager.errors import CredentialError
-from stager.option_parsing import Options
-from stager.options import SourceOptions
+from stager.options import Options, SourceOptions
 from stager.selection.entry import Entry
 from stager.selection.manifest_writer import write_manifest
 from stager.simulator import GeneratedBlobs

@@ -16,7 +16,7 @@ from stager.adapters.torch.ranks import Job, too_early, world_size
 from stager.adapters.torch.views import announce_order, view_of
 from stager.errors import UsageError
 from stager.formats import refuse_newer
-from stager.option_parsing import COUNT
+from stager.options import COUNT
 
 _STATE_VERSION = 1
 # These split any sampler's batches among the ranks, so each is given the whole epoch.

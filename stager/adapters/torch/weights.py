@@ -21,8 +21,7 @@ from stager.engine.slots import SlotWorker
 from stager.engine.workers import Workers
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place, memory_file
-from stager.option_parsing import Options
-from stager.options import WeightsOptions
+from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
 from stager.sources.failures import unusable
 from stager.sources.name_lists import ExactNames

@@ -6,10 +6,9 @@ from typing import Unpack
 
 from stager.blocking import run
 from stager.files import Place
-from stager.option_parsing import Options
+from stager.options import Options, SaveOptions
 from stager.progress import log
 from stager.publishing.checkpoints.saving import LocalCheckpoint, SaveReport, save
-from stager.tool_options import SaveOptions
 
 _saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
 # Python would wait for the saver only after it has closed the thread pools that a save needs.

@@ -21,7 +21,7 @@ from stager.engine.reads import read_chunks
 from stager.errors import UsageError
 from stager.files import Place
 from stager.formats import Result, refuse_newer
-from stager.option_parsing import place_text
+from stager.options import place_text
 from stager.progress import log
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest

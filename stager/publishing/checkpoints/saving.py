@@ -14,7 +14,7 @@ from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
 from stager.launchers import detect_shard
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import Progress, reporting
 from stager.publishing.checkpoints import attempts, traces
 from stager.publishing.checkpoints.deleting import keep_newest

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stager.files import is_within
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
 from stager.sources.staged import is_staged, unfinished_files

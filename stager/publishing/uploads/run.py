@@ -12,7 +12,7 @@ from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.option_parsing import Options, place_text
+from stager.options import Options, place_text
 from stager.progress import Progress, log, reporting
 from stager.publishing.uploads.finding import Finder
 from stager.publishing.uploads.passes import Pass, Target

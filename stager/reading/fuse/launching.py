@@ -23,8 +23,7 @@ from typing import Any, Literal
 from stager.cache.contents import own_folder
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
-from stager.option_parsing import Options
-from stager.options import ListFiles, MountOptions
+from stager.options import ListFiles, MountOptions, Options
 from stager.progress import log
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.status import MountStatus

@@ -11,8 +11,7 @@ from stager.errors import StagerError, UsageError
 from stager.files import atomic_write
 from stager.formats import refuse_newer
 from stager.lists import ListBase, Pattern, Query
-from stager.option_parsing import Options
-from stager.options import query_of
+from stager.options import Options, query_of
 from stager.progress import log
 from stager.reading.fuse.status import MountStatus
 from stager.reading.index import Index

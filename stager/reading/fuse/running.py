@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from stager.cache.views import View
 from stager.errors import StagerError
 from stager.formats import MOUNT_ATTRIBUTE
-from stager.option_parsing import Options
+from stager.options import Options
 from stager.progress import log
 from stager.reading.fill import Fill
 from stager.reading.fuse import holds, mount_table

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 import stager as library
-from stager.option_parsing import Options
-from stager.options import MountOptions
+from stager.options import MountOptions, Options
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.launching import start_daemon
 from stager.reading.fuse.orders import send_order

@@ -11,8 +11,7 @@ import stager as library
 from stager.blocking import run
 from stager.engine.engine import Engine
 from stager.launchers import detect_shard
-from stager.option_parsing import Options
-from stager.options import SourceOptions
+from stager.options import Options, SourceOptions
 from stager.sources.azureml.assets import AssetRecorder
 from stager.sources.request import Address
 from stager.sources.session import Session
