@@ -48,7 +48,7 @@ test-lowest: $(AZURITE)
 	$(LOWEST)/pip --quiet --disable-pip-version-check install uv
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution $(RESOLUTION) --editable .
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python hypothesis pytest pytest-timeout
-	scripts/isolated $(LOWEST)/pytest -k 'not hugging_face' tests/publishing/uploads \
+	scripts/isolated $(LOWEST)/pytest -k 'not hugging_face' tests/publishing/test_upload.py tests/publishing/test_writers.py \
 		tests/publishing/test_publish.py tests/storage/test_adlfs.py tests/storage/test_credentials.py \
 		tests/storage/test_first_contact.py $(ARGS)
 

@@ -74,17 +74,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Alias": "stager.sources.registry.editing",
+    "Alias": "stager.publishing.editing",
     "BenchReport": "stager.diagnostics.bench",
     "CacheReport": "stager.cache.usage",
-    "Checkpoint": "stager.publishing.checkpoints.records",
+    "Checkpoint": "stager.publishing.checkpoints",
     "DatasetOutcome": "stager.node.outcome",
-    "DatasetVersion": "stager.sources.registry.versions",
-    "Deletion": "stager.sources.registry.editing",
-    "Difference": "stager.sources.registry.differences",
+    "DatasetVersion": "stager.sources.catalog",
+    "Deletion": "stager.publishing.editing",
+    "Difference": "stager.publishing.diff",
     "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
-    "GcReport": "stager.sources.registry.collecting",
+    "GcReport": "stager.publishing.gc",
     "HookReport": "stager.node.outcome",
     "InspectReport": "stager.diagnostics.inspection",
     "ListFiles": "stager.options",
@@ -93,16 +93,16 @@ _HOMES = {
     "Preview": "stager.staging.preview",
     "NodeStatus": "stager.node.overview",
     "Progress": "stager.progress",
-    "Publication": "stager.sources.registry.versions",
+    "Publication": "stager.publishing.versions",
     "Ready": "stager.node.readiness",
     "Recipe": "stager.node.recipes",
     "Report": "stager.staging.report",
     "RestoreReport": "stager.node.restore_job",
-    "SaveReport": "stager.publishing.checkpoints.saving",
+    "SaveReport": "stager.publishing.saving",
     "Trial": "stager.diagnostics.trial",
-    "UploadReport": "stager.publishing.uploads.run",
+    "UploadReport": "stager.publishing.uploads",
     "VerifyReport": "stager.staging.verification",
-    "save_checkpoint_in_background": "stager.publishing.checkpoints.background",
+    "save_checkpoint_in_background": "stager.publishing.saving",
 }
 
 if TYPE_CHECKING:
@@ -120,16 +120,16 @@ if TYPE_CHECKING:
     from stager.node.restore_job import RestoreReport
     from stager.options import ListFiles
     from stager.progress import Progress
-    from stager.publishing.checkpoints.background import save_checkpoint_in_background
-    from stager.publishing.checkpoints.records import Checkpoint
-    from stager.publishing.checkpoints.saving import SaveReport
-    from stager.publishing.uploads.run import UploadReport
+    from stager.publishing.checkpoints import Checkpoint
+    from stager.publishing.diff import Difference
+    from stager.publishing.editing import Alias, Deletion
+    from stager.publishing.gc import GcReport
+    from stager.publishing.saving import SaveReport, save_checkpoint_in_background
+    from stager.publishing.uploads import UploadReport
+    from stager.publishing.versions import Publication
+    from stager.sources.catalog import DatasetVersion
     from stager.sources.failures import Failure
     from stager.sources.pinning import ManifestReport
-    from stager.sources.registry.collecting import GcReport
-    from stager.sources.registry.differences import Difference
-    from stager.sources.registry.editing import Alias, Deletion
-    from stager.sources.registry.versions import DatasetVersion, Publication
     from stager.staging.preview import Preview
     from stager.staging.report import Report
     from stager.staging.verification import VerifyReport

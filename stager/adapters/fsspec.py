@@ -26,7 +26,7 @@ from stager.adapters.files import Files, Span, refuse_left_out
 from stager.errors import UsageError
 from stager.files import Place
 from stager.options import ReadOptions
-from stager.sources.registry.layout import NAME, NUMBER
+from stager.sources.registry import NAME, NUMBER
 from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 

@@ -27,7 +27,7 @@ from stager.options import (
 from stager.peers.group import Connect
 from stager.progress import log
 from stager.sources.failures import Failure
-from stager.sources.registry.layout import REGISTRY_VARIABLE, is_reference
+from stager.sources.registry import REGISTRY_VARIABLE, is_reference
 from stager.staging.report import Report
 from stager.storage.settings import as_storage_options, read_settings
 from stager.storage.urls import BLOB_SCHEMES, parse_location, scheme_of

@@ -8,8 +8,8 @@ from stager.node.download_job import run_job
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob, RestoreReport
 from stager.options import ListCheckpointsOptions, Options, RestoreOptions, SaveOptions
-from stager.publishing.checkpoints.records import Checkpoint, Records
-from stager.publishing.checkpoints.saving import LocalCheckpoint, SaveReport, save
+from stager.publishing.checkpoints import Checkpoint, Records
+from stager.publishing.saving import LocalCheckpoint, SaveReport, save
 from stager.sources.session import Session
 from stager.threads import deadline, in_thread
 from stager.units import plural

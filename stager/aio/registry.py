@@ -18,14 +18,12 @@ from stager.options import (
     RegisterOptions,
 )
 from stager.progress import reporting
-from stager.publishing.comparing import compare_datasets
-from stager.publishing.drafts import publish_source, register_source
-from stager.sources.registry.catalog import Catalog
-from stager.sources.registry.collecting import Collector, GcReport
-from stager.sources.registry.differences import Difference
-from stager.sources.registry.editing import Alias, Deletion, delete_version, move_alias
-from stager.sources.registry.layout import Reference
-from stager.sources.registry.versions import DatasetVersion, Publication, checked_tags
+from stager.publishing.diff import Difference, compare_datasets
+from stager.publishing.editing import Alias, Deletion, delete_version, move_alias
+from stager.publishing.gc import Collector, GcReport
+from stager.publishing.versions import Publication, checked_tags, publish_source, register_source
+from stager.sources.catalog import Catalog, DatasetVersion
+from stager.sources.registry import Reference
 from stager.sources.session import Session
 from stager.storage.base import Writer
 from stager.threads import deadline

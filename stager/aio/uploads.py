@@ -4,7 +4,7 @@ from typing import Unpack
 
 from stager.files import Place
 from stager.options import Options, UploadOptions
-from stager.publishing.uploads.run import UploadReport, upload_files
+from stager.publishing.uploads import UploadReport, upload_files
 
 
 async def upload(source: Place, url: Place, **keywords: Unpack[UploadOptions]) -> UploadReport:

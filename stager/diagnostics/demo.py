@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stager.errors import StagerError
+from stager.publishing.versions import Publication
 from stager.simulator import GeneratedBlobs, SimulatorProcess
-from stager.sources.registry.versions import Publication
 from stager.staging.report import Report
 from stager.threads import in_thread
 from stager.units import KIB

@@ -26,7 +26,7 @@ from stager.reading.fuse.launching import OwnedMount
 from stager.reading.opening import cache_dir_of
 from stager.selection.entry import Entry
 from stager.sources.listing import Lister
-from stager.sources.registry.layout import is_reference
+from stager.sources.registry import is_reference
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError

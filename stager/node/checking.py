@@ -12,7 +12,7 @@ from stager.node import boot
 from stager.node.config import Config, refuse_moving_shards, written_folder
 from stager.node.outcome import DatasetOutcome, HookReport
 from stager.options import ConnectionOptions, DownloadOptions, Options, SourceOptions, only
-from stager.publishing.checkpoints.records import Records
+from stager.publishing.checkpoints import Records
 from stager.reading.fuse import mount_table
 from stager.selection.entry import Entry
 from stager.sources.failures import unusable

@@ -32,7 +32,7 @@ from stager.options import (
     declared,
 )
 from stager.sources.azureml.urls import is_asset
-from stager.sources.registry.layout import is_reference
+from stager.sources.registry import is_reference
 from stager.storage.urls import redact, scheme_of
 from stager.units import MIB
 

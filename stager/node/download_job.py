@@ -22,7 +22,7 @@ from stager.node.turns import Turn
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.recording import local_inputs, recorded_selection
-from stager.sources.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers

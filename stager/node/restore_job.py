@@ -10,8 +10,8 @@ from stager.node.download_job import DownloadJob
 from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
-from stager.publishing.checkpoints.clearing import drop_stored, set_others_aside
-from stager.publishing.checkpoints.records import Records
+from stager.publishing.checkpoints import Records
+from stager.publishing.restoring import drop_stored, set_others_aside
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_writer import write_manifest
 from stager.sources.request import Address, Source

@@ -25,7 +25,7 @@ from stager.options import (
     selection_of,
 )
 from stager.progress import log
-from stager.sources.registry.layout import NUMBER, Reference, is_reference
+from stager.sources.registry import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source
 from stager.storage.urls import redact
 from stager.threads import deadline, in_thread

@@ -19,7 +19,7 @@ from stager.peers.pieces import Pieces, cut, piece_size, weight_of
 from stager.progress import log
 from stager.selection.scratch import Spool, scratch_error
 from stager.sources.listing import Batches
-from stager.sources.registry.layout import Reference
+from stager.sources.registry import Reference
 from stager.sources.request import EntryStream
 from stager.sources.subset import Subset
 from stager.threads import in_thread, iterate_in_thread

@@ -15,8 +15,8 @@ from stager.publishing.packs import LARGEST_PACKED, OpenPack
 from stager.selection.entry import Entry
 from stager.selection.manifest_writer import ManifestWriter
 from stager.selection.scratch import Spool
+from stager.sources import registry
 from stager.sources.listing import Batches
-from stager.sources.registry import layout
 from stager.storage.content import Content
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB
@@ -49,7 +49,7 @@ class Contents(ExitStack):
         self.found = self.needless = self.bytes_needed = 0
         self.all_found = self.all_loaded = False
         self._holdings = holdings
-        self._objects = layout.objects_folder(name)
+        self._objects = registry.objects_folder(name)
         self._loader = loader
         self._packing = pack
         self._placed = self.enter_context(closing(Spool()))  # with each file's stamp as its etag
@@ -108,7 +108,7 @@ class Contents(ExitStack):
                 continue
             md5, stamp, data, content = next(rest)
             if content is not None:
-                blob = layout.object_name(content.sha256)
+                blob = registry.object_name(content.sha256)
                 placed.append((_STORED, Entry(entry.path, content.size, stamp, md5, blob=blob)))
                 upload = Upload(self._objects + blob, content, 1, content.size)
                 objects[upload.name] = upload

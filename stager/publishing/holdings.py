@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing, suppress
 from stager.engine.reads import read_entry, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
+from stager.publishing.notices import Condemned
 from stager.publishing.packs import StoredMembers, encode_index, read_index
 from stager.selection.entry import Entry
 from stager.selection.scratch import Deduper
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog
-from stager.sources.registry.notices import Condemned
+from stager.sources import registry
+from stager.sources.catalog import Catalog
 from stager.storage.base import RequestError, Writer
 from stager.storage.content import BLOCK_SIZE, Content, Hashes, hash_file, state_of
 from stager.storage.known_hashes import Known, KnownHashes
@@ -22,7 +22,7 @@ class Holdings(ExitStack):
         super().__init__()
         self.members = self.enter_context(closing(StoredMembers()))
         self._catalog = catalog
-        self._objects = layout.objects_folder(name)
+        self._objects = registry.objects_folder(name)
         self._known = self.enter_context(closing(Deduper()))
         self._condemned: set[str] = set()
         # A folder lists no MD5s, so its files are hashed when they are first wanted.
@@ -43,8 +43,8 @@ class Holdings(ExitStack):
                 in_packs |= {entry.path: entry for entry in stored if "/packs/" in entry.path}
 
         async def add(pack: Entry) -> None:
-            index = in_packs.get(layout.pack_index_name(pack.path))
-            if layout.is_pack_name(pack.path.removeprefix(self._objects)) and index is not None:
+            index = in_packs.get(registry.pack_index_name(pack.path))
+            if registry.is_pack_name(pack.path.removeprefix(self._objects)) and index is not None:
                 with suppress(RequestError):  # its files are packed again
                     await self._add_pack(pack, index, writer)
 

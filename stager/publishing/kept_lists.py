@@ -16,12 +16,12 @@ from stager.errors import UsageError
 from stager.lists import Part, Query
 from stager.selection.entry import path_problem
 from stager.sources.name_lists import closed_part
-from stager.sources.registry.layout import LabelsFile
-from stager.sources.registry.versions import SECRET
+from stager.sources.registry import LabelsFile
 from stager.storage.content import Content, hash_file
 from stager.storage.urls import scheme_of
 from stager.units import GIB, MIB
 
+SECRET = r"(?i)(?:[?&;]|\\u0026)sig=[^&\s]|AccountKey=\S"
 HOLDS_SECRET = (
     "The list holds a SAS or a key. It would be kept in the registry, where every reader "
     "would see it. Take the tokens off its URLs; SOURCE's credential serves them all."

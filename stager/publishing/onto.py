@@ -12,8 +12,8 @@ from stager.selection.manifest_layout import ManifestInfo
 from stager.selection.manifest_writer import write_manifest
 from stager.selection.scratch import EntryTable, Spool
 from stager.selection.selection import Selection
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog, Version
+from stager.sources import registry
+from stager.sources.catalog import Catalog, Version
 from stager.sources.session import Session
 from stager.threads import in_thread
 
@@ -31,11 +31,11 @@ class Base(ExitStack):
 
     @classmethod
     async def open(cls, session: Session, catalog: Catalog, name: str, onto: str) -> "Base":
-        reference = layout.Reference.parse(onto)
+        reference = registry.Reference.parse(onto)
         if reference.labels:
             raise UsageError(f"--onto takes a version, such as {name}:3, and not its labels.")
         version = await catalog.find(reference)
-        if (version.name, version.record.source) != (name, layout.objects_folder(name)):
+        if (version.name, version.record.source) != (name, registry.objects_folder(name)):
             raise UsageError(
                 f"--onto needs a version of {name} whose files are stored with it. Make one first, "
                 f"with `stager publish {version} {name}`, and then use --onto {name}:latest."

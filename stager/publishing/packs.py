@@ -16,7 +16,7 @@ from stager.selection import tar_format
 from stager.selection.entry import Entry
 from stager.selection.manifest_layout import field_fault, pack_fault
 from stager.selection.scratch import EntryTable
-from stager.sources.registry import layout
+from stager.sources import registry
 from stager.storage.content import BLOCK_SIZE, HeldContent
 from stager.units import MIB
 
@@ -98,7 +98,7 @@ class OpenPack:
         self._write(tar_format.END)
         content = HeldContent.of("a pack", [*self._blocks, b"".join(self._pieces)])
         return Pack(
-            layout.pack_name(content.sha256),
+            registry.pack_name(content.sha256),
             content,
             encode_index(self.members, content.size, content.md5),
             len(self.members),

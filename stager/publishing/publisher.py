@@ -10,14 +10,14 @@ from stager.progress import Progress
 from stager.publishing.contents import Contents, Upload
 from stager.publishing.holdings import Holdings
 from stager.publishing.loading import loader_for
+from stager.publishing.notices import Condemned, shielded
 from stager.publishing.packs import PACK_SIZE
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_writer import ManifestWriter
+from stager.sources import registry
+from stager.sources.catalog import Catalog, Version
 from stager.sources.listing import Batches
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog, Version
-from stager.sources.registry.layout import Record
-from stager.sources.registry.notices import Condemned, shielded
+from stager.sources.registry import Record
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError, Writer
 from stager.storage.content import Content, HeldContent
@@ -38,7 +38,7 @@ class Publisher:
         self._engine = catalog.engine
         self._writer = writer
         self._name = name
-        self._objects = layout.objects_folder(name)
+        self._objects = registry.objects_folder(name)
         self._contents: Contents | None = None
         self._held = 0
         self._released = asyncio.Event()
@@ -82,7 +82,7 @@ class Publisher:
                 await self._released.wait()
 
     async def store_object(self, content: Content) -> None:
-        await self._store(self._objects + layout.object_name(content.sha256), content)
+        await self._store(self._objects + registry.object_name(content.sha256), content)
 
     async def _store(self, name: str, content: Content) -> None:
         await self._upload(iterate_in_thread(iter([[Upload(name, content)]])))
@@ -94,7 +94,7 @@ class Publisher:
                 await self._writer.keep(upload.name, content, afresh=afresh)
                 if upload.pack_index is not None:  # one that is there already was of no use
                     await self._writer.replace(
-                        layout.pack_index_name(upload.name), upload.pack_index
+                        registry.pack_index_name(upload.name), upload.pack_index
                     )
             except RequestError as error:
                 what = f"{upload.content.path} as " if upload.files else ""
@@ -116,7 +116,7 @@ class Publisher:
         catalog, name = self._catalog, self._name
         numbers = (await catalog.numbers(name)).get(name, [])
         latest = await catalog.newest_of(name, numbers)
-        path = layout.manifest_path(name, manifest.sha256)
+        path = registry.manifest_path(name, manifest.sha256)
         if latest is not None and latest.record.has_content_of(record):
             if latest.manifest_path == path and not await self._holds(path, manifest):
                 await self._store(path, manifest)
@@ -145,9 +145,9 @@ class Publisher:
         catalog, name = self._catalog, self._name
         while True:
             number += 1
-            path = layout.record_path(name, number)
+            path = registry.record_path(name, number)
             try:
-                if await self._writer.create(path, layout.encode(record)):
+                if await self._writer.create(path, registry.encode(record)):
                     return Version(name, number, record), True
             except RequestError as error:
                 raise error.ending(f"write {catalog.store.url}{path}") from None

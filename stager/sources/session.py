@@ -33,7 +33,7 @@ from stager.sources.name_lists import (
     open_part,
 )
 from stager.sources.patterns import ResolvedSource, resolve_source
-from stager.sources.registry.layout import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.request import Address, Source
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
@@ -44,7 +44,7 @@ from stager.threads import in_thread
 
 if TYPE_CHECKING:
     from stager.sources.azureml.workspaces import Workspaces
-    from stager.sources.registry.catalog import Catalog, Version
+    from stager.sources.catalog import Catalog, Version
     from stager.storage.chained import Chain
 
 MANIFEST_SUFFIX = ".stager"
@@ -242,7 +242,7 @@ class Session(contextlib.AsyncExitStack):
         return _is_path(text) and is_reference(text, self._registry)
 
     async def open_catalog(self, engine: Engine) -> "Catalog":
-        from stager.sources.registry.catalog import Catalog
+        from stager.sources.catalog import Catalog
 
         url = self.registry
         if not _is_path(url):
@@ -252,13 +252,13 @@ class Session(contextlib.AsyncExitStack):
         return Catalog(engine, self._filesystem_store(url, trusted=True))
 
     async def open_manifest_of(self, catalog: "Catalog", version: "Version") -> Manifest:
-        from stager.sources.registry.catalog import fetch_manifest
+        from stager.sources.catalog import fetch_manifest
 
         return await fetch_manifest(catalog, version, self._scratch_file())
 
     async def _open_version(self, text: str, engine: Engine) -> tuple[str, Manifest, Address]:
-        from stager.sources.registry.catalog import labels_manifest
-        from stager.sources.registry.layout import objects_folder
+        from stager.sources.catalog import labels_manifest
+        from stager.sources.registry import objects_folder
 
         reference, catalog = Reference.parse(text), await self.open_catalog(engine)
         version = await catalog.find(reference)

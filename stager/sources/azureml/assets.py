@@ -6,7 +6,7 @@ from typing import Self
 from stager.errors import UsageError
 from stager.sources.azureml.urls import DATASTORE_SCHEMES, Workspace, parse_datastore_url
 from stager.sources.azureml.workspaces import Workspaces
-from stager.sources.registry.catalog import Version
+from stager.sources.catalog import Version
 from stager.storage.urls import BLOB_SCHEMES, parse_location, scheme_of
 
 

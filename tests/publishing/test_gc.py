@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import stager as library
-from stager.sources.registry import collecting, layout, notices
+from stager.publishing import notices
+from stager.sources.registry import VERSIONS
 from stager.storage.blob_writer import BlobWriter
 from stager.storage.folder_writer import FolderWriter
 from tests.harness import tree
@@ -118,7 +119,7 @@ def test_gc_leaves_strangers_alone_and_stops_at_what_it_cannot_read(sim, registr
 
 
 @pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.parametrize("moment", [notices.INTENTS, layout.VERSIONS])
+@pytest.mark.parametrize("moment", [notices.INTENTS, VERSIONS])
 def test_a_whole_gc_runs_while_a_publisher_reuses_garbage(
     any_registry, publish, monkeypatch, moment, pack
 ):
@@ -166,7 +167,7 @@ def test_what_a_killed_gc_and_a_killed_publisher_leave_is_cleared(
             once_before(patch, method, moment, die)
             work()
     assert sum("/notices/" in name for name in sim.names()) == 2
-    monkeypatch.setattr(collecting.notices, "INTENT_SECONDS", -5)
+    monkeypatch.setattr(notices, "INTENT_SECONDS", -5)
     gc()
     assert sim.names() == ["reg/versions/photos/1.json"]
 

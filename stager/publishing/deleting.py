@@ -1,8 +1,8 @@
 """`--keep`: deleting older checkpoints, and what abandoned saves have left."""
 
 from stager.progress import log
-from stager.publishing.checkpoints.attempts import is_running
-from stager.publishing.checkpoints.records import HEADER, Attempt, DamagedError, Records, together
+from stager.publishing.attempts import is_running
+from stager.publishing.checkpoints import HEADER, Attempt, DamagedError, Records, together
 from stager.storage.base import Writer
 
 

@@ -11,9 +11,9 @@ import hashlib
 import os
 from collections.abc import Iterator
 
-from stager.publishing.uploads.checkpoints import is_cut_short
-from stager.publishing.uploads.finding import LocalFile
-from stager.publishing.uploads.stored import StoredBlob
+from stager.publishing.cut_short import is_cut_short
+from stager.publishing.local_files import LocalFile
+from stager.publishing.stored import StoredBlob
 from stager.storage.base import Cause, RequestError
 from stager.storage.checksums import Check, matches
 from stager.storage.content import BLOCK_SIZE, Block, block_size, encode_md5, md5_of, read_range

@@ -12,22 +12,23 @@ from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
 from stager.formats import Result
 from stager.progress import Progress
+from stager.publishing import notices
 from stager.selection.entry import Entry
 from stager.selection.scratch import Deduper
+from stager.sources import registry
+from stager.sources.catalog import Catalog, Version, fetch_manifest
 from stager.sources.failures import Failure
 from stager.sources.listing import Lister
-from stager.sources.registry import layout, notices
-from stager.sources.registry.catalog import Catalog, Version, fetch_manifest
 from stager.storage.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
 _PER_NOTICE = 10_000
 _INCOMING = "incoming/"  # where a folder's files lie while they are written
-_PACK_INDEX = rf"objects/{layout.NAME}/packs/[0-9a-f]{{64}}\.json"
-_MANIFEST = rf"manifests/{layout.NAME}/[0-9a-f]{{64}}\.stager"
+_PACK_INDEX = rf"objects/{registry.NAME}/packs/[0-9a-f]{{64}}\.json"
+_MANIFEST = rf"manifests/{registry.NAME}/[0-9a-f]{{64}}\.stager"
 # Nothing else is ever deleted, whatever else people keep under the registry's prefix.
 _is_ours = re.compile(
-    rf"{layout.OBJECT_PATH}|{_PACK_INDEX}|{_MANIFEST}|{_INCOMING}[0-9a-f]{{24}}"
+    rf"{registry.OBJECT_PATH}|{_PACK_INDEX}|{_MANIFEST}|{_INCOMING}[0-9a-f]{{24}}"
 ).fullmatch
 
 
@@ -95,9 +96,9 @@ class Collector:
         store = self._catalog.store
         if store.local_path is None:
             return
-        records = store.local_path + layout.VERSIONS.rstrip("/")
+        records = store.local_path + registry.VERSIONS.rstrip("/")
         hidden = [records] if os.path.islink(records) and not os.path.isdir(records) else []
-        async for batch in Lister(self._catalog.engine, store).in_order(layout.VERSIONS):
+        async for batch in Lister(self._catalog.engine, store).in_order(registry.VERSIONS):
             hidden += [store.local_path + entry.path for entry in batch if entry.problem]
         if hidden:
             raise UsageError(
@@ -139,7 +140,7 @@ class Collector:
             if not data or age > notices.INTENT_SECONDS:
                 self._spent.append(entry)
                 continue
-            record = layout.decode(data, catalog.store.url + entry.path)
+            record = registry.decode(data, catalog.store.url + entry.path)
             coming = Version(entry.path.split("/")[-2], 0, record)
             if await self._exists(coming.manifest_path):  # if not, its publisher will start again
                 async for names in self._needs_of(coming):
@@ -218,4 +219,4 @@ class Collector:
 
 
 def _with_indexes(names: list[str]) -> list[str]:
-    return names + [layout.pack_index_name(name) for name in names if name.endswith(".tar")]
+    return names + [registry.pack_index_name(name) for name in names if name.endswith(".tar")]

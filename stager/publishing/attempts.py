@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Mapping
 
 from stager.errors import StagerError, UnavailableError
 from stager.files import boot_id
-from stager.publishing.checkpoints.records import HEADER, Attempt, Claim, Header, Records, encode
+from stager.publishing.checkpoints import HEADER, Attempt, Claim, Header, Records, encode
 from stager.selection.shards import Shard
 from stager.storage.base import RequestError, Writer
 from stager.threads import cancel_and_wait

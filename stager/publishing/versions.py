@@ -1,10 +1,11 @@
-"""The two ways to make a version: by storing the files, or by pinning them where they are."""
+"""A version as users see it, and what they may write about one."""
 
 import contextlib
 import os
+import re
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Sized
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from time import monotonic
@@ -17,20 +18,19 @@ from stager.files import Place, is_within
 from stager.lists import Part, Query
 from stager.options import ListFiles, Options
 from stager.progress import Progress, log, reporting
-from stager.publishing.kept_lists import HOLDS_SECRET, keep_lists
+from stager.publishing.kept_lists import HOLDS_SECRET, SECRET, keep_lists
+from stager.publishing.notices import SweptError, condemned
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
 from stager.selection.manifest_layout import ManifestInfo
 from stager.selection.manifest_writer import ManifestWriter
+from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
+from stager.sources.catalog import Catalog, DatasetVersion, Version
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog, Version
-from stager.sources.registry.layout import LabelsFile, Record
-from stager.sources.registry.notices import SweptError, condemned
-from stager.sources.registry.versions import Publication, checked_description, checked_tags
+from stager.sources.registry import LabelsFile, Record
 from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
 from stager.storage.base import Cause
@@ -39,6 +39,51 @@ from stager.storage.urls import scheme_of
 from stager.storage.walking import LEADS_OUT, first_outside
 from stager.threads import deadline, in_thread
 from stager.units import plural
+
+_MAX_DESCRIPTION = 10_000
+_MAX_TAGS = 50
+_MAX_TAG = 256  # of a key, and of a value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Publication(DatasetVersion):
+    """The version that `publish` or `register` arrived at, and what that took."""
+
+    new: bool  # false if the latest version already had this content
+    uploaded: int  # data files; those with equal content count once
+    uploaded_bytes: int
+    seconds: float
+    requests: int
+    throttled: int
+    asset: str | None  # "azureml:NAME:3"
+    missing: int = 0  # names that do not exist, which `allow_missing` has left out
+    missing_names: list[Failure] = field(default_factory=list, repr=False)
+
+
+def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
+    tags = {} if tags is None else tags
+    if not isinstance(tags, Mapping) or len(tags) > _MAX_TAGS:
+        raise UsageError(f'Give at most {_MAX_TAGS} tags, as in {{"split": "train"}}.')
+    for key, value in tags.items():
+        _check_text(key, "A tag's key", _MAX_TAG)
+        _check_text(value, "A tag's value", _MAX_TAG)
+        _check_text(f"{key}={value}", "A tag", 2 * _MAX_TAG + 1)
+        if not key or "=" in key:
+            raise UsageError("A tag needs a key without = in it, as in split=train.")
+    return dict(tags)
+
+
+def checked_description(description: str) -> str:
+    _check_text(description, "The description", _MAX_DESCRIPTION)
+    return description
+
+
+def _check_text(text: object, what: str, most: int) -> None:
+    if not isinstance(text, str) or len(text) > most:
+        raise UsageError(f"{what} must be text of at most {most:,} characters.")
+    if re.search(SECRET, text):
+        raise UsageError(f"{what} holds a SAS or a key, which every reader would see. Take it out.")
+
 
 if TYPE_CHECKING:
     from stager.sources.azureml.assets import AssetRecorder
@@ -86,13 +131,13 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
         activity = Activity("upload", source, name, draft.publisher.progress)
         draft.session.enter_context(activity).engine = draft.catalog.engine
         subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
-        registry, objects = draft.catalog.store, layout.objects_folder(name)
+        store, objects = draft.catalog.store, registry.objects_folder(name)
         folder = subset.source.local_place
         if (
             folder
-            and registry.local_path
+            and store.local_path
             and not subset.manifest
-            and is_within(registry.local_path, folder)
+            and is_within(store.local_path, folder)
         ):
             raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
         if subset.staged:
@@ -103,7 +148,7 @@ async def _publish(source: Place, name: str, options: Options) -> Publication:
         pinned = _all_pinned(subset, pinning, options.follow_links, base)
         pack = options.pack or bool(base and base.version.record.packed)
         with open(draft.manifest_path, "wb") as out:
-            manifest = ManifestWriter(out, registry.url + objects)
+            manifest = ManifestWriter(out, store.url + objects)
             await draft.publisher.store_files(
                 subset, pinned, manifest, pack=pack, rehash=options.rehash
             )
@@ -285,7 +330,7 @@ def _address(draft: _Draft, source: str, subset: Subset) -> str:
         return draft.session.workspaces().in_full(source)  # so that the datastore's secret serves
     url = subset.store.url
     relative = url.removeprefix(draft.catalog.store.url)
-    return relative if layout.is_objects_folder(relative) else url
+    return relative if registry.is_objects_folder(relative) else url
 
 
 def _incomplete(failures: list[Failure]) -> StagerError:

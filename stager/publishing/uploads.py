@@ -14,8 +14,8 @@ from stager.files import Place
 from stager.formats import Result
 from stager.options import Options, place_text
 from stager.progress import Progress, log, reporting
-from stager.publishing.uploads.finding import Finder
-from stager.publishing.uploads.passes import Pass, Target
+from stager.publishing.local_files import Finder
+from stager.publishing.uploader import Pass, Target
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name

@@ -2,25 +2,47 @@
 
 import io
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 from stager.engine.engine import Engine
 from stager.engine.reads import read_range
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError, UsageError
+from stager.formats import Result
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_writer import write_manifest
+from stager.sources import registry
 from stager.sources.listing import Lister
-from stager.sources.registry import layout
-from stager.sources.registry.layout import Record, Reference, bad_name, is_name
-from stager.sources.registry.versions import DatasetVersion
+from stager.sources.registry import Record, Reference, bad_name, is_name
 from stager.sources.remote_files import copy_blob
 from stager.storage.base import Cause, Page, RequestError, Store
 from stager.threads import iterate_in_thread
 
 _MOST_LISTED = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetVersion(Result):
+    """One version in a registry. `dataset` serves as a SOURCE."""
+
+    dataset: str  # "NAME:3"
+    name: str
+    version: int
+    created: str  # ISO 8601, in UTC
+    description: str
+    tags: dict[str, str]
+    guarantee: Literal["bytes_kept", "changes_detected"]
+    digest: str
+    files: int
+    bytes: int
+    source: str
+    manifest: str
+    labels: str | None  # the name of the list that is kept with it
+    packed: bool  # some of its files lie in packs
+    aliases: list[str] = field(default_factory=list)  # such as "prod"
 
 
 class Version(NamedTuple):
@@ -33,7 +55,7 @@ class Version(NamedTuple):
 
     @property
     def manifest_path(self) -> str:
-        return layout.manifest_path(self.name, self.record.manifest)
+        return registry.manifest_path(self.name, self.record.manifest)
 
 
 class Catalog:
@@ -52,16 +74,16 @@ class Catalog:
     async def numbers(self, name: str | None = None) -> dict[str, list[int]]:
         """The version numbers, rising, of one dataset or of all."""
         found: dict[str, list[int]] = {}
-        prefix = layout.VERSIONS + (f"{name}/" if name else "")
+        prefix = registry.VERSIONS + (f"{name}/" if name else "")
         async for batch in Lister(self.engine, self.store).in_order(prefix):
-            for parsed in filter(None, (layout.parse_record_path(entry.path) for entry in batch)):
+            for parsed in filter(None, (registry.parse_record_path(entry.path) for entry in batch)):
                 found.setdefault(parsed[0], []).append(parsed[1])
         return {name: sorted(found[name]) for name in sorted(found)}
 
     async def _read_small(self, path: str) -> bytes | None:
         try:
             data, _ = await read_range(
-                self.engine, self.store, Entry(path), 0, layout.MAX_RECORD_BYTES, urgent=True
+                self.engine, self.store, Entry(path), 0, registry.MAX_RECORD_BYTES, urgent=True
             )
         except RequestError as error:
             if error.cause is Cause.NOT_FOUND:
@@ -71,10 +93,10 @@ class Catalog:
 
     async def read(self, name: str, number: int) -> Version | None:
         """Its record may be that of a deleted version."""
-        path = layout.record_path(name, number)
+        path = registry.record_path(name, number)
         if (data := await self._read_small(path)) is None:
             return None
-        return Version(name, number, layout.decode(data, self.store.url + path))
+        return Version(name, number, registry.decode(data, self.store.url + path))
 
     async def read_many(self, keys: list[tuple[str, int]]) -> list[Version]:
         """Those that are not deleted."""
@@ -98,15 +120,15 @@ class Catalog:
         return None
 
     async def aliased(self, name: str, alias: str) -> int | None:
-        data = await self._read_small(path := layout.alias_path(name, alias))
-        return None if data is None else layout.decode_alias(data, self.store.url + path)
+        data = await self._read_small(path := registry.alias_path(name, alias))
+        return None if data is None else registry.decode_alias(data, self.store.url + path)
 
     async def aliases(self, name: str | None) -> dict[tuple[str, int], list[str]]:
         """Those of one dataset or of all, by the name and number that they stand for."""
         found: dict[tuple[str, int], list[str]] = {}
-        prefix = layout.ALIASES + (f"{name}/" if name else "")
+        prefix = registry.ALIASES + (f"{name}/" if name else "")
         async for batch in Lister(self.engine, self.store).in_order(prefix):
-            for dataset, alias in filter(None, (layout.parse_alias_path(e.path) for e in batch)):
+            for dataset, alias in filter(None, (registry.parse_alias_path(e.path) for e in batch)):
                 if number := await self.aliased(dataset, alias):
                     found.setdefault((dataset, number), []).append(alias)
         return found
@@ -118,9 +140,9 @@ class Catalog:
         version = None
         if wanted == "latest":
             version = await self.latest(name)
-        elif parsed := layout.parse_record_path(f"{layout.VERSIONS}{name}/{wanted}.json"):
+        elif parsed := registry.parse_record_path(f"{registry.VERSIONS}{name}/{wanted}.json"):
             version = await self.read(*parsed)
-        elif layout.is_alias(wanted) and (number := await self.aliased(name, wanted)):
+        elif registry.is_alias(wanted) and (number := await self.aliased(name, wanted)):
             version = await self.read(name, number)
         if version is None:
             raise await self._missing(name, wanted)
@@ -218,7 +240,9 @@ def labels_manifest(catalog: Catalog, version: Version) -> Manifest:
         raise UsageError(
             f"{version} has no labels file. One is kept by `stager register --files LIST`."
         )
-    entry = Entry(labels.name, labels.size, md5=labels.md5, blob=layout.object_name(labels.sha256))
+    entry = Entry(
+        labels.name, labels.size, md5=labels.md5, blob=registry.object_name(labels.sha256)
+    )
     stream = io.BytesIO()
-    write_manifest(stream, catalog.store.url + layout.objects_folder(version.name), [[entry]])
+    write_manifest(stream, catalog.store.url + registry.objects_folder(version.name), [[entry]])
     return Manifest(stream, f"{version}/labels")

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from stager.errors import UsageError
 from stager.formats import Result
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog
-from stager.sources.registry.layout import Reference
-from stager.sources.registry.versions import DatasetVersion
+from stager.sources import registry
+from stager.sources.catalog import Catalog, DatasetVersion
+from stager.sources.registry import Reference
 from stager.storage.base import RequestError, Writer
 
 
@@ -29,7 +28,7 @@ class Alias(Result):
 async def delete_version(catalog: Catalog, writer: Writer | None, dataset: str) -> Deletion:
     """Without a writer it is a dry run."""
     reference = Reference.parse(dataset)
-    if reference.labels or not re.fullmatch(layout.NUMBER, reference.version):
+    if reference.labels or not re.fullmatch(registry.NUMBER, reference.version):
         raise UsageError(
             "Name the version to delete by its number, as in photos:3. `stager datasets list` "
             "shows the numbers."
@@ -41,9 +40,9 @@ async def delete_version(catalog: Catalog, writer: Writer | None, dataset: str) 
             f"stager datasets alias {version} {aliases[0]} --remove"
         )
     if writer is not None:
-        path = layout.record_path(version.name, version.number)
+        path = registry.record_path(version.name, version.number)
         try:
-            await writer.replace(path, layout.encode_deleted(version.name))
+            await writer.replace(path, registry.encode_deleted(version.name))
         except RequestError as error:
             raise error.ending(f"write {catalog.store.url}{path}") from None
     return Deletion(**vars(catalog.describe(version)), dry_run=writer is None)
@@ -55,7 +54,7 @@ async def move_alias(
     reference = Reference.parse(dataset)
     name = reference.name
     await catalog.check_name(name)
-    if not layout.is_alias(alias):
+    if not registry.is_alias(alias):
         raise UsageError(
             f"{str(alias).partition('?')[0][:70]!r} cannot be an alias. Use up to 64 letters, "
             "digits, - and _, starting with a letter. `latest` is always the newest version."
@@ -64,11 +63,11 @@ async def move_alias(
     moved = Alias(
         alias=f"{name}:{alias}", dataset=None, previous=f"{name}:{number}" if number else None
     )
-    path = layout.alias_path(name, alias)
+    path = registry.alias_path(name, alias)
     try:
         if not remove:
             version = await catalog.find(reference)
-            await writer.replace(path, layout.encode_alias(version.number))
+            await writer.replace(path, registry.encode_alias(version.number))
             return replace(moved, dataset=str(version))
         if number is None:
             raise UsageError(f"There is no alias {moved.alias}.")

@@ -10,7 +10,7 @@ import posixpath
 import re
 from collections import defaultdict
 
-from stager.publishing.uploads.finding import LocalFile
+from stager.publishing.local_files import LocalFile
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import is_log
 from stager.units import MIB

@@ -4,21 +4,23 @@ import hashlib
 import io
 import os
 import re
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, time
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Unpack, cast
 
+from stager.blocking import run
 from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
 from stager.launchers import detect_shard
-from stager.options import Options
-from stager.progress import Progress, reporting
-from stager.publishing.checkpoints import attempts, traces
-from stager.publishing.checkpoints.deleting import keep_newest
-from stager.publishing.checkpoints.records import (
+from stager.options import Options, SaveOptions
+from stager.progress import Progress, log, reporting
+from stager.publishing import attempts, traces
+from stager.publishing.checkpoints import (
     RECORDS,
     Attempt,
     Claim,
@@ -26,9 +28,10 @@ from stager.publishing.checkpoints.records import (
     Records,
     together,
 )
-from stager.publishing.uploads.checkpoints import is_cut_short
-from stager.publishing.uploads.finding import Finder, LocalFile, name_problem
-from stager.publishing.uploads.passes import Pass, Target
+from stager.publishing.cut_short import is_cut_short
+from stager.publishing.deleting import keep_newest
+from stager.publishing.local_files import Finder, LocalFile, name_problem
+from stager.publishing.uploader import Pass, Target
 from stager.selection.entry import Entry
 from stager.selection.manifest_writer import write_manifest
 from stager.selection.shards import Shard
@@ -259,3 +262,29 @@ class _Save:
         writer = cast("BlobWriter", store.open_writer(self._records.engine.call))
         self._session.push_async_callback(writer.close)
         return writer
+
+
+_saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
+# Python would wait for the saver only after it has closed the thread pools that a save needs.
+threading._register_atexit(_saver.shutdown)  # type: ignore[attr-defined]
+
+
+def save_checkpoint_in_background(
+    folder: Place, url: Place, **keywords: Unpack[SaveOptions]
+) -> Future[SaveReport]:
+    """Start `save_checkpoint`, and return at once. The future has its report, or its error.
+
+    Leave the folder as it is until the future is done, or the save fails. Saves run in the order
+    in which they were started, and the program waits for them before it exits.
+    """
+    options = Options(SaveOptions, {"progress": False, **keywords})
+    local = LocalCheckpoint(folder, options)  # now, before the trainer can write the next one
+
+    def work() -> SaveReport:
+        try:
+            return run(save(local, url, options))
+        except Exception as error:
+            log.error("The save of %r failed. %s", local.name, error)  # nobody may ask the future
+            raise
+
+    return _saver.submit(work)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
-from stager.publishing.checkpoints.records import RECORDS
+from stager.publishing.checkpoints import RECORDS
 from stager.storage.known_hashes import KnownHashes
 
 

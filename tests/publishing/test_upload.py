@@ -13,7 +13,7 @@ import urllib.request
 import pytest
 
 import stager as library
-from stager.publishing.uploads import run
+from stager.publishing import uploads
 from stager.storage import stamps
 from stager.storage.content import BLOCK_SIZE
 from tests.harness import wait_until
@@ -212,7 +212,7 @@ def test_every_makes_a_last_pass_on_sigterm(stager, sim, url, write):
 
 
 def test_the_last_pass_waits_for_a_checkpoint_that_is_being_saved(sim, url, write, monkeypatch):
-    monkeypatch.setattr(run, "_GRACE_SECONDS", 100)
+    monkeypatch.setattr(uploads, "_GRACE_SECONDS", 100)
     sim.put("run/last.pt", LARGE)
     folder, stop = write({"last.pt": b"header"}), threading.Event()
     stop.set()

@@ -12,11 +12,11 @@ from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError
 from stager.progress import Progress, log
-from stager.publishing.uploads.content_types import content_type
-from stager.publishing.uploads.finding import Finder, LocalFile
-from stager.publishing.uploads.ordering import Unsent, in_waves
-from stager.publishing.uploads.snapshots import Snapshot, changing
-from stager.publishing.uploads.stored import Stored, StoredBlob, look_up
+from stager.publishing.content_types import content_type
+from stager.publishing.local_files import Finder, LocalFile
+from stager.publishing.ordering import Unsent, in_waves
+from stager.publishing.snapshots import Snapshot, changing
+from stager.publishing.stored import Stored, StoredBlob, look_up
 from stager.sources.failures import Failure
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.content import BLOCK_SIZE

@@ -12,8 +12,8 @@ from collections import defaultdict
 
 from stager.destination.folder import Folder
 from stager.destination.state import is_unchanged, read_only_records
-from stager.publishing.checkpoints.records import Records, together
-from stager.publishing.checkpoints.traces import saved_from
+from stager.publishing.checkpoints import Records, together
+from stager.publishing.traces import saved_from
 from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches

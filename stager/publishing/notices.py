@@ -25,10 +25,10 @@ from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import Deduper
 from stager.selection.selection import Selection
+from stager.sources import registry
+from stager.sources.catalog import Catalog
 from stager.sources.listing import Lister
-from stager.sources.registry import layout
-from stager.sources.registry.catalog import Catalog
-from stager.sources.registry.layout import Record
+from stager.sources.registry import Record
 from stager.storage.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
@@ -38,7 +38,7 @@ INTENT_SECONDS = 12 * 3600  # for so long `gc` heeds a publisher's notice
 
 _FORMAT = "stager-gc"
 _VERSION = 1
-_OBJECT = re.compile(rf"(?:^|/)({layout.OBJECT_PATH})\Z")
+_OBJECT = re.compile(rf"(?:^|/)({registry.OBJECT_PATH})\Z")
 
 Condemned = set[tuple[str, str | None]]  # names in the registry, each with its ETag
 
@@ -49,9 +49,9 @@ def needs_of(name: str, record: Record, manifest: Manifest | None) -> Iterator[l
     A subset may point into another dataset by any address of the registry, so only the end of an
     address is looked at.
     """
-    yield [layout.manifest_path(name, record.manifest)]
+    yield [registry.manifest_path(name, record.manifest)]
     if record.labels:
-        yield [layout.objects_folder(name) + layout.object_name(record.labels.sha256)]
+        yield [registry.objects_folder(name) + registry.object_name(record.labels.sha256)]
     for batch in manifest.select(Selection()) if manifest else ():
         matches = map(_OBJECT.search, {record.source + entry.blob_name for entry in batch})
         yield [match[1] for match in matches if match]
@@ -134,7 +134,7 @@ async def shielded(
 ) -> AsyncIterator[None]:
     """Inside the block, all that the record needs is there, and no `gc` will take it."""
     started = time.time()  # the monotonic clock stands still while a machine sleeps
-    path = await post(catalog, writer, f"{INTENTS}{name}/", layout.encode(record))
+    path = await post(catalog, writer, f"{INTENTS}{name}/", registry.encode(record))
     try:
         await _check(catalog, name, record, manifest)
         if time.time() - started > INTENT_SECONDS / 2:

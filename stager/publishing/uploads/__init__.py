@@ -1,1 +1,0 @@
-"""`upload`: local files into Blob storage, under their own names."""

@@ -1,1 +1,0 @@
-"""Named, numbered versions of datasets, kept in a container or a folder."""
