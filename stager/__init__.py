@@ -78,20 +78,20 @@ _HOMES = {
     "BenchReport": "stager.diagnostics.bench",
     "CacheReport": "stager.cache.usage",
     "Checkpoint": "stager.publishing.checkpoints",
-    "DatasetOutcome": "stager.node.outcome",
+    "DatasetOutcome": "stager.node.status",
     "DatasetVersion": "stager.sources.catalog",
     "Deletion": "stager.publishing.editing",
     "Difference": "stager.publishing.diff",
     "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
     "GcReport": "stager.publishing.gc",
-    "HookReport": "stager.node.outcome",
+    "HookReport": "stager.node.status",
     "InspectReport": "stager.diagnostics.inspection",
     "ListFiles": "stager.options",
     "Listed": "stager.diagnostics.browsing",
     "ManifestReport": "stager.sources.pinning",
     "Preview": "stager.staging.preview",
-    "NodeStatus": "stager.node.overview",
+    "NodeStatus": "stager.node.status",
     "Progress": "stager.progress",
     "Publication": "stager.publishing.versions",
     "Ready": "stager.node.readiness",
@@ -113,11 +113,10 @@ if TYPE_CHECKING:
     from stager.diagnostics.doctor import DoctorReport
     from stager.diagnostics.inspection import InspectReport
     from stager.diagnostics.trial import Trial
-    from stager.node.outcome import DatasetOutcome, HookReport
-    from stager.node.overview import NodeStatus
     from stager.node.readiness import Ready
     from stager.node.recipes import Recipe
     from stager.node.restore_job import RestoreReport
+    from stager.node.status import DatasetOutcome, HookReport, NodeStatus
     from stager.options import ListFiles
     from stager.progress import Progress
     from stager.publishing.checkpoints import Checkpoint

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from stager.cache.contents import cache_dir_at
 from stager.cache.usage import CacheReport, clean, describe
-from stager.node.overview import NodeStatus, node_status
+from stager.node.status import NodeStatus, node_status
 from stager.options import CacheDirOptions, CacheOptions, Options
 from stager.threads import in_thread
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Unpack
 
 from stager.files import Place
 from stager.node.config import read_config
-from stager.node.outcome import HookReport
-from stager.node.readiness import Ready
-from stager.node.waiting import targets_of, wait_until_ready
+from stager.node.readiness import Ready, targets_of, wait_until_ready
+from stager.node.status import HookReport
 from stager.options import DoctorOptions, HookOptions, Options, RecipeOptions, WaitOptions
 
 if TYPE_CHECKING:
@@ -22,11 +21,9 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> HookReport:
     others are done, with the report as its `report`. With `check`, it only finds out whether the
     config would work here. With `supervise`, a hook that succeeds does not return.
     """
-    from stager.node.checking import check_hook
-    from stager.node.jobs import run_hook
-    from stager.node.outcome import refuse_foreign_files
+    from stager.node.hook import check_hook, run_hook, supervise
     from stager.node.refusals import dests_of_config, recording_refusal
-    from stager.node.supervision import supervise
+    from stager.node.status import refuse_foreign_files
 
     def dests() -> list[object]:
         return dests_of_config(config, check=bool(keywords.get("check")))

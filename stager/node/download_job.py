@@ -15,10 +15,9 @@ from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
+from stager.node.ranks import Status, Turn
 from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import CANNOT_CONTINUE, Retry, Work
-from stager.node.status import Status
-from stager.node.turns import Turn
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.recording import local_inputs, recorded_selection

@@ -14,7 +14,7 @@ from stager.destination.folder import LOCK
 from stager.destination.switched import home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
-from stager.node.turns import Turn
+from stager.node.ranks import Turn
 from stager.reading.fuse import holds
 from stager.threads import in_thread
 from stager.units import MIB

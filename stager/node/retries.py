@@ -14,8 +14,7 @@ from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
-from stager.node.status import Status
-from stager.node.turns import Turn
+from stager.node.ranks import Status, Turn
 from stager.options import Options
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import stager as library
-from stager.node import boot
+from stager.node import hook
 from tests.harness import tree, wait_until
 from tests.node.data import BLOBS, status
 
@@ -152,7 +152,7 @@ def test_it_waits_out_a_host_that_cannot_be_reached(photos, dest, write_config, 
         assert "trying again" in message
         photos.listen()
 
-    monkeypatch.setattr("stager.node.jobs.log.warning", come_up)
+    monkeypatch.setattr("stager.node.hook.log.warning", come_up)
     assert library.hook(write_config({"source": url, "dest": dest}, retry_for=20)).ready
 
 
@@ -189,7 +189,7 @@ def test_require_mount_keeps_data_off_the_os_disk(photos, dest, write_config):
     with pytest.raises(library.DiskError, match="No volume is mounted"):
         library.wait(dest, timeout=0)
     with pytest.raises(library.DiskError, match="on the OS disk"):
-        boot.require_mount("/no such folder/photos", True)
+        hook.require_mount("/no such folder/photos", True)
 
 
 @pytest.mark.parametrize("volume", [True, "/dev/shm"])
@@ -207,9 +207,9 @@ def test_the_first_request_waits_for_the_jitter(photos, dest, write_config, monk
 
 
 def test_pauses_grow_to_a_limit_and_end_with_the_deadline():
-    pauses = list(islice(boot.pauses(monotonic() + 1000), 9))
+    pauses = list(islice(hook.pauses(monotonic() + 1000), 9))
     assert pauses[0] <= 1 < 15 <= pauses[-1] <= 30
-    assert list(boot.pauses(monotonic())) == []
+    assert list(hook.pauses(monotonic())) == []
 
 
 def test_a_stopped_hook_says_so(stager, photos, dest, tmp_path, write_config):

@@ -5,36 +5,44 @@ import asyncio
 import contextlib
 import os
 import random
+import socket
 import stat
+from collections.abc import Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
-from stager.errors import StagerError, UnavailableError
-from stager.node import boot
-from stager.node.config import Config
+from stager.engine.reads import probe
+from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
+from stager.files import nearest_existing
+from stager.node.config import Config, refuse_moving_shards, written_folder
 from stager.node.download_job import DownloadJob, arguments_key
-from stager.node.monitor import start_monitor
-from stager.node.outcome import DatasetOutcome, HookReport, StatusFiles
-from stager.node.readiness import Ready, Standing, look
+from stager.node.ranks import Turn
+from stager.node.readiness import Expectation, Ready, Standing, look
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob
-from stager.node.turns import Turn
-from stager.node.waiting import Expectation
+from stager.node.status import DatasetOutcome, HookReport, StatusFiles, as_it_stands, start_monitor
 from stager.options import (
     ConnectionOptions,
     DownloadOptions,
     MountOptions,
     Options,
     RestoreOptions,
+    SourceOptions,
     only,
 )
 from stager.progress import Progress, ProgressOption, log, reporting
+from stager.publishing.checkpoints import Records
 from stager.reading.fuse import holds, mount_table
 from stager.reading.fuse.launching import start_daemon
+from stager.selection.entry import Entry
+from stager.sources.failures import unusable
 from stager.sources.session import Session
+from stager.sources.subset import Subset
 from stager.staging.report import Report
+from stager.storage.base import Cause, RejectedError, RequestError
 from stager.threads import cancel_and_wait, deadline, in_thread
 from stager.units import plural
 
@@ -147,8 +155,8 @@ class HookJob(abc.ABC):
                     await self.may_take.wait()
                 await self._take_turn()
                 self.has_taken.set()
-                boot.require_mount(disk, self._table.get("require_mount", False))
-                await boot.sleep_until(self._schedule.start_at)
+                require_mount(disk, self._table.get("require_mount", False))
+                await sleep_until(self._schedule.start_at)
                 await self._persist()
         except UnavailableError as error:
             if self._trouble:  # so it is the timeout that passed
@@ -156,15 +164,15 @@ class HookJob(abc.ABC):
             raise
 
     async def _persist(self) -> None:
-        pauses = boot.pauses(self._schedule.retry_until)
+        rests = pauses(self._schedule.retry_until)
         while True:
             error = None
             try:
                 await self._attempt()
             except StagerError as ending:
                 error = ending
-            trouble = None if self.turn.adopted else boot.passing_trouble(error, self.report)
-            if trouble is None or (pause := next(pauses, None)) is None:
+            trouble = None if self.turn.adopted else passing_trouble(error, self.report)
+            if trouble is None or (pause := next(rests, None)) is None:
                 self._trouble = ""
                 if error:
                     raise error
@@ -215,7 +223,7 @@ class _Mount(HookJob):
 
     def __init__(self, table: dict[str, Any], session: Session, schedule: Deadlines) -> None:
         super().__init__(table, session, schedule)
-        is_public = os.geteuid() == 0 and not boot.current_umask() & stat.S_IROTH
+        is_public = os.geteuid() == 0 and not current_umask() & stat.S_IROTH
         keywords = {"allow_other": is_public} | only(MountOptions, table)
         self._options = Options(MountOptions, keywords)
         self.turn = Turn(self.dest, arguments_key(table["source"], self._options))
@@ -283,7 +291,7 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         retry_until=now + settings.get("retry_for", timeout or _RETRY_SECONDS),
         timeout=timeout,
     )
-    with boot.umask(settings.get("umask")):  # it also decides who may read a mount
+    with umask(settings.get("umask")):  # it also decides who may read a mount
         dests = [table["dest"] for table in config.datasets]
         async with recording_refusal(lambda: dests):
             session = Session(Options(ConnectionOptions, only(ConnectionOptions, settings)))
@@ -294,7 +302,7 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         report = HookReport([job.outcome() for job in jobs])
         files.write(report)
         ready = sum(dataset.state == "ready" for dataset in report.datasets)
-        boot.notify(f"{ready} of {plural(len(jobs), 'dataset')} ready")
+        notify(f"{ready} of {plural(len(jobs), 'dataset')} ready")
         return report
 
     async def recheck() -> None:
@@ -307,7 +315,7 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
             await asyncio.sleep(_PUBLISH_SECONDS)
             await recheck()
 
-    with boot.umask(settings.get("umask")):
+    with umask(settings.get("umask")):
         publishing = asyncio.create_task(publish_often())
         try:
             async with (
@@ -325,10 +333,10 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
     if ended := [(job.dest, job.error) for job in jobs if job.error]:
         error = type(ended[0][1])("\n".join(f"{dest}: {error}" for dest, error in ended))
         error.report = report
-        boot.notify(str(error))
+        notify(str(error))
         raise error
     if report.ready:
-        boot.notify(f"{plural(len(jobs), 'dataset')} ready", ready=True)
+        notify(f"{plural(len(jobs), 'dataset')} ready", ready=True)
     return report
 
 
@@ -344,3 +352,215 @@ def _together(parts: list[Progress]) -> Progress:
         total_bytes=total([part.total_bytes for part in parts]),
         failed=sum(part.failed for part in parts),
     )
+
+
+_LONGEST_PAUSE = 30.0
+# A new role reaches Azure's servers one by one, so some files may be refused while others pass.
+_MAY_PASS = (
+    Cause.FORBIDDEN,
+    Cause.CREDENTIALS,
+    Cause.UNREACHABLE,
+    Cause.NETWORK,
+    Cause.STALLED,
+    Cause.THROTTLED,
+    Cause.SERVER_ERROR,
+)
+
+
+def passing_trouble(error: StagerError | None, report: Report | None) -> str | None:
+    """What went wrong in an attempt, if late DNS, a late identity or a late role could be why."""
+    if isinstance(error, RejectedError):
+        return None
+    if error is not None:
+        return str(error) if isinstance(error, CredentialError | UnavailableError) else None
+    failures = report.failures if report else []
+    return next((failure.detail for failure in failures if failure.cause in _MAY_PASS), None)
+
+
+def pauses(until: float) -> Iterator[float]:
+    """Seconds to rest before each further attempt. The last attempt starts at `until`."""
+    longest = 1.0
+    while (left := until - monotonic()) > 0:
+        yield min(left, longest * random.uniform(0.5, 1))
+        longest = min(2 * longest, _LONGEST_PAUSE)
+
+
+async def sleep_until(moment: float) -> None:
+    await asyncio.sleep(max(0, moment - monotonic()))
+
+
+def require_mount(path: str, volume: bool | str) -> None:
+    """Refuse a `path` that would fill the OS disk."""
+    if isinstance(volume, str):
+        if not os.path.ismount(os.path.realpath(volume)):
+            raise DiskError(
+                f"No volume is mounted at {volume}, so {path} would fill the OS disk. "
+                "Mount the volume first, or remove require_mount."
+            )
+    elif volume:
+        existing = os.path.realpath(path)
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        if os.stat(existing).st_dev == os.stat("/").st_dev:
+            raise DiskError(
+                f"{path} is on the OS disk. Mount its volume first, or remove require_mount."
+            )
+
+
+def current_umask() -> int:
+    os.umask(mask := os.umask(0o077))  # it can be read only by setting it
+    return mask
+
+
+@contextlib.contextmanager
+def umask(octal: str | None) -> Iterator[None]:
+    """Without a config's own, the caller's holds."""
+    before = os.umask(current_umask() if octal is None else int(octal, 8))
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def notify(status: str, *, ready: bool = False) -> None:
+    """Tell systemd, if it started this process. One line only, since each line is an order."""
+    if not (address := os.environ.get("NOTIFY_SOCKET", "")).startswith(("/", "@")):
+        return
+    message = f"STATUS={' '.join(status.split())[:500]}"
+    if ready:
+        message += "\nREADY=1"
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.settimeout(5 if ready else 0)
+        channel.sendto(
+            message.encode(errors="replace"), address if address[0] == "/" else f"\0{address[1:]}"
+        )
+
+
+_LOOK_SECONDS = 1.0
+
+
+async def supervise(config: Config, report: HookReport, timeout: float | None) -> NoReturn:
+    """It ends only with the error of a mount that cannot be made again."""
+    # The run that mounts again covers only some datasets, so it must not write the status files.
+    settings = {
+        key: value
+        for key, value in config.settings.items()
+        if key not in ("status_file", "prometheus_file")
+    }
+    mounts = [dataset for dataset in report.datasets if dataset.mode == "mount"]
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        current = [await in_thread(as_it_stands, dataset) for dataset in mounts]
+        # One that a later run has made not ready is alive, and this config must not undo that.
+        current = [dataset for dataset in current if not (dataset.mount and dataset.mount.hold)]
+        if lost := [dataset.dest for dataset in current if dataset.state in ("failed", "stopped")]:
+            log.warning("Mounting %s again.", ", ".join(lost))
+            tables = [table for table in config.datasets if table["dest"] in lost]
+            await run_hook(replace(config, settings=settings, datasets=tables), timeout, False)
+            files = StatusFiles(config.settings)
+            with umask(settings.get("umask")):
+                files.write(HookReport([await in_thread(as_it_stands, d) for d in report.datasets]))
+                start_monitor(files, report)
+
+
+_NAMES_TRIED = 10
+
+
+@dataclass(frozen=True)
+class HookCheck(HookReport):
+    """Each dataset's state is "checked" or "failed". None is ready, since nothing is staged."""
+
+    @property
+    def exit_code(self) -> int:
+        return next((dataset.exit_code or 1 for dataset in self.datasets if dataset.error), 0)
+
+
+async def check_hook(config: Config, timeout: float | None) -> HookCheck:
+    """Every dataset is checked, and the first one's error is raised with them all."""
+    settings, outcomes, errors = config.settings, [], []
+    for key in ("status_file", "prometheus_file"):
+        if key in settings:
+            _require_writable(os.path.dirname(settings[key]))
+    connection = only(ConnectionOptions, settings)
+    async with deadline(timeout), Session(Options(ConnectionOptions, connection)) as session:
+        for table in config.datasets:
+            place = {"dest": table["dest"], "mode": table["mode"]}
+            try:
+                _check_node(table)
+                refuse_moving_shards(config, table)
+                if table["mode"] == "restore":
+                    records = await Records.open(session, table["source"])
+                    await records.choose(table.get("name"), if_any=table.get("if_any", False))
+                else:
+                    # Which share is this node's is known only once the job runs.
+                    options = Options(SourceOptions, only(SourceOptions, connection | table))
+                    whole = options.replace(shard=None, sample=None)
+                    await _check_source(await session.open_subset(table["source"], whole))
+            except StagerError as error:
+                errors.append(error)
+                outcomes.append(
+                    DatasetOutcome(
+                        **place, state="failed", exit_code=error.exit_code, error=str(error)
+                    )
+                )
+            else:
+                outcomes.append(DatasetOutcome(**place, state="checked", exit_code=0))
+    report = HookCheck(outcomes)
+    if errors:
+        ending = type(errors[0])("\n".join(f"{o.dest}: {o.error}" for o in outcomes if o.error))
+        ending.report = report
+        raise ending
+    return report
+
+
+def _check_node(table: dict[str, Any]) -> None:
+    dest, disk = table["dest"], table["dest"]
+    if table["mode"] == "mount":
+        from stager.reading.fuse.kernel import require_fuse
+
+        require_fuse()
+        disk = table.get("cache_dir", dest)
+    elif table.get("replicate"):
+        from stager.peers.joining import check_needs
+
+        check_needs(Options(DownloadOptions, only(DownloadOptions, table)))
+    require_mount(disk, table.get("require_mount", False))
+    if "cache_dir" in table:
+        _require_writable(table["cache_dir"])
+    if table["mode"] != "mount" or not mount_table.own_layers(mount_table.real_path(dest)):
+        _require_writable(written_folder(table))
+
+
+def _require_writable(folder: str) -> None:
+    existing = nearest_existing(folder)
+    if not os.path.isdir(existing):
+        raise UsageError(f"{existing} is not a folder. Choose another place.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise DiskError(f"This user cannot write to {existing}. Check as the user of the hook.")
+
+
+async def _check_source(subset: Subset) -> None:
+    first: list[Entry] = []
+    async with aclosing(subset.entries().batches()) as batches:
+        async for batch in batches:
+            first += batch[: _NAMES_TRIED - len(first)]
+            if subset.names is None:  # a list is read to its end, where a fault may lie
+                break
+    reasons = []
+    for entry in first:
+        if entry.problem:
+            reasons.append(unusable(entry).detail)
+            continue
+        try:
+            await probe(subset.engine, subset.store, entry)
+        except RequestError as error:
+            if error.cause is Cause.FORBIDDEN:
+                raise error.ending(f"read {subset.store.url}") from None
+            reasons.append(error.detail)
+        else:
+            return
+    if first:
+        raise UsageError(
+            f"None of the first names can be read from {subset.store.url}. One is "
+            f"{first[0].path[:200]!r}: {reasons[0]} Names are relative to the source."
+        )
