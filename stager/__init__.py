@@ -1,87 +1,23 @@
-"""Put a chosen subset of an Azure Blob container on GPU nodes, by download or mount."""
+"""Put a chosen subset of an Azure Blob container on GPU nodes, by download or mount.
+
+The functions are the blocking forms of those in `stager.aio`. Every name is imported on first use.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
-
-from stager import aio
-from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
-
-__all__ = [
-    "Alias",
-    "BenchReport",
-    "CacheReport",
-    "Checkpoint",
-    "CredentialError",
-    "DatasetOutcome",
-    "DatasetVersion",
-    "Deletion",
-    "Difference",
-    "DiskError",
-    "DoctorReport",
-    "Failure",
-    "GcReport",
-    "HookReport",
-    "InspectReport",
-    "ListFiles",
-    "Listed",
-    "ManifestReport",
-    "NodeStatus",
-    "Preview",
-    "Progress",
-    "Publication",
-    "Ready",
-    "Recipe",
-    "Report",
-    "RestoreReport",
-    "SaveReport",
-    "StagerError",
-    "Trial",
-    "UnavailableError",
-    "UploadReport",
-    "UsageError",
-    "VerifyReport",
-    "aio",
-    "alias_dataset",
-    "bench",
-    "cat",
-    "clean_cache",
-    "delete_dataset",
-    "demo",
-    "diff_datasets",
-    "doctor",
-    "download",
-    "gc_datasets",
-    "hook",
-    "inspect",
-    "list_cache",
-    "list_checkpoints",
-    "list_datasets",
-    "ls",
-    "manifest",
-    "mount",
-    "publish",
-    "recipe",
-    "register",
-    "restore_checkpoint",
-    "save_checkpoint",
-    "save_checkpoint_in_background",
-    "show_dataset",
-    "status",
-    "unmount",
-    "upload",
-    "verify",
-    "wait",
-]
 
 _HOMES = {
     "Alias": "stager.publishing.editing",
     "BenchReport": "stager.diagnostics.bench",
     "CacheReport": "stager.cache.usage",
     "Checkpoint": "stager.publishing.checkpoints",
+    "CredentialError": "stager.errors",
     "DatasetOutcome": "stager.node.status",
     "DatasetVersion": "stager.sources.catalog",
     "Deletion": "stager.publishing.editing",
+    "DemoReport": "stager.diagnostics.demo",
     "Difference": "stager.publishing.diff",
+    "DiskError": "stager.errors",
     "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
     "GcReport": "stager.publishing.gc",
@@ -90,8 +26,8 @@ _HOMES = {
     "ListFiles": "stager.options",
     "Listed": "stager.diagnostics.browsing",
     "ManifestReport": "stager.sources.pinning",
-    "Preview": "stager.staging.preview",
     "NodeStatus": "stager.node.status",
+    "Preview": "stager.staging.preview",
     "Progress": "stager.progress",
     "Publication": "stager.publishing.versions",
     "Ready": "stager.node.readiness",
@@ -99,39 +35,55 @@ _HOMES = {
     "Report": "stager.staging.report",
     "RestoreReport": "stager.node.restore_job",
     "SaveReport": "stager.publishing.saving",
+    "StagerError": "stager.errors",
     "Trial": "stager.diagnostics.trial",
+    "UnavailableError": "stager.errors",
     "UploadReport": "stager.publishing.uploads",
+    "UsageError": "stager.errors",
     "VerifyReport": "stager.staging.verification",
     "save_checkpoint_in_background": "stager.publishing.saving",
 }
 
 if TYPE_CHECKING:
+    from stager import aio as aio
     from stager.blocking import blocking, blocking_context, blocking_iterator
-    from stager.cache.usage import CacheReport
-    from stager.diagnostics.bench import BenchReport
-    from stager.diagnostics.browsing import Listed
-    from stager.diagnostics.doctor import DoctorReport
-    from stager.diagnostics.inspection import InspectReport
-    from stager.diagnostics.trial import Trial
-    from stager.node.readiness import Ready
-    from stager.node.recipes import Recipe
-    from stager.node.restore_job import RestoreReport
-    from stager.node.status import DatasetOutcome, HookReport, NodeStatus
-    from stager.options import ListFiles
-    from stager.progress import Progress
-    from stager.publishing.checkpoints import Checkpoint
-    from stager.publishing.diff import Difference
-    from stager.publishing.editing import Alias, Deletion
-    from stager.publishing.gc import GcReport
-    from stager.publishing.saving import SaveReport, save_checkpoint_in_background
-    from stager.publishing.uploads import UploadReport
-    from stager.publishing.versions import Publication
-    from stager.sources.catalog import DatasetVersion
-    from stager.sources.failures import Failure
-    from stager.sources.pinning import ManifestReport
-    from stager.staging.preview import Preview
-    from stager.staging.report import Report
-    from stager.staging.verification import VerifyReport
+    from stager.cache.usage import CacheReport as CacheReport
+    from stager.diagnostics.bench import BenchReport as BenchReport
+    from stager.diagnostics.browsing import Listed as Listed
+    from stager.diagnostics.demo import DemoReport as DemoReport
+    from stager.diagnostics.doctor import DoctorReport as DoctorReport
+    from stager.diagnostics.inspection import InspectReport as InspectReport
+    from stager.diagnostics.trial import Trial as Trial
+    from stager.errors import CredentialError as CredentialError
+    from stager.errors import DiskError as DiskError
+    from stager.errors import StagerError as StagerError
+    from stager.errors import UnavailableError as UnavailableError
+    from stager.errors import UsageError as UsageError
+    from stager.node.readiness import Ready as Ready
+    from stager.node.recipes import Recipe as Recipe
+    from stager.node.restore_job import RestoreReport as RestoreReport
+    from stager.node.status import DatasetOutcome as DatasetOutcome
+    from stager.node.status import HookReport as HookReport
+    from stager.node.status import NodeStatus as NodeStatus
+    from stager.options import ListFiles as ListFiles
+    from stager.progress import Progress as Progress
+    from stager.publishing.checkpoints import Checkpoint as Checkpoint
+    from stager.publishing.diff import Difference as Difference
+    from stager.publishing.editing import Alias as Alias
+    from stager.publishing.editing import Deletion as Deletion
+    from stager.publishing.gc import GcReport as GcReport
+    from stager.publishing.saving import SaveReport as SaveReport
+    from stager.publishing.saving import (
+        save_checkpoint_in_background as save_checkpoint_in_background,
+    )
+    from stager.publishing.uploads import UploadReport as UploadReport
+    from stager.publishing.versions import Publication as Publication
+    from stager.sources.catalog import DatasetVersion as DatasetVersion
+    from stager.sources.failures import Failure as Failure
+    from stager.sources.pinning import ManifestReport as ManifestReport
+    from stager.staging.preview import Preview as Preview
+    from stager.staging.report import Report as Report
+    from stager.staging.verification import VerifyReport as VerifyReport
 
     alias_dataset = blocking(aio.alias_dataset)
     bench = blocking(aio.bench)
@@ -163,17 +115,22 @@ if TYPE_CHECKING:
     verify = blocking(aio.verify)
     wait = blocking(aio.wait)
 else:
+    from stager import errors as errors
 
     def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
+        aio = importlib.import_module("stager.aio")
+        if name == "aio":
+            return aio
+        if name == "__all__":
+            return sorted([*_HOMES, "aio", *aio.__all__])
         if name not in aio.__all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from stager.blocking import blocking, blocking_context, blocking_iterator
 
-        special = {"mount": blocking_context, "ls": blocking_iterator}
-        convert = special.get(name, blocking)
+        convert = {"mount": blocking_context, "ls": blocking_iterator}.get(name, blocking)
         return globals().setdefault(name, convert(getattr(aio, name)))
 
     def __dir__() -> list[str]:
-        return __all__
+        return __getattr__("__all__")
