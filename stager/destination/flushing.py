@@ -1,33 +1,16 @@
 """Putting a run's files on the disk without waiting for what other programs have written."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-from stager.destination.folder import Folder
+from stager.destination.folder import Folder, start_writeback
 from stager.units import KIB, MIB
 
-_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _FLUSH_COST = 64 * KIB  # flushing one file on its own takes about as long as writing this much
 _WRITTEN_BACK = 8 * MIB  # a larger file goes to the disk while it arrives
 _MOST_FILES = 200_000
 _THREADS = 16
-
-
-@functools.cache
-def _sync_file_range() -> Callable[..., int]:
-    import ctypes
-
-    call: Any = ctypes.CDLL(None).sync_file_range
-    call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
-    return call  # type: ignore[no-any-return]
-
-
-def start_writeback(fd: int, start: int, length: int) -> None:
-    """Let the disk work while more arrives. A failure is left for the flush to report."""
-    _sync_file_range()(fd, start, length, _START_WRITING)
 
 
 def unwritten_bytes() -> int:

@@ -3,14 +3,16 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count
+from typing import Any
 
 from stager.errors import DiskError, UsageError
-from stager.files import atomic_write, try_lock, wait_for_lock
+from stager.files import SWITCH_PREFIX, atomic_write, try_lock, wait_for_lock
 from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
@@ -21,6 +23,7 @@ TEMPORARY = ".stager-tmp-"
 PARTIAL = ".stager-part-"
 PENDING = ".stager-pending"
 
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _MAX_KNOWN_FOLDERS = 100_000
 _COLLISIONS = (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe under one of our names must not hang the run
@@ -291,3 +294,35 @@ class Folder:
                 if name.startswith(PARTIAL):
                     self.remove(name)
         raise OSError(self._flush_errno, os.strerror(self._flush_errno))
+
+
+@functools.cache
+def _sync_file_range() -> Callable[..., int]:
+    import ctypes
+
+    call: Any = ctypes.CDLL(None).sync_file_range
+    call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return call  # type: ignore[no-any-return]
+
+
+def start_writeback(fd: int, start: int, length: int) -> None:
+    """Let the disk work while more arrives. A failure is left for the flush to report."""
+    _sync_file_range()(fd, start, length, _START_WRITING)
+
+
+def link_of(dest: str) -> str:
+    """The place of the link. The user's own links to it are followed, to stay on their disk."""
+    real = os.path.realpath(dest)
+    above, home = os.path.split(os.path.dirname(real))
+    if home.startswith(SWITCH_PREFIX) and os.path.islink(os.path.abspath(dest)):
+        return os.path.join(above, home.removeprefix(SWITCH_PREFIX))
+    return real
+
+
+def home_of(dest: str) -> str:
+    above, name = os.path.split(link_of(dest))
+    return os.path.join(above, SWITCH_PREFIX + name)
+
+
+def is_switched(dest: str) -> bool:
+    return os.path.islink(link_of(dest))

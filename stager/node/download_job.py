@@ -8,8 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from stager.cache.contents import cache_dir_at
-from stager.destination.folder import Folder
-from stager.destination.switched import is_switched
+from stager.destination.folder import Folder, is_switched
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
@@ -27,7 +26,7 @@ from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.pruning import share_of
 from stager.staging.report import Report
-from stager.staging.run import Staging, Terms
+from stager.staging.run import Scope, Staging
 from stager.staging.switching import Switch
 from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
@@ -191,7 +190,7 @@ class DownloadJob:
             return self._adopt(turn.adopted, ListBase())
         if self._retries_no_failures():
             subset = await self._open_subset(session, options.replace(files=None))
-            work = Work(subset, await subset.request(), Terms())
+            work = Work(subset, await subset.request(), Scope())
             retry = await in_thread(Retry, turn, turn.folder, work)
             if rest := await retry.work(session, self._source, options):
                 if adopted := turn.claim(rest.request.fingerprint):
@@ -216,7 +215,7 @@ class DownloadJob:
             await in_thread(partial(switch.prepare, turn.folder, labels=request.source.is_labels))
             await switch.folder.lock()
             is_beside = switch.is_beside
-        terms = Terms(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
+        terms = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
         work = Work(subset, request, terms)
         retry = await in_thread(Retry, turn, self._folder, work)
         if is_beside or not await in_thread(retry.is_meant, options):
@@ -282,7 +281,7 @@ class DownloadJob:
             entries,
             self._folder,
             self._options,
-            terms=terms,
+            scope=terms,
             supplier=replica.exchange if replica else None,
         )
         try:

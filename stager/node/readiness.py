@@ -16,9 +16,8 @@ from time import monotonic
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from stager.destination.folder import LOCK, Folder
+from stager.destination.folder import LOCK, Folder, home_of
 from stager.destination.ready import find_damage, read_ready
-from stager.destination.switched import home_of
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, boot_id, local_path, steady_path, try_lock
 from stager.formats import Result

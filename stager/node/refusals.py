@@ -10,8 +10,7 @@ import re
 import tomllib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
-from stager.destination.folder import LOCK
-from stager.destination.switched import home_of, is_switched
+from stager.destination.folder import LOCK, home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
 from stager.node.ranks import Turn

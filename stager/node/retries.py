@@ -28,7 +28,7 @@ from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished
 from stager.staging.report import Tally, Totals
-from stager.staging.run import Terms
+from stager.staging.run import Scope
 from stager.threads import in_thread, iterate_in_thread
 
 CANNOT_CONTINUE = (
@@ -40,7 +40,7 @@ CANNOT_CONTINUE = (
 class Work(NamedTuple):
     subset: Subset
     request: Requested
-    terms: Terms
+    terms: Scope
 
 
 class Retry:

@@ -8,7 +8,7 @@ from stager.engine.pipeline import Part
 from stager.selection.entry import Entry
 from stager.staging.landing import Landing
 from stager.staging.partial import RANGES, Partial, discard_partial
-from stager.staging.plan import Room
+from stager.staging.plan import require_room
 from stager.storage.checksums import Check
 from stager.units import MIB
 
@@ -60,10 +60,7 @@ class Assembly:
         await self._on_thread(found.size, self._commit, whole)
 
     def _make_room(self) -> None:
-        room, needed = Room(self._landing.folder), self.partial.unallocated()
-        if self._landing.cache is not None:
-            room.widen(needed, self._landing.cache.make_room)
-        room.require(needed, 0)
+        require_room(self._landing.folder, self._landing.cache, self.partial.unallocated())
 
     def _hash_to(self, end: int) -> None:
         for chunk in self.partial.read(self._check.position, end):

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stager.cache.copying import Opened, write_all
-from stager.destination.flushing import start_writeback
-from stager.destination.folder import Folder
+from stager.destination.folder import Folder, start_writeback
 from stager.destination.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
 from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part
 from stager.selection.entry import Entry

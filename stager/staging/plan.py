@@ -18,7 +18,7 @@ from stager.sources.request import EntryStream, Source
 from stager.staging.keeping import Keeper
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
-from stager.staging.reuse import Reuse
+from stager.staging.reuse import FolderCache, Reuse
 from stager.storage.base import Cause
 from stager.storage.checksums import matches
 from stager.threads import in_thread
@@ -296,6 +296,13 @@ class Room:
             f"{self._path} needs at least {need} free. "
             "Free some, choose a larger disk, or select fewer files (--shard, --take)."
         )
+
+
+def require_room(folder: Folder, cache: FolderCache | None, size: int) -> None:
+    room = Room(folder)
+    if cache is not None:
+        room.widen(size, cache.make_room)
+    room.require(size, 0)
 
 
 def _prefix_within(source: str | None, dest: str) -> str | None:

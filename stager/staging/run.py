@@ -38,7 +38,7 @@ _LONG_JOURNAL = 8 * MIB  # taken in now, so that the next run starts quickly
 
 
 @dataclass(frozen=True)
-class Terms:
+class Scope:
     """How a run stands to the rest of its folder."""
 
     selection: dict[str, Any] | None = None  # the options that chose its files, to be recorded
@@ -68,7 +68,7 @@ class Staging:
         folder: Folder,
         options: Options,
         *,
-        terms: Terms | None = None,
+        scope: Scope | None = None,
         supplier: Supplier | None = None,
     ) -> None:
         """The caller holds the folder's lock. It takes the staging options."""
@@ -78,8 +78,8 @@ class Staging:
         self._entries = entries
         self._folder = folder
         self._options = options
-        self._terms = terms = terms or Terms()
-        self._earlier = terms.earlier or Totals()
+        self._scope = scope = scope or Scope()
+        self._earlier = scope.earlier or Totals()
         self._state = State(folder)
         self._tally = tally = Tally(digesting=request.source.manifest is None)
         self._keeper = Keeper(folder, self._state)
@@ -91,7 +91,7 @@ class Staging:
             self._state,
             tally,
             checksum=options.checksum,
-            beside=terms.beside,
+            beside=scope.beside,
             keeper=self._keeper,
         )
         self._supplier = supplier
@@ -106,11 +106,11 @@ class Staging:
             options.allow_missing,
         )
         self._leftovers = Leftovers(
-            folder, self._state, terms.inputs, request.source.is_labels, self._share
+            folder, self._state, scope.inputs, request.source.is_labels, self._share
         )
         self._workers: Workers | None = None
         # A run that knows only a part of the request cannot tell what is left over.
-        self._knows_all = terms.earlier is None and (request.source.is_labels or not terms.beside)
+        self._knows_all = scope.earlier is None and (request.source.is_labels or not scope.beside)
         self._prunes = options.prune and self._knows_all
         self._blocked: list[Task] | None = [] if self._prunes else None
         self._leftover_count = 0
@@ -123,7 +123,7 @@ class Staging:
     async def run(self) -> Report:
         folder, tally = self._folder, self._tally
         with contextlib.closing(self._state), contextlib.ExitStack() as held:
-            if not self._terms.beside:
+            if not self._scope.beside:
                 with folder.writing():
                     folder.withdraw_ready()
                     self._forget_unfinished()
@@ -146,8 +146,8 @@ class Staging:
                 try:
                     await self._stage(landing)
                 finally:
-                    tally.failures += self._terms.unlisted
-                    if tally.failures and not self._terms.beside:  # also of a run that is cut short
+                    tally.failures += self._scope.unlisted
+                    if tally.failures and not self._scope.beside:  # also of a run that is cut short
                         with contextlib.suppress(OSError):
                             markers.write_failures(folder, tally.failures, self._unfinished())
                 await self._first_failures.check_at_end()
@@ -165,7 +165,7 @@ class Staging:
     def _forget_unfinished(self) -> None:
         """This run may replace the files that an unfinished request counts on."""
         first = markers.read_unfinished(self._folder)
-        if first is None or self._terms.earlier is not None:
+        if first is None or self._scope.earlier is not None:
             return
         if first.request != self._request.fingerprint or first.staged is not None:
             self._folder.remove(markers.UNFINISHED)
@@ -211,7 +211,7 @@ class Staging:
         elif self._options.prune:
             why = "some files failed" if self._prunes else "this run only retries failures"
             log.warning("Nothing was pruned, because %s.", why)
-        if not self._terms.beside and not self._state.is_empty:
+        if not self._scope.beside and not self._state.is_empty:
             await in_thread(self._mark_leftovers)
         if self._is_clean():
             missing = [failure.path for failure in self._tally.failures]
@@ -228,7 +228,7 @@ class Staging:
 
     def _names(self) -> int:
         """Of the whole request."""
-        return self._earlier.files + self._entries.count + len(self._terms.unlisted)
+        return self._earlier.files + self._entries.count + len(self._scope.unlisted)
 
     def _is_clean(self) -> bool:
         return are_allowed(self._tally.failures, self._names(), self._options.allow_missing)
@@ -245,7 +245,7 @@ class Staging:
             source=request.source.url,
             digest=request.source.digest,
             shard=request.shard,
-            selection=self._terms.selection,
+            selection=self._scope.selection,
             files=self._names(),
             staged=self._staged() if self._at_end and not refused else None,
         )
@@ -274,8 +274,8 @@ class Staging:
         return seconds_left(earlier, later, now - then) or 0
 
     def _conclude(self, journal: JournalWriter) -> Report:
-        folder, terms = self._folder, self._terms
-        may_resume = terms.beside or not self._is_clean()
+        folder, scope = self._folder, self._scope
+        may_resume = scope.beside or not self._is_clean()
         with folder.writing():
             # Listing a large folder is slow, so it is done only if something may be left.
             if folder.status(folder.temporary_prefix):
@@ -290,19 +290,19 @@ class Staging:
                 with contextlib.suppress(DiskError):  # the journal serves as well
                     self._state.load()
             report = self.report()
-            if report.failed or terms.beside:
+            if report.failed or scope.beside:
                 return report
             staged = self._staged()
             report = replace(report, digest=report.digest or staged.digest)
             if not report.missing:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
-            markers.write_ready(folder, report, staged, self._request.fingerprint, terms.selection)
+            markers.write_ready(folder, report, staged, self._request.fingerprint, scope.selection)
         return report
 
     def report(self) -> Report:
         source, tally, folder = self._request.source, self._tally, self._folder
-        written = tally.failures and not self._terms.beside and folder.status(markers.FAILURES)
+        written = tally.failures and not self._scope.beside and folder.status(markers.FAILURES)
         failures, missing = in_list_order(tally.failures), []
         if self._at_end and self._is_clean():
             failures, missing = [], failures
@@ -312,7 +312,7 @@ class Staging:
             dataset=source.dataset,
             digest=source.digest,
             shard=self._request.shard,
-            files=self._entries.count + len(self._terms.unlisted),
+            files=self._entries.count + len(self._scope.unlisted),
             downloaded=tally.downloaded,
             skipped=tally.skipped,
             cached=tally.reused["cached"],

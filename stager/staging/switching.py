@@ -8,11 +8,19 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from stager.destination.folder import JOURNAL, LOCK, PENDING, READY, TEMPORARY, Folder
+from stager.destination.folder import (
+    JOURNAL,
+    LOCK,
+    PENDING,
+    READY,
+    TEMPORARY,
+    Folder,
+    home_of,
+    link_of,
+)
 from stager.destination.journal import FileRecord
 from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
-from stager.destination.switched import home_of, link_of
 from stager.errors import UsageError
 from stager.files import is_within
 from stager.progress import log
