@@ -7,7 +7,8 @@ from typing import Any
 
 import ray
 
-from stager.peers.group import Bytes, Link, LinkError, Links
+from stager.peers.group import Link, LinkError, Links
+from stager.storage.body import Bytes
 from stager.threads import in_thread
 
 THREADS = 4  # of an actor: one stages, and the rest take messages

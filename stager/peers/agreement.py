@@ -1,8 +1,8 @@
-"""Pinning once for all nodes. The first node pins, and the others take what it has pinned.
+"""Pinning once for all nodes: the first node pins the selection, and the others copy the result.
 
-It passes on a manifest, unless the source has its own, and then some JSON. That has the version
-that a dataset's name stood for, and the names that could not be pinned. Only a node that
-may read the source is sent a manifest.
+The result is two files. One is a manifest, which stays empty if the source has its own. The other
+is JSON, with the version that a dataset's name stood for and the names that could not be pinned.
+They are sent only to a node that proves that it may read the source.
 """
 
 import asyncio
@@ -17,11 +17,10 @@ from contextlib import ExitStack, aclosing, closing, suppress
 from itertools import chain
 from operator import attrgetter
 from time import monotonic
-from typing import BinaryIO, NamedTuple
 
 from stager.engine.reads import read_entry
 from stager.errors import StagerError
-from stager.peers.group import Bytes, Group, Peer, Topic
+from stager.peers.group import Group, Peer, Topic
 from stager.progress import log
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.manifest_file import Manifest
@@ -31,39 +30,21 @@ from stager.selection.selection import Selection
 from stager.sources.pinning import Pinning
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
+from stager.storage.body import Bytes
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import MIB, Allowance
 
 _CHUNK = 4 * MIB
-_REQUEST = struct.Struct("<32sQ")  # a signature, and an offset
-_TRAILER = struct.Struct("<Q")  # the length of the manifest, which the JSON follows
-_BEAT_SECONDS = 0.5
+_REQUEST = struct.Struct("<32sBQ")  # a signature, which of the two files, and an offset
+_POLL_SECONDS = 0.5
 _PROOF_FILES, _PROOF_BYTES = 8, 256
 _CAUSES = frozenset(Cause)
-
-
-class Pinned(NamedTuple):
-    dataset: str | None
-    manifest: Manifest | None
-    unpinned: list[Entry]  # each node's own download tries these, or reports their problem
-    rows: ScratchTable | None  # where the node's list has each name, which no manifest keeps
-
-    def batches(self) -> Iterator[list[Entry]]:
-        assert self.manifest is not None
-        if self.rows:
-            self.rows.index()
-        for batch in self.manifest.select(Selection(), spread=True):
-            if self.rows:
-                rows = dict(self.rows.with_keys([entry.path for entry in batch]))
-                batch = [entry._replace(row=rows.get(entry.path)) for entry in batch]
-            yield batch
-        yield self.unpinned
 
 
 class ReadProof:
     """Shows other nodes that this one may read the source, though no credential travels.
 
-    Each node reads the same few bytes from storage itself, and signs what it says with them.
+    Each node reads the same few bytes from storage itself, and signs its messages with them.
     """
 
     def __init__(self, subset: Subset, entries: Iterable[Entry]) -> None:
@@ -71,100 +52,92 @@ class ReadProof:
         self._subset = subset
         files = (entry for entry in entries if entry.size and not entry.problem)
         self.largest = heapq.nlargest(_PROOF_FILES, files, key=attrgetter("size", "path"))
-        self._key: bytes | None = None
+        self.key: bytes | None = None
         self._reading = asyncio.Lock()
-
-    @property
-    def is_read(self) -> bool:
-        return self._key is not None
 
     async def read(self) -> None:
         async with self._reading:
-            if self._key is None:
-                self._key = await self._read_key()
+            if self.key is None:
+                self.key = await self._read_key()
 
     async def _read_key(self) -> bytes:
+        engine, store = self._subset.engine, self._subset.store
         for entry in self.largest:
             start = (entry.size or 0) // 2  # a header would be easy to guess
             length = min(_PROOF_BYTES, (entry.size or 0) - start)
             with suppress(RequestError):  # the download itself reports it
-                engine, store = self._subset.engine, self._subset.store
-                return bytes(await read_entry(engine, store, entry, start, length))
+                return await read_entry(engine, store, entry, start, length)
         return os.urandom(32) if self.largest else b""
 
     def sign(self, *words: object) -> bytes:
-        assert self._key is not None
-        return hmac.digest(self._key, repr(words).encode(), "sha256")
+        assert self.key is not None
+        return hmac.digest(self.key, repr(words).encode(), "sha256")
 
 
 class Agreement(ExitStack):
-    def __init__(
-        self, group: Group, subset: Subset, wait: float, allowance: Allowance | None
-    ) -> None:
+    """After `reach`, its public attributes are the same on all nodes."""
+
+    def __init__(self, group: Group, subset: Subset, allowance: Allowance | None) -> None:
         super().__init__()
+        self.dataset: str | None = None
+        self.manifest: Manifest | None = None
+        self.unpinned: list[Entry] = []  # each node's own download tries or reports these
+        # Where the source has a manifest, each node reads the names itself, so none needs a proof.
+        self.proof = ReadProof(subset, ())
         self._group = group
         self._subset = subset
-        self._wait = wait
         self._allowance = allowance
-        # Where the source has a manifest, each node has read the names for itself.
-        self.proof = ReadProof(subset, ())
+        self._files = [self.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # noqa: SIM115
+        self._rows = self.enter_context(closing(ScratchTable(2)))  # which no manifest keeps
         group.answers[Topic.PROOF] = self._name_proof_files
-        group.answers[Topic.PIN] = self._answer
-        self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._rows: ScratchTable | None = None
-        if subset.names_unconfirmed:
-            self._rows = self.enter_context(closing(ScratchTable(2)))
+        group.answers[Topic.PIN] = self._send_chunk
 
-    async def reach(self, *, alone: bool = False) -> Pinned:
+    def batches(self) -> Iterator[list[Entry]]:
+        assert self.manifest is not None
+        self._rows.index()
+        for batch in self.manifest.select(Selection(), spread=True):
+            if self._subset.names_unconfirmed:
+                rows = dict(self._rows.with_keys([entry.path for entry in batch]))
+                batch = [entry._replace(row=rows.get(entry.path)) for entry in batch]
+            yield batch
+        yield self.unpinned
+
+    async def reach(self, *, alone: bool) -> None:
         """With `alone`, the nodes may have asked for different things, so each pins for itself."""
-        waiting_since, seen = monotonic(), 0
-        while not alone and (first := self._first_node()):
-            # Any node that has it can pass it on, which matters if the first is lost meanwhile.
-            if holder := next((peer for peer in self._group.live if peer.state.pin_size), None):
-                if pinned := await self._take(holder):
-                    return pinned
-                alone = not holder.is_lost
-            elif first.state.progress != seen:
-                waiting_since, seen = monotonic(), first.state.progress
-            elif monotonic() - waiting_since > self._wait:
+        if alone or not await self._copy_from_another():
+            await self._pin()
+        self._group.publish(has_pin=True)
+
+    async def _copy_from_another(self) -> bool:
+        """Wait for the first live node to pin, for as long as it makes progress."""
+        group, waiting_since, progress = self._group, monotonic(), 0
+        while True:
+            # Any node that has the pin passes it on, which matters if the first is lost.
+            if holder := next((peer for peer in group.live if peer.state.has_pin), None):
+                if (is_copied := await self._copy(holder)) or not holder.is_lost:
+                    return is_copied
+            elif not group.live or (first := group.live[0]).index > group.me:
+                return False
+            elif first.state.progress != progress:
+                waiting_since, progress = monotonic(), first.state.progress
+            elif monotonic() - waiting_since > group.wait:
                 log.warning("Node %d is slow to pin the files, so this one does.", first.index)
-                alone = True
+                return False
             else:
-                await self._group.next_change(_BEAT_SECONDS)
-        await self._pin()
-        size, pinned = self._file.tell(), await in_thread(self._open)
-        if pinned.manifest:
-            entries = chain.from_iterable(pinned.manifest.select(Selection()))
-            self.proof = await in_thread(ReadProof, self._subset, entries)
-        self._group.publish(pin_size=size)
-        return pinned
-
-    def _first_node(self) -> Peer | None:
-        """Of those that it can wait for: the nodes before it, and any that has the pin."""
-        live, me = self._group.live, self._group.me
-        return next((peer for peer in live if peer.index < me or peer.state.pin_size), None)
-
-    async def _name_proof_files(self, request: memoryview) -> list[Bytes]:
-        return [json.dumps([(e.path, e.size, e.etag) for e in self.proof.largest]).encode()]
-
-    async def _answer(self, request: memoryview) -> list[Bytes]:
-        signature, offset = _REQUEST.unpack(request)
-        await self.proof.read()
-        if not hmac.compare_digest(signature, self.proof.sign("pin", offset)):
-            return []
-        return [await in_thread(os.pread, self._file.fileno(), _CHUNK, offset)]
+                await group.next_change(_POLL_SECONDS)
 
     async def _pin(self) -> None:
-        subset, file = self._subset, self._emptied()
-        unpinned = [] if subset.manifest else await self._write_manifest(file)
-        manifest_size = file.tell()
-        file.write(json.dumps({"dataset": subset.source.dataset, "unpinned": unpinned}).encode())
-        file.write(_TRAILER.pack(manifest_size))
-        file.flush()
+        self._empty_files()
+        unpinned = [] if self._subset.manifest else await self._write_manifest()
+        self._files[1].write(json.dumps([self._subset.source.dataset, unpinned]).encode())
+        await in_thread(self._open)
+        if self.manifest:
+            entries = chain.from_iterable(self.manifest.select(Selection()))
+            self.proof = await in_thread(ReadProof, self._subset, entries)
 
-    async def _write_manifest(self, file: BinaryIO) -> list[tuple[str, int | None, str | None]]:
+    async def _write_manifest(self) -> list[tuple[str, int | None, str | None]]:
         pinning = Pinning(self._subset, self._allowance)
-        writer = ManifestWriter(file, self._subset.store.url)
+        writer = ManifestWriter(self._files[0], self._subset.store.url)
         unpinned = []
 
         async def tell_progress() -> None:
@@ -172,7 +145,7 @@ class Agreement(ExitStack):
                 # A sample gives no file until all is listed, so storage's answers count too.
                 answered_at = self._subset.engine.policy.answered_at
                 self._group.publish(progress=hash((pinning.entries.count, answered_at)))
-                await asyncio.sleep(_BEAT_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
 
         telling = asyncio.create_task(tell_progress())
         try:
@@ -191,64 +164,62 @@ class Agreement(ExitStack):
         return unpinned
 
     async def _note_rows(self, batch: list[Entry]) -> None:
-        if self._rows:
+        if self._subset.names_unconfirmed:
             rows = [(entry.path, entry.row) for entry in batch if entry.problem is None]
             await in_thread(self._rows.add, rows)
 
-    def _emptied(self) -> BinaryIO:
-        self._file.seek(0)
-        self._file.truncate()
-        return self._file
+    def _empty_files(self) -> None:
+        for file in self._files:
+            file.seek(0)
+            file.truncate()
 
-    async def _take(self, first: Peer) -> Pinned | None:
-        file, size = self._emptied(), first.state.pin_size
-        if not await self._read_proof(first):
-            return None
-        while (offset := file.tell()) < size:
-            request = _REQUEST.pack(self.proof.sign("pin", offset), offset)
-            if not (chunk := await first.ask(Topic.PIN, request)):
-                return None
-            await in_thread(file.write, chunk)
-        file.flush()
+    async def _copy(self, holder: Peer) -> bool:
+        self._empty_files()
         try:
-            pinned = await in_thread(self._open)
-        except (StagerError, ValueError, LookupError, TypeError, struct.error):
-            log.warning("What node %d has pinned cannot be read, so this one pins.", first.index)
-            return None
-        self._group.publish(pin_size=size)
-        if self._subset.names_unconfirmed:  # the report accounts for the rows of its own list
-            async for batch in self._subset.entries().batches():
-                await self._note_rows(batch)
-        return pinned
-
-    async def _read_proof(self, first: Peer) -> bool:
-        if not (answer := await first.ask(Topic.PROOF, b"")):
-            return False
-        try:
-            told = json.loads(bytes(answer))
-            files = [Entry(str(path), int(size), etag and str(etag)) for path, size, etag in told]
+            named = json.loads(bytes(await holder.ask(Topic.PROOF, b"") or b""))
+            files = [Entry(str(path), int(size), etag and str(etag)) for path, size, etag in named]
         except (ValueError, TypeError):
             return False
         self.proof = ReadProof(self._subset, mark_problems(files))
         await self.proof.read()
+        for number, file in enumerate(self._files):
+            while chunk := await holder.ask(Topic.PIN, self._request(number, file.tell())):
+                await in_thread(file.write, chunk)
+        if holder.is_lost or not self._files[1].tell():  # the second if the proof was refused
+            return False
+        try:
+            await in_thread(self._open)
+        except (StagerError, ValueError, TypeError):
+            log.warning("What node %d has pinned cannot be read, so this one pins.", holder.index)
+            return False
+        if self._subset.names_unconfirmed:  # the report accounts for the rows of its own list
+            async for batch in self._subset.entries().batches():
+                await self._note_rows(batch)
         return True
 
-    def _open(self) -> Pinned:
+    def _open(self) -> None:
         """The manifest is read like any other, so it can hold no unsafe name."""
-        fd = self._file.fileno()
-        end = os.fstat(fd).st_size - _TRAILER.size
-        (manifest_size,) = _TRAILER.unpack(os.pread(fd, _TRAILER.size, end))
-        told = json.loads(os.pread(fd, max(0, end - manifest_size), manifest_size))
-        unpinned = [
+        for file in self._files:
+            file.seek(0)  # which also flushes it
+        dataset, unpinned = json.load(self._files[1])
+        self.dataset = dataset and str(dataset)
+        entries = [
             Entry(str(path), row=row and int(row), problem=problem and str(problem))
-            for path, row, problem in told["unpinned"]
+            for path, row, problem in unpinned
         ]
-        manifest = None
+        self.unpinned = mark_problems(entries)
         if self._subset.manifest is None:
-            copy = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            for offset in range(0, manifest_size, _CHUNK):
-                copy.write(os.pread(fd, min(_CHUNK, manifest_size - offset), offset))
-            copy.seek(0)
-            manifest = Manifest(copy, "the first node's manifest")
-        dataset = told["dataset"] and str(told["dataset"])
-        return Pinned(dataset, manifest, mark_problems(unpinned), self._rows)
+            self.manifest = Manifest(self._files[0], "the first node's manifest")
+
+    def _request(self, number: int, offset: int) -> bytes:
+        return _REQUEST.pack(self.proof.sign("pin", number, offset), number, offset)
+
+    async def _name_proof_files(self, request: memoryview) -> list[Bytes]:
+        return [json.dumps([(e.path, e.size, e.etag) for e in self.proof.largest]).encode()]
+
+    async def _send_chunk(self, request: memoryview) -> list[Bytes]:
+        _, number, offset = _REQUEST.unpack(request)
+        await self.proof.read()
+        if not hmac.compare_digest(request, self._request(number, offset)):
+            return []
+        return [await in_thread(os.pread, self._files[number].fileno(), _CHUNK, offset)]

@@ -1,7 +1,7 @@
 """What the nodes say to each other, over links that a transport provides.
 
-A node repeats its state, which is also its sign of life, and answers requests. Messages are
-fixed fields and raw bytes.
+A node answers requests, and sends its state when that changes and once a second, as a heartbeat.
+Messages are fixed fields and raw bytes.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from itertools import count
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
+from stager.storage.body import Bytes
 from stager.threads import cancel_and_wait
 from stager.units import MIB
 
@@ -22,16 +23,12 @@ SILENT_SECONDS = 15.0  # then a node counts as lost
 _ANSWER_SECONDS = 30.0
 _BEAT_SECONDS = 1.0
 _GOODBYE_SECONDS = 2.0
-_SHORTEST_PAUSE = 0.05  # between two states on one link
-_STATES_PER_SECOND = 500  # on all links together
 _MOST_ANSWERS = 8  # in memory at once
 
 _HEADER = struct.Struct("<BQ")  # the kind, and the number that ties an answer to its request
 _STATE, _ANSWER = range(2)
-_STATE_FIELDS = struct.Struct("<qQ?32s")
+_STATE_FIELDS = struct.Struct("<q??32s")
 _NO_DIGEST = bytes(32)
-
-Bytes = bytes | bytearray | memoryview
 
 
 class Topic(enum.IntEnum):
@@ -67,10 +64,10 @@ Connect = Callable[[str, float], contextlib.AbstractAsyncContextManager[Links]]
 
 
 class NodeState(NamedTuple):
-    progress: int = 0  # changes for as long as its pinning gets on
-    pin_size: int = 0  # of what it has pinned for the others, once that is whole
+    progress: int = 0  # keeps changing while its pinning makes progress
+    has_pin: bool = False  # it can pass on the pinned selection
     finished: bool = False  # it will ask for nothing more
-    digest: bytes = _NO_DIGEST  # of its pieces
+    digest: bytes = _NO_DIGEST  # of its list of pieces, signed with its proof
     holds: int = 0  # the pieces that it can be asked for
 
     @property
@@ -88,8 +85,6 @@ class NodeState(NamedTuple):
 
 
 class Peer:
-    """Another node."""
-
     def __init__(self, index: int, link: Link, changed: asyncio.Event) -> None:
         self.index = index
         self.link = link
@@ -149,13 +144,13 @@ class Group:
 
     def __init__(self, links: Links, wait: float) -> None:
         self.me = links.me
+        self.wait = wait
         self.nodes = sorted([links.me, *links.others])
         self.state = NodeState()
         self.changed = asyncio.Event()
         self.peers = [Peer(n, links.others[n], self.changed) for n in sorted(links.others)]
         self.answers: dict[int, Callable[[memoryview], Awaitable[list[Bytes]]]] = {}  # by topic
         self._answering = asyncio.Semaphore(_MOST_ANSWERS)
-        self._news = asyncio.Event()
         for peer in self.peers:
             peer.start(self._listen(peer, max(wait, SILENT_SECONDS)))
             peer.start(self._tell(peer))
@@ -165,12 +160,11 @@ class Group:
         return [peer for peer in self.peers if not peer.is_lost]
 
     def publish(self, **changes: Any) -> None:
-        if (state := self.state._replace(**changes)) != self.state:
-            news, self._news, self.state = self._news, asyncio.Event(), state
-            news.set()
+        self.state = self.state._replace(**changes)
 
     async def next_change(self, seconds: float) -> None:
-        await _wait(self.changed, seconds)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.changed.wait(), seconds)
         self.changed.clear()
 
     async def until(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -185,17 +179,18 @@ class Group:
         goodbyes = [peer.send(_STATE, 0, [self.state.encode()]) for peer in self.live]
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_GOODBYE_SECONDS):
-                    await asyncio.gather(*goodbyes, return_exceptions=True)
+                sending = asyncio.gather(*goodbyes, return_exceptions=True)
+                await asyncio.wait_for(sending, _GOODBYE_SECONDS)
         finally:
             await cancel_and_wait(*(task for peer in self.peers for task in peer.tasks))
 
     async def _tell(self, peer: Peer) -> None:
+        told, told_at = None, 0.0
         while True:
-            news = self._news
-            await peer.send(_STATE, 0, [self.state.encode()])
-            await asyncio.sleep(max(_SHORTEST_PAUSE, len(self.peers) / _STATES_PER_SECOND))
-            await _wait(news, _BEAT_SECONDS)
+            if self.state != told or monotonic() - told_at > _BEAT_SECONDS:
+                told, told_at = self.state, monotonic()
+                await peer.send(_STATE, 0, [told.encode()])
+            await asyncio.sleep(max(0.05, len(self.peers) / 500))  # at most 500 a second in all
 
     async def _listen(self, peer: Peer, patience: float) -> None:
         while True:
@@ -216,9 +211,3 @@ class Group:
     async def _reply(self, peer: Peer, topic: int, number: int, request: memoryview) -> None:
         async with self._answering:
             await peer.send(_ANSWER, number, await self.answers[topic](request))
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

@@ -41,7 +41,7 @@ def launcher_links(options: Options) -> Connect | None:
 
 
 def check_needs(options: Options) -> None:
-    """All that can be known before a launcher has started the job."""
+    """The checks that can be made before a launcher has started the job."""
     if options.shard is not None:
         raise UsageError(
             "--replicate gives every node everything, and --shard gives each a share. Give either."
@@ -78,23 +78,23 @@ async def replicating(
             files = stack.enter_context(ExitStack())  # they outlast the group, which reads them
             group = Group(links, wait)
             stack.push_async_callback(group.close)
-            agreement = files.enter_context(Agreement(group, subset, wait, options.allow_missing))
+            pinned = files.enter_context(Agreement(group, subset, options.allow_missing))
 
-            pinned, agreed = await agreement.reach(alone=not (is_known or subset.manifest)), subset
+            await pinned.reach(alone=not (is_known or subset.manifest))
+            agreed = subset
             if _is_other_version(pinned.dataset, subset.source.dataset):
                 agreed = await open_version(str(pinned.dataset))
             if pinned.manifest:
                 weight = await _gather(iterate_in_thread(pinned.batches()), spool)
-                proof = agreement.proof
+                proof = pinned.proof
             else:
                 weight = await _gather(agreed.entries(spread=True).batches(), spool)
                 proof = await in_thread(ReadProof, agreed, spool.entries())
-            entries = spool.entries()
-            await in_thread(pieces.fill, cut(entries, piece_size(weight, len(group.nodes))))
+            await in_thread(pieces.fill, cut(spool.entries(), piece_size(weight, len(group.nodes))))
 
             unpinned = {entry.path for entry in pinned.unpinned}
             stream = EntryStream(lambda: iterate_in_thread(spool.batches()), lambda _: None)
-            exchange = Exchange(group, pieces, proof, unpinned, agreed.engine, wait)
+            exchange = Exchange(group, pieces, proof, unpinned, agreed.engine)
             return Replica(agreed, stream, exchange)
 
         links = await stack.enter_async_context(connect(f"{key}-{options.preserve_times:d}", wait))
@@ -114,7 +114,7 @@ async def replicating(
 
 
 async def _key(typed: str, subset: Subset) -> tuple[str, bool]:
-    """Equal on nodes that ask for the same, and whether it covers all that they ask for."""
+    """A hash of the request, and whether it covers the names. It cannot cover a pipe's."""
     source, names = subset.source, None
     if subset.names is not None:
         names = await in_thread(subset.names.fingerprint)

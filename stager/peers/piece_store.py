@@ -11,7 +11,6 @@ from collections.abc import AsyncIterator, Iterable
 
 from stager.engine.jobs import gaps
 from stager.engine.pipeline import Failed, Part
-from stager.peers.group import Bytes
 from stager.peers.pieces import Payload, Piece, Pieces, pack_files, unpack_files
 from stager.peers.schedule import as_bits, numbers_in
 from stager.progress import log
@@ -22,7 +21,7 @@ from stager.staging.fetching import Fetcher
 from stager.staging.partial import Partial, discard_partial, partial_name
 from stager.staging.plan import Task
 from stager.storage.base import Cause, RequestError
-from stager.storage.body import Body, Properties
+from stager.storage.body import Body, Bytes, Properties
 from stager.threads import in_thread
 
 Span = tuple[int, int]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from stager.engine.jobs import RANGE_SIZE, SMALLEST_RANGE
-from stager.peers.group import Bytes
 from stager.selection.entry import Entry
 from stager.selection.scratch import ScratchTable
+from stager.storage.body import Bytes
 from stager.units import KIB
 
 _FILE_WEIGHT = 16 * KIB  # what a file costs beside its bytes

@@ -20,8 +20,9 @@ from itertools import count
 from typing import Any
 
 from stager.launchers import Rendezvous
-from stager.peers.group import LARGEST_MESSAGE, Bytes, Link, LinkError, Links
+from stager.peers.group import LARGEST_MESSAGE, Link, LinkError, Links
 from stager.progress import log
+from stager.storage.body import Bytes
 from stager.threads import in_thread
 
 _POLL_SECONDS = 0.1
