@@ -19,8 +19,8 @@ from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import CANNOT_CONTINUE, Retry, Work
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
-from stager.sources.recording import local_inputs, recorded_selection
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.request import local_inputs, recorded_selection
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers

@@ -21,8 +21,13 @@ from stager.selection.selection import Selection
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.name_lists import NameList
-from stager.sources.recording import local_inputs, recorded_selection, selection_from
-from stager.sources.request import Requested, Source
+from stager.sources.request import (
+    Requested,
+    Source,
+    local_inputs,
+    recorded_selection,
+    selection_from,
+)
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers

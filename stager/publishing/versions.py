@@ -86,7 +86,7 @@ def _check_text(text: object, what: str, most: int) -> None:
 
 
 if TYPE_CHECKING:
-    from stager.sources.azureml.assets import AssetRecorder
+    from stager.sources.azureml.workspaces import AssetRecorder
 
 _EXAMPLES = 5
 _STARTS = 3
@@ -263,7 +263,7 @@ class _Draft:
             if options.azureml:
                 if "." in self._name:
                     raise UsageError("An AzureML asset's name may hold no dot. Choose another.")
-                from stager.sources.azureml.assets import AssetRecorder
+                from stager.sources.azureml.workspaces import AssetRecorder
 
                 self._assets = await AssetRecorder.open(
                     session.workspaces(), session.registry, catalog.store.url

@@ -11,8 +11,7 @@ from stager.reading.failures import Failures
 from stager.reading.index import Index
 from stager.selection.entry import Entry
 from stager.sources.first_failures import FolderCheck
-from stager.sources.listing import PAGE
-from stager.sources.lookup import NameLookup, Wanted
+from stager.sources.listing import PAGE, NameLookup, Wanted
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.body import Properties
 from stager.threads import iterate_in_thread

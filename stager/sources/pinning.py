@@ -14,8 +14,7 @@ from stager.selection.manifest_writer import ManifestWriter
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures
-from stager.sources.listing import PAGE, Batches
-from stager.sources.lookup import NameLookup, Wanted
+from stager.sources.listing import PAGE, Batches, NameLookup, Wanted
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
 from stager.storage.body import Properties

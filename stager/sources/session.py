@@ -20,8 +20,7 @@ from stager.options import ListFiles, Options, place_text, query_of, selection_o
 from stager.progress import log
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_reader import looks_like_manifest
-from stager.sources.azureml.cells import CellLocator
-from stager.sources.azureml.urls import DATASTORE_SCHEMES, is_asset, parse_asset
+from stager.sources.azureml.urls import DATASTORE_SCHEMES, CellLocator, is_asset, parse_asset
 from stager.sources.name_lists import (
     ExactNames,
     GivenNames,
@@ -350,7 +349,7 @@ class Session(contextlib.AsyncExitStack):
 
             return ListBase(locate=partial(relative_to, store_url))
         location = parse_location(store_url, None)
-        locate = CellLocator(location, source, self.workspaces)
+        locate = CellLocator(location, source, lambda *key: self.workspaces().container(*key))
         self.callback(locate.close)
         return ListBase(location.container, location.prefix, locate)
 

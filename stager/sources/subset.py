@@ -21,8 +21,7 @@ from stager.selection.selection import Dealer, Selection, Selector
 from stager.selection.shards import Deal
 from stager.sources.failures import NO_MATCH
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
-from stager.sources.name_lists import NameList
-from stager.sources.picking import PickedNames
+from stager.sources.name_lists import NameList, PickedNames
 from stager.sources.request import EntryStream, Requested, Source
 from stager.sources.staged import StagedFolders
 from stager.storage.base import Store

@@ -20,7 +20,7 @@ from stager.engine.engine import Engine
 from stager.engine.pipeline import File, Part
 from stager.options import Options
 from stager.selection.entry import RESERVED_PREFIX, Entry
-from stager.sources.lookup import with_properties
+from stager.sources.listing import with_properties
 from stager.staging.report import Tally
 from stager.storage.base import Store
 from stager.storage.body import Properties

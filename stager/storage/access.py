@@ -3,15 +3,16 @@
 import base64
 import contextlib
 import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
-from stager.storage.base import Credential
+from stager.storage.base import Credential, NotAuthenticatedError
 from stager.storage.blob import BlobStore
-from stager.storage.credentials import KeyCredential, SasFileCredential
 from stager.storage.settings import Settings, as_storage_options, read_settings
 from stager.storage.shared_secrets import Secrets
 from stager.storage.signers import Sas, SharedKey, Signer, Withheld
@@ -19,6 +20,7 @@ from stager.storage.urls import (
     BLOB_SCHEMES,
     Endpoint,
     Location,
+    clean_sas,
     is_loopback,
     parse_location,
     scheme_of,
@@ -154,8 +156,7 @@ def choose_credential(
         key = _decode_key(settings.key, settings.origin)
         return KeyCredential(SharedKey(account, key, origin=settings.origin))
 
-    from stager.storage.entra import EntraCredential, Tokens
-    from stager.storage.identities import identity_is_configured
+    from stager.storage.entra import EntraCredential, Tokens, identity_is_configured
 
     origin = "the SAS file" if settings.sas_file else settings.origin
     anonymous = Withheld(endpoint.url, origin=origin) if has_secret else Signer()
@@ -201,3 +202,63 @@ def _decode_key(key: str, origin: str) -> bytes:
             "The account key is not base64. Copy it whole from the account's Access keys page. "
             f"It came from {origin}."
         ) from None
+
+
+_SAS_FILE_POLL = 1.0
+_SAS_ROTATION_GRACE = 30.0
+_START_SECONDS = 10.0
+_NOTABLE_SKEW = 120.0
+
+
+class KeyCredential(Credential):
+    async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
+        assert isinstance(refused, SharedKey)
+        server_time = refusal.server_time
+        offset = refused.clock_offset if server_time is None else server_time - time.time()
+        if abs(offset - refused.clock_offset) < _NOTABLE_SKEW:
+            return False
+        self.signer = replace(refused, clock_offset=offset)
+        return True
+
+
+class SasFileCredential(Credential):
+    """A SAS in a file that something else replaces from time to time."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path).absolute()
+        self._started = time.time()
+        self._first_refused: dict[Signer, float] = {}
+        try:
+            super().__init__(self._read())
+        except (OSError, ValueError) as error:
+            reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"
+            if "sig=" in path:
+                raise CredentialError(
+                    "A SAS was given in place of the file that holds it. "
+                    "Give the file's path, or set AZURE_STORAGE_SAS_TOKEN."
+                ) from None
+            raise CredentialError(f"Cannot use the SAS file {path}: {reason}.") from None
+
+    def _read(self) -> Sas:
+        self.renew_at = time.monotonic() + _SAS_FILE_POLL
+        with self._path.open(encoding="utf-8-sig") as file:
+            token = clean_sas(file.read(16_384).rpartition("?")[2])
+        if "sig=" not in token:
+            raise ValueError
+        return Sas(token, origin=f"the SAS file {self._path}")
+
+    async def renew(self) -> None:
+        try:
+            self.signer = self._read()
+        except (OSError, ValueError):
+            return  # caught half written: the old token serves until the next look
+
+    async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
+        await self.renew()
+        now = time.time()
+        since = self._first_refused.setdefault(refused, now)
+        # A token that was bad from the start is a mistake; one that lapsed may be replaced soon.
+        assert isinstance(refused, Sas)
+        ran_out = self._started < refused.expiry() <= (refusal.server_time or now) + 1
+        lapsed = ran_out or since - self._started > _START_SECONDS
+        return self.signer != refused or (lapsed and now - since < _SAS_ROTATION_GRACE)

@@ -1,16 +1,232 @@
 """Entra tokens: one fetch at a time serves all requests, and public data needs none."""
 
 import asyncio
+import base64
+import inspect
+import json
+import logging
 import math
+import os
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from time import monotonic
+from typing import Any, NamedTuple
 
 from stager.errors import CredentialError
 from stager.storage.base import Cause, Credential, NotAuthenticatedError, RequestError
-from stager.storage.identities import NoTokenError, Token, claims_of, fetch_token
 from stager.storage.settings import Settings
 from stager.storage.shared_secrets import Secrets
 from stager.storage.signers import Bearer, Signer, Withheld
+from stager.storage.urls import redact
+from stager.threads import in_thread
+
+_FETCH_SECONDS = 20.0
+_BUSY = (410, 429, 503)  # 410 is how a VM's endpoint says that it is starting or being updated
+_IDENTITY_VARIABLES = (
+    *("IDENTITY_ENDPOINT", "MSI_ENDPOINT", "OBO_ENDPOINT", "AZURE_POD_IDENTITY_AUTHORITY_HOST"),
+    *("AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE", "DEFAULT_IDENTITY_CLIENT_ID"),
+)
+# By the name of the credential's class.
+_ORIGINS = {
+    "EnvironmentCredential": "the service principal in AZURE_CLIENT_ID",
+    "ClientSecretCredential": "the service principal in the storage settings",
+    "WorkloadIdentityCredential": "the workload identity in AZURE_FEDERATED_TOKEN_FILE",
+    "OnBehalfOfUser": "the identity of the AzureML job's user, from OBO_ENDPOINT",
+    "ManagedIdentityCredential": "the managed identity",
+    "AzureCliCredential": "`az login`",
+}
+# The user set these up on purpose, so no other identity may stand in when they fail.
+_DELIBERATE = ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE")
+
+
+class Token(NamedTuple):
+    text: str
+    lifetime: float  # the seconds that it has left
+    origin: str
+
+
+class NoTokenError(Exception):
+    """`busy`: the endpoint asked to be tried later. `may_pass`: it failed, or did not answer."""
+
+    def __init__(self, reason: str, busy: bool = False, may_pass: bool = False) -> None:
+        super().__init__(reason, busy, may_pass)
+        self.reason = reason
+        self.busy = busy
+        self.may_pass = may_pass
+
+
+def identity_is_configured(settings: Settings) -> bool:
+    return bool(settings.identity) or any(map(os.environ.get, _IDENTITY_VARIABLES))
+
+
+async def fetch_token(settings: Settings, scope: str, tenant: str = "") -> Token:
+    """`tenant` is the one that the service asked for, if it is not the identity's own."""
+    wanted = {"tenant_id": tenant} if tenant else {}
+    try:
+        async with asyncio.timeout(_FETCH_SECONDS):
+            if own := settings.identity.get("credential"):
+                token = await in_thread(lambda: own.get_token(scope, **wanted))
+                token = await token if inspect.isawaitable(token) else token
+                origin = f"the {type(own).__name__} in storage_options"
+            else:
+                token, origin = await in_thread(_SignIn(settings).ask, scope, wanted)
+        return Token(token.token, token.expires_on - time.time(), origin + _holder(token.token))
+    except NoTokenError:
+        raise
+    except TimeoutError:
+        raise NoTokenError(f"nothing for {_FETCH_SECONDS:g} s.", may_pass=True) from None
+    except Exception as error:
+        raise NoTokenError(_one_line(error)) from None
+
+
+def claims_of(token: str) -> dict[str, Any]:
+    """What a token says about itself, unchecked. Empty unless it is a JWT."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+    except (ValueError, IndexError):
+        return {}
+    return claims if isinstance(claims, dict) else {}
+
+
+def _holder(token: str) -> str:
+    """A role is assigned to an object id, so that is what an administrator asks for."""
+    claims = claims_of(token)
+    labels = {"oid": "object id", "tid": "tenant"}
+    parts = [
+        f"{label} {_one_line(claims[name])}" for name, label in labels.items() if name in claims
+    ]
+    return f" ({', '.join(parts)})" if parts else ""
+
+
+def _one_line(said: object) -> str:
+    return redact(" ".join(str(said).partition("\nTo mitigate")[0].split()))[:300]
+
+
+class _SignIn:
+    """DefaultAzureCredential, with AzureML's identities and with the endpoint's status noted.
+
+    It is made anew for each token, because a credential's cache would hand back the old one.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._chosen_id = settings.identity.get("client_id") or os.environ.get("AZURE_CLIENT_ID")
+        # azure-identity does not know the variable in which AzureML names a cluster's identity.
+        self._client_id = self._chosen_id or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
+        self._status: int | None = None  # of the latest request: 0 until it is answered
+        self._complaint = ""
+
+    def ask(self, scope: str, wanted: dict[str, Any]) -> tuple[Any, str]:
+        reasons: list[str] = []
+        may_pass = False
+        for make in self._credentials():
+            self._note_reply(None)
+            try:
+                with (credential := make()):
+                    token = credential.get_token(scope, **wanted)
+            except Exception as error:
+                token = None
+                reasons += self._reasons(error)
+            if self._status in _BUSY:  # another identity would have other rights
+                raise NoTokenError(
+                    " ".join(self._reasons(None)) or f"HTTP {self._status}.", busy=True
+                )
+            if token:
+                used = getattr(credential, "_successful_credential", credential)
+                return token, self._origin(type(used).__name__)
+            may_pass = may_pass or self._may_pass()
+        raise NoTokenError(" ".join(dict.fromkeys(reasons)), may_pass=may_pass)
+
+    def _reasons(self, error: Exception | None) -> list[str]:
+        """A chain's message has a line for each credential, most of which were never set up."""
+        *passed, last = str(error or "").split("\n\t")
+        lines = [line for line in passed if line.startswith(("Managed", "AzureCli"))]
+        if not passed or last.startswith(tuple(_ORIGINS)):
+            lines.append(last)
+        if self._complaint:
+            lines.append(f"The endpoint answered {self._status}: {self._complaint}")
+        return [_one_line(line) for line in lines if line]
+
+    def _may_pass(self) -> bool:
+        if self._status == 0:  # outside Azure, no endpoint will ever answer
+            return identity_is_configured(self._settings)
+        return self._status is not None and (self._status in (404, 408) or self._status >= 500)
+
+    def _origin(self, name: str) -> str:
+        if name == "ManagedIdentityCredential" and self._client_id:
+            return f"{_ORIGINS[name]} with the client id {_one_line(self._client_id)}"
+        return _ORIGINS.get(name, name)
+
+    def _note_reply(self, reply: Any, unanswered: int | None = None) -> None:
+        """azure-identity reports an error in plain text only as JSON that it could not parse."""
+        self._status = reply.status_code if reply else unanswered
+        self._complaint = reply.text() if reply and reply.status_code >= 400 else ""
+
+    def _credentials(self) -> list[Callable[[], Any]]:
+        from azure import identity
+
+        for logger in map(logging.getLogger, ("azure.identity", "msal")):
+            if not logger.handlers:  # they log every way that they try; our error says it once
+                logger.addHandler(logging.NullHandler())
+        client: dict[str, Any] = {
+            "retry_total": 0,  # the engine retries
+            "raw_request_hook": lambda _: self._note_reply(None, unanswered=0),
+            "raw_response_hook": lambda reply: self._note_reply(reply.http_response),
+        }
+        given = self._settings.identity
+        if "client_secret" in given:
+            names = given.get("tenant_id", ""), given.get("client_id", "")
+            return [
+                partial(identity.ClientSecretCredential, *names, given["client_secret"], **client)
+            ]
+        default = partial(
+            identity.DefaultAzureCredential, managed_identity_client_id=self._client_id, **client
+        )
+        ways: list[Callable[[], Any]] = [default]
+        if self._chosen_id and any(map(os.environ.get, _DELIBERATE)):
+            return ways
+        if url := os.environ.get("OBO_ENDPOINT"):
+            ways.insert(1 if self._chosen_id else 0, partial(OnBehalfOfUser, url, client))
+        if identity_is_configured(self._settings):  # a broken endpoint would hide `az login`
+            ways.append(partial(default, exclude_managed_identity_credential=True))
+        return ways
+
+
+class OnBehalfOfUser:
+    """The endpoint of an AzureML job with `identity: user_identity`, which azure-identity lacks."""
+
+    def __init__(self, url: str, client_options: dict[str, Any]) -> None:
+        from azure.core import PipelineClient
+
+        self._url = url
+        self._client: Any = PipelineClient(url, permit_redirects=False, **client_options)
+
+    def __enter__(self) -> None:
+        self._client.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def get_token(self, scope: str, **_: Any) -> Any:
+        from datetime import UTC, datetime
+
+        from azure.core.credentials import AccessToken
+        from azure.core.rest import HttpRequest
+
+        query = {"resource": scope.removesuffix("/.default")}
+        reply = self._client.send_request(HttpRequest("GET", self._url, params=query))
+        if reply.status_code != 200:
+            raise OSError(reply.text())
+        fields = reply.json()
+        if "expiresOn" in fields:
+            moment = datetime.fromisoformat(fields["expiresOn"])
+            expires = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        else:
+            expires = fields.get("expires_on") or time.time() + int(fields["expires_in"])
+        return AccessToken(fields.get("access_token") or fields["token"], int(expires))
+
 
 _STORAGE_SCOPE = "https://storage.azure.com/.default"
 _NO_CREDENTIAL = (

@@ -48,11 +48,11 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
     said = f"Storage answered {status} {code}".rstrip() + f"{request_id(headers)}."
 
     if status in (429, 503) or code == "OperationTimedOut":
-        error = RequestError(Cause.THROTTLED, said, _retry_after(headers), _limit(text))
+        error = RequestError(Cause.THROTTLED, said, retry_after(headers), _limit(text))
         error.server_time = parse_date(headers.get(b"date", b""))
         return error
     if status >= 500 or status == 408:
-        return RequestError(Cause.SERVER_ERROR, said, _retry_after(headers))
+        return RequestError(Cause.SERVER_ERROR, said, retry_after(headers))
     anonymous = type(signer) in (Signer, Withheld)
     if code in _LACKS_PERMISSION and not anonymous:
         advice = signer.missing_permission(action)
@@ -155,7 +155,7 @@ def _limit(text: str) -> Limit:
     return Limit.BANDWIDTH if "Egress" in text or "Ingress" in text else Limit.REQUESTS
 
 
-def _retry_after(headers: Headers) -> float:
+def retry_after(headers: Headers) -> float:
     seconds = 0.0
     for name, unit in (
         (b"retry-after", 1),

@@ -106,15 +106,20 @@ class Location:
     def relative(self, url: str) -> str | None:
         """The name under this prefix that `url` points to, if it points under it."""
         try:
-            other = parse_location(url, self.endpoint)
+            return self.name_of(parse_location(url, self.endpoint))
         except UsageError:
             return None
-        here = (self.endpoint.host, self.endpoint.port, self.endpoint.base, self.container)
-        there = (other.endpoint.host, other.endpoint.port, other.endpoint.base, other.container)
-        if self.endpoint.is_azure:  # wasb:// and http:// differ from https:// only in the port
-            here, there = (here[0], 0, *here[2:]), (there[0], 0, *there[2:])
-        inside = here == there and other.path.startswith(self.prefix)
-        return other.path[len(self.prefix) :] if inside else None
+
+    def name_of(self, other: "Location") -> str | None:
+        """The name of `other` under this prefix, if it lies under it."""
+        here, there = self.endpoint, other.endpoint
+        # In Azure, wasb:// and http:// differ from https:// only in the port.
+        is_inside = (
+            (here.host, here.base, self.container) == (there.host, there.base, other.container)
+            and (here.port == there.port or here.is_azure)
+            and other.path.startswith(self.prefix)
+        )
+        return other.path[len(self.prefix) :] if is_inside else None
 
 
 def parse_endpoint(url: str) -> Endpoint:

@@ -9,7 +9,7 @@ from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_writer import write_manifest
 from stager.selection.scratch import Deduper
-from stager.sources import picking
+from stager.sources import name_lists
 from stager.sources.failures import NOT_IN_MANIFEST
 
 
@@ -26,6 +26,6 @@ def test_names_keep_their_order_and_rows(count):
         expected.setdefault(name.path, pinned.get(name.path, absent)._replace(row=name.row))
 
     batches = (listed[start : start + 70] for start in range(0, count, 70))
-    picked, deduper = picking.PickedNames(batches, Manifest(file, "m")), Deduper()
+    picked, deduper = name_lists.PickedNames(batches, Manifest(file, "m")), Deduper()
     firsts = [entry for batch in picked.batches() for entry in deduper.feed(batch)]
     assert firsts == list(expected.values())

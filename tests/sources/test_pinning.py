@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stager as library
 from stager.selection.entry import shared_start
 from stager.simulator import GeneratedBlobs
-from stager.sources.lookup import by_prefix
+from stager.sources.listing import by_prefix
 
 
 def entries(path):

@@ -17,7 +17,7 @@ from stager.selection.manifest_writer import write_manifest
 from stager.simulator import GeneratedBlobs
 from stager.simulator.identity import CLIENT_ID
 from stager.sources.session import Session
-from stager.storage import entra, identities
+from stager.storage import entra
 from stager.storage.blob import BlobStore
 from stager.storage.settings import Settings
 from stager.storage.shared_secrets import Secrets
@@ -84,8 +84,8 @@ def test_a_token_is_replaced_early_and_an_outage_meanwhile_costs_nothing(monkeyp
     async def fetch_token(*_):
         fetches.append(None)
         if len(fetches) == 2:
-            raise identities.NoTokenError("down")
-        return identities.Token(f"token {len(fetches)}", 3600, "")
+            raise entra.NoTokenError("down")
+        return entra.Token(f"token {len(fetches)}", 3600, "")
 
     async def scenario():
         tokens = entra.Tokens(Settings(), Secrets(), "storage")

@@ -16,7 +16,7 @@ from stager.errors import CredentialError
 from stager.simulator import GeneratedBlobs
 from stager.simulator.auth import shared_key_text, sign
 from stager.simulator.settings import TENANT_ID
-from stager.storage import entra, identities
+from stager.storage import entra
 from stager.storage.base import RequestError
 from stager.storage.settings import Settings
 from stager.storage.shared_secrets import Secrets
@@ -92,8 +92,8 @@ def test_a_read_outlasts_an_update_of_the_identity_endpoint(
 
     async def fetch_token(*_):
         if now < spell:
-            raise identities.NoTokenError("410", busy=True)
-        return identities.Token("token", 3600, "")
+            raise entra.NoTokenError("410", busy=True)
+        return entra.Token("token", 3600, "")
 
     async def read():
         nonlocal now
@@ -127,7 +127,7 @@ def test_an_identity_endpoint_that_never_works_ends_the_run(sim, download, monke
     if trouble == "down":
         env["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = f"http://127.0.0.1:{free_port()}"
     elif trouble == "silent":
-        monkeypatch.setattr(identities, "_FETCH_SECONDS", 0.5)
+        monkeypatch.setattr(entra, "_FETCH_SECONDS", 0.5)
         sim.fail(on="token", delay=2)
     else:
         sim.fail(on="token", status=trouble)

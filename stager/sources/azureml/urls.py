@@ -1,13 +1,18 @@
-"""AzureML's names for a place in a datastore, and the workspace that a short one means."""
+"""AzureML's URLs for datastores and data assets, and the workspace that a short one means."""
 
+import asyncio
 import json
 import os
 import re
+import threading
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stager.errors import UsageError
-from stager.storage.urls import redact
+from stager.progress import log
+from stager.storage.urls import Location, redact, scheme_of
 
 DATASTORE_SCHEMES = ("azureml", "amldatastore")
 # These become parts of a request's path, so none may be a dot alone or hold a slash.
@@ -26,6 +31,7 @@ _JOB_VARIABLES = (
 _CONFIG_KEYS = ("subscription_id", "resource_group", "workspace_name")
 _CONFIG_FOLDERS = (".azureml", "aml_config", "")
 _MAX_CONFIG_BYTES = 1 << 20
+_MOST_DATASTORES = 32  # in one list; each costs a request
 
 
 class Workspace(NamedTuple):
@@ -64,6 +70,10 @@ def parse_datastore_url(url: str) -> DatastorePath:
         "azureml://datastores/NAME/paths/PATH, or in full as "
         "azureml://subscriptions/ID/resourcegroups/GROUP/workspaces/NAME/datastores/NAME/paths/PATH."
     )
+
+
+def at_path(container: Location, path: str) -> Location:
+    return replace(container, path=path.lstrip("/").removeprefix("./"))
 
 
 def is_asset(text: str) -> bool:
@@ -127,3 +137,51 @@ def _read_config(path: Path) -> Workspace | None:
 def _valid(parts: list[object]) -> Workspace | None:
     texts = [part.strip() if isinstance(part, str) else "" for part in parts]
     return Workspace(*texts) if all(re.fullmatch(_PART, text) for text in texts) else None
+
+
+FindContainer = Callable[[Workspace | None, str], Coroutine[Any, Any, Location]]
+
+
+class CellLocator:
+    """Turns a full URL in a list into a name under a Blob source. It is a `ListBase.locate`.
+
+    It asks AzureML once about each datastore. Lists are read on a thread, which waits for the
+    event loop's answer. A report keeps its locator, so it can be pickled, and after `close` it
+    knows only the datastores that it has met.
+    """
+
+    def __init__(self, location: Location, source: str, find: FindContainer) -> None:
+        self._location = location
+        in_datastore = scheme_of(source) in DATASTORE_SCHEMES
+        self._workspace = parse_datastore_url(source).workspace if in_datastore else None
+        self._containers: dict[tuple[Workspace | None, str], Location | None] = {}
+        self._find: FindContainer | None = find
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+
+    def __call__(self, url: str) -> str | None:
+        if scheme_of(url) not in DATASTORE_SCHEMES:
+            return self._location.relative(url)
+        workspace, name, path = parse_datastore_url(url)
+        key = workspace or self._workspace, name
+        if key not in self._containers and len(self._containers) < _MOST_DATASTORES:
+            self._ask(key)
+        container = self._containers.get(key)
+        return self._location.name_of(at_path(container, path)) if container else None
+
+    def _ask(self, key: tuple[Workspace | None, str]) -> None:
+        if (find := self._find) is None or threading.get_ident() == self._loop_thread:
+            return
+        try:
+            self._containers[key] = asyncio.run_coroutine_threadsafe(
+                find(*key), self._loop
+            ).result()
+        except UsageError as error:
+            log.warning("The rows that name the datastore %s fail. %s", key[1], error)
+            self._containers[key] = None
+
+    def close(self) -> None:
+        self._find = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_find": None, "_loop": None}

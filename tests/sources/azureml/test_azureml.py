@@ -12,7 +12,7 @@ from stager.blocking import run
 from stager.engine.engine import Engine
 from stager.launchers import detect_shard
 from stager.options import Options, SourceOptions
-from stager.sources.azureml.assets import AssetRecorder
+from stager.sources.azureml.workspaces import AssetRecorder
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.signers import Withheld
