@@ -35,8 +35,9 @@ from stager.options import (
 )
 from stager.progress import Progress, ProgressOption, log, reporting
 from stager.publishing.checkpoints import Records
-from stager.reading.fuse import holds, mount_table
+from stager.reading.fuse import mount_table
 from stager.reading.fuse.launching import start_daemon
+from stager.reading.fuse.status import hold_mount
 from stager.selection.entry import Entry
 from stager.sources.failures import unusable
 from stager.sources.session import Session
@@ -243,7 +244,7 @@ class _Mount(HookJob):
         except BaseException as error:
             self.turn.finish(None, error)
             if isinstance(error, StagerError):
-                await in_thread(holds.hold, self.dest, error)
+                await in_thread(hold_mount, self.dest, error)
             raise
         self.turn.finish(None, None)
 
@@ -262,12 +263,12 @@ class _Mount(HookJob):
         with contextlib.suppress(StagerError):  # the attempt meets the same, and tries again
             found = await in_thread(look, self.dest)
             if found.trouble:  # this run decides anew
-                await in_thread(holds.hold, self.dest, None)
+                await in_thread(hold_mount, self.dest, None)
             elif found.ready and self._is_covered():
                 wanted = Expectation(table["source"], table, table)
                 differs = await wanted.difference(found.ready, found)
                 if differs and await in_thread(look, self.dest) == found:
-                    await in_thread(holds.hold, self.dest, None)
+                    await in_thread(hold_mount, self.dest, None)
 
     def _is_covered(self) -> bool:
         return bool(mount_table.own_layers(mount_table.real_path(self.dest)))

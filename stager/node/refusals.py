@@ -14,7 +14,7 @@ from stager.destination.folder import LOCK, home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
 from stager.node.ranks import Turn
-from stager.reading.fuse import holds
+from stager.reading.fuse.status import hold_mount
 from stager.threads import in_thread
 from stager.units import MIB
 
@@ -36,7 +36,7 @@ async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
     """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
     for dest in dests:
         with contextlib.suppress(StagerError, TimeoutError):
-            if await in_thread(holds.hold, path := local_path(dest, ""), error):
+            if await in_thread(hold_mount, path := local_path(dest, ""), error):
                 continue
             if is_switched(path):  # its content stays served
                 path = home_of(path)

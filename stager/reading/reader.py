@@ -114,7 +114,7 @@ class Reader:
     def expect(self, positions: Iterable[int]) -> None:
         """These are about to be read together, so neighbours in a pack can share a request."""
         files = (self._file(at)[0] for at in positions if self.index.size(at) is not None)
-        self._request_packed([file for file in files if file.is_packed])
+        self._request_packed(self._with_neighbours(file for file in files if file.is_packed))
 
     def least_space(self, total_bytes: int) -> int:
         """What files of this size in all take in the cache, at least."""
@@ -182,7 +182,7 @@ class Reader:
             return block
         self.misses += 1
         if file.is_packed and not self.blocks.is_near((file.position, 0)):
-            self._request_packed(self._around(file) if self._wants_neighbours() else [file])
+            self._request_packed(self._with_neighbours([file]))
         return await self.blocks.wait(file, number)
 
     def _request_packed(self, files: list[File]) -> None:
@@ -207,9 +207,15 @@ class Reader:
             pieces.append(block[max(0, start - at) : end - at])
         return pieces
 
+    def _with_neighbours(self, files: Iterable[File]) -> list[File]:
+        if not self._wants_neighbours() or self.cache.space.admits_all:
+            return list(files)
+        stretches = {_stretch(file, _AROUND_A_MISS): file for file in files}
+        return [other for file in stretches.values() for other in self._around(file)]
+
     def _wants_neighbours(self) -> bool:
         """Not if the cache would lose them before they are read."""
-        if self._guess and self._keeps_all is None:
+        if self._keeps_all is None:
             needed = self.least_space(self.index.total_bytes() or 0)
             self._keeps_all = needed <= self.cache.space.capacity
         return bool(self._keeps_all)
@@ -256,7 +262,8 @@ class Reader:
             if self._wanted:
                 self._fetch_ahead(self._wanted.popleft())
             elif runs := self._wanted_runs:
-                blocks.request_files(runs.pop(next(iter(runs))), Purpose.AHEAD)
+                files = self._with_neighbours(runs.pop(next(iter(runs))))
+                blocks.request_files(files, Purpose.AHEAD)
             else:
                 return
 

@@ -15,13 +15,13 @@ from stager.formats import MOUNT_ATTRIBUTE
 from stager.options import Options
 from stager.progress import log
 from stager.reading.fill import Fill
-from stager.reading.fuse import holds, mount_table
+from stager.reading.fuse import mount_table
 from stager.reading.fuse.fetcher import Fetcher, refuse_waiting
 from stager.reading.fuse.fill import fill_view, try_binding
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
 from stager.reading.fuse.shared import Shared
-from stager.reading.fuse.status import MountStatus, as_label
+from stager.reading.fuse.status import HOLD, MountStatus, as_label, read_hold
 from stager.reading.index import Index
 from stager.reading.opening import reopen
 from stager.reading.reader import Reader
@@ -151,7 +151,7 @@ class _RunningMount:
             pid=self._supervisor,
             log=mount.log,
             order_file=mount.own_file(".order"),
-            hold=holds.read_hold(mount.own_file(holds.SUFFIX)),
+            hold=read_hold(mount.own_file(HOLD)),
             limit=mount.options.take or mount.options.sample,
         )
 

@@ -21,7 +21,7 @@ from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.progress import log
 from stager.reading.cached import CachedFiles
-from stager.reading.fuse import holds, kernel, mount_point, mount_table
+from stager.reading.fuse import kernel, mount_point, mount_table
 from stager.reading.fuse.fetcher import PUBLISH_SECONDS
 from stager.reading.fuse.large_index import build_in_parallel
 from stager.reading.fuse.launching import MountRequest
@@ -29,7 +29,7 @@ from stager.reading.fuse.orders import Orders
 from stager.reading.fuse.running import Prepared, mount_identity, run_fetcher
 from stager.reading.fuse.server import Server
 from stager.reading.fuse.shared import Shared
-from stager.reading.fuse.status import MountStatus
+from stager.reading.fuse.status import HOLD, MountStatus, release_hold
 from stager.reading.fuse.supervisor import TICK_SECONDS, Job, Pool, wait_for_change
 from stager.reading.index import Index
 from stager.reading.indexing import build_index, finish_index, warn_left_out
@@ -68,12 +68,12 @@ def serve(
     request = replace(request, options=options)
     _keep_freed_memory()
     if isinstance(prepared := run(_prepare(request)), MountStatus):
-        return on_ready(holds.release(prepared))
+        return on_ready(release_hold(prepared))
     cache = BlockCache(options.cache_dir, options.cache_size)
     covered: list[mount_table.Layer] = []  # dead mounts, which a plain `umount` leaves behind
     try:
         if isinstance(device := run(_attach(prepared)), MountStatus):
-            return on_ready(holds.release(device))
+            return on_ready(release_hold(device))
         covered = mount_table.own_layers(request.mountpoint)[1:]
         before_forking(request)
         _supervise(prepared, Shared(device, prepared.index), cache, on_ready)
@@ -191,7 +191,7 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
         if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
         with contextlib.suppress(OSError):  # it was about an earlier mount
-            os.unlink(request.own_file(holds.SUFFIX))
+            os.unlink(request.own_file(HOLD))
         return kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
 
 

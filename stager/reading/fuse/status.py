@@ -1,18 +1,26 @@
 """What a mount says about itself: an extended attribute of its top folder.
 
 So anyone who can read the files can ask, from inside a container too, and it lists no extra name.
+
+A *hold* marks a live mount that a later run is to replace, or failed to: it stays readable but is
+not ready. The hold lies among the mount's own files, and the mount repeats it in its status.
 """
 
+import contextlib
 import json
 import os
-from dataclasses import dataclass, fields
+import time
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from stager.errors import StagerError
 from stager.formats import MOUNT_ATTRIBUTE, Result, refuse_newer
 from stager.reading.fuse import mount_table
 
 VERSION = 1
+HOLD = ".hold"
 _STALLED_SECONDS = 10.0
+_LONGEST_ERROR = 300  # the status must fit in one block of extended attributes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +59,7 @@ class MountStatus(Result):
     pid: int | None  # of the supervisor
     log: str | None  # of a daemon
     order_file: str  # see `stager.reading.fuse.orders.send_order`
-    hold: dict[str, Any] | None = None  # see `stager.reading.fuse.holds`
+    hold: dict[str, Any] | None = None
     limit: int | None = None  # its --take or --sample
 
     @property
@@ -80,3 +88,42 @@ def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
         )
     except TypeError:  # it lacks some
         return None
+
+
+def read_hold(path: str) -> dict[str, Any] | None:
+    try:
+        with open(path, "rb") as file:
+            return dict(json.load(file))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def hold_mount(mountpoint: str, error: StagerError | None) -> bool:
+    """Without an `error`, the run is under way. Returns whether a live mount is there."""
+    if (status := read_status(mountpoint)) is None:
+        return False
+    told = {"error": str(error)[:_LONGEST_ERROR], "exit_code": error.exit_code} if error else {}
+    _write_hold(status, {"at": time.time(), "error": None, "exit_code": None} | told)
+    return True
+
+
+def release_hold(status: MountStatus) -> MountStatus:
+    if status.hold:
+        _write_hold(status, None)
+    return replace(status, hold=None)
+
+
+def _write_hold(status: MountStatus, note: dict[str, Any] | None) -> None:
+    path = os.path.splitext(status.order_file)[0] + HOLD
+    mounts = os.path.dirname(path)
+    with contextlib.suppress(OSError):
+        if os.lstat(mounts).st_uid != os.geteuid():  # another user's mount is theirs to judge
+            return
+        with open(temporary := f"{path}.{os.urandom(4).hex()}", "x") as file:
+            json.dump(note, file)
+        os.replace(temporary, path)
+    with contextlib.suppress(OSError):
+        for layer in mount_table.own_layers(status.mountpoint):
+            if layer.is_copy:  # its status is an attribute of the folder in the cache
+                view = os.path.join(os.path.dirname(mounts), *layer.root.split("/")[-3:])
+                os.setxattr(view, MOUNT_ATTRIBUTE, as_label(replace(status, hold=note)))
