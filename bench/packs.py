@@ -20,7 +20,7 @@ from bench.server import CONTAINER, TMPFS, Server, serving
 from bench.timing import SERVER_CORES, Figures, environment, in_turns, medians, time_process
 from bench.workloads import KIB, MIB, WORKLOADS, Workload
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.selection.selection import Selection
 from stager.simulator import GeneratedBlobs, SimulatorProcess
 

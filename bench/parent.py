@@ -17,7 +17,7 @@ from bench.server import TMPFS
 from bench.tables import markdown, number
 from bench.timing import environment
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from tests.harness import ROOT
 
 FILES = 1_000_000

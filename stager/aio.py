@@ -169,7 +169,7 @@ async def manifest(
     Names that cannot be pinned are in the report, and the manifest holds the rest. After a
     `StagerError`, or if every name fails, `out` is left as it was.
     """
-    from stager.selection.manifest_reader import looks_like_manifest
+    from stager.selection.manifest_format import looks_like_manifest
     from stager.sources.pinning import Pinning
     from stager.sources.session import Session
 

@@ -16,8 +16,8 @@ from stager.lists import Labels, cell_text
 from stager.progress import ProgressOption, reporting
 from stager.publishing.packs import Packing, would_pack
 from stager.selection.entry import Entry
-from stager.selection.manifest_file import Share
-from stager.selection.manifest_writer import DEFAULT_SLICE_SIZE
+from stager.selection.manifest_format import DEFAULT_SLICE_SIZE
+from stager.selection.shards import Share
 from stager.sources.failures import Failure
 from stager.sources.name_lists import ListedNames, NameList
 from stager.sources.pinning import Pinning

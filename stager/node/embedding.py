@@ -16,7 +16,7 @@ from stager.node.config import VERSION, Config
 from stager.options import ListFiles
 from stager.progress import log
 from stager.selection.globs import local_matches
-from stager.selection.manifest_reader import looks_like_manifest
+from stager.selection.manifest_format import looks_like_manifest
 from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 

@@ -13,7 +13,7 @@ from stager.progress import log
 from stager.publishing.checkpoints import Records
 from stager.publishing.restoring import drop_stored, set_others_aside
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.sources.request import Address, Source
 from stager.sources.session import Session
 from stager.sources.subset import PinnedSubset, Subset

@@ -24,7 +24,7 @@ from stager.peers.group import Group, Peer, Topic
 from stager.progress import log
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.manifest_format import ManifestWriter
 from stager.selection.scratch import ScratchTable
 from stager.selection.selection import Selection
 from stager.sources.pinning import Pinning

@@ -13,7 +13,7 @@ from stager.publishing.holdings import Holdings
 from stager.publishing.loading import Loaded, Loader
 from stager.publishing.packs import LARGEST_PACKED, OpenPack
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.manifest_format import ManifestWriter
 from stager.selection.scratch import Spool
 from stager.sources import registry
 from stager.sources.listing import Batches

@@ -8,8 +8,7 @@ from itertools import islice
 from stager.errors import UsageError
 from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_layout import ManifestInfo
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import ManifestInfo, write_manifest
 from stager.selection.scratch import EntryTable, Spool
 from stager.selection.selection import Selection
 from stager.sources import registry

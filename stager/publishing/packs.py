@@ -14,7 +14,7 @@ from typing import NamedTuple
 from stager.engine.jobs import estimate_runs
 from stager.selection import tar_format
 from stager.selection.entry import Entry
-from stager.selection.manifest_layout import field_fault, pack_fault
+from stager.selection.manifest_format import field_fault, pack_fault
 from stager.selection.scratch import EntryTable
 from stager.sources import registry
 from stager.storage.content import BLOCK_SIZE, HeldContent

@@ -13,7 +13,7 @@ from stager.publishing.loading import loader_for
 from stager.publishing.notices import Condemned, shielded
 from stager.publishing.packs import PACK_SIZE
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.manifest_format import ManifestWriter
 from stager.sources import registry
 from stager.sources.catalog import Catalog, Version
 from stager.sources.listing import Batches

@@ -33,7 +33,7 @@ from stager.publishing.deleting import keep_newest
 from stager.publishing.local_files import Finder, LocalFile, name_problem
 from stager.publishing.uploader import Pass, Target
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.selection.shards import Shard
 from stager.sources.session import Session
 from stager.storage.base import RequestError, Store

@@ -22,8 +22,7 @@ from stager.publishing.kept_lists import HOLDS_SECRET, SECRET, keep_lists
 from stager.publishing.notices import SweptError, condemned
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
-from stager.selection.manifest_layout import ManifestInfo
-from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.catalog import Catalog, DatasetVersion, Version

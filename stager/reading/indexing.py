@@ -10,7 +10,7 @@ from typing import Any
 from stager.progress import log
 from stager.reading.index import UNKNOWN, Columns, Index
 from stager.selection.entry import Entry
-from stager.selection.manifest_layout import MAX_FILE_SIZE
+from stager.selection.manifest_format import MAX_FILE_SIZE
 from stager.sources.failures import unusable
 from stager.sources.listing import Batches
 from stager.threads import in_thread

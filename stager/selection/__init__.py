@@ -1,1 +1,1 @@
-"""What a dataset is made of: entries, lists, selection, shards, manifest files. No network."""
+"""What a dataset is made of: entries, globs, selections, shards, manifests and tars."""

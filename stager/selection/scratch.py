@@ -141,16 +141,16 @@ class EntryTable(ScratchTable):
 
 
 class Spool:
-    """Entries that are held back in the order they came, each with a number if one is given."""
+    """Entries that are held back in the order they came, each with a number or key if given one."""
 
     def __init__(self) -> None:
         self._table = ScratchTable(1)
 
-    def add(self, batch: list[Entry], numbers: Sequence[int] = ()) -> None:
+    def add(self, batch: list[Entry], numbers: Sequence[Any] = ()) -> None:
         if batch:  # columns are stored several times faster than named tuples
             self._table.add([[marshal.dumps((list(numbers), list(zip(*batch, strict=True))))]])
 
-    def numbered(self) -> Iterator[tuple[list[Entry], Sequence[int]]]:
+    def numbered(self) -> Iterator[tuple[list[Entry], Sequence[Any]]]:
         for [[cell]] in self._table.select("ORDER BY rowid", at_a_time=1):
             numbers, columns = marshal.loads(cell)
             yield list(map(tuple.__new__, repeat(Entry), zip(*columns, strict=True))), numbers

@@ -2,26 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
 from hashlib import blake2b
-from itertools import accumulate, islice
+from itertools import compress, islice
 
 from stager.errors import UsageError
 from stager.progress import log
 from stager.selection.entry import Entry, mark_problems, name_bytes
 from stager.selection.globs import literal_prefixes, matcher
-from stager.selection.runs import RunDeal
-from stager.selection.scratch import Spool
-from stager.selection.shards import Deal, Dealt, NameDeal, RoundDeal, Shard, StemDeal, stem
+from stager.selection.scratch import ScratchTable, Spool
+from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
 
-EVERY_NODE = -1
 _LATER_FIELDS = ("everywhere", "stable_shards")
 _WATCHED_EXTENSIONS, _WATCHED_NAMES = 16, 500
 _BATCH = 2000
-_KEY_BYTES = 16
-_BUCKET_BITS = 16
-_SHIFT = 8 * _KEY_BYTES - _BUCKET_BITS
 
 
 @dataclass(frozen=True)
@@ -74,6 +68,24 @@ class Selection:
                 prefixes.append(prefix)
         return prefixes or [""]
 
+    def deal(
+        self,
+        nodes: int,
+        *,
+        sized: bool = False,
+        packed: bool = False,
+        may_change: Callable[[], bool] = lambda: False,
+    ) -> Deal:
+        """`may_change` turns true once entries come from a listing, which differs between nodes."""
+        return Deal(
+            nodes,
+            group_by_stem=self.group_by_stem,
+            everywhere=self.everywhere,
+            sized=sized,
+            packed=packed,
+            by_name=lambda: self.stable_shards or may_change(),
+        )
+
 
 def checked_globs(flag: str, given: object) -> tuple[str, ...]:
     globs = tuple(given) if isinstance(given, list | tuple) else (given,)
@@ -98,21 +110,17 @@ class Selector:
     def __init__(self, selection: Selection, deal: Deal | None = None) -> None:
         self.done = False
         self.matched = False  # some name has passed the globs, whichever shard it went to
-        self._resources = ExitStack()
         self._included = matcher(selection.include) if selection.include else None
         self._excluded = matcher(selection.exclude) if selection.exclude else None
-        self._sampler = None
-        if selection.sample is not None:
-            key = stem if selection.group_by_stem else str
-            self._sampler = HashSampler(selection.sample, selection.seed, key, self._spool())
+        self._sample = _Lowest(selection.sample, _hashes(selection)) if selection.sample else None
         self._left, self._first_groups = selection.take, None
-        if selection.take is not None and selection.group_by_stem:
-            self._left, self._first_groups = None, FirstGroups(selection.take, self._spool())
-        self._deal = deal and self._resources.enter_context(closing(deal))
+        if selection.take and selection.group_by_stem:
+            self._left, self._first_groups = None, _Lowest(selection.take, _ranks(selection.take))
+        self._deal = deal
         self._node = selection.shard.index if selection.shard else 0
         is_random = bool(deal or selection.sample)
         may_split = (is_random or selection.take) and not selection.group_by_stem
-        self._pairs = SplitPairCheck(is_random) if may_split else None
+        self._pairs = _SplitPairCheck(is_random) if may_split else None
 
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
@@ -123,15 +131,15 @@ class Selector:
         self.matched = self.matched or bool(batch)
         if self._pairs:
             self._pairs.offer(batch)
-        if self._sampler:
-            self._sampler.feed(batch)
+        if self._sample:
+            self._sample.feed(batch)
             return []
         return self._take(batch)
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield whatever was held back. Call it once, even when `done` is set."""
-        if self._sampler:
-            yield from filter(None, map(self._take, self._sampler.finish()))
+        if self._sample:
+            yield from filter(None, map(self._take, self._sample.finish()))
         if self._first_groups:
             yield from filter(None, map(self._share, self._first_groups.finish()))
         if self._deal:
@@ -141,7 +149,9 @@ class Selector:
 
     def close(self) -> None:
         """Release temporary files."""
-        self._resources.close()
+        for part in (self._sample, self._first_groups, self._deal):
+            if part:
+                part.close()
 
     def _take(self, batch: list[Entry]) -> list[Entry]:
         if self._first_groups:
@@ -165,69 +175,8 @@ class Selector:
             self._pairs.keep(batch)
         return mark_problems(batch)
 
-    def _spool(self) -> Spool:
-        return self._resources.enter_context(closing(Spool()))
 
-
-class Dealer(Deal):
-    """Chooses the deal that a selection gets, and leaves the files of --everywhere out of it.
-
-    `sized` promises that every entry has a size. `packed` says that they come from a manifest
-    with packs. Once `may_change` is true, the entries come from a listing, which other nodes may
-    see otherwise: all that has not been dealt yet then goes by name.
-    """
-
-    def __init__(
-        self,
-        selection: Selection,
-        nodes: int,
-        *,
-        sized: bool = False,
-        packed: bool = False,
-        may_change: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self._is_by_name: Callable[[], bool] = (
-            (lambda: True) if selection.stable_shards else may_change
-        )
-        self._by_name = NameDeal(nodes, selection.group_by_stem)
-        self._in_turn: Deal
-        if packed:
-            self._in_turn = RunDeal(nodes, selection.group_by_stem)
-        else:
-            self._in_turn = (StemDeal if selection.group_by_stem else RoundDeal)(nodes, sized=sized)
-        self._is_everywhere = matcher(selection.everywhere) if selection.everywhere else None
-        self._unmatched = {glob: matcher([glob]) for glob in selection.everywhere}
-        self._everywhere = Spool()
-
-    def feed(self, batch: list[Entry]) -> Dealt:
-        if is_everywhere := self._is_everywhere:
-            common = [entry for entry in batch if is_everywhere(entry.path)]
-            self._everywhere.add(common)
-            for glob, matches in list(self._unmatched.items()):
-                if any(matches(entry.path) for entry in common):
-                    del self._unmatched[glob]
-            if common:
-                batch = [entry for entry in batch if not is_everywhere(entry.path)]
-        return (self._by_name if self._is_by_name() else self._in_turn).feed(batch)
-
-    def finish(self) -> Iterator[Dealt]:
-        for entries, nodes in self._in_turn.finish():
-            yield self._by_name.feed(entries) if self._is_by_name() else (entries, nodes)
-        for glob in self._unmatched:
-            log.warning(
-                "--everywhere %r matches no selected file. It adds nothing to the selection, so "
-                "check that the list, --include, --sample and --take keep the file.",
-                glob,
-            )
-        for entries in self._everywhere.batches():
-            yield entries, [EVERY_NODE] * len(entries)
-
-    def close(self) -> None:
-        self._in_turn.close()
-        self._everywhere.close()
-
-
-class SplitPairCheck:
+class _SplitPairCheck:
     """Notices when a selection keeps `a.jpg` and not `a.txt`, from each extension's first names."""
 
     def __init__(self, is_random: bool) -> None:
@@ -266,76 +215,57 @@ class SplitPairCheck:
             )
 
 
-class FirstGroups:
-    """Keeps the first groups that hold `size` files. Their last file may be the last of all."""
+class _Lowest:
+    """Keeps the `size` entries whose paths have the lowest `key`, and any that tie with the last.
 
-    def __init__(self, size: int, spool: Spool) -> None:
-        self._size = size
-        self._spool = spool
-        self._ranks: dict[str, int] = {}
-        self._files: Counter[int] = Counter()  # by rank, and in that order
-        self._count = 0
-
-    def feed(self, batch: list[Entry]) -> None:
-        kept, ranks = [], []
-        for entry in batch:
-            name = stem(entry.path)
-            if self._count < self._size or name in self._ranks:
-                kept.append(entry)
-                ranks.append(self._ranks.setdefault(name, len(self._ranks)))
-                self._count += 1
-        self._files.update(ranks)
-        self._spool.add(kept, ranks)
-
-    def finish(self) -> Iterator[list[Entry]]:
-        last = sum(total < self._size for total in accumulate(self._files.values()))
-        return _numbered_below(self._spool, last + 1)
-
-
-class HashSampler:
-    """Keeps the `size` names whose `key` has the lowest hash, and any that share the last key.
-
-    It counts hashes by their first bits in place of keeping them, so a sample of millions takes
-    no more memory than a sample of ten.
+    The candidates wait on disk, so a sample of millions takes no more memory than one of ten.
     """
 
-    def __init__(self, size: int, seed: int, key: Callable[[str], str], spool: Spool) -> None:
-        self._size = size
-        self._key = key
-        self._seeded = blake2b(f"{seed}:".encode(), digest_size=_KEY_BYTES)
-        self._spool = spool
-        self._counts = [0] * (1 << _BUCKET_BITS)
-        self._last_bucket = len(self._counts) - 1  # no later one can be in the sample
-        self._candidates = 0
+    def __init__(self, size: int, key: Callable[[str], bytes]) -> None:
+        self._size, self._key = size, key
+        self._entries, self._keys = Spool(), ScratchTable(1)
+        self._highest = b"\xff" * 17  # no entry with a higher key can be among the lowest
+        self._added = 0  # since that was last lowered
 
     def feed(self, batch: list[Entry]) -> None:
-        kept, keys = [], []
-        for entry in batch:
-            hasher = self._seeded.copy()
-            hasher.update(name_bytes(self._key(entry.path)))
-            key = int.from_bytes(hasher.digest())
-            if key >> _SHIFT <= self._last_bucket:
-                kept.append(entry)
-                keys.append(key)
-                self._counts[key >> _SHIFT] += 1
-                self._candidates += 1
-                while self._candidates - self._counts[self._last_bucket] >= self._size:
-                    self._candidates -= self._counts[self._last_bucket]
-                    self._last_bucket -= 1
-        self._spool.add(kept, keys)
+        keys = [self._key(entry.path) for entry in batch]
+        is_candidate = [key <= self._highest for key in keys]
+        keys = list(compress(keys, is_candidate))
+        self._entries.add(list(compress(batch, is_candidate)), keys)
+        self._added += self._keys.add(zip(keys))
+        if self._added > 2 * self._size:
+            self._lower()
+
+    def _lower(self) -> None:
+        clause = "WHERE c0 <= ? ORDER BY c0 LIMIT 1 OFFSET ?"
+        for [[key]] in self._keys.select(clause, (self._highest, min(self._size, 1 << 62) - 1)):
+            self._highest = key
+        self._added = 0
 
     def finish(self) -> Iterator[list[Entry]]:
-        """Yield the sample in the order it came."""
-        limit = (self._last_bucket + 1) << _SHIFT
-        if (excess := self._candidates - self._size) > 0:
-            keys = (key for _, some in self._spool.numbered() for key in some)
-            last_keys = sorted(key for key in keys if key >> _SHIFT == self._last_bucket)
-            limit = last_keys[-excess - 1] + 1
-        return _numbered_below(self._spool, limit)
+        """Yield them in the order they came, in full batches."""
+        self._lower()
+        pairs = (pair for batch in self._entries.numbered() for pair in zip(*batch, strict=True))
+        entries = (entry for entry, key in pairs if key <= self._highest)
+        return iter(lambda: list(islice(entries, _BATCH)), [])
+
+    def close(self) -> None:
+        self._entries.close()
+        self._keys.close()
 
 
-def _numbered_below(spool: Spool, limit: int) -> Iterator[list[Entry]]:
-    """In full batches, since only a few entries of each batch that came in may be left."""
-    pairs = (pair for batch in spool.numbered() for pair in zip(*batch, strict=True))
-    entries = (entry for entry, number in pairs if number < limit)
-    return iter(lambda: list(islice(entries, _BATCH)), [])
+def _hashes(selection: Selection) -> Callable[[str], bytes]:
+    """The keys of --sample."""
+    seed, name = f"{selection.seed}:", stem if selection.group_by_stem else str
+    return lambda path: blake2b(name_bytes(seed + name(path)), digest_size=16).digest()
+
+
+def _ranks(most: int) -> Callable[[str], bytes]:
+    """The keys of --take with --group-by-stem: the order in which the stems first came."""
+    ranks: dict[str, int] = {}
+
+    def rank(path: str) -> bytes:
+        remember = ranks.setdefault if len(ranks) < most else ranks.get
+        return remember(stem(path), len(ranks)).to_bytes(8)
+
+    return rank

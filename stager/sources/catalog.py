@@ -13,7 +13,7 @@ from stager.errors import CredentialError, UsageError
 from stager.formats import Result
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.sources import registry
 from stager.sources.listing import Lister
 from stager.sources.registry import Record, Reference, bad_name, is_name

@@ -9,8 +9,7 @@ from stager.files import AbandonWrite, OutFile
 from stager.formats import Result
 from stager.progress import Progress, summary_log
 from stager.selection.entry import Entry
-from stager.selection.manifest_layout import ManifestInfo
-from stager.selection.manifest_writer import ManifestWriter
+from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures

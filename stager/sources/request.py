@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stager.lists import Account, ListBase
 from stager.options import ListFiles, Options, SelectionOptions, declared
 from stager.selection import globs
-from stager.selection.manifest_layout import ManifestInfo
+from stager.selection.manifest_format import ManifestInfo
 from stager.selection.shards import Shard
 from stager.sources.listing import Batches
 from stager.sources.name_lists import local_parts

@@ -19,7 +19,7 @@ from stager.lists import Account, ListBase, Part, Query
 from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_reader import looks_like_manifest
+from stager.selection.manifest_format import looks_like_manifest
 from stager.sources.azureml.urls import DATASTORE_SCHEMES, CellLocator, is_asset, parse_asset
 from stager.sources.name_lists import (
     ExactNames,

@@ -14,11 +14,10 @@ from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
 from stager.selection import globs
 from stager.selection.entry import Entry
-from stager.selection.manifest_file import Manifest, Shares
-from stager.selection.runs import is_scattered, storage_order
+from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
-from stager.selection.selection import Dealer, Selection, Selector
-from stager.selection.shards import Deal
+from stager.selection.selection import Selection, Selector
+from stager.selection.shards import Deal, Shares, is_scattered, storage_order
 from stager.sources.failures import NO_MATCH
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList, PickedNames
@@ -153,13 +152,13 @@ class Subset(abc.ABC):
 
     def shares(self, nodes: int) -> Shares:
         """Fed the whole selection, it tells what `--shard` would give each of `nodes`."""
-        return Shares(self._deal(nodes), nodes)
+        return Shares(self._deal(nodes))
 
     def _deal(self, nodes: int) -> Deal:
         if self.manifest and not self.names:
             return self.manifest.deal(self.selection, nodes)
-        return Dealer(
-            self.selection, nodes, packed=self.is_packed, may_change=lambda: self._may_change
+        return self.selection.deal(
+            nodes, packed=self.is_packed, may_change=lambda: self._may_change
         )
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from tests.harness import tree
 
 LASTING = {f".stager-{name}" for name in ("lock", "ready", "journal", "state", "status", "request")}

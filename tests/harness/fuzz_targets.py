@@ -20,7 +20,7 @@ from stager.destination.state import STATE, State, is_unchanged
 from stager.errors import StagerError, UsageError
 from stager.files import boot_id
 from stager.lists import ListBase, Part, Pattern, Query, read_lists
-from stager.selection import manifest_layout, tar_format
+from stager.selection import manifest_format, tar_format
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
@@ -116,7 +116,7 @@ def seal(data):
     line = json.dumps(index).encode()[:-2] + changes + b"}}\n"
     body, index = header + b"".join(members), gzip.compress(line, 1, mtime=0)
     return (
-        body + index + manifest_layout.trailer(len(body), hashlib.sha256(header + index).digest())
+        body + index + manifest_format.trailer(len(body), hashlib.sha256(header + index).digest())
     )
 
 

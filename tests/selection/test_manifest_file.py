@@ -11,12 +11,11 @@ from pathlib import Path
 import pytest
 
 from stager.errors import UsageError
-from stager.selection import manifest_layout
+from stager.selection import manifest_format
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_reader import looks_like_manifest
-from stager.selection.manifest_writer import write_manifest
-from stager.selection.selection import Dealer, Selection, Selector
+from stager.selection.manifest_format import looks_like_manifest, write_manifest
+from stager.selection.selection import Selection, Selector
 from stager.selection.shards import Shard
 
 SOURCE = "https://account.blob.core.windows.net/photos/v1"
@@ -145,7 +144,7 @@ def test_no_secret_is_written(source):
 
 
 def test_slice_limits(monkeypatch):
-    monkeypatch.setattr(manifest_layout, "MAX_SLICES", 5)
+    monkeypatch.setattr(manifest_format, "MAX_SLICES", 5)
     assert read(written(pinned(10), 2)) == pinned(10)
     for slice_size in (0, 1):
         with pytest.raises(UsageError, match="--slice-size"):
@@ -267,7 +266,7 @@ def test_unsafe_names_come_out_marked():
 def test_selection_means_what_it_means_elsewhere(selection):
     entries = pinned(500)
     wanted = Selection(**selection)
-    selector = Selector(wanted, wanted.shard and Dealer(wanted, wanted.nodes, sized=True))
+    selector = Selector(wanted, wanted.shard and wanted.deal(wanted.nodes, sized=True))
     expected = selector.feed(entries) + [e for batch in selector.finish() for e in batch]
     data = written(entries, 5)
     assert read(data, **selection) == expected

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from stager.errors import UsageError
 from stager.selection import manifest_file
 from stager.selection.entry import Entry
-from stager.selection.manifest_file import Manifest, Shares
-from stager.selection.manifest_writer import write_manifest
-from stager.selection.selection import Dealer, Selection, Selector
-from stager.selection.shards import Shard
+from stager.selection.manifest_file import Manifest
+from stager.selection.manifest_format import write_manifest
+from stager.selection.selection import Selection, Selector
+from stager.selection.shards import Shard, Shares
 
 
 def packed(count, per_pack=500, name="{0:05}.jpg".format):
@@ -33,7 +33,7 @@ def packed(count, per_pack=500, name="{0:05}.jpg".format):
 def hands(entries, nodes, **options):
     def hand(node):
         selection = Selection(shard=Shard(node, nodes), **options)
-        with closing(Selector(selection, Dealer(selection, nodes, packed=True))) as selector:
+        with closing(Selector(selection, selection.deal(nodes, packed=True))) as selector:
             return selector.feed(entries) + list(chain.from_iterable(selector.finish()))
 
     return list(map(hand, range(nodes)))
@@ -55,7 +55,7 @@ def test_every_file_goes_to_one_node_and_inspect_agrees(small, large, nodes):
     assert max(map(len, dealt)) - min(map(len, dealt)) <= 1
     totals = [sum(entry.size for entry in hand) for hand in dealt]
     assert max(totals) - min(totals) <= 10**6 + 100
-    shares = Shares(Dealer(Selection(), nodes, packed=True), nodes)
+    shares = Shares(Selection().deal(nodes, packed=True))
     shares.feed(entries)
     assert shares.finish() == list(zip(map(len, dealt), totals, strict=True))
 
@@ -92,7 +92,7 @@ def test_a_huge_manifest_is_dealt_from_its_index(monkeypatch, nodes):
     totals = [sum(entry.size for entry in hand) for hand in dealt]
     assert max(totals) - min(totals) < 1.1 * 10**6
     assert max(map(len, dealt)) < 1.1 * min(map(len, dealt))
-    shares = Shares(manifest.deal(Selection(), nodes), nodes)
+    shares = Shares(manifest.deal(Selection(), nodes))
     shares.feed(entries)
     assert shares.finish() == list(zip(map(len, dealt), totals, strict=True))
     read = {span.record for span, node in manifest.deal_slices(Selection(), nodes) if node == 0}

@@ -9,12 +9,12 @@ import pytest
 from stager.errors import DiskError, UsageError
 from stager.selection import scratch
 from stager.selection.entry import Entry
-from stager.selection.selection import Dealer, Selection, Selector
+from stager.selection.selection import Selection, Selector
 from stager.selection.shards import Shard
 
 
 def select(entries, selection, batch_size=1000, **options):
-    deal = Dealer(selection, selection.nodes, **options) if selection.shard else None
+    deal = selection.deal(selection.nodes, **options) if selection.shard else None
     with closing(Selector(selection, deal)) as selector, closing(scratch.Deduper()) as deduper:
         selected = []
         for start in range(0, len(entries), batch_size):
@@ -72,7 +72,7 @@ def test_exclude_wins_and_take_counts_what_is_left():
 
 def test_take_ends_the_listing_even_on_a_node_that_gets_nothing():
     for index in range(8):
-        selector = Selector(Selection(take=3, shard=Shard(index, 8)), Dealer(Selection(), 8))
+        selector = Selector(Selection(take=3, shard=Shard(index, 8)), Selection().deal(8))
         selector.feed(photos(2))
         assert not selector.done
         selector.feed(photos(3))

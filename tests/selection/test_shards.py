@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from stager.errors import UsageError
 from stager.selection import shards
 from stager.selection.entry import Entry
-from stager.selection.selection import Dealer, Selection, Selector
+from stager.selection.selection import Selection, Selector
 from stager.selection.shards import Shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -20,7 +20,7 @@ def deal(entries, nodes, *, sized=False, group_by_stem=False):
     hands = []
     for index in range(nodes):
         selection = Selection(shard=Shard(index, nodes), group_by_stem=group_by_stem)
-        with closing(Selector(selection, Dealer(selection, nodes, sized=sized))) as selector:
+        with closing(Selector(selection, selection.deal(nodes, sized=sized))) as selector:
             hands.append(selector.feed(entries) + [e for b in selector.finish() for e in b])
     assert sorted(e.path for hand in hands for e in hand) == sorted(e.path for e in entries)
     return hands
@@ -94,7 +94,7 @@ def test_every_node_sees_every_label(nodes, sized, period):
 
 @pytest.mark.parametrize("sized", [False, True])
 def test_the_first_entries_come_at_once(sized):
-    selector = Selector(Selection(shard=Shard(2, 4)), Dealer(Selection(), 4, sized=sized))
+    selector = Selector(Selection(shard=Shard(2, 4)), Selection().deal(4, sized=sized))
     assert len(selector.feed([Entry(str(n), 1) for n in range(8)])) == 2
 
 

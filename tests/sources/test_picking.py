@@ -7,7 +7,7 @@ import pytest
 
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.selection.scratch import Deduper
 from stager.sources import name_lists
 from stager.sources.failures import NOT_IN_MANIFEST

@@ -13,7 +13,7 @@ from stager.engine.engine import Engine
 from stager.errors import CredentialError
 from stager.options import Options, SourceOptions
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.simulator import GeneratedBlobs
 from stager.simulator.identity import CLIENT_ID
 from stager.sources.session import Session

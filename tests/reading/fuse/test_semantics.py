@@ -11,7 +11,7 @@ import pytest
 import stager as library
 from stager.reading.fuse.status import read_status
 from stager.selection.entry import Entry
-from stager.selection.manifest_writer import write_manifest
+from stager.selection.manifest_format import write_manifest
 from stager.simulator import GeneratedBlobs
 from tests.harness import tree, wait_until
 from tests.reading.fuse import reference
