@@ -3,28 +3,23 @@
 import json
 import re
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, cast
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, BinaryIO, cast
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Exit, Option
 
 import stager
-from stager.cli import flags
 from stager.cli.output import Output, Stdout, explain, printable, say
+from stager.cli.parsing import Source, command
 from stager.options import CatOptions, LsOptions, Options
-
-if TYPE_CHECKING:
-    from stager import Listed
-
-app = Typer()
 
 # Outer spaces, the start of JSON, YAML or a quoted cell, and what looks like a name with a label.
 _MISREAD = re.compile(r'^[ "{\[]| \d*$|:$|\.\w+[,;|]')
 
 
-@flags.command(app, LsOptions)
+@command("ls", LsOptions)
 def ls(
-    source: flags.Source,
+    source: Source,
     long: Annotated[
         bool, Option("--long", "-l", help="Print a table with sizes and times.")
     ] = False,
@@ -38,72 +33,58 @@ def ls(
     from stager.blocking import iterate
     from stager.diagnostics.browsing import list_names
 
-    printer = _JsonPrinter() if as_json else _TextPrinter(long)
-    missing = False
-    try:
+    unreadable = 0
+
+    def batches() -> Iterator[list["stager.Listed"]]:
+        nonlocal unreadable
         for batch in iterate(list_names(source, Options(LsOptions, options))):
             for item in batch:
                 if item.problem and item.size is None:
-                    missing = True
+                    unreadable += 1
                     say(f"stager: {item.path!r}: {item.problem}")
-            printer.add([item for item in batch if item.size is not None or not item.problem])
+            yield [item for item in batch if item.size is not None or not item.problem]
+
+    if as_json:
+        _print_json(batches())
+    else:
+        _print_text(batches(), long)
+    raise Exit(1 if unreadable else 0)
+
+
+def _print_text(batches: Iterable[list["stager.Listed"]], long: bool) -> None:
+    on_terminal = sys.stdout.isatty()
+
+    def line(item: "stager.Listed") -> str:
+        name = printable(_quoted(item.path)) if on_terminal else _quoted(item.path)
+        if not long:
+            return f"{name}\n"
+        return f"{'' if item.size is None else item.size:>14}\t{item.modified or '':20}\t{name}\n"
+
+    header = f"{'size':>14}\t{'modified':20}\tpath\n" if long else ""
+    for batch in filter(None, batches):
+        _write(header + "".join(map(line, batch)))
+        header = ""
+
+
+def _print_json(batches: Iterable[list["stager.Listed"]]) -> None:
+    """One object, written as it grows. An error that comes after its start goes inside it."""
+    folders: list[str] = []
+    begun, ending = False, dict[str, Any]()
+    try:
+        for batch in batches:
+            folders += [item.path for item in batch if item.size is None]
+            if files := [json.dumps(item._asdict()) for item in batch if item.size is not None]:
+                _write((",\n" if begun else '{"files": [\n') + ",\n".join(files))
+                begun = True
     except stager.StagerError as error:
-        if not (as_json and printer.begun):
+        if not begun:
             raise
-        message, code = explain(error)
-        say(f"stager: error: {message}")
-        printer.end(error=message, exit_code=code)
-        raise Exit(code) from None
-    printer.end()
-    raise Exit(1 if missing else 0)
-
-
-class _TextPrinter:
-    def __init__(self, long: bool) -> None:
-        self.begun = False
-        self._long = long
-        self._on_terminal = sys.stdout.isatty()
-
-    def add(self, items: Iterable["Listed"]) -> None:
-        lines = list(map(self._line, items))
-        if lines and not self.begun:
-            self.begun = True
-            if self._long:
-                lines.insert(0, f"{'size':>14}\t{'modified':20}\tpath")
-        _write("".join(f"{line}\n" for line in lines))
-
-    def _line(self, item: "Listed") -> str:
-        name = _quoted(item.path)
-        if self._on_terminal:
-            name = printable(name)
-        if not self._long:
-            return name
-        return f"{'' if item.size is None else item.size:>14}\t{item.modified or '':20}\t{name}"
-
-    def end(self, **_: object) -> None:
-        pass
-
-
-class _JsonPrinter:
-    """One object, written as it grows."""
-
-    def __init__(self) -> None:
-        self.begun = False
-        self._folders: list[str] = []
-
-    def add(self, items: Iterable["Listed"]) -> None:
-        text = ""
-        for item in items:
-            if item.size is None:
-                self._folders.append(item.path)
-                continue
-            text += (",\n" if self.begun else '{"files": [\n') + json.dumps(item._asdict())
-            self.begun = True
-        _write(text)
-
-    def end(self, **error: object) -> None:
-        rest = json.dumps({"folders": self._folders} | error)[1:]
-        _write(("\n" if self.begun else '{"files": [') + f"], {rest}\n")
+        ending["error"], ending["exit_code"] = explain(error)
+        say(f"stager: error: {ending['error']}")
+    rest = json.dumps({"folders": folders} | ending)[1:]
+    _write(("\n" if begun else '{"files": [') + f"], {rest}\n")
+    if ending:
+        raise Exit(ending["exit_code"])
 
 
 def _quoted(name: str) -> str:
@@ -117,7 +98,7 @@ def _write(text: str) -> None:
     Stdout().write(text.encode(errors="surrogateescape"))
 
 
-@flags.command(app, CatOptions)
+@command("cat", CatOptions)
 def cat(
     source: Annotated[
         str, Argument(metavar="SOURCE", help="One file's URL or path, or any source with NAME.")

@@ -8,26 +8,20 @@ import os
 import resource
 import signal
 import sys
+from itertools import groupby
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from stager.cli.output import Commands, say
-from stager.cli.verbosity import Quiet, Verbose, set_verbosity
+from stager.cli.output import say, set_verbosity
+from stager.cli.parsing import COMMANDS, Command, Group, Quiet, Verbose, with_flags
 from stager.launchers import note_command_start
 
-# Each module has an `app`. A command loads only its own, which keeps start-up short.
+_MODULES = ("browsing", "transfers", "manifests", "registry", "nodes")  # in the order of --help
 _GROUPS = {
-    "browsing": ["ls", "cat"],
-    "downloads": ["download"],
-    "uploads": ["upload"],
-    "checkpoints": ["checkpoint"],
-    "mounts": ["mount", "unmount"],
-    "manifests": ["manifest", "inspect", "verify"],
-    "registry": ["publish", "register", "datasets"],
-    "caches": ["status", "cache"],
-    "nodes": ["hook", "wait", "recipe", "doctor"],
-    "trials": ["bench", "demo"],
+    "checkpoint": "Save and restore checkpoints, whole or not at all.",
+    "datasets": "List, compare, name and delete registered versions.",
+    "cache": "Show and free the space that the cache takes.",
 }
 
 
@@ -65,7 +59,7 @@ def _root(
 
 def _build(arguments: list[str]) -> Typer:
     app = Typer(
-        cls=Commands,
+        cls=Group,
         callback=_root,
         no_args_is_help=True,
         add_completion=True,
@@ -73,9 +67,15 @@ def _build(arguments: list[str]) -> Typer:
         pretty_exceptions_enable=False,  # they print local variables, which may hold secrets
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    named = [group for group, commands in _GROUPS.items() if set(arguments[:1]) & set(commands)]
-    for group in named or _GROUPS:
-        app.add_typer(importlib.import_module(f"stager.cli.{group}").app)
+    for module in _MODULES:
+        importlib.import_module(f"stager.cli.{module}")
+    # Making flags takes time, so only the command that is asked for gets them.
+    asked = [name for name in COMMANDS if name.split()[:1] == arguments[:1]]
+    for word, names in groupby(asked or COMMANDS, lambda name: name.split()[0]):
+        part = Typer(no_args_is_help=True, help=_GROUPS.get(word))
+        for name in names:
+            part.command(name.split()[-1], cls=Command)(with_flags(*COMMANDS[name]))
+        app.add_typer(part, name=word if word in _GROUPS else None)
     return app
 
 

@@ -1,20 +1,30 @@
-"""`stager manifest`, `stager inspect` and `stager verify`."""
+"""`stager manifest`, `inspect` and `verify`."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
-from typer import Argument, Typer
+from typer import Argument
 
 import stager
-from stager.cli import flags, summaries
-from stager.cli.output import Output, printable
+from stager.cli.output import Output
+from stager.cli.parsing import Source, command
+from stager.cli.summaries import (
+    failure_report,
+    files_of,
+    missing_lines,
+    one_line,
+    row_lines,
+)
 from stager.options import InspectOptions, ManifestOptions, RunOptions
+from stager.units import format_duration, format_size, plural
 
-app = Typer()
+_GROUPS_SHOWN = 8
+_CLASSES_SHOWN = 100
 
 
-@flags.command(app, ManifestOptions)
+@command("manifest", ManifestOptions)
 def manifest(
-    source: flags.Source,
+    source: Source,
     out: Annotated[str, Argument(metavar="OUT", help="The file to write, such as train.stager.")],
     **options: Any,
 ) -> Output:
@@ -23,26 +33,73 @@ def manifest(
     Names that cannot be pinned are reported and left out, and the exit code is 1.
     """
     report = stager.manifest(source, out, **options)
-    return Output(
-        report.as_dict(),
-        summary="\n".join(
-            [summaries.manifest_summary(report), *summaries.missing_lines(report.missing_names)]
-        ),
-        exit_code=1 if report.failed else 0,
-    )
+    if report.path is None:
+        lines = ["No file could be pinned, so no manifest was written."]
+    else:
+        size = f"{format_size(report.bytes)}, {plural(report.slices, 'slice')}"
+        pinned = f"Pinned {plural(report.files, 'file')} ({size}) in {report.path}."
+        lines = [pinned, f"Digest {report.digest}."]
+    lines += [
+        f"{format_duration(report.seconds)}, {plural(report.requests, 'request')}.",
+        *row_lines(report.rows),
+        *failure_report(report.failures, "The manifest leaves them out."),
+        *missing_lines(report.missing_names),
+    ]
+    return Output(report, summary="\n".join(lines), exit_code=1 if report.failed else 0)
 
 
-@flags.command(app, InspectOptions)
-def inspect(source: flags.Source, **options: Any) -> Output:
+@command("inspect", InspectOptions)
+def inspect(source: Source, **options: Any) -> Output:
     """Show what is selected, without downloading it."""
     report = stager.inspect(source, **options)
     notes = [f"Wrote {report.html}."] if report.html else []
-    notes += summaries.failure_report(report.failures, "They are not counted.")
-    text = printable(summaries.inspect_summary(report))
-    return Output(report.as_dict(), text, "\n".join(notes), 1 if report.failed else 0)
+    notes += failure_report(report.failures, "They are not counted.")
+    return Output(report, _inspection(report), "\n".join(notes), 1 if report.failed else 0)
 
 
-@flags.command(app, RunOptions)
+def _inspection(report: "stager.InspectReport") -> str:
+    sizes = report.sizes
+    facts = {
+        "Source": report.source,
+        "Dataset": report.dataset,
+        "Digest": report.digest,
+        "Files": f"{report.files:,}",
+        "Bytes": f"{report.bytes:,} ({format_size(report.bytes)})",
+        "Sizes": sizes
+        and "{} to {}, median {}; 90% from {} to {}".format(
+            *map(format_size, (sizes.min, sizes.max, sizes.median, sizes.p05, sizes.p95))
+        ),
+        "Slices": f"{report.slices:,} of up to {plural(report.slice_size, 'file')}",
+    }
+    lines = [f"{name:8} {value}" for name, value in facts.items() if value]
+    lines += row_lines(report.rows)
+    classes = [(name or "(empty)", files, size) for name, files, size in report.classes]
+    lines += _table(report.by or "", classes[:_CLASSES_SHOWN])
+    if len(classes) > _CLASSES_SHOWN:
+        lines.append(f"These are the largest {_CLASSES_SHOWN} of {len(classes):,}. --json has all.")
+    for heading, groups, nameless in (
+        ("Type", report.types, "(none)"),
+        ("Folder", report.folders, "(top)"),
+    ):
+        rows = [(name or nameless, files, size) for name, files, size in groups[:_GROUPS_SHOWN]]
+        if others := report.files - sum(row[1] for row in rows):
+            rows.append(("(all others)", others, report.bytes - sum(row[2] for row in rows)))
+        lines += _table(heading, rows)
+    count = len(report.nodes)
+    lines += _table("Shard", [(f"{k}/{count}", *share) for k, share in enumerate(report.nodes)])
+    if report.packing:
+        lines.append(f"\n{report.packing}")
+    return "\n".join(lines)
+
+
+def _table(heading: str, rows: list[tuple[str, int, int]]) -> Iterator[str]:
+    if rows:
+        yield f"\n{'Files':>11} {'Size':>11}  {heading}"
+    for name, files, size in rows:
+        yield f"{files:11,} {format_size(size):>11}  {one_line(name)}"
+
+
+@command("verify", RunOptions)
 def verify(
     dest: Annotated[str, Argument(metavar="DEST", help="A folder that a download filled.")],
     **options: Any,
@@ -52,8 +109,18 @@ def verify(
     The next download repairs whatever is found wrong.
     """
     report = stager.verify(dest, **options)
-    return Output(
-        report.as_dict(),
-        summary=summaries.verify_summary(report),
-        exit_code=1 if report.failed else 0,
-    )
+    outcome = f"{report.failed:,} failed" if report.failed else "none failed"
+    lines = [
+        f"Checked {files_of(report.files, report.bytes)} in {report.dest} "
+        f"in {format_duration(report.seconds)}: {outcome}."
+    ]
+    if report.without_md5:
+        lines.append(
+            f"{plural(report.without_md5, 'file')} had no checksum from an earlier release, "
+            "and passed on size and modification time alone."
+        )
+    repair = "Run the download again to repair them."
+    if report.read_only:
+        repair = "To repair them, run verify and then the download as a user who may write there."
+    lines += failure_report(report.failures, repair)
+    return Output(report, summary="\n".join(lines), exit_code=1 if report.failed else 0)

@@ -6,35 +6,40 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from typer import Exit
-from typer.core import TyperArgument, TyperGroup
 
 from stager.errors import DiskError, StagerError
 
+if TYPE_CHECKING:
+    from stager.formats import Result
+
 _DEFECT = 70  # not 1, which says that all but the reported files are staged
+
+log = logging.getLogger("stager")  # never the root: other libraries log URLs with their SAS
 
 
 class Output(NamedTuple):
     """How a command ends."""
 
-    as_json: Mapping[str, object]  # for stdout, with --json
+    result: "Result | Mapping[str, object]"  # for stdout, with --json
     text: str = ""  # for stdout, without --json
     summary: str = ""  # for stderr
     exit_code: int = 0
+    verbatim: bool = False  # the text is a file for another program, so nothing in it is escaped
 
     def show(self, as_json: bool) -> None:
         if self.summary and (self.exit_code or not is_quiet()):
             say(self.summary)
         if as_json:
-            print_json(self.as_json)
+            import json
+
+            result = self.result if isinstance(self.result, Mapping) else self.result.as_dict()
+            Stdout().write(json.dumps(result).encode() + b"\n")
         elif self.text:
-            print_result(self.text)
-
-
-def is_quiet() -> bool:
-    return logging.getLogger("stager").level == logging.ERROR
+            text = self.text if self.verbatim else printable(self.text) + "\n"
+            Stdout().write(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
 
 
 def printable(text: str) -> str:
@@ -47,10 +52,6 @@ def say(message: str) -> None:
         if bar := getattr(sys.modules.get("tqdm"), "tqdm", None):  # it makes way for the line
             stack.enter_context(bar.external_write_mode(sys.stderr))
         print(printable(message), file=sys.stderr, flush=True)
-
-
-def print_result(text: str, end: str = "\n") -> None:
-    Stdout().write((text + end).encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
 
 
 class Stdout:
@@ -67,10 +68,29 @@ class Stdout:
             raise Exit(DiskError.exit_code) from None
 
 
-def print_json(result: Mapping[str, object]) -> None:
-    import json
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from stager.storage.urls import hide_signatures
 
-    print_result(json.dumps(result))
+        say(hide_signatures(self.format(record)))
+
+
+_handler = _ToStderr()
+
+
+def set_verbosity(quiet: bool, verbose: int) -> None:
+    """The flags may stand before the command's name or after it, so this may be called twice."""
+    log.addHandler(_handler)
+    if quiet:
+        log.setLevel(logging.ERROR)
+    elif verbose:
+        log.setLevel(logging.INFO if verbose == 1 else logging.DEBUG)
+    time = "%(asctime)s " if log.level in (logging.INFO, logging.DEBUG) else ""
+    _handler.setFormatter(logging.Formatter(f"{time}stager: %(message)s"))
+
+
+def is_quiet() -> bool:
+    return log.level == logging.ERROR
 
 
 @contextlib.contextmanager
@@ -88,7 +108,7 @@ def reported_errors(as_json: bool = False) -> Iterator[None]:
             report = error.report if isinstance(error, StagerError) else None
             done = report.as_dict() if report else {}
             with contextlib.suppress(Exit):
-                print_json(done | {"error": message, "exit_code": code})
+                Output(done | {"error": message, "exit_code": code}).show(as_json)
         raise Exit(code) from None
 
 
@@ -108,42 +128,8 @@ def explain(error: Exception) -> tuple[str, int]:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file opened would take a stream's number, and the event loop would abort."""
+    """Otherwise the next file would take a stream's number, and the event loop would abort."""
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
             os.set_inheritable(getattr(sys, name).fileno(), True)
-
-
-class Commands(TyperGroup):
-    """Typer's errors quote arguments, and a misplaced one may be a URL with its SAS."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _drop_braces(self)
-        with _without_secrets():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: Any) -> Any:
-        with _without_secrets():
-            return super().invoke(ctx)
-
-
-@contextlib.contextmanager
-def _without_secrets() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Typer does not export the class of its usage errors
-        if isinstance(message := getattr(error, "message", None), str):
-            from stager.storage.urls import hide_signatures
-
-            vars(error)["message"] = hide_signatures(message)
-        raise
-
-
-def _drop_braces(command: Any) -> None:
-    """Typer would show a required argument as {SOURCE}."""
-    for item in command.params:
-        if isinstance(item, TyperArgument) and item.required and item.metavar:
-            vars(item)["get_usage_pieces"] = lambda _, name=item.metavar: [name]
-    for inner in getattr(command, "commands", {}).values():
-        _drop_braces(inner)

@@ -48,6 +48,8 @@ def test_the_link_moves_the_previous_content_stays_and_older_ones_go(stager, sim
 def test_the_old_content_is_served_until_a_run_succeeds(stager, sim, url, dest):
     sim.fail("new", status=404)
     assert library.download(url, dest, switch=True).failed == 1
+    said = stager("download", url, dest, "--switch", code=1).stderr
+    assert f"{dest} is unchanged" in said and "Staged" not in said and "--files" not in said
     stager("download", url, dest, "--swich", code=2)
     sim.clear_faults()
     sim.reset_stats()
