@@ -13,8 +13,8 @@ from collections.abc import Iterator
 
 from stager.publishing.cut_short import is_cut_short
 from stager.publishing.local_files import LocalFile
-from stager.publishing.stored import StoredBlob
 from stager.storage.base import Cause, RequestError
+from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
 from stager.storage.content import BLOCK_SIZE, Block, block_size, encode_md5, md5_of, read_range
 from stager.storage.open_files import FileState, is_log
@@ -28,7 +28,7 @@ _CHUNK = 512 * KIB
 class Snapshot:
     """The first `size` bytes of a file. A small file's are held. Its plain methods block."""
 
-    def __init__(self, file: LocalFile, blob: StoredBlob | None, *, is_growing: bool) -> None:
+    def __init__(self, file: LocalFile, blob: Properties | None, *, is_growing: bool) -> None:
         self.blob = blob  # the one that it would replace
         self.md5 = ""  # of a large file, once it has been sent
         self.data: bytes | None = None

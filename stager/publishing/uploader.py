@@ -16,9 +16,10 @@ from stager.publishing.content_types import content_type
 from stager.publishing.local_files import Finder, LocalFile
 from stager.publishing.ordering import Unsent, in_waves
 from stager.publishing.snapshots import Snapshot, changing
-from stager.publishing.stored import Stored, StoredBlob, look_up
 from stager.sources.failures import Failure
+from stager.sources.listing import look_up
 from stager.storage.base import Cause, RequestError, Store
+from stager.storage.body import Properties
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.known_hashes import Known, KnownHashes
 from stager.storage.open_files import is_seen_open
@@ -51,12 +52,17 @@ class Target:
     writer: "BlobWriter | None"  # None in a dry run
     hashes: KnownHashes
     # For each name: its blob, the file's stamp then, and whether every write changes that stamp.
-    in_storage: dict[str, tuple[StoredBlob, Stamp, bool]] = field(default_factory=dict)
+    in_storage: dict[str, tuple[Properties, Stamp, bool]] = field(default_factory=dict)
 
     async def forget_changed_blobs(self) -> bool:
         """Look at storage again. Say whether any blob has since been deleted or replaced."""
-        found = await look_up(self.engine, self.store, self.in_storage.keys())
-        changed = [name for name, blob in found.items() if blob != self.in_storage[name][0]]
+        found = await look_up(self.engine, self.store, self.in_storage, list_first=True)
+        changed = [
+            name
+            for name, (sent, _, _) in self.in_storage.items()
+            if (blob := found.get(name, sent)) is None
+            or (blob.size, blob.md5) != (sent.size, sent.md5)
+        ]
         for name in changed:
             del self.in_storage[name]
         return bool(changed)
@@ -75,7 +81,7 @@ class Pass:
         self._first_seen: dict[str, Stamp] | None = None
         self._growing: set[str] = set()
         self._open: dict[str, LocalFile] = {}  # in storage as far as they go
-        self._blobs: Stored = {}
+        self._blobs: dict[str, Properties | None] = {}
         self._unsent = Unsent([], [])
         self._memory = Budget(_READ_AHEAD)
         # Each is hashed on one core. More at once would only make all of them finish late.
@@ -161,7 +167,7 @@ class Pass:
         # A credential may not be allowed to look, so what was sent earlier stands in.
         self._blobs = {file.name: known[file.name][0] for file in files if file.name in known}
         changed = {f.name for f in files if f.name not in known or known[f.name][1] != f.stamp}
-        self._blobs |= await look_up(engine, self._target.store, changed)
+        self._blobs |= await look_up(engine, self._target.store, changed, list_first=True)
         for wave in await in_thread(in_waves, files):
             failed = [self._tried[name] for name in self._errors if name in self._tried]
             self._unsent = Unsent(failed, list(self._open.values()))
@@ -220,7 +226,7 @@ class Pass:
         self._open.pop(name, None)
         if snapshot.is_unfinished:
             self._open[name] = file
-        blob = StoredBlob(snapshot.size, snapshot.md5)
+        blob = Properties(snapshot.size, "", snapshot.md5)
         target.in_storage[name] = blob, snapshot.stamp, snapshot.is_tracked
 
     async def _is_stored(self, name: str, snapshot: Snapshot) -> bool:

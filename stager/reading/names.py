@@ -9,7 +9,6 @@ from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError
 from stager.reading.failures import Failures
 from stager.reading.index import Index
-from stager.selection.entry import Entry
 from stager.sources.first_failures import FolderCheck
 from stager.sources.listing import PAGE, NameLookup, Wanted
 from stager.storage.base import Cause, RequestError, Store
@@ -72,12 +71,7 @@ class Names:
                 if batch := [(index.path(position), position, None) for position in positions]:
                     yield list(batch)
 
-        def listed(name: Wanted, blob: Entry | Properties) -> None:
-            size, etag = blob.size or 0, blob.etag or ""
-            modified = lookup.lister.modified(name[0])
-            self.found(name[1], Properties(size, etag, blob.md5, blob.version_id, modified))
-
-        lookup = NameLookup(self._engine, self._store, listed)
+        lookup = NameLookup(self._engine, self._store, lambda name, blob: self.found(name[1], blob))
         async with aclosing(lookup.sift(by_name())) as sparse:
             async for _ in sparse:
                 pass

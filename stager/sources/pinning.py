@@ -201,7 +201,7 @@ class Pinning:
         self._settle(place, Entry(name, row=row, problem=error.cause.value))
         await self._first_failures.check(error.cause)
 
-    def _found(self, wanted: Wanted, blob: Entry | Properties) -> None:
+    def _found(self, wanted: Wanted, blob: Properties) -> None:
         name, place, row = wanted
         self.pinned += 1
         self._settle(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))

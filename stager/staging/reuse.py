@@ -20,7 +20,7 @@ from stager.engine.engine import Engine
 from stager.engine.pipeline import File, Part
 from stager.options import Options
 from stager.selection.entry import RESERVED_PREFIX, Entry
-from stager.sources.listing import with_properties
+from stager.sources.listing import look_up
 from stager.staging.report import Tally
 from stager.storage.base import Store
 from stager.storage.body import Properties
@@ -196,7 +196,12 @@ class Reuse:
         if not (self._may_adopt or self._cache_has_files):
             return entries
         if bare := await in_thread(self._worth_asking_about, entries):
-            found = await with_properties(self._engine, self._store, bare)
+            blobs = await look_up(self._engine, self._store, (entry.blob_name for entry in bare))
+            found = {
+                entry.path: entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
+                for entry in bare
+                if (blob := blobs.get(entry.blob_name))
+            }
             entries = [found.get(entry.path, entry) for entry in entries]
         if not (adoptable := await in_thread(self.adoptable, entries)):
             return entries

@@ -146,3 +146,14 @@ def test_groups_are_complete_bounded_and_alone_under_their_prefix(names, most, s
     for group in groups:
         prefix = shared_start(group[0][0], group[-1][0])
         assert len(group) == 1 or len(group) == sum(n.startswith(prefix) for n in names) <= most
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_a_stored_link_fails_whether_its_name_is_listed_or_asked_for(sim, tmp_path, count):
+    names = [f"{n:03}.jpg" for n in range(count)]
+    sim.put_all(dict.fromkeys(names, b"x"))
+    sim.put(names[-1], b"000.jpg", metadata={"is_symlink": "true"})
+    report = pin(sim.url(), tmp_path / "m.stager", names)
+    assert [(failure.path, failure.cause) for failure in report.failures] == [
+        (names[-1], "bad_name")
+    ]
