@@ -193,22 +193,9 @@ async def inspect(source: Place, **keywords: Unpack[InspectOptions]) -> "stager.
     `nodes` adds the share that `shard` would give each of so many. `html` writes a page, for which
     a few images and parts of a few HDF5 files are read.
     """
-    from stager.diagnostics.inspection import Inspection
-    from stager.diagnostics.inspection_page import inspection_page
-    from stager.diagnostics.markup import looks_like_page
-    from stager.sources.session import Session
+    from stager.diagnostics.inspection import inspect_source
 
-    options = Options(InspectOptions, keywords)
-    if options.nodes and options.shard is not None:
-        raise UsageError("--nodes shows every node's share, and --shard selects one. Give either.")
-    page = None if options.html is None else OutFile(options.html, "page", looks_like_page)
-    inspection = Inspection(options.nodes, page.path if page else None, options.by)
-    async with deadline(options.timeout), Session(options) as session:
-        report = await inspection.run(await session.open_subset(source, options), options.progress)
-    if page:
-        with page.writing() as file:
-            file.write(inspection_page(report, inspection.gallery, inspection.token_shards))
-    return report
+    return await inspect_source(source, Options(InspectOptions, keywords))
 
 
 # Uploads and checkpoints
@@ -497,26 +484,9 @@ async def bench(
     It runs for about `seconds` and reads at most `max_bytes`. The disk that is tried is that of
     the folder `dest`, where nothing is left behind. With `simulate`, the simulator is the source.
     """
-    from stager.diagnostics.bench import Measurement, bench_page
-    from stager.diagnostics.demo import bench_account
-    from stager.diagnostics.markup import looks_like_page
-    from stager.sources.session import Session
+    from stager.diagnostics.bench import measure
 
-    options = Options(BenchOptions, keywords)
-    if (source is None) != options.simulate:
-        raise UsageError("Give a SOURCE, or --simulate to run without an account; not both.")
-    measurement = Measurement(options)
-    page = None if options.html is None else OutFile(options.html, "page", looks_like_page)
-    async with (
-        reporting(options.progress, measurement.progress),
-        bench_account() if source is None else contextlib.nullcontext(source) as place,
-        Session(options) as session,
-    ):
-        report = await measurement.run(await session.open_subset(place, options))
-    if page is not None:
-        with page.writing() as out:
-            out.write(bench_page(report))
-    return report
+    return await measure(source, Options(BenchOptions, keywords))
 
 
 async def demo(**keywords: Unpack[ProgressOptions]) -> "stager.DemoReport":

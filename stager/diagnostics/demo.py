@@ -19,23 +19,18 @@ _LABELS = ("badger", "deer", "fox", "hedgehog")
 
 
 @contextlib.asynccontextmanager
-async def _simulator(blobs: GeneratedBlobs, request_limit: int) -> AsyncIterator[SimulatorProcess]:
+async def simulated_account(
+    blobs: GeneratedBlobs, request_limit: int
+) -> AsyncIterator[SimulatorProcess]:
     with contextlib.ExitStack() as running:
         process = SimulatorProcess(blobs, latency=0.02, request_limit=request_limit)
         await in_thread(running.enter_context, process)
         yield process
 
 
-@contextlib.asynccontextmanager
-async def bench_account() -> AsyncIterator[str]:
-    """The URL, with a SAS, of a container to measure."""
-    async with _simulator(GeneratedBlobs(10_000, 128 * KIB, per_folder=1000), 1500) as account:
-        yield account.url()
-
-
 @dataclass(frozen=True, kw_only=True)
 class DemoReport(Report):
-    """That of the download file by file, and what the same files took once they were packed."""
+    """The report of the first download, and what the same files took once they were packed."""
 
     packed_requests: int
     packed_seconds: float
@@ -52,7 +47,7 @@ async def run_demo(
         labels, dest, again = (Path(folder, name) for name in ("labels.csv", "photos", "again"))
         rows = (f"{name},{chance.choice(_LABELS)}\n" for name in names)
         labels.write_text("filename,label\n" + "".join(rows))
-        async with _simulator(photos, REQUEST_LIMIT) as account:
+        async with simulated_account(photos, REQUEST_LIMIT) as account:
             report = await download(account.url(photos.prefix), dest, files=labels)
             await in_thread(_check, dest, photos, names)
             registry = account.url("registry", permissions="rlw")

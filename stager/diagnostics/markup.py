@@ -6,15 +6,17 @@ that are zero or more.
 
 import html
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+
+from stager.files import OutFile, Place
 
 _START = '<!DOCTYPE html>\n<html lang="en"><head><meta name="generator" content="stager">'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2430; --soft: #5b6676; --rule: #dde2e9;
-  --paper: #fff; --card: #f4f6f9; --c0: #2563c9; --c1: #c9620e; --c2: #15865a; --c3: #9147b8 }
+  --paper: #fff; --card: #f4f6f9; --bar: #2563c9 }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6eaf0; --soft: #9aa6b6; --rule: #333c49;
-  --paper: #14181f; --card: #1e242e; --c0: #6ea3f7; --c1: #f0a05a; --c2: #52c79a; --c3: #c792e8 } }
+  --paper: #14181f; --card: #1e242e; --bar: #6ea3f7 } }
 body { margin: 0 auto; padding: 2rem 1.25rem; max-width: 56rem; background: var(--paper);
   color: var(--ink); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
 h1 { margin: 0 0 .25rem; font-size: 1.6rem }
@@ -34,16 +36,16 @@ th, .figure { white-space: nowrap }
 .figure { text-align: right }
 td:first-child { min-width: 7rem }
 .meter { display: inline-block; width: 8rem; height: .6rem; background: var(--card) }
-.meter span { display: block; height: 100%; background: var(--c0) }
+.meter span { display: block; height: 100%; background: var(--bar) }
 figure { margin: 0 }
 img { width: 100%; height: 8.25rem; object-fit: contain; background: var(--card) }
 svg { width: 100%; font-size: 12px; fill: var(--soft) }
+rect { fill: var(--bar) }
 """
 
 _WIDTH, _HEIGHT = 860, 260
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 845, 30, 215
-_CHARACTER = 7  # about how wide one is
-_COLOURS = 4
+_CHARACTER_WIDTH = 7
 
 
 class Html(str):
@@ -58,17 +60,14 @@ def escape(value: object) -> Html:
     return Html(html.escape(text))
 
 
-def join(parts: Iterable[object]) -> Html:
-    return Html("".join(map(escape, parts)))
-
-
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
-    """`class_` gives the attribute `class`, and `stroke_width` gives `stroke-width`."""
+    """`class_` gives the attribute `class`, and `text_anchor` gives `text-anchor`."""
     spelt = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"'
         for key, value in attributes.items()
     )
-    return Html(f"<{name}{spelt}>" + ("" if name == "img" else f"{join(children)}</{name}>"))
+    inside = "".join(map(escape, children))
+    return Html(f"<{name}{spelt}>" + ("" if name == "img" else f"{inside}</{name}>"))
 
 
 def page(title: str, *body: object) -> bytes:
@@ -81,8 +80,13 @@ def page(title: str, *body: object) -> bytes:
     ).encode()
 
 
-def looks_like_page(first_bytes: bytes) -> bool:
-    return first_bytes.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+def page_file(place: Place | None) -> OutFile | None:
+    """Where --html is to be written, checked before the work begins."""
+
+    def is_page(first_bytes: bytes) -> bool:
+        return first_bytes.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+    return None if place is None else OutFile(place, "page", is_page)
 
 
 def section(heading: str, *body: object) -> Html:
@@ -119,83 +123,39 @@ def format_number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def bar_chart(
-    labels: Sequence[str],
-    values: Sequence[float],
-    x_title: str,
-    y_title: str,
-) -> Html:
-    plot = _Plot(labels, max(values, default=0))
-    bars = [
-        tag(
-            "rect",
-            tag("title", f"{labels[at]}: {format_number(value)}"),
-            x=round(plot.x(at) - plot.bar_width / 2, 1),
-            y=(top := min(plot.y(value), _BOTTOM - bool(value))),  # a rare value stays visible
-            width=round(plot.bar_width, 1),
-            height=round(_BOTTOM - top, 1),
-            fill="var(--c0)",
-        )
-        for at, value in enumerate(values)
+def bar_chart(labels: Sequence[str], values: Sequence[float], x_title: str, y_title: str) -> Html:
+    ticks = _ticks(max(values) or 1)
+    slot = (_RIGHT - _LEFT) / len(labels)
+    width = round(min(90, slot * 0.85), 1)
+    # Where labels would overlap, only every so many is written.
+    label_every = math.ceil(_CHARACTER_WIDTH * (max(map(len, labels)) + 1) / slot)
+
+    def y_of(value: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * value / ticks[-1], 1)
+
+    parts = [
+        tag("text", y_title, x=_LEFT, y=14),
+        tag("text", x_title, x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 6, text_anchor="middle"),
     ]
-    return plot.svg(x_title, y_title, bars)
+    for tick in ticks:
+        y = y_of(tick)
+        parts.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, stroke="var(--rule)"))
+        parts.append(tag("text", format_number(tick), x=_LEFT - 8, y=y + 4, text_anchor="end"))
+    for place, (label, value) in enumerate(zip(labels, values, strict=True)):
+        x = round(_LEFT + slot * (place + 0.5))
+        top = min(y_of(value), _BOTTOM - bool(value))  # a rare value stays visible
+        tip, height = tag("title", f"{label}: {format_number(value)}"), round(_BOTTOM - top, 1)
+        parts.append(tag("rect", tip, x=x - width / 2, y=top, width=width, height=height))
+        if place % label_every == 0:
+            parts.append(tag("text", label, x=x, y=_BOTTOM + 17, text_anchor="middle"))
+    box, name = f"0 0 {_WIDTH} {_HEIGHT}", f"{y_title} by {x_title}"
+    return tag("svg", *parts, viewBox=box, role="img", aria_label=name)
 
 
-def line_chart(
-    labels: Sequence[str],
-    series: Mapping[str, Sequence[float]],
-    x_title: str,
-    y_title: str,
-) -> Html:
-    """Each series has a value for each label. Labels are evenly spaced, whatever they say."""
-    plot = _Plot(labels, max((max(line, default=0) for line in series.values()), default=0))
-    marks, legend_end = [], _RIGHT
-    for number, (name, values) in enumerate(series.items()):
-        colour = f"var(--c{number % _COLOURS})"
-        points = [(plot.x(at), plot.y(value)) for at, value in enumerate(values)]
-        path = " ".join(f"{x},{y}" for x, y in points)
-        marks.append(tag("polyline", points=path, fill="none", stroke=colour, stroke_width=2))
-        for label, value, (x, y) in zip(labels, values, points, strict=False):
-            tip = tag("title", f"{name}, {label}: {format_number(value)}")
-            marks.append(tag("circle", tip, cx=x, cy=y, r=3.5, fill=colour))
-        if len(series) > 1:
-            marks.append(
-                tag("text", f"● {name}", x=legend_end, y=14, text_anchor="end", fill=colour)
-            )
-            legend_end -= _CHARACTER * (len(name) + 4)
-    return plot.svg(x_title, y_title, marks)
-
-
-class _Plot:
-    def __init__(self, labels: Sequence[str], highest: float) -> None:
-        self._labels = labels
-        self._slot = (_RIGHT - _LEFT) / max(1, len(labels))
-        self.bar_width = min(90, self._slot * 0.85)
-        highest = highest or 1
-        power = 10 ** math.floor(math.log10(highest / 5))
-        step = next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= highest)
-        if isinstance(highest, int):  # counts have no fractions
-            step = max(1, step)
-        self._ticks: list[float] = [step * n for n in range(math.ceil(highest / step) + 1)]
-
-    def x(self, at: int) -> float:
-        return round(_LEFT + self._slot * (at + 0.5), 1)
-
-    def y(self, value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * value / self._ticks[-1], 1)
-
-    def svg(self, x_title: str, y_title: str, marks: list[Html]) -> Html:
-        frame = [
-            tag("text", y_title, x=_LEFT, y=14),
-            tag("text", x_title, x=(_LEFT + _RIGHT) // 2, y=_HEIGHT - 6, text_anchor="middle"),
-        ]
-        for tick in self._ticks:
-            y = self.y(tick)
-            frame.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y, y2=y, stroke="var(--rule)"))
-            frame.append(tag("text", format_number(tick), x=_LEFT - 8, y=y + 4, text_anchor="end"))
-        widest = _CHARACTER * (max(map(len, self._labels), default=0) + 1)
-        for at in range(0, len(self._labels), math.ceil(widest / self._slot)):
-            label = self._labels[at]
-            frame.append(tag("text", label, x=self.x(at), y=_BOTTOM + 17, text_anchor="middle"))
-        box, name = f"0 0 {_WIDTH} {_HEIGHT}", f"{y_title} by {x_title}"
-        return tag("svg", *frame, *marks, viewBox=box, role="img", aria_label=name)
+def _ticks(highest: float) -> list[float]:
+    """At most five round steps, from zero to `highest` or a little more."""
+    power = 10 ** math.floor(math.log10(highest / 5))
+    step = next(power * n for n in (1, 2, 5, 10) if power * n * 5 >= highest)
+    if isinstance(highest, int):  # counts have no fractions
+        step = max(1, step)
+    return [step * n for n in range(math.ceil(highest / step) + 1)]

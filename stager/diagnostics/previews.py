@@ -1,4 +1,4 @@
-"""What a page shows of a few files: thumbnails of images, and the tokens in HDF5 shards."""
+"""What the page of `inspect` shows of a few files: thumbnails, and the tokens in HDF5 shards."""
 
 import asyncio
 import concurrent.futures
@@ -6,10 +6,14 @@ import hashlib
 import io
 import json
 import math
+from base64 import b64encode
+from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
+from statistics import median_low
 from typing import Any, NamedTuple
 
+from stager.diagnostics.markup import Html, bar_chart, figures, note, table, tag
 from stager.engine.reads import read_entry
 from stager.errors import StagerError
 from stager.selection.entry import Entry
@@ -17,26 +21,22 @@ from stager.selection.selection import Selection
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
 from stager.threads import in_thread
-from stager.units import KIB, MIB, format_size
+from stager.units import KIB, MIB, format_size, plural
 
-_BLOCK = 128 * KIB
-_BUDGET = 32 * MIB
-
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF")  # some others would run outside programs
-_IMAGES = 18
 _LARGEST_IMAGE = 16 * MIB
 _MOST_PIXELS = 64_000_000
 _THUMBNAIL_SIDE = 200
 
-_SHARD_SUFFIXES = (".h5", ".hdf5")
-PARAMETERS = "data_params.json"
-_SHARDS = 8
-_RUNS, _RUN_ROWS = 8, 16  # neighbouring rows share a request
-_RUN_BYTES = MIB
+SHARD_SUFFIXES = (".h5", ".hdf5")
+_PARAMETERS = "data_params.json"
+_BLOCK = 128 * KIB
+_MOST_FETCHED = 32 * MIB  # of each shard
 _LARGEST_CHUNK = 256 * MIB
-_MAX_ARRAYS = 20
-_EXAMPLES, _SHOWN_TOKENS = 3, 24
+_RUNS, _RUN_ROWS = 8, 16  # rows are read in runs, since neighbours share a request
+
+_TIMES = " \N{MULTIPLICATION SIGN} "
 
 
 class FileSample:
@@ -59,7 +59,63 @@ class FileSample:
         return sorted((entry for _, entry in self._drawn), key=lambda entry: entry.path)
 
 
-class RangeFile(io.RawIOBase):
+def _install(what: str, extra: str) -> Html:
+    return note(f"To see {what}, run ", tag("code", f"pip install 'stager[{extra}]'"), ".")
+
+
+async def show_images(subset: Subset, sample: FileSample) -> list[Html]:
+    if not sample.total:
+        return []
+    if not find_spec("PIL"):
+        return [_install("thumbnails", "thumbnails")]
+    pictures = []
+    for entry in sample.entries:
+        jpeg, remark = await _thumbnail(subset, entry)
+        source = f"data:image/jpeg;base64,{b64encode(jpeg).decode()}"
+        caption = tag("figcaption", tag("div", entry.path), tag("div", remark))
+        image = tag("img", src=source, alt=entry.path) if jpeg else ""
+        pictures.append(tag("figure", image, caption))
+    count = note(f"{len(pictures)} of {plural(sample.total, 'image')}.")
+    return [count, tag("div", *pictures, class_="gallery")]
+
+
+async def _thumbnail(subset: Subset, entry: Entry) -> tuple[bytes, str]:
+    """A JPEG and the image's dimensions, or no bytes and the reason."""
+    if not entry.size or entry.size > _LARGEST_IMAGE:
+        return b"", f"Not fetched: it has {format_size(entry.size or 0)}."
+    try:
+        data = await read_entry(subset.engine, subset.store, entry, 0, entry.size)
+    except RequestError as error:
+        return b"", error.detail
+    try:
+        return await in_thread(_shrink, data)
+    except Exception:  # each decoder raises its own kinds
+        return b"", "Not a readable image."
+
+
+def _shrink(data: bytes) -> tuple[bytes, str]:
+    from PIL import Image, ImageOps
+
+    image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    dimensions = f"{image.width}{_TIMES}{image.height}"
+    image.draft(None, (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
+    if image.width * image.height > _MOST_PIXELS:
+        return b"", f"{dimensions}: too large to show."
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # more than 8 bits deep, and would be clipped to white
+        image = image.convert("F")
+        brightest = image.getextrema()[1]
+        scale = 255 / brightest if isinstance(brightest, float) and brightest > 0 else 1
+        image = image.point(lambda value: value * scale)
+    image = image.convert("RGBA")
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    out = io.BytesIO()
+    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    flat.convert("RGB").save(out, "JPEG", quality=80)
+    return out.getvalue(), dimensions
+
+
+class _RangeFile(io.RawIOBase):
     """An entry as a file, for a library on another thread. It fetches only what is read."""
 
     def __init__(self, subset: Subset, entry: Entry) -> None:
@@ -86,8 +142,8 @@ class RangeFile(io.RawIOBase):
         return len(data)
 
     def _load(self, numbers: range) -> None:
-        if (len(self._blocks) + len(numbers)) * _BLOCK > _BUDGET:
-            raise OSError(f"a sample of it would take more than {format_size(_BUDGET)}")
+        if (len(self._blocks) + len(numbers)) * _BLOCK > _MOST_FETCHED:
+            raise OSError(f"a sample of it would take more than {format_size(_MOST_FETCHED)}")
         fetch = self._fetch(numbers[0] * _BLOCK, len(numbers) * _BLOCK)
         future = asyncio.run_coroutine_threadsafe(fetch, self._loop)
         while not concurrent.futures.wait([future], 0.2).done:
@@ -98,123 +154,57 @@ class RangeFile(io.RawIOBase):
             self._blocks[number] = data[at * _BLOCK : (at + 1) * _BLOCK]
 
 
-class Thumbnail(NamedTuple):
-    path: str
-    jpeg: bytes | None
-    remark: str  # the image's dimensions, or why there is no picture
-
-
-class Gallery:
-    def __init__(self) -> None:
-        self.sample = FileSample(_IMAGE_SUFFIXES, _IMAGES)
-        self.thumbnails: list[Thumbnail] = []
-
-    async def fetch(self, subset: Subset) -> None:
-        if find_spec("PIL"):
-            self.thumbnails = [await _thumbnail(subset, entry) for entry in self.sample.entries]
-
-
-async def _thumbnail(subset: Subset, entry: Entry) -> Thumbnail:
-    if not entry.size or entry.size > _LARGEST_IMAGE:
-        return Thumbnail(entry.path, None, f"Not fetched: it has {format_size(entry.size or 0)}.")
-    try:
-        data = await read_entry(subset.engine, subset.store, entry, 0, entry.size)
-    except RequestError as error:
-        return Thumbnail(entry.path, None, error.detail)
-    try:
-        return await in_thread(_shrink, entry.path, data)
-    except Exception:  # each decoder raises its own kinds
-        return Thumbnail(entry.path, None, "Not a readable image.")
-
-
-def _shrink(path: str, data: bytes) -> Thumbnail:
-    from PIL import Image, ImageOps
-
-    image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    dimensions = f"{image.width} \N{MULTIPLICATION SIGN} {image.height}"
-    image.draft(None, (2 * _THUMBNAIL_SIDE, 2 * _THUMBNAIL_SIDE))
-    if image.width * image.height > _MOST_PIXELS:
-        return Thumbnail(path, None, f"{dimensions}: too large to show.")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # more than 8 bits deep, and would be clipped to white
-        image = image.convert("F")
-        brightest = image.getextrema()[1]
-        scale = 255 / brightest if isinstance(brightest, float) and brightest > 0 else 1
-        image = image.point(lambda value: value * scale)
-    image = image.convert("RGBA")
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    out = io.BytesIO()
-    flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    flat.convert("RGB").save(out, "JPEG", quality=80)
-    return Thumbnail(path, out.getvalue(), dimensions)
-
-
-class Padding(NamedTuple):
+class _Padding(NamedTuple):
     pad_id: int
     max_length: int | None
 
 
-class Array(NamedTuple):
-    name: str
-    shape: tuple[int, ...]
-    type: str
-
-
-class Example(NamedTuple):
-    row: int
-    length: int | None
-    tokens: list[int]  # its first few
-
-
-class TokenShard(NamedTuple):
+class _Shard(NamedTuple):
     path: str
-    arrays: list[Array]
+    arrays: list[tuple[str, str, str]]  # the name, type and shape of each
+    rows: dict[int, tuple[int, list[int]]]  # the length and first tokens of each sampled row
+    padding: _Padding | None = None
     problem: str | None = None
-    padding: Padding | None = None
-    lengths: tuple[int, ...] = ()
-    examples: tuple[Example, ...] = ()
 
 
-class TokenShards:
-    def __init__(self) -> None:
-        self.sample = FileSample(_SHARD_SUFFIXES, _SHARDS)
-        self.shards: list[TokenShard] = []
-
-    async def fetch(self, subset: Subset) -> None:
-        if not (self.sample.total and find_spec("h5py")):
-            return
-        wanted = {_parameters_of(entry) for entry in self.sample.entries}
-        parameters = await in_thread(_locate, subset, wanted)
-        paddings = {entry.path: await _read_padding(subset, entry) for entry in parameters}
-        for entry in self.sample.entries:
-            with RangeFile(subset, entry) as file:
-                try:
-                    shard = await in_thread(
-                        _read_shard, entry.path, file, paddings[_parameters_of(entry)]
-                    )
-                except StagerError:
-                    raise
-                except Exception as error:  # h5py raises many kinds for a damaged file
-                    shard = TokenShard(entry.path, [], f"Cannot read it: {str(error)[:200]}")
-            self.shards.append(shard)
+async def show_shards(subset: Subset, sample: FileSample) -> list[Html]:
+    if not sample.total:
+        return []
+    if not find_spec("h5py"):
+        return [_install("what is inside them", "hdf5")]
+    parameters = await in_thread(_locate, subset, set(map(_parameters_of, sample.entries)))
+    paddings = {entry.path: await _read_padding(subset, entry) for entry in parameters}
+    shards = []
+    for entry in sample.entries:
+        with _RangeFile(subset, entry) as file:
+            padding = paddings[_parameters_of(entry)]
+            try:
+                shards.append(await in_thread(_read_shard, entry.path, file, padding))
+            except StagerError:
+                raise
+            except Exception as error:  # h5py raises many kinds for a damaged file
+                problem = f"Cannot read it: {str(error)[:200]}"
+                shards.append(_Shard(entry.path, [], {}, problem=problem))
+    count = note(f"{len(shards)} of {plural(sample.total, 'shard')}, read by ranges.")
+    return [count, *_describe(shards)]
 
 
 def _parameters_of(shard: Entry) -> str:
-    return shard.path[: shard.path.rfind("/") + 1] + PARAMETERS
+    return shard.path[: shard.path.rfind("/") + 1] + _PARAMETERS
 
 
 def _locate(subset: Subset, paths: set[str]) -> list[Entry]:
     """They need not be selected. A manifest may know them by other names in storage."""
     entries = {path: Entry(path) for path in paths}
     if subset.manifest is not None:
-        for batch in subset.manifest.select(Selection(include=(PARAMETERS,))):
+        for batch in subset.manifest.select(Selection(include=(_PARAMETERS,))):
             entries |= {
                 item.path: item for item in batch if item.path in paths and not item.problem
             }
     return list(entries.values())
 
 
-async def _read_padding(subset: Subset, entry: Entry) -> Padding | None:
+async def _read_padding(subset: Subset, entry: Entry) -> _Padding | None:
     try:
         text = await read_entry(subset.engine, subset.store, entry, 0, 4 * MIB)
         settings = json.loads(text)["processing"]
@@ -222,36 +212,37 @@ async def _read_padding(subset: Subset, entry: Entry) -> Padding | None:
     except (RequestError, ValueError, LookupError, TypeError, RecursionError):
         return None
     longest = longest if type(longest) is int and 0 < longest < 1 << 40 else None
-    return Padding(pad_id, longest) if type(pad_id) is int and abs(pad_id) < 1 << 63 else None
+    return _Padding(pad_id, longest) if type(pad_id) is int and abs(pad_id) < 1 << 63 else None
 
 
-def _read_shard(path: str, file: RangeFile, padding: Padding | None) -> TokenShard:
+def _read_shard(path: str, file: _RangeFile, padding: _Padding | None) -> _Shard:
     import h5py
 
-    arrays: dict[str, Any] = {}
+    found: dict[str, Any] = {}
 
-    def note(name: str, item: Any) -> bool | None:
+    def visit(name: str, item: Any) -> bool | None:
         if isinstance(item, h5py.Dataset):
-            arrays[str(name)] = item
-        return len(arrays) == _MAX_ARRAYS or None
+            found[str(name)] = item
+        return len(found) == 20 or None  # True ends the visit
 
     with h5py.File(file, "r") as content:
         if isinstance(content.get("data", getlink=True), h5py.HardLink):
-            note("data", content["data"])
-        content.visititems(note)
-        shapes = [Array(name, item.shape or (), str(item.dtype)) for name, item in arrays.items()]
-        if problem := _unlike_tokens(arrays.get("data")):
-            return TokenShard(path, shapes, problem)
+            visit("data", content["data"])
+        content.visititems(visit)
+        arrays = [
+            (name, str(item.dtype), _TIMES.join(f"{n:,}" for n in item.shape or ()) or "scalar")
+            for name, item in found.items()
+        ]
+        if problem := _unlike_tokens(found.get("data")):
+            return _Shard(path, arrays, {}, problem=problem)
         try:
-            rows = _sample_rows(arrays["data"])
+            rows = _sample_rows(found["data"])
         except OSError as error:
-            return TokenShard(path, shapes, f"Cannot read its tokens: {str(error)[:200]}")
-    lengths = {row: _length(rows[row], padding.pad_id) for row in rows} if padding else {}
-    examples = tuple(
-        Example(row, lengths.get(row), rows[row][: lengths.get(row)][:_SHOWN_TOKENS].tolist())
-        for row in list(rows)[:: math.ceil(len(rows) / _EXAMPLES)]
-    )
-    return TokenShard(path, shapes, None, padding, tuple(lengths.values()), examples)
+            return _Shard(path, arrays, {}, problem=f"Cannot read its tokens: {str(error)[:200]}")
+    if padding:
+        rows = {number: _unpadded(row, padding.pad_id) for number, row in rows.items()}
+    starts = {number: (len(row), row[:24].tolist()) for number, row in rows.items()}
+    return _Shard(path, arrays, starts, padding)
 
 
 def _unlike_tokens(data: Any) -> str | None:
@@ -267,7 +258,7 @@ def _unlike_tokens(data: Any) -> str | None:
 def _sample_rows(data: Any) -> dict[int, Any]:
     """Runs of rows from the whole length of the shard, which may be sorted."""
     row_bytes = math.prod(data.shape[1:]) * data.dtype.itemsize
-    run = max(1, min(_RUN_ROWS, _RUN_BYTES // row_bytes))
+    run = max(1, min(_RUN_ROWS, MIB // row_bytes))
     last = max(0, len(data) - run)
     rows: dict[int, Any] = {}
     for start in sorted({last * number // (_RUNS - 1) for number in range(_RUNS)}):
@@ -275,7 +266,55 @@ def _sample_rows(data: Any) -> dict[int, Any]:
     return rows
 
 
-def _length(tokens: Any, pad_id: int) -> int:
-    """Only the padding at the end counts: the same id often separates documents too."""
+def _unpadded(tokens: Any, pad_id: int) -> Any:
+    """Only the padding at the end goes: the same id often separates documents too."""
     (kept,) = (tokens != pad_id).nonzero()
-    return int(kept[-1]) + 1 if len(kept) else 0
+    return tokens[: kept[-1] + 1 if len(kept) else 0]
+
+
+def _describe(shards: list[_Shard]) -> Iterator[Html]:
+    if arrays := [(shard.path, *array) for shard in shards for array in shard.arrays]:
+        yield table(["Shard", "Array", "Type", "Shape"], arrays, labels=3)
+    yield from (note(f"{shard.path}: {shard.problem}") for shard in shards if shard.problem)
+    if tokenized := [shard for shard in shards if shard.rows]:
+        yield tag("h3", "Sequence lengths before padding")
+        yield from _lengths(tokenized)
+        yield tag("h3", "Sample sequences")
+        yield table(["Shard", "First tokens", "Row", "Length"], _examples(tokenized[:3]), labels=2)
+
+
+def _lengths(shards: list[_Shard]) -> Iterator[Html]:
+    if unknown := [shard.path for shard in shards if shard.padding is None]:
+        yield note(
+            f"Lengths are unknown for {plural(len(unknown), 'shard')}, such as {unknown[0]}: "
+            f"no {_PARAMETERS} beside it gives processing.pad_id."
+        )
+    lengths = [length for shard in shards if shard.padding for length, _ in shard.rows.values()]
+    if not lengths:
+        return
+    paddings = [shard.padding for shard in shards if shard.padding]
+    limits = {padding.max_length for padding in paddings if padding.max_length}
+    yield figures(
+        [
+            ("Sequences read", f"{len(lengths):,}"),
+            ("Shortest", f"{min(lengths):,}"),
+            ("Median", f"{median_low(lengths):,}"),
+            ("Longest", f"{max(lengths):,}"),
+            ("Maximum length", ", ".join(f"{limit:,}" for limit in sorted(limits)) or "not given"),
+            ("Pad id", ", ".join(map(str, sorted({padding.pad_id for padding in paddings})))),
+        ]
+    )
+    top = max(1, *lengths, *limits)
+    width = -(-top // 32)
+    counts = [0] * -(-top // width)
+    for length in lengths:
+        counts[max(0, length - 1) // width] += 1
+    labels = [f"{min(top, width * (number + 1)):,}" for number in range(len(counts))]
+    yield bar_chart(labels, counts, "Tokens, up to", "Sequences")
+
+
+def _examples(shards: list[_Shard]) -> Iterator[tuple[object, ...]]:
+    for shard in shards:
+        for number, (length, tokens) in list(shard.rows.items())[:: math.ceil(len(shard.rows) / 3)]:
+            first_tokens = tag("code", " ".join(map(str, tokens)))
+            yield shard.path, first_tokens, number, f"{length:,}" if shard.padding else ""

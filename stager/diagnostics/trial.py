@@ -21,6 +21,7 @@ from stager.engine.scheduler import Scheduler
 from stager.engine.workers import Workers
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.formats import Result
+from stager.options import Options
 from stager.selection.entry import Entry
 from stager.sources.subset import Subset
 from stager.staging.landing import Landing, Rules
@@ -70,8 +71,8 @@ class Sample:
 
 
 async def draw_sample(subset: Subset, seconds: float) -> Sample:
-    """Reads the selection for about `seconds`, though never less than its first entries."""
-    chance, end = random.Random(0), monotonic() + seconds / 2
+    """Reads the selection for about `seconds`, and spends as long again on unknown sizes."""
+    chance, end = random.Random(0), monotonic() + seconds
     drawn: list[Entry] = []
     seen = known_bytes = 0
     entries = subset.entries()
@@ -89,7 +90,7 @@ async def draw_sample(subset: Subset, seconds: float) -> Sample:
                 break
     chance.shuffle(drawn)
     if any(entry.size is None for entry in drawn):
-        drawn = await _with_sizes(subset, drawn[:_MOST_UNSIZED], seconds / 2)
+        drawn = await _with_sizes(subset, drawn[:_MOST_UNSIZED], seconds)
         known_bytes = seen * sum(entry.size or 0 for entry in drawn) // max(1, len(drawn))
     if not drawn:
         raise UsageError(f"No selected file under {subset.store.url} can be read. Check the names.")
@@ -118,12 +119,6 @@ async def _with_sizes(subset: Subset, entries: list[Entry], seconds: float) -> l
     return sized
 
 
-class Setting(NamedTuple):
-    concurrency: int
-    processes: int = 1
-    disk: bool = False
-
-
 class _Arrival(NamedTuple):
     at: float
     latency: float
@@ -131,34 +126,34 @@ class _Arrival(NamedTuple):
     files: float
 
 
-@dataclass
 class Bench:
-    """What all trials share. `bytes_left` is drawn on before each request is made."""
+    """Runs trials on a sample, within one budget of bytes."""
 
-    subset: Subset
-    sample: Sample
-    scratch: str
-    checksum: bool
-    bytes_left: int
-    moved: int = 0
-    requests: int = 0
-
-    def __post_init__(self) -> None:
+    def __init__(self, subset: Subset, entries: list[Entry], options: Options) -> None:
+        self.subset = subset
+        self.bytes_left: int = options.max_bytes - len(entries)  # a size may have cost a byte
+        self.moved = self.requests = 0
+        self._entries = entries
+        self._options = options
         self._numbers = count()
         self._speed = 64.0 * MIB  # a second, as last measured
 
-    async def run(self, setting: Setting, seconds: float, most_bytes: int) -> Trial:
+    async def run(
+        self, concurrency: int, processes: int, disk: bool, seconds: float, most_bytes: int
+    ) -> Trial:
         engine, store = Engine(gate := self.subset.engine.gate), self.subset.store
-        gate.limit(gate.limits._replace(concurrency=setting.concurrency, is_fixed=True))
+        gate.limit(gate.limits._replace(concurrency=concurrency, is_fixed=True))
         # Ranges short enough for several rounds of them, in the time and in the bytes.
-        in_time = max(SMALLEST_RANGE, int(self._speed * seconds / (4 * setting.concurrency)))
+        in_time = max(SMALLEST_RANGE, int(self._speed * seconds / (4 * concurrency)))
         jobs = self._jobs(most_bytes, min(in_time, max(1, most_bytes // 16)))
         arrivals: list[_Arrival] = []
         async with contextlib.AsyncExitStack() as stack:
-            folder = await stack.enter_async_context(self._folder()) if setting.disk else None
-            open_worker = partial(_TimedWorker, folder.path if folder else None, self.checksum)
+            folder = await stack.enter_async_context(self._folder()) if disk else None
+            open_worker = partial(
+                _TimedWorker, folder.path if folder else None, self._options.checksum
+            )
             own = stack.enter_context(contextlib.closing(open_worker(engine, store)))
-            workers = Workers(engine, store, own, open_worker, setting.processes)
+            workers = Workers(engine, store, own, open_worker, processes)
             timed = self._time(workers, jobs, seconds, arrivals)
             started, ended, cpu_share = await workers.run(timed, lambda: 0)
             flushing = monotonic()
@@ -172,18 +167,33 @@ class Bench:
                 f"{engine.last_error or 'Allow more time with --seconds.'}"
             )
         arrivals.sort()
-        # A long download is written out while it fetches, so the slower of the two sets the pace.
+        # A long download flushes while it fetches, so the slower of the two sets the pace.
         stretch = max(1, flushing / (ended - started))
-        trial = _summarize(setting, arrivals, started, stretch, engine, min(1, cpu_share / stretch))
-        self._speed = trial.mib_per_second * MIB
-        return trial
+        warm = started + _WARM_UP * (arrivals[-1].at - started)
+        since = max((arrival.at for arrival in arrivals if arrival.at <= warm), default=started)
+        steady = [arrival for arrival in arrivals if arrival.at > since]
+        seconds = (arrivals[-1].at - since) * stretch
+        latencies = sorted(arrival.latency for arrival in steady)
+        p50, p90, p99 = (round(latencies[len(steady) * n // 100] * 1000, 1) for n in (50, 90, 99))
+        self._speed = sum(arrival.size for arrival in steady) / seconds
+        return Trial(
+            concurrency=concurrency,
+            processes=processes,
+            disk=disk,
+            files_per_second=float(f"{sum(arrival.files for arrival in steady) / seconds:.4g}"),
+            mib_per_second=round(self._speed / MIB, 2),
+            requests_per_second=round(len(steady) / seconds, 1),
+            p50_ms=p50,
+            p90_ms=p90,
+            p99_ms=p99,
+            throttled_share=round(engine.throttled / engine.requests, 4),
+            cpu_share=round(min(1, cpu_share / stretch), 2),
+            requests=engine.requests,
+            bytes=sum(arrival.size for arrival in arrivals),
+        )
 
     async def _time(
-        self,
-        workers: Workers,
-        jobs: Iterator[Job],
-        seconds: float,
-        arrivals: list[_Arrival],
+        self, workers: Workers, jobs: Iterator[Job], seconds: float, arrivals: list[_Arrival]
     ) -> tuple[float, float, float]:
         """Returns when it started and ended, and how busy the processes were."""
 
@@ -208,7 +218,7 @@ class Bench:
 
     def _jobs(self, most: int, longest: int) -> Iterator[Job]:
         """The sample again and again; of a large file, another range each time round."""
-        entries, pacer = self.sample.entries, self.subset.engine.gate.pacer
+        entries, pacer = self._entries, self.subset.engine.gate.pacer
         for number in self._numbers:
             lap, place = divmod(number, len(entries))
             entry, step = entries[place], min(range_size(pacer), longest)
@@ -224,9 +234,9 @@ class Bench:
     @contextlib.asynccontextmanager
     async def _folder(self) -> AsyncIterator[Folder]:
         try:
-            path = tempfile.mkdtemp(prefix=".stager-bench-", dir=self.scratch)
+            path = tempfile.mkdtemp(prefix=".stager-bench-", dir=self._options.dest)
         except OSError as error:
-            raise DiskError(f"Cannot write to {self.scratch}: {error.strerror}.") from None
+            raise DiskError(f"Cannot write to {self._options.dest}: {error.strerror}.") from None
         try:
             with contextlib.closing(Folder(path)) as folder:
                 yield folder
@@ -283,32 +293,3 @@ def _origin(entry: Entry) -> str:
 def _busy_seconds(pids: list[int]) -> float:
     """How long this loop and the workers' have run, or waited for a core."""
     return busy_seconds() + sum(map(busy_seconds, pids))
-
-
-def _summarize(
-    setting: Setting,
-    arrivals: list[_Arrival],
-    started: float,
-    stretch: float,
-    engine: Engine,
-    cpu_share: float,
-) -> Trial:
-    warm = started + _WARM_UP * (arrivals[-1].at - started)
-    since = max((arrival.at for arrival in arrivals if arrival.at <= warm), default=started)
-    steady = [arrival for arrival in arrivals if arrival.at > since]
-    seconds = (arrivals[-1].at - since) * stretch
-    latencies = sorted(arrival.latency for arrival in steady)
-    p50, p90, p99 = (round(latencies[len(latencies) * n // 100] * 1000, 1) for n in (50, 90, 99))
-    return Trial(
-        **setting._asdict(),
-        files_per_second=float(f"{sum(arrival.files for arrival in steady) / seconds:.4g}"),
-        mib_per_second=round(sum(arrival.size for arrival in steady) / seconds / MIB, 2),
-        requests_per_second=round(len(steady) / seconds, 1),
-        p50_ms=p50,
-        p90_ms=p90,
-        p99_ms=p99,
-        throttled_share=round(engine.throttled / engine.requests, 4),
-        cpu_share=round(cpu_share, 2),
-        requests=engine.requests,
-        bytes=sum(arrival.size for arrival in arrivals),
-    )
