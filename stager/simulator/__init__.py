@@ -1,12 +1,10 @@
 """A Blob service on loopback, with latency, account limits, faults and generated blobs."""
 
 from stager.simulator.blobs import GeneratedBlobs
-from stager.simulator.faults import Fault
 from stager.simulator.messages import Request, Stats
 from stager.simulator.network import write_certificate
-from stager.simulator.process import SimulatorProcess
-from stager.simulator.settings import Settings
-from stager.simulator.simulator import Simulator
+from stager.simulator.settings import Fault, Settings
+from stager.simulator.simulator import Simulator, SimulatorProcess
 
 __all__ = [
     "Fault",

@@ -1,20 +1,26 @@
-"""Who may do what: anonymous access, Shared Key, SAS and bearer tokens, and their signatures."""
+"""Who may do what: anonymous access, Shared Key, SAS, and bearer tokens with their endpoints."""
 
 import base64
 import hmac
+import json
+import math
 import secrets
+import time
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Literal, NamedTuple
 from urllib.parse import urlencode
 
-from stager.simulator.messages import Refusal, Request, http_date
-from stager.simulator.settings import TENANT_ID, Role, Settings
+from stager.simulator.messages import Refusal, Reply, Request, http_date
+from stager.simulator.settings import TENANT_ID, Fault, Role, Settings
 
 STORAGE_RESOURCE = "https://storage.azure.com"
 _MAX_SKEW = 15 * 60
 _ROLE_PERMISSIONS: dict[Role, str] = {None: "", "reader": "rl", "contributor": "rlwd"}
+_WRITES = {"PUT": "w", "DELETE": "d"}
 _CHALLENGE = {
     "WWW-Authenticate": "Bearer authorization_uri=https://login.microsoftonline.com/"
     f"{TENANT_ID}/oauth2/authorize resource_id={STORAGE_RESOURCE}"
@@ -31,9 +37,22 @@ _SERVICE_SAS = (
     *("rscc", "rscd", "rsce", "rscl", "rsct"),
 )
 
+IdentityKind = Literal["app-service", "azureml", "azureml-user", "imds", "workload"]
 
-@dataclass(frozen=True)
-class _Grant:
+CLIENT_ID = "22222222-2222-2222-2222-222222222222"
+_SECRET = "simulated-identity-secret"
+_ASSERTION = "simulated-federated-token"
+# For each path: the kind of identity, and the field and value with which a caller proves itself.
+TOKEN_PATHS = {
+    "/app-service/token": ("app-service", "x-identity-header", _SECRET),
+    "/azureml/token": ("azureml", "secret", _SECRET),
+    "/azureml-user/token": ("azureml-user", "", None),
+    "/metadata/identity/oauth2/token": ("imds", "metadata", "true"),
+    f"/{TENANT_ID}/oauth2/v2.0/token": ("workload", "client_assertion", _ASSERTION),
+}
+
+
+class _Grant(NamedTuple):
     expires: float
     role: Role
     resource: str
@@ -59,7 +78,7 @@ class Authorizer:
 
     def check(self, request: Request, settings: Settings) -> None:
         scheme, _, credential = request.headers.get("authorization", "").partition(" ")
-        needed = _needed_permission(request)
+        needed = _WRITES.get(request.method, "l" if request.kind == "list" else "r")
         if settings.firewall:
             raise Refusal("AuthorizationFailure")
         if not settings.key_access and (scheme == "SharedKey" or "sig" in request.query):
@@ -93,10 +112,6 @@ class Authorizer:
         else:
             return _ROLE_PERMISSIONS[grant.role]
         raise Refusal("InvalidAuthenticationInfo", _CHALLENGE, AuthenticationErrorDetail=detail)
-
-
-def _needed_permission(request: Request) -> str:
-    return "l" if request.kind == "list" else {"PUT": "w", "DELETE": "d"}.get(request.method, "r")
 
 
 def _failed(detail: str) -> Refusal:
@@ -187,3 +202,92 @@ def container_sas(settings: Settings, container: str, permissions: str, lifetime
 def _header_order(name: str) -> str:
     # Azure skips hyphens, and puts the underscore before digits.
     return name.replace("-", "").replace("_", "!")
+
+
+def managed_identity_env(kind: IdentityKind, origin: str) -> dict[str, str]:
+    variables = {
+        "app-service": {
+            "IDENTITY_ENDPOINT": f"{origin}/app-service/token",
+            "IDENTITY_HEADER": _SECRET,
+        },
+        "azureml": {
+            "MSI_ENDPOINT": f"{origin}/azureml/token",
+            "MSI_SECRET": _SECRET,
+            "DEFAULT_IDENTITY_CLIENT_ID": CLIENT_ID,
+        },
+        "azureml-user": {"OBO_ENDPOINT": f"{origin}/azureml-user/token"},
+        "imds": {},
+    }[kind]
+    # Always set, so that no credential falls back to the real metadata service.
+    return variables | {"AZURE_POD_IDENTITY_AUTHORITY_HOST": origin}
+
+
+def workload_identity_env(origin: str, certificate: Path, folder: Path) -> dict[str, str]:
+    token_file = folder / "federated-token"
+    token_file.write_text(_ASSERTION)
+    return {
+        "AZURE_AUTHORITY_HOST": origin,
+        "AZURE_TENANT_ID": TENANT_ID,
+        "AZURE_CLIENT_ID": CLIENT_ID,
+        "AZURE_FEDERATED_TOKEN_FILE": str(token_file),
+        "SSL_CERT_FILE": str(certificate),
+        "REQUESTS_CA_BUNDLE": str(certificate),
+    }
+
+
+class TokenEndpoint:
+    """Answers the requests of managed and workload identities."""
+
+    def __init__(self, authorizer: Authorizer) -> None:
+        self._authorizer = authorizer
+        # A VM's metadata service takes 20 requests a second, and 5 at once.
+        self._starts: deque[float] = deque(maxlen=20)
+        self._ends: deque[float] = deque(maxlen=5)
+
+    def answer(self, request: Request, settings: Settings, fault: Fault) -> Reply:
+        if request.name == "imds" and not self._admit(request.time, fault.delay):
+            return _error(429, "too_many_requests", "Too many requests.")
+        if not fault.status or fault.body is not None:
+            return fault.reply(lambda: self._token(request, settings))
+        if request.name == "azureml":  # it does not always answer in JSON
+            reply = Reply.of(fault.status, {"Content-Type": "text/plain"}, b"SSO failure")
+        else:
+            reply = _error(fault.status, fault.code or "unavailable", "No identity is available.")
+        reply.headers.update(fault.headers)
+        return reply
+
+    def _admit(self, now: float, seconds: float) -> bool:
+        if len(self._starts) == self._starts.maxlen and now - self._starts[0] < 1:
+            return False
+        if len(self._ends) == self._ends.maxlen and min(self._ends) > now:
+            return False
+        self._starts.append(now)
+        self._ends.append(now + seconds)
+        return True
+
+    def _token(self, request: Request, settings: Settings) -> Reply:
+        _, field, proof = TOKEN_PATHS[request.path]
+        if proof not in (request.headers.get(field), request.query.get(field)):
+            return _error(401, "invalid_client", f"{field} is missing or wrong.")
+        if not (resource := request.query.get("resource") or request.query.get("scope")):
+            return _error(400, "invalid_request", "No resource or scope was named.")
+        lifetime = math.ceil(settings.token_lifetime)
+        # Only a workload names a tenant. The other endpoints know just the identity's own.
+        tenant = TENANT_ID if request.name == "workload" else settings.token_tenant
+        expires = settings.now() + lifetime
+        return _json(
+            200,
+            access_token=self._authorizer.issue(expires, settings.token_role, resource, tenant),
+            token_type="Bearer",
+            resource=resource,
+            expires_in=lifetime,
+            expires_on=int(time.time()) + lifetime,
+        )
+
+
+def _error(status: int, code: str, description: str) -> Reply:
+    return _json(status, error=code, error_description=description)
+
+
+def _json(status: int, **fields: object) -> Reply:
+    return Reply.of(status, {"Content-Type": "application/json"}, json.dumps(fields).encode())

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from stager.simulator.faults import NO_FAULT, Fault
 from stager.simulator.messages import Reply, Stats
-from stager.simulator.settings import Settings
+from stager.simulator.settings import NO_FAULT, Fault, Settings
 
 _HOST = "127.0.0.1"
 # A name of 1,024 characters can take twelve times that once it is percent-encoded.
@@ -25,8 +24,6 @@ _MAX_LINE = 32 * 1024
 _CATCH_UP = 0.005
 
 _CHUNK = 512 * 1024
-_SLOW_CHUNK = 64 * 1024
-_SLOW_CHUNKS_A_SECOND = 100
 
 
 class Listener:
@@ -100,7 +97,7 @@ def write_certificate(folder: Path) -> tuple[Path, Path]:
 
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name.from_rfc4514_string("CN=stager simulator")
-    hosts = [x509.IPAddress(ip_address("127.0.0.1")), x509.DNSName("localhost")]
+    hosts = [x509.IPAddress(ip_address(_HOST)), x509.DNSName("localhost")]
     now = datetime.now(UTC)
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
@@ -176,7 +173,9 @@ class ReplySender:
         broken_at = length // 2 if fault.at is None else max(0, min(fault.at, length - 1))
         end = broken_at if fault.cut or fault.stall else length
         own_link, own_speed = Link(), fault.trickle or settings.connection_speed
-        step = _chunk_size(own_speed, settings.link_speed)
+        step = _CHUNK
+        for speed in filter(None, (own_speed, settings.link_speed)):
+            step = max(1, min(step, _CHUNK // 8, int(speed / 100)))  # so that it flows evenly
         for start in range(0, end, step):
             chunk = reply.read(start, min(start + step, end))
             if fault.corrupt and 0 <= (at := broken_at - start) < len(chunk):
@@ -192,11 +191,6 @@ class ReplySender:
     def _count(self, reply: Reply, size: int) -> None:
         if reply.status < 300:
             self._stats.bytes_sent += size
-
-
-def _chunk_size(*speeds: float | None) -> int:
-    sizes = (min(_SLOW_CHUNK, int(speed / _SLOW_CHUNKS_A_SECOND)) for speed in speeds if speed)
-    return max(1, min(sizes, default=_CHUNK))
 
 
 def _reset(http: web.BaseRequest) -> None:

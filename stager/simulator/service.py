@@ -5,20 +5,20 @@ import math
 import random
 import time
 from collections import defaultdict
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from stager.simulator.auth import API_VERSION, Authorizer
+from stager.simulator.auth import API_VERSION, TOKEN_PATHS, Authorizer, TokenEndpoint
 from stager.simulator.blobs import Container
-from stager.simulator.faults import NO_FAULT, Fault
 from stager.simulator.messages import Refusal, Reply, Request, Stats, http_date, parse
 from stager.simulator.network import ReplySender
 from stager.simulator.operations import delete_blob, get_blob, get_block_list, list_blobs, put_blob
-from stager.simulator.settings import Settings
+from stager.simulator.settings import NO_FAULT, Fault, Settings
 
 
 class TokenBucket:
-    """A token bucket that starts full. It may go into debt, as one reply can exceed it."""
+    """Starts full, and may go into debt, since one reply can be larger than it."""
 
     def __init__(self) -> None:
         self._level = math.inf
@@ -41,6 +41,7 @@ class Service:
         self.settings = settings
         self.containers = defaultdict(Container, {settings.container: Container()})
         self.authorizer = Authorizer()
+        self._tokens = TokenEndpoint(self.authorizer)
         self.faults: list[Fault] = []
         self.stats = Stats()
         self.log: list[Request] = []
@@ -52,7 +53,7 @@ class Service:
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         request, stats = parse(http), self.stats
-        self.record(request)
+        self._record(request)
         stats.in_flight += 1
         stats.peak_in_flight = max(stats.peak_in_flight, stats.in_flight)
         try:
@@ -69,12 +70,26 @@ class Service:
         finally:
             stats.in_flight -= 1
 
-    def record(self, request: Request) -> None:
+    async def handle_token(self, http: web.BaseRequest) -> web.StreamResponse:
+        request = parse(http)
+        if request.path not in TOKEN_PATHS:
+            return web.Response(status=404)
+        request.kind, request.name, request.container = "token", TOKEN_PATHS[request.path][0], ""
+        request.query = {**request.query, **dict(parse_qsl(await http.text()))}
+        self._record(request)
+        fault = self._fault_for(request)
+        reply = self._tokens.answer(request, self.settings, fault)
+        await asyncio.sleep(fault.delay)
+        request.status = None if fault.reset else reply.status
+        # Tokens take no share of the storage link, and are not counted among its bytes.
+        return await ReplySender(Stats()).send(http, reply, fault, self.settings)
+
+    def _record(self, request: Request) -> None:
         self.stats.count(request.kind)
         if self.settings.log:
             self.log.append(request)
 
-    def fault_for(self, request: Request) -> Fault:
+    def _fault_for(self, request: Request) -> Fault:
         """The first rule that strikes. Later ones do not see the request."""
         fault = next((fault for fault in self.faults if fault.strikes(request)), NO_FAULT)
         if fault is not NO_FAULT:
@@ -107,7 +122,7 @@ class Service:
             except Refusal as refusal:
                 return refusal.reply
 
-        fault = self.fault_for(request)
+        fault = self._fault_for(request)
         reply = fault.reply(usual)
         if request.method == "GET":
             self._egress.spend(reply.length)

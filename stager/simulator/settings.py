@@ -1,11 +1,17 @@
-"""How the simulated account behaves."""
+"""How the account behaves, and which requests go wrong. docs/simulator.md explains each field."""
 
 import base64
 import hashlib
+import math
+import random
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from fnmatch import fnmatchcase
 from typing import Literal
+
+from stager.simulator.messages import Kind, Reply, Request, error_reply
 
 Role = Literal["reader", "contributor"] | None
 
@@ -62,3 +68,80 @@ class Settings:
     def now(self) -> float:
         """The time on the service's own clock."""
         return time.time() + self.clock_offset
+
+
+@dataclass(eq=False)
+class Fault:
+    """Which requests go wrong, and how."""
+
+    name: str = "*"
+    _: KW_ONLY
+    on: Kind | tuple[Kind, ...] = "get"
+    offset: int | None = None
+    skip: int = 0
+    times: int | None = None
+    per_name: bool = False
+    seconds: float | None = None
+    probability: float = 1.0
+    seed: int = 0
+
+    status: int | None = None
+    code: str | None = None
+    redirect: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | None = None
+    delay: float = 0.0
+    reset: bool = False
+    cut: bool = False
+    stall: bool = False
+    corrupt: bool = False
+    at: int | None = None
+    trickle: float | None = None
+    chunked: bool = False
+    close: bool = False
+    callback: Callable[[Request], object] | None = None
+
+    def __post_init__(self) -> None:
+        self.hits = 0
+        self._kinds = (self.on,) if isinstance(self.on, str) else self.on
+        self._seen: Counter[str] = Counter()
+        self._struck: Counter[str] = Counter()
+        self._ends_at = math.inf
+        self._random = random.Random(self.seed)
+
+    def strikes(self, request: Request) -> bool:
+        """Whether this request is one to go wrong. Asking counts it."""
+        covers = (
+            request.kind in self._kinds
+            and self.offset in (None, request.range[0] if request.range else 0)
+            and (request.name == self.name or fnmatchcase(request.name, self.name))
+        )
+        if not covers or request.time >= self._ends_at:
+            return False
+        key = request.name if self.per_name else ""
+        self._seen[key] += 1
+        if self._seen[key] <= self.skip or self._struck[key] == self.times:
+            return False
+        if self._random.random() >= self.probability:
+            return False
+        self._struck[key] += 1
+        self.hits += 1
+        if self.seconds is not None:
+            self._ends_at = min(self._ends_at, request.time + self.seconds)
+        return True
+
+    def reply(self, usual: Callable[[], Reply]) -> Reply:
+        """The reply to send. With a status or a redirect, the operation is not carried out."""
+        if self.redirect:
+            reply = Reply(self.status or 307, {"Location": self.redirect})
+        elif self.status:
+            reply = error_reply(self.status, self.code)
+        else:
+            reply = usual()
+        if self.body is not None:
+            reply = Reply.of(reply.status, reply.headers, self.body)
+        reply.headers.update(self.headers)
+        return reply
+
+
+NO_FAULT = Fault()

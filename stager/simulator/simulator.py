@@ -1,11 +1,16 @@
-"""The simulator as its owner sees it: a service on a background thread, and its controls."""
+"""The simulator and its controls, on a background thread or in a child process."""
 
 import asyncio
+import os
+import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Coroutine, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
@@ -13,20 +18,19 @@ from urllib.parse import quote
 
 import uvloop
 
-from stager.simulator.auth import container_sas
-from stager.simulator.blobs import Container, GeneratedBlobs, StoredBlob, md5_of
-from stager.simulator.faults import Fault
-from stager.simulator.identity import (
+from stager.simulator.auth import (
     IdentityKind,
-    MetadataLimits,
-    handle_identity,
+    container_sas,
     managed_identity_env,
     workload_identity_env,
 )
+from stager.simulator.blobs import Container, GeneratedBlobs, StoredBlob, md5_of
 from stager.simulator.messages import Request, Stats
 from stager.simulator.network import Listener, write_certificate
 from stager.simulator.service import Service
-from stager.simulator.settings import TENANT_ID, Role, Settings
+from stager.simulator.settings import TENANT_ID, Fault, Role, Settings
+
+_CHILD = "from stager.simulator.simulator import serve_parent; serve_parent({}, {})"
 
 
 class Simulator:
@@ -146,7 +150,7 @@ class Simulator:
     def identity_env(self, kind: IdentityKind = "app-service") -> dict[str, str]:
         """Start an identity endpoint, and give the variables that lead azure-identity to it."""
         if kind not in self._identities:
-            handler = partial(handle_identity, self._service, MetadataLimits())
+            handler = self._service.handle_token
             if kind == "workload":
                 folder = Path(self._cleanup.enter_context(TemporaryDirectory()))
                 tls = self._tls or write_certificate(folder)
@@ -264,3 +268,92 @@ async def _cancel_other_tasks() -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class SimulatorProcess:
+    """A `Simulator` in a child process, where it does not compete for the interpreter.
+
+    It has the same arguments, methods and properties. The log is off unless asked for.
+    """
+
+    __slots__ = ("_arguments", "_child", "_lock", "_pipe")
+
+    def __init__(self, *generated: GeneratedBlobs, log: bool = False, **settings: Any) -> None:
+        self._arguments = generated, {"log": log, **settings}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            # In a session of its own it misses Ctrl-C, and serves until the parent has wound down.
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _CHILD.format(theirs.fileno(), os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            self._pipe = Connection(ours.detach())
+        try:
+            self._exchange(self._arguments)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._pipe.send(None)
+        self._pipe.close()
+        try:
+            self._child.wait(timeout=2)
+        except subprocess.TimeoutExpired:
+            self._child.kill()
+            self._child.wait()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if isinstance(getattr(Simulator, name), property):
+            return self._call(name)
+        return partial(self._call, name)
+
+    def _call(self, member: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._exchange((member, args, kwargs))
+
+    def _exchange(self, message: object) -> Any:
+        with self._lock:
+            self._pipe.send(message)
+            result = self._pipe.recv()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+def serve_parent(descriptor: int, parent: int) -> None:
+    """The child's side: start a simulator, and carry out the parent's calls on it."""
+    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+        generated, settings = pipe.recv()
+        try:
+            with Simulator(*generated, **settings) as simulator:
+                pipe.send(None)
+                # The parent's forks hold the pipe open too, so its end is not sign enough.
+                while os.getppid() == parent:
+                    if pipe.poll(0.2):
+                        if (call := pipe.recv()) is None:
+                            return
+                        pipe.send(_carry_out(simulator, *call))
+        except Exception as error:
+            pipe.send(error)
+
+
+def _carry_out(simulator: Simulator, name: str, args: Any, kwargs: Any) -> object:
+    try:
+        member = getattr(simulator, name)
+        return member(*args, **kwargs) if callable(member) else member
+    except Exception as error:
+        return error

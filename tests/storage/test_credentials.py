@@ -15,7 +15,7 @@ from stager.options import Options, SourceOptions
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
 from stager.simulator import GeneratedBlobs
-from stager.simulator.identity import CLIENT_ID
+from stager.simulator.auth import CLIENT_ID
 from stager.sources.session import Session
 from stager.storage import entra
 from stager.storage.blob import BlobStore
