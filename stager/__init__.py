@@ -4,6 +4,7 @@ The functions are the blocking forms of those in `stager.aio`. Every name is imp
 """
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 _HOMES = {
@@ -115,14 +116,13 @@ if TYPE_CHECKING:
     verify = blocking(aio.verify)
     wait = blocking(aio.wait)
 else:
-    from stager import errors as errors
 
     def __getattr__(name: str) -> object:
         if name in _HOMES:
             return getattr(importlib.import_module(_HOMES[name]), name)
+        if name[:1].isalpha() and importlib.util.find_spec(f"stager.{name}"):
+            return importlib.import_module(f"stager.{name}")
         aio = importlib.import_module("stager.aio")
-        if name == "aio":
-            return aio
         if name == "__all__":
             return sorted([*_HOMES, "aio", *aio.__all__])
         if name not in aio.__all__:

@@ -16,8 +16,8 @@ _CLEAN_UP_SECONDS = 1.2
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a loop and thread of its own.
 
-    So it works inside a notebook's running loop and after a fork, and the calling thread stays
-    free for signals whatever the disk does. An interrupt cancels the work before it is raised.
+    That works inside a notebook's running loop and after a fork, and lets the calling thread
+    handle signals even while a disk hangs. An interrupt cancels the work before it is raised.
     """
     import uvloop
 
@@ -110,7 +110,7 @@ def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
 def blocking_context(
     function: Callable[P, contextlib.AbstractAsyncContextManager[T]],
 ) -> Callable[P, contextlib.AbstractContextManager[T]]:
-    """For a context manager that is a class, and keeps nothing of the loop that entered it."""
+    """One loop enters the context and another leaves it, so it must not be an async generator."""
 
     @contextlib.contextmanager
     @functools.wraps(function)

@@ -20,10 +20,7 @@ _LOCK_POLL_SECONDS = 0.05
 
 @functools.cache
 def boot_id() -> str:
-    """Changes when the page cache, with all that was not flushed, may have been lost.
-
-    It is empty where the kernel does not tell.
-    """
+    """Changes at each boot, when unflushed writes may have been lost. Empty if unknown."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read().strip()
@@ -40,7 +37,7 @@ def nearest_existing(path: str) -> str:
 
 
 def steady_path(path: str) -> str:
-    """The absolute path, past any link of `download --switch`, which may move while it is read."""
+    """The absolute path. A link of `download --switch` is resolved, since it may move later."""
     real = os.path.realpath(path)
     return real if f"/{SWITCH_PREFIX}" in real else os.path.abspath(path)
 
@@ -119,7 +116,7 @@ def local_path(place: object, complaint: str) -> str:
 
 
 class OutFile:
-    """Written whole or not at all, and never over a file of another kind."""
+    """A command's output file: written whole or not at all, and never over another kind."""
 
     def __init__(self, place: Place, kind: str, is_same_kind: Callable[[bytes], bool]) -> None:
         complaint = f"The {kind} is written to a local file. Give its path."

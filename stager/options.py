@@ -44,6 +44,8 @@ def _as_given(value: Any, flag: str) -> Any:
 
 
 class Kind(NamedTuple):
+    """A type of value, as a keyword, a flag and a config key take it."""
+
     wanted: str  # completes "KEY takes ..."
     flag_type: Any  # how the command line reads it
     config_types: tuple[type, ...]  # what a config may hold
@@ -88,6 +90,10 @@ POSITIVE = number("a number above zero", (int, float), lambda value: 0 < value <
 SECONDS = number("a number of seconds", (int, float), lambda value: 0 <= value < math.inf)
 
 
+def _switch(help: str, *, on: bool = False) -> Option:
+    return Option(SWITCH, None, help, on)
+
+
 @functools.cache
 def declared(group: type) -> dict[str, Option]:
     """The options of a TypedDict, by keyword."""
@@ -120,11 +126,11 @@ def listing_keywords(function: Any) -> Any:
 class Options:
     """Every option of `group` as an attribute: parsed, or at its default. It may hold secrets."""
 
-    secrets: Any = None  # no keyword: where processes that share these options keep their tokens
+    secrets: Any = None  # not an option: where processes with these options share their tokens
 
     def __init__(self, group: type, keywords: Mapping[str, Any]) -> None:
         known = declared(group)
-        if unknown := keywords.keys() - known.keys():  # it must not select a whole container
+        if unknown := keywords.keys() - known.keys():  # a typo must not select everything
             from difflib import get_close_matches
 
             near = get_close_matches(min(unknown), known, 1)
@@ -226,6 +232,9 @@ _ALLOWANCE = Kind('a number of names, or a share such as "1%"', str, (int, str),
 _TAGS = Kind("tags", list[str], (), from_flag=_pairs)
 
 
+# The groups. A function takes one, and a group's bases give the order of its flags in --help.
+
+
 class TimeoutOptions(TypedDict, total=False):
     timeout: Annotated[
         float | None, Option(POSITIVE, "SECONDS", "Give up after this long, with exit code 5.")
@@ -236,19 +245,17 @@ class ProgressOptions(TypedDict, total=False):
     progress: Annotated[bool | Callable[["Progress"], None], Option(OBJECT, default=True)]
 
 
-class RunOptions(TimeoutOptions, ProgressOptions, total=False):
+class RunOptions(TimeoutOptions, ProgressOptions):
     pass
 
 
 class DryRunOptions(TypedDict, total=False):
-    dry_run: Annotated[
-        bool, Option(SWITCH, None, "Say what would be done, and change nothing.", False)
-    ]
+    dry_run: Annotated[bool, _switch("Say what would be done, and change nothing.")]
 
 
 class ChecksumOptions(TypedDict, total=False):
     checksum: Annotated[
-        bool, Option(SWITCH, None, "Compare each file with its stored MD5, if it has one.", True)
+        bool, _switch("Compare each file with its stored MD5, if it has one.", on=True)
     ]
 
 
@@ -329,15 +336,10 @@ class SharedSelectionOptions(ListOptions, GlobOptions, total=False):
     sample: Annotated[int | None, Option(COUNT, "N", "Only N files, drawn at random.")]
     seed: Annotated[int, Option(WHOLE, "S", "The seed of --sample.", 0)]
     shard: Annotated[
-        str | None,
-        Option(SHARD, "K/N|auto", "Only node K's share among N nodes, counting from 0."),
+        str | None, Option(SHARD, "K/N|auto", "Only node K's share among N nodes, counting from 0.")
     ]
-    group_by_stem: Annotated[
-        bool, Option(SWITCH, None, "Keep a.jpg and a.txt together in a shard or a sample.", False)
-    ]
-    stable_shards: Annotated[
-        bool, Option(SWITCH, None, "Choose each file's node from its name alone.", False)
-    ]
+    group_by_stem: Annotated[bool, _switch("Keep a.jpg and a.txt together in a shard or a sample.")]
+    stable_shards: Annotated[bool, _switch("Choose each file's node from its name alone.")]
     everywhere: Annotated[
         str | Sequence[str] | None,
         Option(_GLOBS, "GLOB", "Every shard gets the selected names that match. Can be repeated."),
@@ -356,7 +358,7 @@ class VersionSelectionOptions(SharedSelectionOptions, total=False):
     name_template: Annotated[str | Sequence[str] | None, _NAME._replace(flag="--name")]
 
 
-class SourceOptions(SelectionOptions, ConnectionOptions, total=False):
+class SourceOptions(SelectionOptions, ConnectionOptions):
     pass
 
 
@@ -380,8 +382,7 @@ class CacheOptions(CacheDirOptions, total=False):
 
 class LinkOptions(TypedDict, total=False):
     hard_links: Annotated[
-        bool,
-        Option(SWITCH, None, "Link files to the cache, read-only, instead of copying them.", False),
+        bool, _switch("Link files to the cache, read-only, instead of copying them.")
     ]
 
 
@@ -392,7 +393,7 @@ class ProcessOptions(TypedDict, total=False):
     ]
 
 
-class WeightsOptions(ProcessOptions, SourceOptions, total=False):
+class WeightsOptions(ProcessOptions, SourceOptions):
     pass
 
 
@@ -402,35 +403,26 @@ class StagingOptions(
     """How files land in a folder."""
 
     prune: Annotated[
-        bool,
-        Option(
-            SWITCH, None, "Remove files that stager put in DEST and are no longer selected.", False
-        ),
+        bool, _switch("Remove files that stager put in DEST and are no longer selected.")
     ]
     switch: Annotated[
-        bool,
-        Option(
-            SWITCH, None, "Make DEST a symlink that moves once the new content is whole.", False
-        ),
+        bool, _switch("Make DEST a symlink that moves once the new content is whole.")
     ]
     preserve_times: Annotated[
-        bool, Option(SWITCH, None, "Give each file the time when its blob was last changed.", False)
+        bool, _switch("Give each file the time when its blob was last changed.")
     ]
 
 
 class ReplicationOptions(TypedDict, total=False):
     replicate: Annotated[
-        bool,
-        Option(SWITCH, None, "Fetch a part, and get the rest from the job's other nodes.", False),
+        bool, _switch("Fetch a part, and get the rest from the job's other nodes.")
     ]
     replicate_wait: Annotated[
         float, Option(POSITIVE, "SECONDS", "How long --replicate waits for the other nodes.", 30)
     ]
 
 
-class DownloadOptions(
-    ReplicationOptions, DryRunOptions, StagingOptions, RunOptions, SourceOptions, total=False
-):
+class DownloadOptions(ReplicationOptions, DryRunOptions, StagingOptions, RunOptions, SourceOptions):
     pass
 
 
@@ -443,24 +435,20 @@ class ReaderOptions(CacheOptions, ChecksumOptions, total=False):
     ]
 
 
-class ReadOptions(ReaderOptions, MissingOptions, ProgressOptions, SourceOptions, total=False):
+class ReadOptions(ReaderOptions, MissingOptions, ProgressOptions, SourceOptions):
     pass
 
 
 class FuseOptions(LinkOptions, ReaderOptions, MissingOptions, total=False):
-    fill: Annotated[
-        bool, Option(SWITCH, None, "Download the whole selection in the background.", False)
-    ]
+    fill: Annotated[bool, _switch("Download the whole selection in the background.")]
     order: Annotated[
         Place | Iterable[Any] | None,
         Option(PLACE, "LIST", "The order of reading, so as to fetch ahead."),
     ]
-    allow_other: Annotated[
-        bool, Option(SWITCH, None, "Let other users and containers read the mount.", False)
-    ]
+    allow_other: Annotated[bool, _switch("Let other users and containers read the mount.")]
 
 
-class MountOptions(FuseOptions, ProgressOptions, SourceOptions, total=False):
+class MountOptions(FuseOptions, ProgressOptions, SourceOptions):
     pass
 
 
@@ -469,13 +457,9 @@ class ManifestOptions(MissingOptions, RunOptions, SourceOptions, total=False):
         int | None, Option(COUNT, "N", "Entries in each slice. By default, 1,000.")
     ]
     inside_tars: Annotated[
-        bool,
-        Option(SWITCH, None, "Pin the members of the selected tars, in place of the tars.", False),
+        bool, _switch("Pin the members of the selected tars, in place of the tars.")
     ]
-    tar_folders: Annotated[
-        bool,
-        Option(SWITCH, None, "Like --inside-tars, with the members of a.tar under a/.", False),
-    ]
+    tar_folders: Annotated[bool, _switch("Like --inside-tars, with the members of a.tar under a/.")]
 
 
 class InspectOptions(RunOptions, SourceOptions, total=False):
@@ -498,9 +482,7 @@ class BenchOptions(ChecksumOptions, ProgressOptions, SourceOptions, total=False)
         Place,
         Option(LOCAL_PATH, "FOLDER", "A folder on the disk to try. Nothing is left there.", "."),
     ]
-    simulate: Annotated[
-        bool, Option(SWITCH, None, "Measure the built-in simulator, with no account.", False)
-    ]
+    simulate: Annotated[bool, _switch("Measure the built-in simulator, with no account.")]
     html: Annotated[Place | None, Option(LOCAL_PATH, "FILE", "Also write a page of plots.")]
 
 
@@ -512,40 +494,29 @@ class VersionOptions(RunOptions, total=False):
         Option(_TAGS, "K=V", "Tag the version. Can be repeated.", flag="--tag"),
     ]
     description: Annotated[str, Option(TEXT, "TEXT", "What this version is.", "")]
-    azureml: Annotated[
-        bool, Option(SWITCH, None, "Also record the manifest as an AzureML data asset.", False)
-    ]
+    azureml: Annotated[bool, _switch("Also record the manifest as an AzureML data asset.")]
 
 
 class LocalFolderOptions(TypedDict, total=False):
-    rehash: Annotated[
-        bool, Option(SWITCH, None, "Read every file, also those that seem unchanged.", False)
-    ]
-    follow_links: Annotated[
-        bool, Option(SWITCH, None, "Also follow links that lead out of the folder.", False)
-    ]
+    rehash: Annotated[bool, _switch("Read every file, also those that seem unchanged.")]
+    follow_links: Annotated[bool, _switch("Also follow links that lead out of the folder.")]
 
 
 class PublishOptions(
     LocalFolderOptions, VersionOptions, VersionSelectionOptions, ConnectionOptions, total=False
 ):
-    pack: Annotated[
-        bool,
-        Option(SWITCH, None, "Store small files in packs, which take far fewer requests.", False),
-    ]
+    pack: Annotated[bool, _switch("Store small files in packs, which take far fewer requests.")]
     onto: Annotated[
         str | None,
         Option(TEXT, "NAME:3", "Keep this version's files, and add or replace the selected ones."),
     ]
 
 
-class RegisterOptions(
-    MissingOptions, VersionOptions, VersionSelectionOptions, ConnectionOptions, total=False
-):
+class RegisterOptions(MissingOptions, VersionOptions, VersionSelectionOptions, ConnectionOptions):
     pass
 
 
-class CatalogOptions(RunOptions, ConnectionOptions, total=False):
+class CatalogOptions(RunOptions, ConnectionOptions):
     pass
 
 
@@ -557,12 +528,8 @@ class ListDatasetsOptions(CatalogOptions, total=False):
 
 
 class HookOptions(RunOptions, total=False):
-    supervise: Annotated[
-        bool, Option(SWITCH, None, "Stay once all is ready, and mount again what dies.", False)
-    ]
-    check: Annotated[
-        bool, Option(SWITCH, None, "Only check the config and its access. Stage nothing.", False)
-    ]
+    supervise: Annotated[bool, _switch("Stay once all is ready, and mount again what dies.")]
+    check: Annotated[bool, _switch("Only check the config and its access. Stage nothing.")]
 
 
 class WaitOptions(ProgressOptions, ConnectionOptions, total=False):
@@ -609,10 +576,10 @@ class RecipeOptions(TypedDict, total=False):
 
 
 class LsOptions(RunOptions, SourceOptions, total=False):
-    recursive: Annotated[bool, Option(SWITCH, None, "List the files at every depth.", False)]
+    recursive: Annotated[bool, _switch("List the files at every depth.")]
 
 
-class CatOptions(ChecksumOptions, RunOptions, ConnectionOptions, total=False):
+class CatOptions(ChecksumOptions, RunOptions, ConnectionOptions):
     pass
 
 
@@ -634,15 +601,12 @@ class SaveOptions(LocalFolderOptions, GlobOptions, RunOptions, ConnectionOptions
         str | None, Option(SHARD, "K/N|auto", "These are node K's files, of N nodes that save.")
     ]
     attempt: Annotated[
-        str | None,
-        Option(TEXT, "ID", "With --shard: equal on all nodes, and new for each save."),
+        str | None, Option(TEXT, "ID", "With --shard: equal on all nodes, and new for each save.")
     ]
 
 
 class IfAnyOptions(TypedDict, total=False):
-    if_any: Annotated[
-        bool, Option(SWITCH, None, "Succeed if there is no checkpoint yet, too.", False)
-    ]
+    if_any: Annotated[bool, _switch("Succeed if there is no checkpoint yet, too.")]
 
 
 class RestoreOptions(
@@ -656,11 +620,11 @@ class RestoreOptions(
     name: Annotated[str | None, Option(TEXT, "NAME", "This checkpoint, and not the newest.")]
 
 
-class ListCheckpointsOptions(TimeoutOptions, ConnectionOptions, total=False):
+class ListCheckpointsOptions(TimeoutOptions, ConnectionOptions):
     pass
 
 
-class DeleteOptions(DryRunOptions, CatalogOptions, total=False):
+class DeleteOptions(DryRunOptions, CatalogOptions):
     pass
 
 
@@ -671,7 +635,7 @@ class GcOptions(DryRunOptions, CatalogOptions, total=False):
 
 
 class AliasOptions(CatalogOptions, total=False):
-    remove: Annotated[bool, Option(SWITCH, None, "Take the alias away.", False)]
+    remove: Annotated[bool, _switch("Take the alias away.")]
 
 
 def query_of(options: Options) -> "Query":

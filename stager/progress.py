@@ -73,7 +73,7 @@ def without_bar(option: ProgressOption) -> ProgressOption:
 
 
 class Pace:
-    """The latest moments of a transfer, and the words for them."""
+    """The last few seconds of a transfer, from which its rate and time left are worked out."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, Progress]] = deque()
@@ -97,7 +97,7 @@ class Pace:
         return (latest.bytes - earlier.bytes) / max(now - then, 1e-9)
 
     def describe(self, columns: int = sys.maxsize) -> str:
-        """What matters least is left out until the rest fits."""
+        """One line. Its least important parts are dropped until it fits in `columns`."""
         (then, earlier), (now, latest) = self._samples[0], self._samples[-1]
         elapsed = max(now - then, 1e-9)
         files = f"{latest.files:,}"

@@ -45,7 +45,7 @@ Batches = AsyncGenerator[list[Listed], None]
 
 
 async def list_names(source: Place, options: Options) -> Batches:
-    """The timeout counts the caller's time too, but never interrupts the caller."""
+    """The timeout runs from the start, but is raised only while the caller waits for a batch."""
     started = asyncio.get_running_loop().time()
     files = 0
     async with (

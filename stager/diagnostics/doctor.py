@@ -83,9 +83,11 @@ class Checkup:
             await self._check_account()
         else:
             await self._check_source(place_text(source, "SOURCE"))
+        why = "Give a SOURCE to check this." if source is None else "This source needs none."
+        why = "An earlier step failed." if self._exit_code() else why
         for name in ("DNS", "TLS", "clock", "credential", "list", "read"):
             if all(check.name != name for check in self._checks):
-                self._checks.append(Check(name, "skipped", self._why_skipped(source)))
+                self._checks.append(Check(name, "skipped", why))
         await self._check("FUSE", _try_mount(), seconds=None)
         await self._check("cache disk", in_thread(_cache_disk, cache_dir_of(self._options)))
         await self._check("open files", in_thread(_open_files, self._options.concurrency))
@@ -94,21 +96,17 @@ class Checkup:
     def _exit_code(self) -> int:
         return next((check.exit_code for check in self._checks if check.exit_code), 0)
 
-    def _why_skipped(self, source: Place | None) -> str:
-        if self._exit_code():
-            return "An earlier step failed."
-        return "Give a SOURCE to check this." if source is None else "This source needs none."
-
     async def _check(
         self, name: str, finding: Awaitable[str], seconds: float | None = _STEP_SECONDS
     ) -> bool:
-        """Say whether the steps that depend on this one can go on."""
+        """Record a step's outcome, and say whether the steps that depend on it can go on."""
         async with self._step(name, seconds):
             self._checks.append(Check(name, "ok", await finding))
         return self._checks[-1].state != "failed"
 
     @contextlib.asynccontextmanager
     async def _step(self, name: str, seconds: float | None = _STEP_SECONDS) -> AsyncIterator[None]:
+        """Record what the block raises as the step's warning or failure."""
         self._engine.last_error = ""
         try:
             async with asyncio.timeout(seconds):
@@ -134,13 +132,11 @@ class Checkup:
             return
         if settings.endpoint:
             await self._reach(settings.endpoint)
-        if settings.sas_file or settings.sas or settings.key:
+        if (settings.sas_file or settings.sas or settings.key) and not settings.login:
             origin = "a SAS file" if settings.sas_file else settings.origin
             detail = f"One is in {origin}. Give a SOURCE to try it."
-            if not settings.login:
-                self._checks.append(Check("credential", "skipped", detail))
-                return
-        if settings.login or identity_is_configured(settings):
+            self._checks.append(Check("credential", "skipped", detail))
+        elif settings.login or identity_is_configured(settings):
             await self._check("credential", self._token())
 
     async def _token(self) -> str:
@@ -153,11 +149,10 @@ class Checkup:
         return f"Got a token from {token.origin}."
 
     async def _check_source(self, source: str) -> None:
-        first = source.rpartition("::")[2]
+        first = source.rpartition("::")[2]  # the first place to contact, also of an fsspec chain
         with contextlib.suppress(UsageError):
-            first = (
-                self._session.registry if is_reference(source, self._options.registry) else first
-            )
+            if is_reference(source, self._options.registry):
+                first = self._session.registry
         if not await self._reach_url(first):
             return
         subset = None
@@ -188,12 +183,9 @@ class Checkup:
             )
         return self._reached[endpoint]
 
-    async def _get(self, subset: Subset, name: str) -> None:
-        await probe(self._engine, subset.store, Entry(name))
-
     async def _credential(self, subset: Subset) -> str:
-        with contextlib.suppress(RequestError):  # storage knew the caller, whatever else it said
-            await self._get(subset, subset.source.file or _UNLIKELY_NAME)
+        with contextlib.suppress(RequestError):  # a refused credential raises another error
+            await probe(self._engine, subset.store, Entry(subset.source.file or _UNLIKELY_NAME))
         signer: Any = await subset.store.signed(lambda signer: asyncio.sleep(0, signer))
         if signer.origin and not isinstance(signer, Withheld):
             return f"Storage accepts the one from {signer.origin}."
@@ -221,7 +213,7 @@ class Checkup:
     async def _read(self, subset: Subset) -> str:
         name = subset.source.file or next(iter(self._listed), _UNLIKELY_NAME)
         try:
-            await self._get(subset, name)
+            await probe(self._engine, subset.store, Entry(name))
         except RequestError as error:
             if error.cause is Cause.ARCHIVED:
                 raise _Warning(f"Allowed, but not for {name!r}. {error}") from None
