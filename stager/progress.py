@@ -1,6 +1,5 @@
 """How far a transfer has come, and its display on stderr."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from stager.threads import cancel_and_wait
 from stager.units import format_duration, format_size
 
 log = logging.getLogger("stager")
@@ -45,6 +43,10 @@ ProgressOption = bool | Callable[[Progress], None]
 @contextlib.asynccontextmanager
 async def reporting(option: ProgressOption, read: Callable[[], Progress]) -> AsyncIterator[None]:
     """Pass `read()` to the user's callback or to the display, until the block ends."""
+    import asyncio  # `--help` imports this module, and does without it
+
+    from stager.threads import cancel_and_wait
+
     if not option:
         yield
         return
