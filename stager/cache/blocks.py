@@ -1,8 +1,8 @@
 """Large files block by block, for readers that do not begin by fetching everything.
 
 Until a file is complete, its blocks lie in a sparse data file. Its record has a slot for each
-block, with the block's CRC-32 and the run that fetched it. A block that nothing has checked counts
-only while that run lasts, so one that was damaged on its way is not served for ever.
+block, with the block's CRC-32 and the run that fetched it. Nothing can check a single block, so it
+counts only while that run lasts: one that was damaged on its way is not served for ever.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ from stager.cache.keys import BLOCK_SIZE, DATA, Key, hashed_name
 from stager.cache.space import disk_use
 
 _SLOT = struct.Struct("<Iq")  # the CRC-32, and the run. An empty slot has run 0.
-_CHECKED = -1  # in place of the run
 _WRITING = os.O_RDWR | os.O_CREAT
 
 
@@ -54,10 +53,8 @@ class BlockCache(Cache):
                 os.pwrite(record, bytes(_SLOT.size), number * _SLOT.size)
         return None
 
-    def put_blocks(
-        self, key: Key, first: int, blocks: Sequence[bytes], *, checked: bool = False
-    ) -> bool:
-        """Whether the cache holds them now. `checked` says that storage's checksum matched."""
+    def put_blocks(self, key: Key, first: int, blocks: Sequence[bytes]) -> bool:
+        """Whether the cache holds them now."""
         if self.has(key):
             return True
         name, space = _part_name(key), self.space
@@ -66,25 +63,28 @@ class BlockCache(Cache):
             if not space.reserve(f"{name} {first}", cost):
                 return False
             try:
-                cost -= self._write_blocks(key, first, blocks, _CHECKED if checked else space.run)
+                cost -= self._write_blocks(name, first, blocks)
             finally:
                 space.release(cost)
             return True
         return False
 
-    def _write_blocks(self, key: Key, first: int, blocks: Sequence[bytes], run: int) -> int:
+    def _write_blocks(self, name: str, first: int, blocks: Sequence[bytes]) -> int:
         """Returns by how much the disk's use has grown, at most."""
-        name, fd, grown = _part_name(key), self.space.fd, 0
-        held = self._part_sums(key, range(first, first + len(blocks)))
-        with Opened(name, fd, _WRITING) as record, Opened(name + DATA, fd, _WRITING) as data:
+        space, grown = self.space, 0
+        slots = self._slots(name, range(first, first + len(blocks)))
+        with (
+            Opened(name, space.fd, _WRITING) as record,
+            Opened(name + DATA, space.fd, _WRITING) as data,
+        ):
             before = disk_use(os.fstat(record))
-            for number, (block, crc) in enumerate(zip(blocks, held, strict=True), first):
-                if crc is None:
-                    offset = number * BLOCK_SIZE
-                    grown += self.space.cost(len(block)) if _is_hole(data, offset) else 0
-                    write_all(data, block, offset)
-                    os.pwrite(record, _SLOT.pack(zlib_ng.crc32(block), run), number * _SLOT.size)
-                    self.space.touch(record)  # writing has changed its time
+            for number, (block, (_, run)) in enumerate(zip(blocks, slots, strict=True), first):
+                if not space.is_running(run):
+                    grown += 0 if run else space.cost(len(block))  # or it overwrites an ended run's
+                    write_all(data, block, number * BLOCK_SIZE)
+                    slot = _SLOT.pack(zlib_ng.crc32(block), space.run)
+                    os.pwrite(record, slot, number * _SLOT.size)
+                    space.touch(record)  # writing has changed its time
             return grown + disk_use(os.fstat(record)) - before
 
     def has_all_blocks(self, key: Key) -> bool:
@@ -109,18 +109,13 @@ class BlockCache(Cache):
 
     def _part_sums(self, key: Key, numbers: range) -> list[int | None]:
         """The CRC of each of these blocks, or None for one that is absent or no longer counts."""
-        name, length, held = _part_name(key), len(numbers) * _SLOT.size, b""
+        slots = self._slots(_part_name(key), numbers)
+        running = set(filter(self.space.is_running, {run for _, run in slots}))
+        return [crc if run in running else None for crc, run in slots]
+
+    def _slots(self, name: str, numbers: range) -> list[tuple[int, int]]:
+        length, held = len(numbers) * _SLOT.size, b""
         with contextlib.suppress(OSError), Opened(name, self.space.fd) as record:
             held = os.pread(record, length, numbers.start * _SLOT.size)
             self.space.touch_once(name, record)
-        slots = list(_SLOT.iter_unpack(held.ljust(length, b"\0")))
-        runs = {run for _, run in slots if run}
-        trusted = {run for run in runs if run == _CHECKED or self.space.is_running(run)}
-        return [crc if run in trusted else None for crc, run in slots]
-
-
-def _is_hole(fd: int, offset: int) -> bool:
-    try:
-        return os.lseek(fd, offset, os.SEEK_DATA) != offset
-    except OSError:  # there is no data from here on
-        return True
+        return list(_SLOT.iter_unpack(held.ljust(length, b"\0")))

@@ -10,7 +10,6 @@ torn, half written or edited through a link is only a miss.
 
 import contextlib
 import os
-import stat
 import struct
 from array import array
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from zlib_ng import zlib_ng
 
 from stager.cache import copying
 from stager.cache.copying import NEW_FILE, Opened
-from stager.cache.keys import BLOCK_SIZE, BUCKETS, DATA, SMALL_FILE, Key, hashed_name
+from stager.cache.keys import BLOCK_SIZE, DATA, SMALL_FILE, Key, hashed_name
 from stager.cache.space import Space
 from stager.errors import DiskError
 from stager.files import Place
@@ -40,17 +39,6 @@ class Trailer(NamedTuple):
     is_checked: bool  # they were stored by a run that compares checksums
     md5: bytes
     etag: bytes
-
-    def fits(self, key: Key) -> bool:
-        """The ETag decides. Without one, the MD5 is what a manifest has pinned for this blob."""
-        if self.size != key.size or not (key.etag or key.md5):
-            return False
-        if key.etag and self.etag.rstrip(b"\0") != _short_etag(key.etag):
-            return False
-        if key.md5 and self.md5.rstrip(b"\0") != name_bytes(key.md5)[:24]:  # it may be malformed
-            return False
-        has_crc = not self.is_inline or key.crc32 in (None, self.crc32)
-        return not key.checksum or (self.is_checked and has_crc)
 
 
 def cache_dir_at(place: Place | None) -> str:
@@ -74,8 +62,6 @@ class Cache:
         self.folder = own_folder(cache_dir)
         self._has_warned = False
         try:
-            if size != 0:
-                _make_private(self.folder)
             self.space = Space(self.folder, size, run)
         except OSError as error:
             raise DiskError(
@@ -88,33 +74,26 @@ class Cache:
     def has(self, key: Key) -> bool:
         """Whether the file seems to be there. If so, it is kept for this run."""
         fd = self.space.fd
-        with contextlib.suppress(OSError), Opened(key.name, fd) as record:
-            if trailer := self._fitting_trailer(record, key):
-                return trailer.is_inline or os.access(key.name + DATA, os.F_OK, dir_fd=fd)
-        return False
-
-    def version(self, key: Key) -> Key | None:
-        """The key of whichever version of this blob is there. Storage must confirm its ETag."""
-        with contextlib.suppress(OSError, ValueError), Opened(key.name, self.space.fd) as record:
-            if (found := _read_trailer(record)) and (found.is_checked or not key.checksum):
-                etag, md5 = (text.rstrip(b"\0").decode() for text in (found.etag, found.md5))
-                return key._replace(size=found.size, etag=etag, md5=md5)
-        return None
+        try:
+            with Opened(key.name, fd) as record:
+                if (trailer := self._fitting_trailer(record, key)) is None:
+                    return False
+        except OSError:
+            return False
+        return trailer.is_inline or os.access(key.name + DATA, os.F_OK, dir_fd=fd)
 
     def get(self, key: Key) -> bytes | None:
         """A small file's bytes. A hit costs three system calls, and a miss one."""
         try:
             with Opened(key.name, self.space.fd) as record:
                 held = os.read(record, key.size + TRAILER_SIZE + 4)  # even a tiny file's CRC fits
-                if len(held) < TRAILER_SIZE:
-                    return None
-                trailer = Trailer._make(_TRAILER.unpack(held[-TRAILER_SIZE:]))
                 data = body = held[:-TRAILER_SIZE]
-                if not trailer.fits(key):
+                if (trailer := _trailer_of(key, held[-TRAILER_SIZE:], len(body))) is None:
                     return None
                 self.space.touch_once(key.name, record)
-            is_sound = zlib_ng.crc32(body) == trailer.crc32
-            if not trailer.is_inline:
+            if trailer.is_inline:
+                is_sound = zlib_ng.crc32(body) == trailer.crc32
+            else:
                 with self._open_data(key) as source:
                     data = os.read(source, key.size)
                 starts = range(0, key.size, BLOCK_SIZE)
@@ -122,10 +101,10 @@ class Cache:
                 is_sound = sums.tobytes() == body
         except OSError:
             return None
-        if not is_sound or len(data) != key.size:
-            self.discard(key)
-            return None
-        return data
+        if is_sound:
+            return data
+        self.discard(key)
+        return None
 
     def put(self, key: Key, data: Bytes, *, wait: bool = True) -> bool:
         """Keep a small file, and say whether that worked. It costs four system calls.
@@ -163,7 +142,7 @@ class Cache:
                 self._publish(key, name, copying.copy(source, target, key.size))
 
     def copy_out(self, key: Key, name: str, dir_fd: int, *, hard_link: bool = False) -> bool:
-        """Make the new file `name`, if the cache has it. Raises if it cannot be written."""
+        """Make the new file `name`, if the cache has it. Raises if that cannot be written."""
         with contextlib.ExitStack() as held:
             try:
                 record = held.enter_context(Opened(key.name, self.space.fd))
@@ -179,7 +158,7 @@ class Cache:
                 target = held.enter_context(Opened(name, dir_fd, NEW_FILE, 0o666))
                 if not trailer.is_inline:
                     is_sound = copying.copy(source, target, key.size) == body
-                elif is_sound := len(body) == key.size and zlib_ng.crc32(body) == trailer.crc32:
+                elif is_sound := zlib_ng.crc32(body) == trailer.crc32:
                     if copying.clone(source, target):
                         os.ftruncate(target, key.size)
                     else:
@@ -193,20 +172,17 @@ class Cache:
 
     def move_out(self, key: Key, name: str, dir_fd: int) -> bool:
         """Like `copy_out`, for a folder on the cache's disk. It needs no room for a second copy."""
-        is_moved = self.copy_out(key, name, dir_fd, hard_link=self._is_movable(key))
-        if is_moved:
+        is_movable = False
+        with contextlib.suppress(OSError):
+            is_movable = os.stat(key.name + DATA, dir_fd=self.space.fd).st_nlink == 1
+        if is_moved := self.copy_out(key, name, dir_fd, hard_link=is_movable):
             self.space.remove(key.name, linked_too=True)
         return is_moved
 
-    def _is_movable(self, key: Key) -> bool:
-        with contextlib.suppress(OSError):
-            return os.stat(key.name + DATA, dir_fd=self.space.fd).st_nlink == 1
-        return False
-
     def _fitting_trailer(self, record: int, key: Key) -> Trailer | None:
-        if (trailer := _read_trailer(record)) is None or not trailer.fits(key):
-            return None
-        self.space.touch_once(key.name, record)
+        body_size = max(0, os.lseek(record, 0, os.SEEK_END) - TRAILER_SIZE)
+        if trailer := _trailer_of(key, os.pread(record, TRAILER_SIZE, body_size), body_size):
+            self.space.touch_once(key.name, record)
         return trailer
 
     @contextlib.contextmanager
@@ -273,23 +249,20 @@ def _short_etag(etag: str) -> bytes:
     return text if len(text) <= 48 else blake2b(text, digest_size=24).hexdigest().encode()
 
 
-def _read_trailer(record: int) -> Trailer | None:
-    end = os.lseek(record, 0, os.SEEK_END)
-    held = os.pread(record, TRAILER_SIZE, max(0, end - TRAILER_SIZE))
-    if len(held) < TRAILER_SIZE:
+def _trailer_of(key: Key, packed: bytes, body_size: int) -> Trailer | None:
+    """None unless the record is whole, and of the key's version.
+
+    The ETag decides. Without one, the MD5 is what a manifest has pinned for this blob.
+    """
+    if len(packed) != TRAILER_SIZE or not (key.etag or key.md5):
         return None
-    trailer = Trailer._make(_TRAILER.unpack(held))
-    body = trailer.size if trailer.is_inline else 4 * -(-trailer.size // BLOCK_SIZE)
-    return trailer if end == body + TRAILER_SIZE else None
-
-
-def _make_private(folder: str) -> None:
-    os.makedirs(folder, 0o700, exist_ok=True)
-    status = os.lstat(folder)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-        raise PermissionError(0, f"{os.path.basename(folder)} there belongs to another user")
-    if status.st_mode & 0o077:
-        os.chmod(folder, 0o700)
-    if not os.path.isdir(f"{folder}/{BUCKETS - 1}"):
-        for name in ("runs", "views", *range(BUCKETS)):
-            os.makedirs(f"{folder}/{name}", exist_ok=True)
+    size, crc32, is_inline, is_checked, md5, etag = fields = _TRAILER.unpack(packed)
+    if size != key.size or body_size != (size if is_inline else 4 * key.blocks):
+        return None
+    if key.etag and etag.rstrip(b"\0") != _short_etag(key.etag):
+        return None
+    if key.md5 and md5.rstrip(b"\0") != name_bytes(key.md5)[:24]:  # it may be malformed
+        return None
+    if key.checksum and not (is_checked and (not is_inline or key.crc32 in (None, crc32))):
+        return None
+    return tuple.__new__(Trailer, fields)

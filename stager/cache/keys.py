@@ -3,7 +3,7 @@
 from hashlib import blake2b
 from typing import NamedTuple
 
-from stager.selection.entry import Entry, name_bytes
+from stager.selection.entry import Entry
 from stager.units import KIB, MIB
 
 SMALL_FILE = 2 * MIB  # fetched and kept whole: a second request would cost more than the bytes
@@ -28,11 +28,15 @@ class Key(NamedTuple):
 
 
 def key_of(url: str, entry: Entry, checksum: bool) -> Key:
-    """The key of an entry in the store at `url`. Without a size, only `Cache.version` takes it."""
-    name = hashed_name(f"{entry.offset} {url}{entry.blob or entry.path}")
-    return Key(name, entry.size or 0, entry.etag or "", entry.md5 or "", entry.crc32, checksum)
+    """Of an entry with a size, in the store at `url`."""
+    facts = entry.size or 0, entry.etag or "", entry.md5 or "", entry.crc32, checksum
+    return tuple.__new__(Key, (record_name(url, entry), *facts))  # Key() itself is Python code
+
+
+def record_name(url: str, entry: Entry) -> str:
+    return hashed_name(f"{entry.offset} {url}{entry.blob or entry.path}")
 
 
 def hashed_name(text: str) -> str:
-    digest = blake2b(name_bytes(text), digest_size=16).digest()
+    digest = blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).digest()
     return f"{digest[0] % BUCKETS}/{digest.hex()}"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from stager.cache import views
 from stager.cache.contents import Cache, own_folder
-from stager.cache.space import Item
 from stager.errors import UsageError
 from stager.formats import Result
 
@@ -36,7 +35,7 @@ def describe(cache_dir: str) -> CacheReport:
         files = size = linked = idle = 0
         for item in space.items():
             files, size, linked = files + 1, size + item.size, linked + item.linked
-            idle += item.size if _is_idle(item, runs) else 0
+            idle += item.size if item.is_idle(runs) else 0
         return CacheReport(
             cache_dir=cache_dir,
             files=files,
@@ -58,13 +57,9 @@ def clean(cache_dir: str, size: int | None) -> CacheReport:
                 space.free(before.bytes - size)
             else:
                 for item in space.items():
-                    if _is_idle(item, runs):
+                    if item.is_idle(runs):
                         space.remove_if_untouched(item)
             with contextlib.suppress(OSError):
-                space.recount(space.items())
+                space.recount()
     after = describe(cache_dir)
     return replace(after, freed_bytes=max(0, before.bytes - after.bytes))
-
-
-def _is_idle(item: Item, runs: set[int]) -> bool:
-    return not item.linked and item.run not in runs

@@ -1,18 +1,21 @@
-"""The destination folder. Everything that stager does in it goes through here."""
+"""The destination folder. Everything that stager does in it goes through `Folder`."""
 
 import contextlib
 import errno
 import fcntl
 import functools
+import json
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
 from stager.errors import DiskError, UsageError
 from stager.files import SWITCH_PREFIX, atomic_write, try_lock, wait_for_lock
+from stager.formats import refuse_newer
+from stager.selection.entry import RESERVED_PREFIX, parents
 from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
@@ -23,9 +26,9 @@ TEMPORARY = ".stager-tmp-"
 PARTIAL = ".stager-part-"
 PENDING = ".stager-pending"
 
-_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+Stamp = tuple[str, int, int]  # a file's path, size and modification time
+
 _MAX_KNOWN_FOLDERS = 100_000
-_COLLISIONS = (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST)
 _SAFELY = os.O_NOFOLLOW | os.O_NONBLOCK  # a pipe under one of our names must not hang the run
 _temporary_numbers = count()
 
@@ -48,11 +51,11 @@ class Folder:
             raise self.disk_error(error) from None
         self.lock_fd: int | None = None
         self.is_waiting = False  # for another run's lock
-        self._real_folders = {""}
+        self.temporary_prefix = f"{TEMPORARY}{os.urandom(4).hex()}-"  # a worker adds its pid
+        self._real_folders = {""}  # those that are known not to be symlinks
         self._may_be_ready = True
         self._flushing = threading.Lock()
         self._flush_errno = 0
-        self.temporary_prefix = f"{TEMPORARY}{os.urandom(4).hex()}-"
 
     def close(self) -> None:
         # An abandoned thread must fail, not write to whatever is opened next under this number.
@@ -63,21 +66,19 @@ class Folder:
                 fcntl.flock(self.lock_fd, fcntl.LOCK_UN)
             os.close(self.lock_fd)
 
+    # Errors
+
     def disk_error(self, error: OSError) -> DiskError:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = (
-            "Free some space and run the same command again; it resumes."
-            if full
-            else "Check the folder's permissions and its disk, or choose another."
-        )
+        advice = "Check the folder's permissions and its disk, or choose another."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some space and run the same command again; it resumes."
         return DiskError(f"Cannot write to {self.path}: {error.strerror}. {advice}")
 
     def failure(self, error: OSError) -> Exception:
         """What an error in writing one file means: for that file, or for the whole run."""
-        if error.errno in _COLLISIONS:
-            return RequestError(
-                Cause.COLLISION, "A file, folder or symlink of the same name is in the way."
-            )
+        if error.errno in (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST):
+            detail = "A file, folder or symlink of the same name is in the way."
+            return RequestError(Cause.COLLISION, detail)
         if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):
             return RequestError(Cause.BAD_NAME, "The destination's filesystem refuses this name.")
         if error.errno in (errno.EMFILE, errno.ENFILE):
@@ -92,38 +93,86 @@ class Folder:
         except OSError as error:
             raise self.disk_error(error) from None
 
+    # Locks
+
     async def lock(self) -> None:
         """Take the folder for this run. The kernel lets go when the run's processes die."""
         with self.writing():
-            self.lock_fd = self.open(LOCK, os.O_RDWR | os.O_CREAT)
-            self.is_waiting = not try_lock(self.lock_fd)
-            await wait_for_lock(self.lock_fd)
-        self.is_waiting = False
+            await self._lock(os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
 
     async def lock_for_reading(self) -> None:
         """Wait for a run that has the folder, and keep the next one out. It writes nothing."""
         with contextlib.suppress(OSError):  # some filesystems lock only for writers
-            self.lock_fd = self.open(LOCK, os.O_RDONLY)
-            self.is_waiting = not try_lock(self.lock_fd, fcntl.LOCK_SH)
-            await wait_for_lock(self.lock_fd, fcntl.LOCK_SH)
+            await self._lock(os.O_RDONLY, fcntl.LOCK_SH)
+
+    async def _lock(self, flags: int, kind: int) -> None:
+        self.lock_fd = self.open(LOCK, flags)
+        self.is_waiting = not try_lock(self.lock_fd, kind)
+        await wait_for_lock(self.lock_fd, kind)
         self.is_waiting = False
 
-    def is_writable(self) -> bool:
-        """By this user: the folder, and the files in which stager keeps its records."""
-        names = (".", *(name for name in (LOCK, JOURNAL) if self.status(name)))
-        return all(os.access(name, os.W_OK, dir_fd=self.fd, effective_ids=True) for name in names)
+    # Looking
 
     def open(self, name: str, flags: int) -> int:
         return os.open(name, flags | _SAFELY, 0o666, dir_fd=self.fd)
+
+    def lstat(self, path: str) -> os.stat_result | None:
+        try:
+            if (parent := path.rpartition("/")[0]) not in self._real_folders:
+                self._check_folder(parent, create=False)
+            return os.lstat(path, dir_fd=self.fd)
+        except (OSError, ValueError):  # a damaged record's name may hold a NUL
+            return None
+
+    def status(self, path: str) -> os.stat_result | None:
+        """That of the regular file at `path`, if there is one."""
+        status = self.lstat(path)
+        return status if status and stat.S_ISREG(status.st_mode) else None
+
+    def own_files(self) -> list[str]:
+        with os.scandir(self.fd) as found:
+            return [item.name for item in found if item.name.startswith(RESERVED_PREFIX)]
+
+    def has_data(self) -> bool:
+        """Whether it holds anything but stager's own files."""
+        with self.writing(), os.scandir(self.fd) as found:
+            return any(not item.name.startswith(RESERVED_PREFIX) for item in found)
+
+    def walk(self, prefix: str = "") -> Iterator[list[str]]:
+        """The paths of all but folders, one folder at a time. A `prefix` ends with a slash."""
+        found = list(os.scandir(f"{self.path}/{prefix}"))
+        yield [prefix + item.name for item in found if not item.is_dir(follow_symlinks=False)]
+        for item in found:
+            if item.is_dir(follow_symlinks=False):
+                yield from self.walk(f"{prefix}{item.name}/")
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        with open(self.open(path, os.O_RDONLY), "rb", buffering=0) as file:
+            while chunk := file.read(MIB):
+                yield chunk
+
+    def read(self, name: str) -> bytes | None:
+        """One of stager's own small files, or None if it is not there."""
+        with contextlib.suppress(FileNotFoundError):
+            return b"".join(self.chunks(name))
+        return None
+
+    def read_json(self, name: str, version: int) -> dict[str, Any] | None:
+        """None also if the file is damaged. One that is newer than `version` is refused."""
+        try:
+            found: dict[str, Any] = json.loads(self.read(name) or b"")
+            refuse_newer(f"{self.path}/{name}", found["version"], version)
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return None
+        return found
+
+    # Temporary files
 
     def temporary_name(self) -> str:
         return f"{self.temporary_prefix}{next(_temporary_numbers)}"
 
     def temporary_beside(self, path: str) -> str:
-        """A name in the folder of `path`, so that writers do not all wait for one folder's lock.
-
-        Call `expect_temporaries` first.
-        """
+        """A name in the folder of `path`, so that writers do not all wait for one folder's lock."""
         parent, slash, _ = path.rpartition("/")
         if parent not in self._real_folders:
             self._check_folder(parent, create=True)
@@ -134,7 +183,6 @@ class Folder:
         os.close(self.open(self.temporary_prefix, os.O_WRONLY | os.O_CREAT))
 
     def remove_temporaries(self) -> None:
-        """Those at the top, and those anywhere that have a prefix which lies at the top."""
         names = [name for name in self.own_files() if name.startswith(TEMPORARY)]
         if prefixes := tuple(name for name in names if name.endswith("-")):
             for path, _, files, fd in os.fwalk(dir_fd=self.fd):
@@ -144,22 +192,24 @@ class Folder:
         for name in names:
             self.remove(name)
 
-    def own_files(self) -> list[str]:
-        with os.scandir(self.fd) as found:
-            return [item.name for item in found if item.name.startswith(".stager")]
+    def remove_partials(self) -> None:
+        for name in self.own_files():
+            if name.startswith(PARTIAL):
+                self.remove(name)
 
-    def read(self, name: str) -> bytes | None:
-        """One of stager's own small files, or None if it is not there."""
-        try:
-            with open(self.open(name, os.O_RDONLY), "rb") as file:
-                return file.read()
-        except FileNotFoundError:
-            return None
+    # Changing
 
-    def chunks(self, path: str) -> Iterator[bytes]:
-        with open(self.open(path, os.O_RDONLY), "rb", buffering=0) as file:
-            while chunk := file.read(MIB):
-                yield chunk
+    def keep_ready(self) -> None:
+        """Leave the ready marker alone, since this run's files are not those that it describes."""
+        self._may_be_ready = False
+
+    def withdraw_ready(self) -> None:
+        """It needs no space, so it works on a full disk."""
+        if self._may_be_ready:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(READY, dir_fd=self.fd)
+                os.fsync(self.fd)  # or a power cut could bring it back over changed files
+            self._may_be_ready = False
 
     def replace(self, name: str, content: bytes | Iterable[bytes], *, flush: bool = True) -> None:
         """Write one of stager's own files, whole or not at all."""
@@ -174,20 +224,16 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self.fd)
 
-    def keep_ready(self) -> None:
-        """For a run whose files are no part of what the marker speaks for."""
-        self._may_be_ready = False
-
-    def withdraw_ready(self) -> None:
-        """It needs no space, so it works on a full disk."""
-        if self._may_be_ready:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(READY, dir_fd=self.fd)
-                os.fsync(self.fd)  # or a power cut could bring it back over changed files
-            self._may_be_ready = False
+    def remove_with_empty_parents(self, path: str) -> None:
+        self.withdraw_ready()
+        self.remove(path)
+        with contextlib.suppress(OSError):
+            for parent in parents(path):
+                os.rmdir(parent, dir_fd=self.fd)
+                self._real_folders.discard(parent)
 
     def place(self, temporary: str, path: str) -> None:
-        """Give a whole file its final name. One that changed during this run is set aside."""
+        """Give a whole file its final name. A file there that changed in this run is set aside."""
         if os.access(path, os.F_OK, dir_fd=self.fd, follow_symlinks=False):
             # The file that `expect_temporaries` left has the run's start, by the disk's own clock.
             start = self.status("-".join(self.temporary_prefix.split("-")[:3]) + "-")
@@ -207,20 +253,7 @@ class Folder:
             self._move(path, f"{PENDING}/{path}")
         else:
             self._move(name, f"{PENDING}/{path}")
-            self.remove(name)  # which is left if the file had that second name already
-
-    def _move(self, temporary: str, path: str) -> None:
-        if self._may_be_ready:
-            self.withdraw_ready()
-        parent = path.rpartition("/")[0]
-        if parent not in self._real_folders:
-            self._check_folder(parent, create=True)
-        try:
-            os.rename(temporary, path, src_dir_fd=self.fd, dst_dir_fd=self.fd)
-        except FileNotFoundError:  # a folder was removed since we saw it
-            self._real_folders = {""}
-            self._check_folder(parent, create=True)
-            self.rename(temporary, path)
+            self.remove(name)  # renaming leaves it if the file had that second name already
 
     def link(self, other: "Folder", name: str, path: str) -> None:
         """Make `path` a hard link to a file of another folder."""
@@ -229,33 +262,20 @@ class Folder:
         with contextlib.suppress(FileExistsError, FileNotFoundError):  # it may be removed meanwhile
             os.link(name, path, src_dir_fd=other.fd, dst_dir_fd=self.fd, follow_symlinks=False)
 
-    def status(self, path: str) -> os.stat_result | None:
-        """That of the regular file at `path`, if there is one."""
-        status = self.lstat(path)
-        return status if status and stat.S_ISREG(status.st_mode) else None
-
-    def lstat(self, path: str) -> os.stat_result | None:
-        parent = path.rpartition("/")[0]
+    def _move(self, old: str, new: str) -> None:
+        if self._may_be_ready:
+            self.withdraw_ready()
+        if (parent := new.rpartition("/")[0]) not in self._real_folders:
+            self._check_folder(parent, create=True)
         try:
-            if parent not in self._real_folders:
-                self._check_folder(parent, create=False)
-            return os.lstat(path, dir_fd=self.fd)
-        except (OSError, ValueError):  # a damaged record's name may hold a NUL
-            return None
-
-    def ignores_case(self) -> bool:
-        """Whether `A` and `a` are one file here. It can be told once a run has taken the lock."""
-        return bool(self.status(LOCK) and self.status(LOCK.upper()))
-
-    def remove_with_empty_parents(self, path: str) -> None:
-        self.withdraw_ready()
-        self.remove(path)
-        with contextlib.suppress(OSError):
-            while path := path.rpartition("/")[0]:
-                os.rmdir(path, dir_fd=self.fd)
-                self._real_folders.discard(path)
+            os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        except FileNotFoundError:  # a folder was removed since we saw it
+            self._real_folders = {""}
+            self._check_folder(parent, create=True)
+            self.rename(old, new)
 
     def _check_folder(self, path: str, *, create: bool) -> None:
+        """Raise unless `path` and all above it are real folders, and not symlinks."""
         if len(self._real_folders) > _MAX_KNOWN_FOLDERS:
             self._real_folders = {""}
         folder = ""
@@ -270,48 +290,60 @@ class Folder:
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             self._real_folders.add(folder)
 
-    def flush(self, own_files: Callable[[], bool] = lambda: False) -> None:
-        """Put all that was written on the disk.
+    # Flushing
 
-        `own_files` may flush just what is needed, and says whether it did. Otherwise one call
-        flushes the whole filesystem, which is quicker unless others have much to write.
-        """
+    def flush(self, only: list[Stamp] | None = None) -> None:
+        """Put these files on the disk, or by default all that was written to its filesystem."""
         import ctypes
 
         with self._flushing:
             try:
-                is_settled = self._flush_errno or own_files()
-                if not is_settled and ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
+                is_done = self._flush_errno or (only is not None and self._flush_each(only))
+                if not is_done and ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
                     self._flush_errno = ctypes.get_errno()
             except OSError as error:
                 self._flush_errno = error.errno or errno.EIO
-            if not self._flush_errno:
-                return
-        # The kernel tells of lost writes once, and not which: no later run may count on them.
-        with contextlib.suppress(OSError):
-            self.remove(JOURNAL)
-            for name in self.own_files():
-                if name.startswith(PARTIAL):
-                    self.remove(name)
-        raise OSError(self._flush_errno, os.strerror(self._flush_errno))
+        if self._flush_errno:
+            # The kernel reports lost writes only once, and not which. So all records go.
+            with contextlib.suppress(OSError):
+                self.remove(JOURNAL)
+                self.remove_partials()
+            raise OSError(self._flush_errno, os.strerror(self._flush_errno))
 
-
-@functools.cache
-def _sync_file_range() -> Callable[..., int]:
-    import ctypes
-
-    call: Any = ctypes.CDLL(None).sync_file_range
-    call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
-    return call  # type: ignore[no-any-return]
+    def _flush_each(self, files: list[Stamp]) -> bool:
+        """False if one of them does not have its final name yet, or has been replaced."""
+        stamps = {stamp[0]: stamp[1:] for stamp in files}
+        for path in [*stamps, *{parent for file in stamps for parent in parents(file)}, "."]:
+            try:
+                fd = self.open(path, os.O_RDONLY)
+            except (OSError, ValueError):
+                return False
+            try:
+                os.fsync(fd)
+                status = os.fstat(fd)
+            finally:
+                os.close(fd)
+            if path in stamps and stamps[path] != (status.st_size, status.st_mtime_ns):
+                return False
+        return True
 
 
 def start_writeback(fd: int, start: int, length: int) -> None:
     """Let the disk work while more arrives. A failure is left for the flush to report."""
-    _sync_file_range()(fd, start, length, _START_WRITING)
+    _sync_file_range()(fd, start, length, 2)  # SYNC_FILE_RANGE_WRITE
+
+
+@functools.cache
+def _sync_file_range() -> Any:
+    import ctypes
+
+    call = ctypes.CDLL(None).sync_file_range
+    call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    return call
 
 
 def link_of(dest: str) -> str:
-    """The place of the link. The user's own links to it are followed, to stay on their disk."""
+    """Where the symlink of `--switch` is. The user's own links to it are followed."""
     real = os.path.realpath(dest)
     above, home = os.path.split(os.path.dirname(real))
     if home.startswith(SWITCH_PREFIX) and os.path.islink(os.path.abspath(dest)):
@@ -320,6 +352,7 @@ def link_of(dest: str) -> str:
 
 
 def home_of(dest: str) -> str:
+    """The folder beside that symlink, which holds the contents, the lock and the runs' status."""
     above, name = os.path.split(link_of(dest))
     return os.path.join(above, SWITCH_PREFIX + name)
 

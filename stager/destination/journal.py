@@ -1,25 +1,30 @@
 """The log of files that have landed, appended to by every process of a run.
 
 A record is written before its file gets its name, so a kill at any moment loses track of nothing.
-Items end with NUL, which no name holds. The first is `stager-journal VERSION BOOT_ID SHARE`.
-`flushed N` says that the files in the first N bytes are on the disk. The others are records, split
-by tabs.
+Items end with NUL, which no name holds. docs/failures.md describes them.
 """
 
+import contextlib
 import errno
 import math
 import os
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from stager.destination.flushing import flush_one_by_one
 from stager.destination.folder import JOURNAL, Folder
 from stager.files import boot_id
 from stager.formats import refuse_newer
 
 VERSION = 2
 NO_CRC = -1
+LABELS = "labels-"  # starts the origin of a version's labels file
+UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
+_FEW_FILES = 64  # are flushed one by one, so as not to wait for what other programs have written
 _BLOCK = 1 << 20
+
+# A `FileRecord` as far as `written`. A plain tuple is quicker to make.
+Fields = tuple[str, int, int, str, str, str, int, int, int]
 
 
 class FileRecord(NamedTuple):
@@ -28,7 +33,7 @@ class FileRecord(NamedTuple):
     path: str
     size: int
     mtime_ns: int
-    origin: str  # stands for the source and the blob's name, since ETags are not unique
+    origin: str  # a hash of the source and the blob's name, since ETags are not unique
     etag: str
     md5: str  # as stored with the blob, or ""
     trust: int
@@ -40,12 +45,6 @@ class FileRecord(NamedTuple):
     @property
     def is_labels(self) -> bool:
         return self.origin.startswith(LABELS)
-
-
-# A `FileRecord` as far as `written`. A plain tuple is quicker to make.
-Fields = tuple[str, int, int, str, str, str, int, int, int]
-LABELS = "labels-"  # starts the origin of a version's labels file
-UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
 
 
 def are_siblings(one: str, other: str) -> bool:
@@ -79,7 +78,7 @@ class JournalWriter:
     def flush(self) -> None:
         """Make everything recorded so far survive a loss of power."""
         size = self.size()
-        _flush_between(self._folder, self._flushed, size)
+        _flush_files(self._folder, self._flushed)
         self._flushed = size
         self._append(f"flushed {size}\0")
         os.fsync(self._fd)
@@ -95,10 +94,12 @@ class JournalWriter:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def _flush_between(folder: Folder, start: int, end: float) -> None:
-    """The files whose records lie in this part of the journal."""
-    landed = (record[:3] for record in read_records(folder, start, end))
-    folder.flush(lambda: flush_one_by_one(folder, landed))
+def _flush_files(folder: Folder, start: int) -> None:
+    """Flush the files that are recorded from byte `start` on."""
+    few = None
+    with contextlib.suppress(OSError):  # failing to read the journal is no lost write
+        few = [record[:3] for record in islice(read_records(folder, start), _FEW_FILES + 1)]
+    folder.flush(few if few is not None and len(few) <= _FEW_FILES else None)
 
 
 def _items(folder: Folder, start: int = 0) -> Iterator[bytes]:
@@ -120,36 +121,31 @@ def read_header(folder: Folder) -> tuple[int, str, str]:
     return int(version), boot, share
 
 
-def recover_records(folder: Folder) -> Iterator[FileRecord]:
-    """Flush what a dead run left. After a boot, what it had not flushed is untrusted instead."""
-    _, boot, _ = read_header(folder)
+def recover_records(folder: Folder, *, flush: bool) -> Iterator[FileRecord]:
+    """What an earlier run left. After a reboot, the files that it had not flushed are untrusted."""
     marks = (item[8:] for item in _items(folder) if item.startswith(b"flushed "))
     flushed = max((int(mark) for mark in marks if mark.isdigit() and len(mark) < 20), default=0)
-    if boot != boot_id():
+    if read_header(folder)[1] != boot_id():
         return read_records(folder, flushed=flushed)
-    _flush_between(folder, flushed, math.inf)
+    if flush:
+        _flush_files(folder, flushed)
     return read_records(folder)
 
 
-def read_records(
-    folder: Folder, start: int = 0, end: float = math.inf, flushed: float = math.inf
-) -> Iterator[FileRecord]:
-    """Those in this part of the journal, in order. Skips damage."""
+def read_records(folder: Folder, start: int = 0, flushed: float = math.inf) -> Iterator[FileRecord]:
+    """Those from byte `start` on, without the damaged ones. Past `flushed`, they are untrusted."""
     version, _, share = read_header(folder)
     position = start
     for item in _items(folder, start) if version else ():
-        if position >= end:
-            return
         position += len(item) + 1
         try:
-            size, mtime_ns, origin, etag, md5, trust, path = item.decode().split("\t", 6)
-            crc32, written = NO_CRC, 1
-            if version > 1:
-                crc_text, written_text, path = path.split("\t", 2)
-                crc32, written = int(crc_text), int(written_text)
+            fields = item.decode().split("\t", 8 if version > 1 else 6)
+            if version == 1:
+                fields[6:6] = str(NO_CRC), "1"
+            size, mtime_ns, origin, etag, md5, trust, crc32, written, path = fields
             stamp = int(size), int(mtime_ns)
-            checks = int(trust) if position <= flushed else UNTRUSTED, crc32, written
+            checks = int(trust) if position <= flushed else UNTRUSTED, int(crc32), int(written)
         except ValueError:
             continue
-        if max(map(abs, stamp + checks)) < 1 << 63:
-            yield FileRecord(path, *stamp, origin, etag, md5, *checks, share)
+        if max(map(abs, stamp + checks)) < 1 << 63:  # SQLite holds nothing larger
+            yield tuple.__new__(FileRecord, (path, *stamp, origin, etag, md5, *checks, share, 0))

@@ -1,29 +1,22 @@
 """Whether a folder still holds all that its ready marker says. It needs no right to write."""
 
-import json
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from stager.destination.folder import LOCK, READY, Folder
 from stager.destination.state import read_only_records
-from stager.formats import refuse_newer
 
 VERSION = 1
 
 
 def read_ready(folder: Folder) -> dict[str, Any] | None:
     """The marker, or None if there is none or it is damaged."""
-    try:
-        marker: dict[str, Any] = json.loads(folder.read(READY) or b"")
-        refuse_newer(f"{folder.path}/{READY}", marker["version"], VERSION)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
-    return marker
+    return folder.read_json(READY, VERSION)
 
 
 def lock_time(folder: Folder) -> int:
-    """The marker holds it. A copy of the whole folder has other times throughout, also here."""
+    """The marker records it. If it differs, the folder is a copy, whose times prove nothing."""
     status = folder.status(LOCK)
     return status.st_mtime_ns if status else -1
 
@@ -33,7 +26,7 @@ def is_of_labels(marker: Mapping[str, Any]) -> bool:
 
 
 def find_damage(folder: Folder, marker: Mapping[str, Any], most: int | None = None) -> str | None:
-    """What has happened to the request's files, by their size and time. `most` are looked at."""
+    """What has happened to the request's files, or the first `most`, by their size and time."""
     has_own_times, labels = lock_time(folder) == marker.get("lock_time"), is_of_labels(marker)
     held = (r for r in read_only_records(folder) if not r.leftover and r.is_labels == labels)
     found = 0

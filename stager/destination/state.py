@@ -30,15 +30,12 @@ VERSION = 2
 _BATCH = 900  # under every SQLite's limit on parameters
 _BUSY_SECONDS = 60
 _FIRST_COLUMNS = 7  # those of version 1
-_FIRST_TABLE = """
+_UPGRADE = f"""
+BEGIN;
 CREATE TABLE IF NOT EXISTS files (
     path TEXT PRIMARY KEY, size INTEGER, mtime_ns INTEGER, origin TEXT, etag TEXT, md5 TEXT,
     trust INTEGER
 ) WITHOUT ROWID;
-"""
-_UPGRADE = f"""
-BEGIN;
-{_FIRST_TABLE}
 ALTER TABLE files ADD crc32 INTEGER DEFAULT {NO_CRC};
 ALTER TABLE files ADD written INTEGER DEFAULT 1;
 ALTER TABLE files ADD share TEXT DEFAULT '';
@@ -60,14 +57,18 @@ REPLACE INTO files VALUES (
 class State:
     """For the holder of the folder's lock. Every method blocks."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, copied_to: Folder | None = None) -> None:
+        self.folder = folder
+        self._home = copied_to or folder  # of the journal and the database
         self._database: sqlite3.Connection | None = None
         self._in_use = threading.RLock()
-        self._was_version_1 = False
+
+    @property
+    def is_empty(self) -> bool:
+        return self._database is None
 
     def load(self) -> None:
-        """Take in the journal, if there is one. No process may be appending to it."""
+        """Move the journal's records into the database. No process may be appending to it."""
         has_journal = self._exists(JOURNAL)
         if not has_journal and not self._exists(STATE):
             return
@@ -76,84 +77,69 @@ class State:
         with self._guarded():
             try:
                 self._take_in(has_journal)
-            except sqlite3.OperationalError as error:
-                if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) != sqlite3.SQLITE_ERROR:
-                    raise
-                self._start_afresh(has_journal)
-            except (sqlite3.DatabaseError, UnicodeError):
-                self._start_afresh(has_journal)
-            self._folder.remove(JOURNAL)
-
-    def _start_afresh(self, has_journal: bool) -> None:
-        log.warning("%s/%s is damaged, so its files count as missing.", self._folder.path, STATE)
-        self.close()
-        self._folder.remove(STATE)
-        self._take_in(has_journal)
+            except (sqlite3.DatabaseError, UnicodeError) as error:
+                code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+                if isinstance(error, sqlite3.OperationalError) and code != sqlite3.SQLITE_ERROR:
+                    raise  # the trouble is the disk's
+                log.warning(
+                    "%s/%s is damaged, so its files count as missing.", self.folder.path, STATE
+                )
+                self.close()
+                self._home.remove(STATE)
+                self._take_in(has_journal)
+            self._home.remove(JOURNAL)
 
     def _take_in(self, has_journal: bool) -> None:
-        database = self._connect()
-        if has_journal:
-            self._was_version_1 |= read_header(self._folder)[0] == 1
-            with database:
-                database.executemany(_TAKE_IN, recover_records(self._folder))
-        if self._was_version_1:
-            self._was_version_1 = False
-            self.disown([r.path for batch in self.records() for r in batch if self._came_first(r)])
+        import sqlite3
 
-    def _came_first(self, record: FileRecord) -> bool:
-        """Version 1 does not say what it adopted, but that takes in all that predates the lock.
+        home, versions = self._home, []
+        if self._database is None:
+            self._exists(f"{STATE}-journal")
+            self._database = sqlite3.connect(f"{home.path}/{STATE}", check_same_thread=False)
+            versions.append(_version(self._database, self.folder))
+            self._database.executescript(_UPGRADE if versions[0] < VERSION else "")
+            self._database.executescript(f"""
+                PRAGMA cache_size = -16000;
+                SELECT {", ".join(FileRecord._fields)} FROM files LIMIT 1;  -- fails if damaged
+                CREATE TEMP TABLE selected (path TEXT PRIMARY KEY) WITHOUT ROWID;
+            """)
+        if has_journal:
+            versions.append(read_header(home)[0])
+            with self._database as database:
+                database.executemany(_TAKE_IN, recover_records(home, flush=home is self.folder))
+        if 1 in versions:
+            self.disown([r.path for batch in self.records() for r in batch if self._was_adopted(r)])
+
+    def _was_adopted(self, record: FileRecord) -> bool:
+        """Version 1 does not say, so every file that is older than the lock counts as adopted.
 
         Only a file with an MD5 could be adopted, and one that is read-only came from the cache.
         """
-        lock, found = self._folder.status(LOCK), self._folder.status(record.path)
+        lock, found = self.folder.status(LOCK), self.folder.status(record.path)
         if not (record.md5 and lock and found and found.st_mode & stat.S_IWUSR):
             return False
         return record.mtime_ns == found.st_mtime_ns <= lock.st_mtime_ns
 
     def _exists(self, name: str) -> bool:
-        try:
-            if stat.S_ISREG(os.lstat(name, dir_fd=self._folder.fd).st_mode):
+        """Anything but a regular file is removed, since SQLite would follow a symlink."""
+        with self._home.writing(), contextlib.suppress(FileNotFoundError):
+            if stat.S_ISREG(os.lstat(name, dir_fd=self._home.fd).st_mode):
                 return True
-        except FileNotFoundError:
-            return False
-        with self._folder.writing():
-            self._folder.remove(name)  # SQLite would follow a symlink
+            self._home.remove(name)
         return False
-
-    def _connect(self) -> "sqlite3.Connection":
-        import sqlite3
-
-        if self._database is None:
-            self._exists(f"{STATE}-journal")
-            path = f"{self._folder.path}/{STATE}"
-            self._database = database = sqlite3.connect(path, check_same_thread=False)
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            refuse_newer(path, version, VERSION)
-            database.execute("PRAGMA cache_size = -16000")
-            if version < VERSION:
-                self._was_version_1 = version == 1
-                database.executescript(_UPGRADE)
-            database.execute(
-                f"SELECT {', '.join(FileRecord._fields)} FROM files LIMIT 1"
-            ).fetchall()
-        return self._database
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         import sqlite3
 
-        with self._in_use, self._folder.writing():
+        with self._in_use, self._home.writing():
             try:
                 yield
             except (sqlite3.Error, UnicodeError) as error:
                 raise DiskError(
-                    f"Cannot use {self._folder.path}/{STATE}: {error}. If the disk is full, free "
+                    f"Cannot use {self._home.path}/{STATE}: {error}. If the disk is full, free "
                     "some space; otherwise delete that file, and all is fetched again."
                 ) from None
-
-    @property
-    def is_empty(self) -> bool:
-        return self._database is None
 
     def look_up(self, paths: list[str]) -> dict[str, FileRecord]:
         found: dict[str, FileRecord] = {}
@@ -168,10 +154,10 @@ class State:
 
     def records(self, *, unselected: bool = False) -> Iterator[list[FileRecord]]:
         """All records in name order, or those that `select` has not been given."""
-        condition = "AND path NOT IN selected" if unselected else ""
         if self._database is None:
             return
-        batches = _batches(self._database, f"{_sound_rows()} {condition}")
+        condition = " AND path NOT IN selected" if unselected else ""
+        batches = _batches(self._database, _sound_rows() + condition)
         while True:
             with self._guarded():
                 batch = next(batches, None)
@@ -181,9 +167,6 @@ class State:
 
     def select(self, paths: Iterable[str]) -> None:
         """Remember, until `close`, that this run's selection names these."""
-        self._change(
-            "CREATE TEMP TABLE IF NOT EXISTS selected (path TEXT PRIMARY KEY) WITHOUT ROWID"
-        )
         self._change("INSERT OR IGNORE INTO selected VALUES (?)", paths)
 
     def distrust(self, paths: Iterable[str]) -> None:
@@ -196,7 +179,6 @@ class State:
 
     def mark_selected(self, share: str, failed: Iterable[str]) -> None:
         """The selected files are part of the latest request, but for those that `failed`."""
-        self.select([])
         self._change(
             "UPDATE files SET leftover = 0, share = ?1 "
             "WHERE (leftover OR share != ?1) AND path IN selected",
@@ -208,19 +190,18 @@ class State:
         """The others are no part of it. Labels and data leave each other as they are."""
         self._change(
             "UPDATE files SET leftover = 1 WHERE NOT leftover AND path NOT IN selected "
-            f"AND (origin LIKE '{LABELS}%') = {labels:d}"
+            f"AND origin {'LIKE' if labels else 'NOT LIKE'} ?",
+            [f"{LABELS}%"],
         )
 
     def forget(self, paths: Iterable[str]) -> None:
         self._change("DELETE FROM files WHERE path = ?", paths)
 
-    def _change(self, statement: str, paths: Iterable[str] | None = None) -> None:
+    def _change(self, statement: str, values: Iterable[str]) -> None:
+        """Run it once for each of the values."""
         if self._database is not None:
             with self._guarded(), self._database as database:
-                if paths is None:
-                    database.execute(statement)
-                else:
-                    database.executemany(statement, zip(paths))
+                database.executemany(statement, zip(values))
 
     def close(self) -> None:
         if self._database is not None:
@@ -235,7 +216,6 @@ def read_only_records(folder: Folder) -> Iterator[FileRecord]:
     import sqlite3
     from urllib.parse import quote
 
-    path = f"{folder.path}/{STATE}"
     # The journal first: a run that takes it in meanwhile puts its records in the database.
     recent: dict[str, FileRecord] = {}
     try:
@@ -250,16 +230,20 @@ def read_only_records(folder: Folder) -> Iterator[FileRecord]:
             f"Cannot read stager's records in {folder.path}: {error.strerror}. "
             "Check the permissions of its .stager files."
         ) from None
-    uri = f"file:{quote(os.fsencode(path))}?mode=ro"
+    uri = f"file:{quote(os.fsencode(folder.path))}/{STATE}?mode=ro"
     with (
         contextlib.suppress(sqlite3.DatabaseError, UnicodeError),
         contextlib.closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS)) as database,
     ):
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        refuse_newer(path, version, VERSION)
-        query = _sound_rows(_FIRST_COLUMNS if version == 1 else None)
+        query = _sound_rows(_FIRST_COLUMNS if _version(database, folder) == 1 else None)
         for batch in _batches(database, query):
             yield from (record for record in batch if record.path not in recent)
+
+
+def _version(database: "sqlite3.Connection", folder: Folder) -> int:
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    refuse_newer(f"{folder.path}/{STATE}", version, VERSION)
+    return version
 
 
 def _sound_rows(columns: int | None = None) -> str:
@@ -281,14 +265,14 @@ def _batches(database: "sqlite3.Connection", query: str) -> Iterator[list[FileRe
 
 @contextlib.contextmanager
 def copy_of_state(folder: Folder) -> Iterator[State]:
-    """For a reader that must leave the folder as it is. Changes to the copy are thrown away."""
+    """A loadable copy, for a run that must leave the folder as it is. It is thrown away after."""
     import shutil
     import tempfile
 
     with (
         tempfile.TemporaryDirectory(prefix="stager-") as path,
         contextlib.closing(Folder(path)) as private,
-        contextlib.closing(State(private)) as state,
+        contextlib.closing(State(folder, copied_to=private)) as state,
     ):
         # The journal first: a run that takes it in meanwhile puts its records in the database.
         for name in filter(folder.status, (JOURNAL, STATE, f"{STATE}-journal")):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from stager.destination import ready
 from stager.destination.folder import READY, Folder
-from stager.formats import refuse_newer
 from stager.sources.failures import Failure, in_list_order
 from stager.staging.report import Report, Totals
 
@@ -53,7 +52,7 @@ def write_ready(
 
 
 def write_failures(folder: Folder, failures: list[Failure], request: Unfinished) -> None:
-    folder.remove(UNFINISHED)  # it must never speak for other failures than its own
+    folder.remove(UNFINISHED)  # it must never be paired with another run's failures
     lines = (json.dumps({"version": VERSION} | failure._asdict()) + "\n" for failure in failures)
     folder.replace(FAILURES, map(str.encode, lines))
     folder.replace(UNFINISHED, json.dumps({"version": VERSION} | request._asdict()).encode())
@@ -61,27 +60,24 @@ def write_failures(folder: Folder, failures: list[Failure], request: Unfinished)
 
 def read_unfinished(folder: Folder) -> Unfinished | None:
     """None also if it is damaged."""
+    fields = folder.read_json(UNFINISHED, VERSION) or {}
     try:
-        fields = json.loads(folder.read(UNFINISHED) or b"")
-        refuse_newer(f"{folder.path}/{UNFINISHED}", fields["version"], VERSION)
         found = Unfinished(*(fields[name] for name in Unfinished._fields))
         if found.staged is None:
             return found
         files, size, digest, *_, leftovers = fields["staged"]
-        return found._replace(staged=Totals(files, size, digest, leftovers).plus(Totals()))
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        staged = Totals(files, size, digest, leftovers).plus(Totals())  # which checks their types
+    except (ValueError, LookupError, TypeError):
         return None
+    return found._replace(staged=staged)
 
 
 def read_failures(folder: Folder) -> list[Failure]:
     """In the order of a report. A line that is damaged is left out."""
     failures = []
-    try:
-        lines = (folder.read(FAILURES) or b"").splitlines()
-    except OSError:
-        return []
-    for line in lines:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            record = json.loads(line)
-            failures.append(Failure(*(record[name] for name in Failure._fields)))
+    with contextlib.suppress(OSError):
+        for line in (folder.read(FAILURES) or b"").splitlines():
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                record = json.loads(line)
+                failures.append(Failure(*(record[name] for name in Failure._fields)))
     return in_list_order(failures)

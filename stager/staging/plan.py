@@ -1,34 +1,47 @@
 """Which entries need a request, in which order, and whether the disk has room for them."""
 
+import asyncio
 import enum
 import hashlib
 import os
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
-from stager.destination.folder import PARTIAL, Folder
-from stager.destination.journal import LABELS, NO_CRC, TRUSTED, UNCHECKED, FileRecord
+from stager.destination.folder import LOCK, PARTIAL, Folder
+from stager.destination.journal import (
+    LABELS,
+    NO_CRC,
+    TRUSTED,
+    UNCHECKED,
+    Fields,
+    FileRecord,
+    JournalWriter,
+)
 from stager.destination.state import State, is_unchanged
+from stager.engine.engine import Engine
 from stager.errors import DiskError
+from stager.options import Options
 from stager.selection.entry import Entry, path_problem
 from stager.sources.failures import unusable
+from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
-from stager.staging.keeping import Keeper
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
-from stager.staging.reuse import FolderCache, Reuse
-from stager.storage.base import Cause
-from stager.storage.checksums import matches
+from stager.staging.reuse import FolderCache, is_replaced, matching_file
+from stager.storage.base import Cause, Store
 from stager.threads import in_thread
 from stager.units import format_size
 
 Task = tuple[Entry, FileRecord | None]  # with a record: fetch only if the blob has changed since
 
-_SPREAD_WINDOW = 32_000
+_SPREAD_WINDOW = 32_000  # tasks that are gathered, for at most `_SPREAD_SECONDS`, to be reordered
 _SPREAD_SECONDS = 0.25
 _LANES = 64
+_HASHING_THREADS = 4
+_HASHED_AT_A_TIME = 512  # files, between two updates of the progress
 
 
 class Need(enum.Enum):
@@ -49,264 +62,279 @@ def decide(entry: Entry, record: FileRecord | None, origin: str, least_trust: in
     return Need.NOTHING if same and entry.size == record.size else Need.FETCH
 
 
+class _Comparison(NamedTuple):
+    """Of some entries with the folder's records."""
+
+    tasks: list[Task]
+    right: list[FileRecord]  # of the files that need nothing
+    foreign: list[str]  # the tasks' paths at which any file is the user's
+    records: dict[str, FileRecord]
+
+
 class Plan:
+    """Call `prepare`, and then read `tasks`. What needs no request is counted in `tally`."""
+
     def __init__(
         self,
+        engine: Engine,
+        store: Store,
         source: Source,
         entries: EntryStream,
-        folder: Folder,
         state: State,
         tally: Tally,
+        options: Options,
         *,
-        checksum: bool,
+        prunes: bool,
         beside: bool = False,
-        keeper: Keeper | None = None,
     ) -> None:
         """With `beside`, the folder holds another request's files, which must stay as they are."""
         self.pinned = source.manifest is not None
-        self.leftovers: set[str] = set()  # the parts of large files that dead runs left
-        self.known_bytes = 0  # to transfer, as far as sizes are known
-        self.unsized = 0  # files to fetch whose size is not
-        self._large_found = 0  # of the files that had no size
-        self._manifest = source.manifest
-        self._entries = entries
-        self._folder = folder
-        self._state = state
-        self._tally = tally
-        self._least_trust = TRUSTED if checksum else UNCHECKED
-        self._room_is_checked = False
         self.origin = partial(_origin, _short_hash(source.url), LABELS if source.is_labels else "")
+        self.leftovers: set[str] = set()  # the parts of large files that dead runs left
+        self._engine = engine
+        self._store = store
+        self._source = source
+        self._entries = entries
+        self._state = state
+        self._folder = state.folder
+        self._tally = tally
+        self._prunes = prunes
         self._beside = beside
-        self._keeper = keeper
-        self._ignores_case = folder.ignores_case()
-        self._spellings: dict[str, str] | None = None  # of each name, by its lower case
-        self._local_source = source.local_path
-        self._source_within = _prefix_within(source.local_path, folder.path)
+        self._least_trust = TRUSTED if options.checksum else UNCHECKED
+        self._adopts = options.checksum and not options.preserve_times
+        self._source_within = _prefix_within(source.local_path, self._folder.path)
+        self._spellings: dict[str, str] | None = None  # by lower case, if the disk ignores case
+        self._resumable = 0  # bytes of the disk that `leftovers` take
+        self._known_bytes = 0  # to transfer, as far as sizes are known
+        self._unsized = 0  # files to fetch whose size is not known
+        self._large_found = 0  # of the files that had no size
 
-    def clear_temporaries(self) -> None:
-        """Remove what dead runs left, but for large files, which may resume."""
-        resumable = 0
-        with self._folder.writing():
-            self._folder.remove_temporaries()
-            for name in self._folder.own_files():
-                if name.startswith(PARTIAL):
-                    self.leftovers.add(name)
-                    resumable += os.lstat(name, dir_fd=self._folder.fd).st_blocks * 512
-            self._room = Room(self._folder, resumable)
-
-    def ignore_room(self) -> None:
-        """For a run that fetches nothing, in place of `clear_temporaries`."""
-        self._room_is_checked = True
-
-    async def check_room_first(self, reuse: Reuse) -> None:
-        """For a manifest that may not fit, add up what is missing before fetching anything."""
-        manifest = self._manifest
-        if manifest is None or self._room.holds(manifest.bytes, manifest.files):
+    async def prepare(self, cache: FolderCache | None, *, dry_run: bool = False) -> None:
+        """Look at the folder, once its state is loaded. A `dry_run` never changes it."""
+        self._cache = cache
+        self._dry_run = dry_run
+        await in_thread(self._look_around)
+        manifest = self._source.manifest
+        if manifest is None or dry_run or self._beside:
             return
-        size = files = 0
-        async for batch in self._entries.batches():
-            usable = [entry for entry in batch if entry.problem is None]
-            tasks, _, _ = await in_thread(self._sort_out, usable)
-            more_size, more_files = await in_thread(self._growth, tasks, reuse)
-            size, files = size + more_size, files + more_files
-        await in_thread(self._room.widen, size, reuse.make_room)
-        self._room.require(size, files)
-        self._room_is_checked = True
+        if _shortage(self._folder, manifest.bytes, manifest.files):
+            size = files = 0  # add up what is missing before fetching anything
+            async for batch in self._entries.batches():
+                found = await in_thread(self._compare, [e for e in batch if e.problem is None])
+                more_size, more_files = await in_thread(self._growth, found.tasks)
+                size, files = size + more_size, files + more_files
+            await in_thread(require_room, self._folder, cache, size - self._resumable, files)
 
-    async def tasks(self, reuse: Reuse, *, prune: bool) -> AsyncGenerator[list[Task], None]:
-        """Counts what needs no request, and yields the rest."""
+    def _look_around(self) -> None:
+        folder = self._folder
+        self._has_data = folder.has_data()
+        self._adopts = self._adopts and self._has_data
+        self._cache_has_files = self._cache is not None and not self._cache.cache.space.is_empty
+        if folder.status(LOCK) and folder.status(LOCK.upper()):  # the disk ignores case
+            records = (record for batch in self._state.records() for record in batch)
+            self._spellings = {r.path.lower(): r.path for r in records if is_unchanged(folder, r)}
+        if not self._dry_run:
+            with folder.writing():
+                folder.remove_temporaries()
+                self.leftovers |= {name for name in folder.own_files() if name.startswith(PARTIAL)}
+            parts = filter(None, map(folder.lstat, self.leftovers))
+            self._resumable = sum(status.st_blocks * 512 for status in parts)
+
+    async def tasks(self) -> AsyncGenerator[list[Task], None]:
         window: list[Task] = []
         opened = monotonic()
         async with aclosing(self._entries.batches()) as batches:
             async for batch in batches:
-                window += await self._tasks_of(batch, reuse, prune)
+                window += await self._tasks_of(self._usable(batch))
                 if len(window) >= _SPREAD_WINDOW or monotonic() - opened > _SPREAD_SECONDS:
-                    yield _spread(window)
+                    yield await self._admit(window)
                     window, opened = [], monotonic()
-        yield _spread(window)
+        yield await self._admit(window)
 
-    async def _tasks_of(self, batch: list[Entry], reuse: Reuse, prune: bool) -> list[Task]:
+    def _usable(self, batch: list[Entry]) -> list[Entry]:
+        """Fails the entries that cannot land, and returns the others."""
         usable = [entry for entry in batch if entry.problem is None]
         if len(usable) < len(batch):
             self._tally.failures += [unusable(e) for e in batch if e.problem is not None]
-        if within := self._source_within:
-            for entry in usable:
-                if entry.path.startswith(within):
-                    self._tally.fail(entry, Cause.COLLISION, "It would land inside SOURCE.")
-            usable = [entry for entry in usable if not entry.path.startswith(within)]
-        if self._ignores_case:
-            usable = await in_thread(self._without_case_twins, usable)
-        tasks: list[Task]
-        if self._state.is_empty:
-            tasks, freed = [(entry, None) for entry in usable], 0
+        if self._source_within or self._spellings is not None:
+            return [entry for entry in usable if not self._collides(entry)]
+        return usable
+
+    def _collides(self, entry: Entry) -> bool:
+        path, names = entry.path, self._spellings
+        if self._source_within and path.startswith(self._source_within):
+            detail = "It would land inside SOURCE."
+        elif names is not None and (taken := names.setdefault(path.lower(), path)) != path:
+            detail = f"DEST ignores case, and has {taken!r}. Choose a disk that does not."
         else:
-            await in_thread(self._select, usable, prune)
-            if self._beside:
-                usable = await in_thread(self._leave_data_alone, usable)
-            tasks, right, freed = await in_thread(self._sort_out, usable)
-            self._tally.skip(right)
-        if self._keeper and self._keeper.is_needed:
-            await in_thread(self._keeper.protect, [entry.path for entry, _ in tasks])
-        if reuse.is_possible:
-            left = await reuse.sift([entry for entry, had in tasks if had is None], self.origin)
-            tasks = [(entry, None) for entry in left] + [task for task in tasks if task[1]]
-        sizes = [entry.size for entry, _ in tasks if entry.size is not None]
-        self.unsized += len(tasks) - len(sizes)
-        self.known_bytes += sum(sizes)
-        if not self._room_is_checked:
-            growth = sum(sizes) - freed, len(sizes)
-            if not self._room.holds(*growth):  # only now is it worth looking at every file
-                growth = await in_thread(self._growth, tasks, reuse)
-                await in_thread(self._room.widen, growth[0], reuse.make_room)
-            self._room.claim(*growth)
+            return False
+        self._tally.fail(entry, Cause.COLLISION, detail)
+        return True
+
+    async def _tasks_of(self, entries: list[Entry]) -> list[Task]:
+        if self._state.is_empty and not (self._has_data or self._cache_has_files):
+            return [(entry, None) for entry in entries]
+        await in_thread(self._select, entries)
+        tasks, right, foreign, records = await in_thread(self._compare, entries)
+        self._tally.skip(right)
+        if tasks and (self._adopts or self._cache_has_files):
+            tasks = await self._with_versions(tasks)
+        if self._adopts:
+            unsure = [e for e, had in tasks if e.md5 and not had and not is_replaced(e, records)]
+            if adopted := await self._adopt(unsure):
+                tasks = [task for task in tasks if task[0].path not in adopted]
+                foreign = [path for path in foreign if path not in adopted]
+        if foreign and self._has_data and not self._dry_run:
+            await in_thread(self._set_aside, foreign)
         return tasks
 
-    def _without_case_twins(self, entries: list[Entry]) -> list[Entry]:
-        """Fails each entry whose name differs only in case from one that is taken."""
-        if self._spellings is None:
-            records = (record for batch in self._state.records() for record in batch)
-            self._spellings = {
-                r.path.lower(): r.path for r in records if is_unchanged(self._folder, r)
-            }
-        free = []
-        for entry in entries:
-            if (taken := self._spellings.setdefault(entry.path.lower(), entry.path)) == entry.path:
-                free.append(entry)
-            else:
-                detail = f"DEST ignores case, and has {taken!r}. Choose a disk that does not."
-                self._tally.fail(entry, Cause.COLLISION, detail)
-        return free
+    def _set_aside(self, paths: list[str]) -> None:
+        with self._folder.writing():
+            for path in paths:
+                self._folder.set_aside(path)
 
-    def _select(self, entries: list[Entry], prune: bool) -> None:
+    def _select(self, entries: list[Entry]) -> None:
+        """Tell the state which files are no leftovers."""
         paths = [entry.path for entry in entries]
-        if prune and self._local_source:  # its files may be links into the folder
-            sources = (os.path.join(self._local_source, entry.blob_name) for entry in entries)
-            paths += [
-                name for name in names_within(self._folder, sources) if not path_problem(name)
-            ]
+        if self._prunes and (source := self._source.local_path):  # it may link into the folder
+            read = names_within(self._folder, (os.path.join(source, e.blob_name) for e in entries))
+            paths += [name for name in read if not path_problem(name)]
         self._state.select(paths)
 
-    def _leave_data_alone(self, labels: list[Entry]) -> list[Entry]:
-        """Those of the entries whose names no file of the data has."""
-        records = self._state.look_up([entry.path for entry in labels])
-        free = []
-        for entry in labels:
+    def _compare(self, entries: list[Entry]) -> _Comparison:
+        folder, origin, least_trust = self._folder, self.origin, self._least_trust
+        found = _Comparison([], [], [], self._state.look_up([entry.path for entry in entries]))
+        tasks, right, foreign, records = found
+        for entry in entries:
             record = records.get(entry.path)
-            if record is None or record.is_labels or not self._folder.status(entry.path):
-                free.append(entry)
-            elif self._has_md5_of(entry):
-                self._tally.skip([record])
+            if self._beside and record and not record.is_labels and folder.status(entry.path):
+                if matching_file(folder, entry):
+                    right.append(record)
+                else:
+                    detail = "A file of the data has this name. Stage the labels in another folder."
+                    self._tally.fail(entry, Cause.COLLISION, detail)
+            elif record is None or not is_unchanged(folder, record):
+                tasks.append((entry, None))
+                foreign.append(entry.path)
+            elif (need := decide(entry, record, origin(entry), least_trust)) is Need.NOTHING:
+                right.append(record)
             else:
-                detail = "A file of the data has this name. Stage the labels in another folder."
-                self._tally.fail(entry, Cause.COLLISION, detail)
-        return free
+                tasks.append((entry, record if need is Need.CHECK else None))
+                if not record.written:
+                    foreign.append(entry.path)
+        return found
 
-    def _has_md5_of(self, entry: Entry) -> bool:
-        with self._folder.writing():
-            return bool(entry.md5) and matches(self._folder.chunks(entry.path), entry.md5)
+    async def _with_versions(self, tasks: list[Task]) -> list[Task]:
+        """A list gives only names. Ask storage about those that the folder or cache may hold."""
 
-    def _growth(self, tasks: list[Task], reuse: Reuse) -> tuple[int, int]:
-        """The bytes and the files that these add to the folder, less those that they replace."""
+        def may_be_here(entry: Entry) -> bool:
+            if self._cache is not None and self._cache.has_any_version(entry):
+                return True
+            return self._adopts and self._folder.status(entry.path) is not None
+
+        bare = [entry for entry, had in tasks if entry.size is None and not had]
+        if not bare or not (wanted := await in_thread(lambda: list(filter(may_be_here, bare)))):
+            return tasks
+        blobs = await look_up(self._engine, self._store, (entry.blob_name for entry in wanted))
+        found = {
+            entry.path: entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
+            for entry in wanted
+            if (blob := blobs.get(entry.blob_name))
+        }
+        return [(found.get(entry.path, entry), had) for entry, had in tasks]
+
+    async def _adopt(self, entries: list[Entry]) -> set[str]:
+        """Record the files that have their blob's stored MD5 already, and return their paths."""
+        adopted: set[str] = set()
+        for start in range(0, len(entries), _HASHED_AT_A_TIME):
+            some = entries[start : start + _HASHED_AT_A_TIME]
+            shares = (some[first::_HASHING_THREADS] for first in range(_HASHING_THREADS))
+            found = await asyncio.gather(*(in_thread(self._matching, share) for share in shares))
+            records = [record for share in found for record in share]
+            if records and not self._dry_run:
+                with self._folder.writing(), closing(JournalWriter(self._folder)) as journal:
+                    journal.add(records)
+            adopted.update(record[0] for record in records)
+            for entry in some:
+                if entry.path in adopted:
+                    self._tally.reuse("adopted", entry)
+        return adopted
+
+    def _matching(self, entries: list[Entry]) -> list[Fields]:
+        records = []
+        for entry in entries:
+            if status := matching_file(self._folder, entry):
+                crc32 = NO_CRC if entry.crc32 is None else entry.crc32
+                facts = self.origin(entry), entry.etag or "", entry.md5 or "", TRUSTED, crc32, 0
+                records.append((entry.path, status.st_size, status.st_mtime_ns, *facts))
+        return records
+
+    async def _admit(self, tasks: list[Task]) -> list[Task]:
+        """Make sure that the disk has room for these, and put them in the order of fetching."""
+        sizes = [entry.size for entry, _ in tasks if entry.size is not None]
+        self._unsized += len(tasks) - len(sizes)
+        self._known_bytes += sum(sizes)
+        if sizes and not self._dry_run:
+            if _shortage(self._folder, sum(sizes), len(sizes)):  # so look at every file
+                size, files = await in_thread(self._growth, tasks)
+                size -= self._resumable
+                await in_thread(require_room, self._folder, self._cache, size, files)
+            if self._cache is not None:
+                await in_thread(self._cache.leave_room_for, sizes)
+        return _spread(tasks)
+
+    def _growth(self, tasks: list[Task]) -> tuple[int, int]:
+        """The bytes and the files that these add to the disk, less those that they replace."""
         size = files = 0
+        shared = self._cache if self._cache and self._cache.shares_space else None
         for entry, _ in tasks:
-            if entry.size is not None and reuse.takes_space(entry):
+            if entry.size is not None and not (shared and shared.has(entry)):
                 there = self._folder.status(entry.path)
                 size += entry.size - (there.st_size if there else 0)
-                if there is None:
-                    files += 1
+                files += there is None
         return size, files
 
     def expected_bytes(self) -> int | None:
         """A list gives no sizes. While its files prove large, the rest are taken to be alike."""
         if not self._entries.complete:
             return None
-        if self.unsized <= 0:
-            return self.known_bytes
+        if self._unsized <= 0:
+            return self._known_bytes
         if self._large_found and self._large_found >= self._tally.staged:
-            return self.known_bytes + self.unsized * self.known_bytes // self._large_found
+            return self._known_bytes + self._unsized * self._known_bytes // self._large_found
         return None
 
     def found_size(self, entry: Entry, to_transfer: int) -> None:
         """A large file has shown how much of it there is to fetch."""
-        self.known_bytes += to_transfer - (entry.size or 0)
+        self._known_bytes += to_transfer - (entry.size or 0)
         if entry.size is None:
             self._large_found += 1
-            self.unsized -= 1
-
-    def _sort_out(self, entries: list[Entry]) -> tuple[list[Task], list[FileRecord], int]:
-        """Entries to fetch, records of those already right, and bytes that will be replaced."""
-        records = self._state.look_up([entry.path for entry in entries])
-        tasks: list[Task] = []
-        right: list[FileRecord] = []
-        freed = 0
-        for entry in entries:
-            record = records.get(entry.path)
-            if record is not None and not is_unchanged(self._folder, record):
-                record = None
-            need = decide(entry, record, self.origin(entry), self._least_trust)
-            if record is None:
-                tasks.append((entry, None))
-            elif need is Need.NOTHING:
-                right.append(record)
-            elif need is Need.CHECK:
-                tasks.append((entry, record))
-            else:
-                tasks.append((entry, None))
-                freed += record.size if entry.size is not None else 0
-        return tasks, right, freed
+            self._unsized -= 1
 
 
-class Room:
-    """The space and inodes that were free at the start, less what has been claimed since."""
-
-    def __init__(self, folder: Folder, reusable: int = 0) -> None:
-        self._path = folder.path
-        status = os.statvfs(folder.fd)
-        privileged = os.geteuid() == 0
-        blocks = status.f_bfree if privileged else status.f_bavail
-        # Filesystems that do not count report a total of zero.
-        self._bytes = blocks * status.f_frsize + reusable if status.f_blocks else 1 << 70
-        self._files = status.f_favail if status.f_files else 1 << 70
-        self._claimed_bytes = self._claimed_files = 0
-
-    def holds(self, size: int, files: int) -> bool:
-        return (
-            self._claimed_bytes + size <= self._bytes and self._claimed_files + files <= self._files
-        )
-
-    def widen(self, size: int, free: Callable[[int], int]) -> None:
-        """If `size` bytes do not fit, ask `free` for the rest. It says how many it has freed."""
-        if (short := self._claimed_bytes + size - self._bytes) > 0:
-            self._bytes += free(short)
-
-    def claim(self, size: int, files: int) -> None:
-        self.require(size, files)
-        self._claimed_bytes += size
-        self._claimed_files += files
-
-    def require(self, size: int, files: int) -> None:
-        if self.holds(size, files):
-            return
-        size, files = self._claimed_bytes + size, self._claimed_files + files
-        if size > self._bytes:
-            need = f"{format_size(size)} of space, and has {format_size(self._bytes)}"
-        else:
-            need = f"{files:,} inodes, and has {self._files:,}"
+def require_room(folder: Folder, cache: FolderCache | None, size: int, files: int = 0) -> None:
+    """Raise unless the disk can take this much more now. A cache on it gives up files for that."""
+    if shortage := _shortage(folder, size, files, cache):
         raise DiskError(
-            f"{self._path} needs at least {need} free. "
+            f"{folder.path} needs at least {shortage} free. "
             "Free some, choose a larger disk, or select fewer files (--shard, --take)."
         )
 
 
-def require_room(folder: Folder, cache: FolderCache | None, size: int) -> None:
-    room = Room(folder)
-    if cache is not None:
-        room.widen(size, cache.make_room)
-    room.require(size, 0)
+def _shortage(folder: Folder, size: int, files: int, cache: FolderCache | None = None) -> str:
+    disk = os.statvfs(folder.fd)  # a filesystem that does not count reports totals of zero
+    free = (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize
+    if disk.f_blocks and size > free:
+        free += cache.make_room(size - free) if cache else 0
+        if size > free:
+            return f"{format_size(size)} of space, and has {format_size(free)}"
+    if disk.f_files and files > disk.f_favail:
+        return f"{files:,} inodes, and has {disk.f_favail:,}"
+    return ""
 
 
 def _prefix_within(source: str | None, dest: str) -> str | None:
-    """How names in `dest` start if they lie in `source`, where that is a folder under `dest`."""
+    """The prefix of the names in `dest` that lie in `source`, if that is a folder under `dest`."""
     if source is None:
         return None
     prefix = os.path.relpath(os.path.realpath(source), os.path.realpath(dest)) + "/"

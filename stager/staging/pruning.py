@@ -15,15 +15,13 @@ from stager.units import plural
 class Leftovers:
     """Use it once `state.select` has had the whole selection. Every method blocks."""
 
-    def __init__(
-        self, folder: Folder, state: State, inputs: Iterable[str], labels: bool, share: str
-    ) -> None:
+    def __init__(self, state: State, inputs: Iterable[str], labels: bool, share: str) -> None:
         """`inputs` are the files and folders that the run reads. They are never leftovers.
 
-        Neither are a version's labels to its data, nor its data to a run for `labels`.
+        A run for a version's `labels` sees only labels, and any other run only data.
         """
         self.removed = 0
-        self._folder = folder
+        self._folder = folder = state.folder
         self._state = state
         self._labels = labels
         self._share = share
@@ -59,7 +57,6 @@ class Leftovers:
             )
 
     def _batches(self) -> Iterator[list[FileRecord]]:
-        self._state.select([])
         for records in self._state.records(unselected=True):
             yield [
                 record
@@ -87,7 +84,7 @@ class Leftovers:
 def share_of(shard: str | None, *, is_automatic: bool) -> str:
     """What a record says of the shard that selected its file: `K/N`, and perhaps the job.
 
-    A launcher deals shards anew in each job, so those of an earlier job are nobody's.
+    A launcher deals shards anew in each job, so those of an earlier job belong to no node.
     """
     job = os.environ.get("SLURM_JOB_ID") or os.environ.get("AZUREML_RUN_ID")
     return f"{shard} {quote(job, errors='replace')}" if is_automatic and job else shard or ""

@@ -13,6 +13,7 @@ from stager.formats import Result
 from stager.lists import ListBase, read_names
 from stager.selection.entry import Entry, path_problem
 from stager.sources.failures import Failure
+from stager.sources.request import Requested
 from stager.storage.base import Cause
 
 _FOLD_EVERY = 500  # lines, which cost half as much to hash in a tight loop
@@ -94,6 +95,8 @@ def _digest(total: int) -> str:
 
 
 class Tally:
+    """The running count of a download, or of a worker's part in it."""
+
     def __init__(self, *, digesting: bool) -> None:
         self.downloaded = self.skipped = 0
         self.reused: Counter[str] = Counter()  # "cached" and "adopted"
@@ -126,6 +129,7 @@ class Tally:
                 self.fold()
 
     def fold(self) -> None:
+        """Hash the waiting lines into the digest."""
         hashes = [blake2b(line.encode(), digest_size=32).digest() for line in self._lines]
         self._sum += sum(map(int.from_bytes, hashes))
         self._lines.clear()
@@ -150,8 +154,32 @@ class Tally:
 
     def skip(self, records: list[FileRecord]) -> None:
         self.skipped += len(records)
-        for record in records:
-            self.add(record.path, record.size, record.etag)
+        self.staged_bytes += sum([record.size for record in records])
+        if self.is_digesting:
+            self._lines += [f"{record.size} {record.etag}\0{record.path}" for record in records]
+            self.fold()
 
     def fail(self, entry: Entry, cause: Cause, detail: str) -> None:
         self.failures.append(Failure(entry.path, entry.row, cause.value, detail))
+
+
+def report_fields(
+    request: Requested, tally: Tally, failures: list[Failure], *, are_missing: bool
+) -> dict[str, Any]:
+    """What a run and a dry run report alike. `are_missing` says that the failures are allowed."""
+    failures, missing = ([], failures) if are_missing else (failures, [])
+    return {
+        "source": request.source.url,
+        "dataset": request.source.dataset,
+        "digest": request.source.digest,
+        "shard": request.shard,
+        "skipped": tally.skipped,
+        "cached": tally.reused["cached"],
+        "adopted": tally.reused["adopted"],
+        "failed": len(failures),
+        "missing": len(missing),
+        "rows": request.account.as_dict() if request.account else None,
+        "failures": failures,
+        "missing_names": missing,
+        "_base": request.base,
+    }

@@ -1,34 +1,23 @@
-"""Files that need no request: those that lie in DEST already, and those in the node's cache."""
+"""Files that need no request: those in the node's cache, and those that lie in DEST already."""
 
-import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from itertools import chain
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from stager.cache.contents import Cache, cache_dir_at
 from stager.cache.copying import READ_ONLY, Opened, clone
-from stager.cache.keys import Key, key_of
+from stager.cache.keys import Key, key_of, record_name
 from stager.destination.folder import Folder
-from stager.destination.journal import NO_CRC, TRUSTED, JournalWriter
-from stager.destination.state import State
-from stager.engine.engine import Engine
+from stager.destination.journal import FileRecord
 from stager.engine.pipeline import File, Part
 from stager.options import Options
-from stager.selection.entry import RESERVED_PREFIX, Entry
-from stager.sources.listing import look_up
-from stager.staging.report import Tally
-from stager.storage.base import Store
+from stager.selection.entry import Entry
 from stager.storage.body import Properties
-from stager.storage.checksums import Check, matches
-from stager.threads import in_thread
+from stager.storage.checksums import matches
 
-_THREADS = 4
-_FILES_PER_TURN = 512  # between two looks at the progress, and two chances to stop
 _KEPT_FREE = 4  # the cache leaves one part in so many of a disk that it shares with the folder
 
 
@@ -68,7 +57,6 @@ class FolderCache:
         self.access = access._replace(run=space.run, keeps_free=space.keeps_free)
         self._folder = folder
         self._unclaimed = space.free_on_disk + space.used  # by the folder, of their disk
-        self._freed = 0
 
     def close(self) -> None:
         self.cache.close()
@@ -79,11 +67,9 @@ class FolderCache:
     def has(self, entry: Entry) -> bool:
         return bool(entry.size) and self.cache.has(self.key(entry))
 
-    def version(self, entry: Entry) -> Entry | None:
-        """A list's bare name, as the version that the cache has. Storage must confirm its ETag."""
-        if (key := self.cache.version(self.key(entry))) is None or not key.etag:
-            return None
-        return entry._replace(size=key.size, etag=key.etag, md5=key.md5 or None)
+    def has_any_version(self, entry: Entry) -> bool:
+        """For a list's bare name, whose size and version only storage knows."""
+        return os.access(record_name(self.access.url, entry), os.F_OK, dir_fd=self.cache.space.fd)
 
     def get(self, entry: Entry) -> File | None:
         """A small file, if the cache has it."""
@@ -93,20 +79,17 @@ class FolderCache:
 
     def give(self, entry: Entry, temporary: str) -> Part | None:
         """Make `temporary` in the folder from the cache, if that has the file."""
-        key, folder, check = self.key(entry), self._folder, Check()
+        key, folder, crc32 = self.key(entry), self._folder, 0
         if not self.cache.copy_out(key, temporary, folder.fd, hard_link=self.hard_links):
             return None
         for chunk in folder.chunks(temporary):
-            check.update(chunk)
-        return _whole(entry, check.crc32)
+            crc32 = zlib_ng.crc32(chunk, crc32)
+        return _whole(entry, crc32)
 
     def put(self, files: list[File], wait: bool = True) -> list[File]:
-        """Keep small files that are checked. Without `wait`, it returns those that need that."""
-        return [
-            (part, data)
-            for part, data in files
-            if data and not self.cache.put(self._key_of(part), data, wait=wait)
-        ]
+        """Keep small files that are checked. Without `wait`, it returns those that must wait."""
+        put, key = self.cache.put, self._key_of
+        return [file for file in files if file[1] and not put(key(file[0]), file[1], wait=wait)]
 
     def take(self, part: Part, temporary: str) -> None:
         """Keep a checked file of the folder. `put` is cheaper, but makes no link."""
@@ -115,26 +98,25 @@ class FolderCache:
                 self.cache.copy_in(self._key_of(part), source, hard_link=self.hard_links)
 
     def _key_of(self, part: Part) -> Key:
-        name, found = self.key(part.entry).name, part.found
-        facts = found.size, found.etag, found.md5 or "", part.entry.crc32
-        return Key(name, *facts, self.access.checksum)
+        """With the size and version that the reply told."""
+        name, found = record_name(self.access.url, part.entry), part.found
+        facts = name, found.size, found.etag, found.md5 or "", part.entry.crc32
+        return tuple.__new__(Key, (*facts, self.access.checksum))
 
-    def expect(self, entries: list[Entry]) -> None:
-        """Leave room on a shared disk for these files, which are about to be staged."""
+    def leave_room_for(self, sizes: list[int]) -> None:
+        """On a shared disk, shrink the cache by files that the folder is about to get."""
         if self.shares_disk and not self.shares_space:
             space = self.cache.space
-            self._unclaimed -= sum(space.cost(entry.size or 0) for entry in entries)
+            self._unclaimed -= sum(map(space.cost, sizes))
             with contextlib.suppress(OSError):
                 space.lower_limit(self._unclaimed - self._unclaimed // _KEPT_FREE)
-                if self._unclaimed < space.used:
-                    self._freed += space.free(space.used - self._unclaimed, own=True)
+                space.free(space.used - self._unclaimed, own=True)
 
     def make_room(self, size: int) -> int:
         """Give up cached files on the folder's disk. Returns the bytes that are newly free."""
-        freed, self._freed = self._freed, 0
         with contextlib.suppress(OSError):
-            freed += self.cache.space.free(size - freed, own=True) if self.shares_disk else 0
-        return freed
+            return self.cache.space.free(size, own=True) if self.shares_disk else 0
+        return 0
 
     @functools.cached_property
     def shares_space(self) -> bool:
@@ -156,137 +138,29 @@ def _whole(entry: Entry, crc32: int) -> Part:
     return Part(entry, Properties(size, entry.etag or "", entry.md5), 0, size, True, crc32)
 
 
-class Reuse:
-    def __init__(
-        self,
-        engine: Engine,
-        store: Store,
-        folder: Folder,
-        tally: Tally,
-        cache: FolderCache | None,
-        adopts: bool,
-        state: State,
-    ) -> None:
-        self._state = state
-        self._engine = engine
-        self._store = store
-        self._folder = folder
-        self._tally = tally
-        self._cache = cache
-        self._cache_has_files = cache is not None and not cache.cache.space.is_empty
-        with folder.writing(), os.scandir(folder.fd) as found:
-            self._may_adopt = adopts and any(
-                not item.name.startswith(RESERVED_PREFIX) for item in found
-            )
-
-    @property
-    def is_possible(self) -> bool:
-        return self._may_adopt or self._cache is not None
-
-    def takes_space(self, entry: Entry) -> bool:
-        return not (self._cache and self._cache.shares_space and self._cache.has(entry))
-
-    def make_room(self, size: int) -> int:
-        return self._cache.make_room(size) if self._cache else 0
-
-    async def sift(self, entries: list[Entry], origin: Callable[[Entry], str]) -> list[Entry]:
-        """Adopt those that lie in the folder already. Returns the others, for cache or storage."""
-        if self._cache is not None:
-            await in_thread(self._cache.expect, entries)
-        if not (self._may_adopt or self._cache_has_files):
-            return entries
-        if bare := await in_thread(self._worth_asking_about, entries):
-            blobs = await look_up(self._engine, self._store, (entry.blob_name for entry in bare))
-            found = {
-                entry.path: entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
-                for entry in bare
-                if (blob := blobs.get(entry.blob_name))
-            }
-            entries = [found.get(entry.path, entry) for entry in entries]
-        if not (adoptable := await in_thread(self.adoptable, entries)):
-            return entries
-        left: list[Entry] = []
-        with self._folder.writing(), contextlib.closing(JournalWriter(self._folder)) as journal:
-
-            def adopt_all(some: list[Entry]) -> list[bool]:
-                return [e.path in adoptable and self._adopt(e, origin(e), journal) for e in some]
-
-            for start in range(0, len(entries), _FILES_PER_TURN):
-                turn = entries[start : start + _FILES_PER_TURN]
-                step = -(-len(turn) // _THREADS)
-                shares = [turn[at : at + step] for at in range(0, len(turn), step)]
-                done = await asyncio.gather(*(in_thread(adopt_all, share) for share in shares))
-                for entry, is_adopted in zip(turn, chain(*done), strict=True):
-                    if is_adopted:
-                        self._tally.reuse("adopted", entry)
-                    else:
-                        left.append(entry)
-        return left
-
-    def _worth_asking_about(self, entries: list[Entry]) -> list[Entry]:
-        """A list gives only names, and a file is known by its MD5 or its version."""
-
-        def may_be_here(entry: Entry) -> bool:
-            if self._cache is not None and self._cache.version(entry):
-                return True
-            return self._may_adopt and self._folder.status(entry.path) is not None
-
-        return [entry for entry in entries if entry.size is None and may_be_here(entry)]
-
-    def adoptable(self, entries: list[Entry]) -> set[str]:
-        """The paths whose files may be judged by the stored MD5.
-
-        Storage does not check that MD5, and it may be left from a blob's earlier content. So it
-        proves nothing about a file that is known to come from another version.
-        """
-        if not self._may_adopt:
-            return set()
-        records = self._state.look_up([entry.path for entry in entries])
-
-        def is_replaced(entry: Entry) -> bool:
-            record = records.get(entry.path)
-            has_own_etag = entry.etag and entry.blob is None
-            return bool(record and has_own_etag and record.etag != entry.etag)
-
-        return {entry.path for entry in entries if not is_replaced(entry)}
-
-    def _adopt(self, entry: Entry, origin: str, journal: JournalWriter) -> bool:
-        if not (entry.md5 or "").isprintable() or (status := self._matching_file(entry)) is None:
-            return False
-        crc32 = NO_CRC if entry.crc32 is None else entry.crc32
-        facts = origin, entry.etag or "", entry.md5 or "", TRUSTED, crc32, 0
-        journal.add([(entry.path, status.st_size, status.st_mtime_ns, *facts)])
-        return True
-
-    def foresee(self, entries: list[Entry]) -> list[str | None]:
-        """How each pinned entry would be staged without a request, if so. Nothing is written."""
-        adoptable = self.adoptable(entries)
-
-        def way(entry: Entry) -> str | None:
-            if entry.path in adoptable and self._matching_file(entry):
-                return "adopted"
-            return "cached" if self._cache and self._cache.has(entry) else None
-
-        return list(map(way, entries))
-
-    def _matching_file(self, entry: Entry) -> os.stat_result | None:
-        """That of the file at the entry's path, if it has the stored MD5, and a pack's CRC."""
-        before = self._folder.status(entry.path)
-        if before is None or before.st_size != entry.size or not entry.md5:
-            return None
-        try:
-            is_equal = matches(self._folder.chunks(entry.path), entry.md5, entry.crc32)
-        except OSError:
-            return None
-        after = self._folder.status(entry.path)
-        is_steady = after and (after.st_ino, after.st_mtime_ns) == (
-            before.st_ino,
-            before.st_mtime_ns,
-        )
-        return after if is_steady and is_equal else None
-
-
 def _umask() -> int:
-    """Asking the kernel would change it for a moment, under other threads."""
+    """`os.umask` would change it for a moment, under other threads."""
     with open("/proc/self/status") as status:
         return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
+
+
+def is_replaced(entry: Entry, records: dict[str, FileRecord]) -> bool:
+    """Whether the file at the entry's path is known to come from another version of its blob.
+
+    The stored MD5 then proves nothing: storage does not check it, so it may be the old one still.
+    """
+    record = records.get(entry.path)
+    return bool(record and entry.etag and entry.blob is None and record.etag != entry.etag)
+
+
+def matching_file(folder: Folder, entry: Entry) -> os.stat_result | None:
+    """The status of the file at the entry's path, if it has the stored MD5, and a pack's CRC."""
+    before = folder.status(entry.path)
+    if before is None or before.st_size != entry.size or not entry.md5:
+        return None
+    with contextlib.suppress(OSError):
+        if matches(folder.chunks(entry.path), entry.md5, entry.crc32):
+            after = folder.status(entry.path)
+            if after and (after.st_ino, after.st_mtime_ns) == (before.st_ino, before.st_mtime_ns):
+                return after
+    return None

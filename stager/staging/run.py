@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, Protocol
 
-from stager.destination.folder import PARTIAL, Folder
+from stager.destination.folder import Folder
 from stager.destination.journal import JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
@@ -21,12 +21,12 @@ from stager.sources.first_failures import FirstFailures
 from stager.sources.request import EntryStream, Requested
 from stager.staging import markers
 from stager.staging.fetching import Fetcher
-from stager.staging.keeping import Keeper
+from stager.staging.keeping import settle_pending, warn_of_pending
 from stager.staging.landing import Landing, Rules
 from stager.staging.plan import Plan, Task
 from stager.staging.pruning import Leftovers, count_outdated, share_of
-from stager.staging.report import Report, Tally, Totals
-from stager.staging.reuse import CacheAccess, FolderCache, Reuse
+from stager.staging.report import Report, Tally, Totals, report_fields
+from stager.staging.reuse import CacheAccess, FolderCache
 from stager.staging.worker import FolderWorker
 from stager.storage.base import Cause, RequestError, Store
 from stager.threads import in_thread, task_group
@@ -39,7 +39,7 @@ _LONG_JOURNAL = 8 * MIB  # taken in now, so that the next run starts quickly
 
 @dataclass(frozen=True)
 class Scope:
-    """How a run stands to the rest of its folder."""
+    """Which part of its folder a run answers for."""
 
     selection: dict[str, Any] | None = None  # the options that chose its files, to be recorded
     inputs: tuple[str, ...] = ()  # the local files and folders that it reads
@@ -49,7 +49,7 @@ class Scope:
 
 
 class Supplier(Protocol):
-    """Brings a run's files, which it has pinned, from wherever it can."""
+    """Brings a run's pinned files from somewhere else than storage, as other nodes do."""
 
     async def supply(self, tasks: AsyncIterator[list[Task]], fetcher: Fetcher) -> None:
         """Land each file, or give it to `fetcher.fetch`."""
@@ -80,23 +80,26 @@ class Staging:
         self._options = options
         self._scope = scope = scope or Scope()
         self._earlier = scope.earlier or Totals()
-        self._state = State(folder)
-        self._tally = tally = Tally(digesting=request.source.manifest is None)
-        self._keeper = Keeper(folder, self._state)
-        self._share = share_of(request.shard, is_automatic=options.shard == "auto")
-        self._plan = Plan(
-            request.source,
-            entries,
-            folder,
-            self._state,
-            tally,
-            checksum=options.checksum,
-            beside=scope.beside,
-            keeper=self._keeper,
-        )
         self._supplier = supplier
-        if supplier is not None:
-            self._plan.pinned = True
+        source = request.source
+        # A run that knows only a part of the request cannot tell what is left over.
+        self._knows_all = scope.earlier is None and (source.is_labels or not scope.beside)
+        self._prunes = prunes = options.prune and self._knows_all
+        self._share = share_of(request.shard, is_automatic=options.shard == "auto")
+        self._state = state = State(folder)
+        self._tally = tally = Tally(digesting=source.manifest is None)
+        self._plan = Plan(
+            engine,
+            store,
+            source,
+            entries,
+            state,
+            tally,
+            options,
+            prunes=prunes,
+            beside=scope.beside,
+        )
+        self._plan.pinned |= supplier is not None
         self._first_failures = FirstFailures(
             engine,
             store,
@@ -105,62 +108,46 @@ class Staging:
             lambda: self._earlier.files + tally.staged,
             options.allow_missing,
         )
-        self._leftovers = Leftovers(
-            folder, self._state, scope.inputs, request.source.is_labels, self._share
-        )
+        self._leftovers = Leftovers(state, scope.inputs, source.is_labels, self._share)
         self._workers: Workers | None = None
-        # A run that knows only a part of the request cannot tell what is left over.
-        self._knows_all = scope.earlier is None and (request.source.is_labels or not scope.beside)
-        self._prunes = options.prune and self._knows_all
-        self._blocked: list[Task] | None = [] if self._prunes else None
-        self._leftover_count = 0
+        self._blocked: list[Task] | None = [] if prunes else None  # to try again after pruning
+        self._kept = self._leftover_count = 0
         self._at_end = False  # every selected name has had its turn
         self._flushing = False
         self._started = monotonic()
         self._last_progress = Progress(), self._started
-        self._last_sign: tuple[object, float] = None, self._started
+        self._last_sign: tuple[object, float] = None, self._started  # of life, and its time
 
     async def run(self) -> Report:
-        folder, tally = self._folder, self._tally
+        folder, tally, scope, options = self._folder, self._tally, self._scope, self._options
         with contextlib.closing(self._state), contextlib.ExitStack() as held:
-            if not self._scope.beside:
+            if not scope.beside:
                 with folder.writing():
                     folder.withdraw_ready()
                     self._forget_unfinished()
-            await in_thread(self._keeper.settle)  # what a run that was cut short left
+            self._kept = await in_thread(settle_pending, self._state)  # of a run that was cut short
             await in_thread(self._state.load)
-            held.callback(self._keeper.warn_of_pending)
+            held.callback(warn_of_pending, folder)
             with folder.writing():
                 JournalWriter(folder, self._share).close()
-            if cache := await in_thread(self._open_cache):
+            cache = None
+            if access := CacheAccess.of(options, self._store.url):
+                cache = await in_thread(FolderCache, access, folder)
                 held.callback(cache.close)
-            checksum = self._options.checksum
-            adopts = checksum and not self._options.preserve_times
-            self._reuse = Reuse(
-                self._engine, self._store, folder, tally, cache, adopts, self._state
-            )
-            await in_thread(self._plan.clear_temporaries)
-            await self._plan.check_room_first(self._reuse)
-            rules = Rules(self._plan.origin, checksum, self._options.preserve_times)
-            with contextlib.closing(Landing(folder, rules, cache)) as landing:
-                try:
-                    await self._stage(landing)
-                finally:
-                    tally.failures += self._scope.unlisted
-                    if tally.failures and not self._scope.beside:  # also of a run that is cut short
-                        with contextlib.suppress(OSError):
-                            markers.write_failures(folder, tally.failures, self._unfinished())
-                await self._first_failures.check_at_end()
-                self._flushing = True
-                return await in_thread(self._conclude, landing.journal)
-
-    def _open_cache(self) -> FolderCache | None:
-        options = self._options
-        if (access := CacheAccess.of(options, self._store.url)) is None:
-            return None
-        opened = FolderCache(access, self._folder)
-        opened.cache.space.settle()
-        return opened
+                cache.cache.space.settle()
+            await self._plan.prepare(cache)
+            rules = Rules(self._plan.origin, options.checksum, options.preserve_times)
+            landing = held.enter_context(contextlib.closing(Landing(folder, rules, cache)))
+            try:
+                await self._stage(landing)
+            finally:
+                tally.failures += scope.unlisted
+                if tally.failures and not scope.beside:  # also of a run that is cut short
+                    with contextlib.suppress(OSError):
+                        markers.write_failures(folder, tally.failures, self._unfinished())
+            await self._first_failures.check_at_end()
+            self._flushing = True
+            return await in_thread(self._conclude, landing.journal)
 
     def _forget_unfinished(self) -> None:
         """This run may replace the files that an unfinished request counts on."""
@@ -196,7 +183,7 @@ class Staging:
                 landing.discard(folder.temporary_prefix)
 
     async def _fetch_and_prune(self, fetcher: Fetcher) -> None:
-        async with contextlib.aclosing(self._plan.tasks(self._reuse, prune=self._prunes)) as tasks:
+        async with contextlib.aclosing(self._plan.tasks()) as tasks:
             if self._supplier is None:
                 await fetcher.fetch_all(tasks)
             else:
@@ -227,7 +214,7 @@ class Staging:
             self._leftover_count = self._leftovers.count()
 
     def _names(self) -> int:
-        """Of the whole request."""
+        """How many the whole request has."""
         return self._earlier.files + self._entries.count + len(self._scope.unlisted)
 
     def _is_clean(self) -> bool:
@@ -281,11 +268,9 @@ class Staging:
             if folder.status(folder.temporary_prefix):
                 folder.remove_temporaries()
             if not may_resume and (self._plan.leftovers or self._engine.last_error):
-                for name in folder.own_files():
-                    if name.startswith(PARTIAL):
-                        folder.remove(name)
+                folder.remove_partials()
             journal.flush()
-            self._keeper.settle()
+            self._kept += settle_pending(self._state)
             if journal.size() > _LONG_JOURNAL:
                 with contextlib.suppress(DiskError):  # the journal serves as well
                     self._state.load()
@@ -301,26 +286,16 @@ class Staging:
         return report
 
     def report(self) -> Report:
-        source, tally, folder = self._request.source, self._tally, self._folder
+        tally, folder = self._tally, self._folder
         written = tally.failures and not self._scope.beside and folder.status(markers.FAILURES)
-        failures, missing = in_list_order(tally.failures), []
-        if self._at_end and self._is_clean():
-            failures, missing = [], failures
+        failures, are_missing = in_list_order(tally.failures), self._at_end and self._is_clean()
         return Report(
-            source=source.url,
+            **report_fields(self._request, tally, failures, are_missing=are_missing),
             dest=folder.path,
-            dataset=source.dataset,
-            digest=source.digest,
-            shard=self._request.shard,
             files=self._entries.count + len(self._scope.unlisted),
             downloaded=tally.downloaded,
-            skipped=tally.skipped,
-            cached=tally.reused["cached"],
-            adopted=tally.reused["adopted"],
-            failed=len(failures),
-            missing=len(missing),
             pruned=self._leftovers.removed,
-            kept=self._keeper.kept,
+            kept=self._kept,
             leftovers=self._earlier.leftovers + self._leftover_count,
             bytes=tally.bytes,
             bytes_from_storage=tally.bytes - tally.bytes_from_nodes,
@@ -330,10 +305,6 @@ class Staging:
             throttled=self._engine.throttled,
             processes=self._workers.processes if self._workers else 1,
             failures_file=f"{folder.path}/{markers.FAILURES}" if written else None,
-            rows=account.as_dict() if (account := self._request.account) else None,
-            failures=failures,
-            missing_names=missing,
-            _base=self._request.base,
         )
 
     def progress(self) -> Progress:

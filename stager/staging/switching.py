@@ -1,6 +1,7 @@
 """`--switch`: fill a copy of DEST, made of hard links, and then point DEST at it in one step.
 
 A download replaces files and never writes into them, so the copy can change while DEST is read.
+If `models` points to `.stager-switch-models/4`, then 3 is the content before it and 5 is the copy.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from stager.errors import UsageError
 from stager.files import is_within
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
-from stager.staging.keeping import KEPT, Keeper
+from stager.staging.keeping import KEPT, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.report import Report
 
@@ -44,16 +45,13 @@ class Switch(contextlib.ExitStack):
         self.home = home_of(dest)
         self.dest = os.path.abspath(dest)
         self.is_beside = False  # the run adds labels to data
-        self._link = link_of(dest)
+        self._link = link = link_of(dest)
         self._old: Folder | None = None
         self._number = 0
         self._is_fresh = False  # no earlier run has changed the copy
         self._served: int | None = None  # once this run has succeeded
-        if not os.path.islink(self._link):
-            self._refuse_immovable()
-
-    def _refuse_immovable(self) -> None:
-        link = self._link
+        if os.path.islink(link):
+            return
         if os.path.lexists(link) and not os.path.isdir(link):
             raise UsageError(f"{link} is not a folder. Choose another place.")
         if os.path.ismount(link) or is_within(".", link):
@@ -63,7 +61,7 @@ class Switch(contextlib.ExitStack):
             )
 
     def prepare(self, home: Folder, *, labels: bool) -> None:
-        """It continues the copy that a failed run has left."""
+        """Make the copy, or continue the one that a failed run has left."""
         self.close()
         self._home = home
         with home.writing():
@@ -169,23 +167,21 @@ def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
     """All but stager's records. A file that is as a download left it comes with its record."""
     with copy_of_state(folder) as state:
         state.load()
-        for path, folders, files in os.walk(folder.path, onerror=_raise):
-            prefix = f"{path}/"[len(folder.path) + 1 :]
-            files += [name for name in folders if os.path.islink(f"{path}/{name}")]
-            own = TEMPORARY if prefix else RESERVED_PREFIX
-            names = [prefix + n for n in files if not n.startswith(own) or n.startswith(KEPT)]
+        for found in folder.walk():
+            names = [name for name in found if not _is_own(name)]
             records = state.look_up([name for name in names if not path_problem(name)])
             for name in names:
                 record = records.get(name)
                 yield name, record if record and is_unchanged(folder, record) else None
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def _is_own(path: str) -> bool:
+    parent, _, name = path.rpartition("/")
+    return name.startswith(TEMPORARY if parent else RESERVED_PREFIX) and not name.startswith(KEPT)
 
 
 def _carry_users_files(old: Folder, new: Folder) -> None:
-    """One whose name the new content has taken is kept beside it, as in any download."""
+    """Link the user's files into `new`. One whose name is taken there is kept, as in any run."""
     new.keep_ready()
     folders = set[str]()
     for name, record in _files(old):
@@ -193,7 +189,7 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
             new.link(old, name, f"{PENDING}/{name}")
             folders.update(parents(name))
     with contextlib.closing(State(new)) as state:
-        Keeper(new, state).settle()
+        settle_pending(state)
     for name in folders:  # a private folder stays private
         if os.path.isdir(f"{new.path}/{name}"):
             shutil.copymode(f"{old.path}/{name}", f"{new.path}/{name}")

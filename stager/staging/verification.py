@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 from time import monotonic
 
-from stager.destination.folder import READY, Folder
+from stager.destination.folder import JOURNAL, LOCK, READY, Folder
 from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord
 from stager.destination.ready import read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
@@ -17,13 +18,11 @@ from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
 from stager.storage.base import Cause
 from stager.storage.checksums import matches
-from stager.threads import cancel_and_wait, in_thread, iterate_in_thread, usable_cores
+from stager.threads import in_thread, iterate_in_thread, task_group, usable_cores
 from stager.units import MIB, plural
 
 _JOB_BYTES = 32 * MIB
 _MOST_THREADS = 32
-
-Fault = tuple[Cause, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,84 +42,82 @@ class VerifyReport(Result):
 
 class Verification:
     def __init__(self, folder: Folder) -> None:
-        self.files = self.bytes = self.without_md5 = 0
-        self.failures: list[Failure] = []
         self._folder = folder
-        self._state = State(folder)
-        self._expected: int | None = None
+        self._files = self._bytes = self._without_md5 = 0
         self._requested = 0  # of the files, those that are no leftovers
-        self._ended = False
-        self._read_only = not folder.is_writable()
+        self._expected = 0  # by the ready marker
+        self._failures: list[Failure] = []
+        self._ended = False  # tells the threads to stop reading
+        self._read_only = not all(
+            os.access(name, os.W_OK, dir_fd=folder.fd, effective_ids=True)
+            for name in (".", *filter(folder.status, (LOCK, JOURNAL)))
+        )
 
     def progress(self) -> Progress:
         if self._folder.is_waiting:
             return WAITING
-        total = self._expected and max(self._expected, self.files)
-        return Progress(self.files, total, self.bytes, failed=len(self.failures))
+        total = max(self._expected, self._files) if self._expected else None
+        return Progress(self._files, total, self._bytes, failed=len(self._failures))
 
     async def run(self) -> VerifyReport:
         """Faults are marked for the next download to repair, if this user may write."""
-        folder, started = self._folder, monotonic()
+        folder, failures, started = self._folder, self._failures, monotonic()
         if not folder.own_files():
             raise UsageError(f"stager has put nothing in {folder.path}. Give a download's DEST.")
         await (folder.lock_for_reading() if self._read_only else folder.lock())
-        marker = read_ready(self._folder)
-        self._expected = marker.get("files") if marker else None
-        own = contextlib.closing(self._state)
-        with copy_of_state(folder) if self._read_only else own as self._state:
-            await in_thread(self._state.load)
-            await self._check_all()
-        if (lost := (self._expected or 0) - self._requested) > 0:
+        marker = read_ready(folder)
+        self._expected = (marker or {}).get("files") or 0
+        opened = copy_of_state(folder) if self._read_only else contextlib.closing(State(folder))
+        with opened as state:
+            await in_thread(state.load)
+            await self._check_all(state)
+        if (lost := self._expected - self._requested) > 0:
             detail = f"The records of {plural(lost, 'file')} are lost, so they cannot be checked."
             self._fail([Failure(STATE, None, Cause.NOT_FOUND.value, detail)])
-        self.failures.sort()
-        if not (marker or self.failures):
+        if not (marker or failures):
             detail = "The last download did not finish, so the folder may lack files."
-            self.failures.append(Failure(READY, None, Cause.NOT_FOUND.value, detail))
-        if self.failures:
-            summary_log.warning("%d of %d files failed", len(self.failures), self.files)
+            failures.append(Failure(READY, None, Cause.NOT_FOUND.value, detail))
+        if failures:
+            summary_log.warning("%d of %d files failed", len(failures), self._files)
         return VerifyReport(
             dest=folder.path,
-            files=self.files,
-            bytes=self.bytes,
-            without_md5=self.without_md5,
-            failed=len(self.failures),
-            ready=not self.failures,
+            files=self._files,
+            bytes=self._bytes,
+            without_md5=self._without_md5,
+            failed=len(failures),
+            ready=not failures,
             read_only=self._read_only,
             seconds=round(monotonic() - started, 3),
-            failures=self.failures,
+            failures=sorted(failures),
         )
 
-    async def _check_all(self) -> None:
-        threads = min(_MOST_THREADS, 2 * usable_cores())  # some of them wait for the disk
-        running: set[asyncio.Task[None]] = set()
+    async def _check_all(self, state: State) -> None:
+        threads = asyncio.Semaphore(
+            min(_MOST_THREADS, 2 * usable_cores())
+        )  # some wait for the disk
         try:
-            async for records in iterate_in_thread(_jobs(self._state.records())):
-                running.add(asyncio.create_task(self._check(records)))
-                while len(running) >= threads:
-                    done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                    running.remove(task := done.pop())
-                    task.result()
-            await asyncio.gather(*running)
+            async with task_group() as group:
+                async for records in iterate_in_thread(_jobs(state)):
+                    await threads.acquire()
+                    task = group.create_task(self._check(state, records))
+                    task.add_done_callback(lambda _: threads.release())
         finally:
             self._ended = True
-            await cancel_and_wait(*running)
 
-    async def _check(self, records: list[FileRecord]) -> None:
-        records = await in_thread(list, filter(self._matters, records))
-        faults = await in_thread(lambda: list(map(self._fault, records)))
-        self._requested += sum(not record.leftover for record in records)
-        self.files += len(records)
-        self.bytes += sum(record.size for record in records)
+    async def _check(self, state: State, records: list[FileRecord]) -> None:
+        faults = await in_thread(lambda: [(r, self._fault(r)) for r in records if self._matters(r)])
         failures = []
-        for record, fault in zip(records, faults, strict=True):
+        for record, fault in faults:
+            self._files += 1
+            self._bytes += record.size
+            self._requested += not record.leftover
             if fault:
                 failures.append(Failure(record.path, None, fault[0].value, fault[1]))
             elif not record.md5 and record.crc32 == NO_CRC:
-                self.without_md5 += 1
+                self._without_md5 += 1
         if failures:
             self._fail(failures)
-            await in_thread(self._state.distrust, [failure.path for failure in failures])
+            await in_thread(state.distrust, [failure.path for failure in failures])
 
     def _matters(self, record: FileRecord) -> bool:
         """No download repairs a leftover, so one that was edited or deleted is no fault."""
@@ -129,20 +126,21 @@ class Verification:
         return record.trust != UNTRUSTED and is_unchanged(self._folder, record)
 
     def _fail(self, failures: list[Failure]) -> None:
-        self.failures += failures
+        self._failures += failures
         if not self._read_only:
             with self._folder.writing():
                 self._folder.withdraw_ready()
 
-    def _fault(self, record: FileRecord) -> Fault | None:
+    def _fault(self, record: FileRecord) -> tuple[Cause, str] | None:
         status = self._folder.status(record.path)
         if status is None:
             return Cause.NOT_FOUND, "The file is gone."
         if status.st_size != record.size:
             return Cause.CHANGED, "Its size has changed."
         if record.md5 or record.crc32 != NO_CRC:
+            chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
             try:
-                same = self._has_checksum(record)
+                same = matches(chunks, record.md5, None if record.crc32 == NO_CRC else record.crc32)
             except OSError as error:
                 return Cause.CHECKSUM, f"It cannot be read: {error.strerror}."
             return None if same else (Cause.CHECKSUM, "Its content does not match its checksum.")
@@ -152,14 +150,10 @@ class Verification:
             return Cause.CHANGED, "It failed an earlier check, or was being written in a crash."
         return None
 
-    def _has_checksum(self, record: FileRecord) -> bool:
-        chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
-        return matches(chunks, record.md5, None if record.crc32 == NO_CRC else record.crc32)
 
-
-def _jobs(batches: Iterator[list[FileRecord]]) -> Iterator[list[FileRecord]]:
+def _jobs(state: State) -> Iterator[list[FileRecord]]:
     """Small files share a thread, and large ones each get their own."""
-    for batch in batches:
+    for batch in state.records():
         start = size = 0
         for end, record in enumerate(batch, 1):
             size += record.size

@@ -202,7 +202,6 @@ def test_each_user_has_a_closed_folder_and_trusts_no_other(sim, cache, tmp_path)
 
 
 def test_tidying_that_outlasts_the_cache_fails_as_a_disk_does(tmp_path):
-    (tmp_path / "runs").mkdir()
     (space := Space(str(tmp_path), None, None)).close()
     with pytest.raises(OSError, match="closed"):
         space.tidy()

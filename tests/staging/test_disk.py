@@ -13,7 +13,6 @@ from types import SimpleNamespace
 import pytest
 
 import stager as library
-from stager.destination import flushing
 from stager.destination.folder import LOCK, Folder
 from stager.destination.journal import JournalWriter
 from stager.files import try_lock
@@ -111,8 +110,8 @@ def test_links_in_the_destination_are_never_followed(stager, sim, large, dest, t
     assert (dest / "large").stat().st_size == len(large)
 
 
-@pytest.mark.parametrize("written_by_others", [0, 1024 * MIB])
-def test_after_lost_writes_nothing_is_ready_or_remembered(dest, monkeypatch, written_by_others):
+@pytest.mark.parametrize("files", [0, 100])
+def test_after_lost_writes_nothing_is_ready_or_remembered(dest, monkeypatch, files):
     errors = [errno.EIO]  # the kernel tells only once
 
     def fsync(_fd):
@@ -125,10 +124,10 @@ def test_after_lost_writes_nothing_is_ready_or_remembered(dest, monkeypatch, wri
 
     monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: SimpleNamespace(syncfs=syncfs))
     monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(flushing, "unwritten_bytes", lambda: written_by_others)
     with contextlib.closing(Folder(dest)) as folder:
         (dest / partial_name("large")).touch()
         with contextlib.closing(JournalWriter(folder)) as journal:
+            journal.add([("a", 1, 1, "", "", "", 2, 0, 1)] * files)
             for _ in range(2):
                 with pytest.raises(OSError, match="Input/output error"):
                     journal.flush()

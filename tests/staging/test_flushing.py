@@ -1,4 +1,4 @@
-"""A run waits for its own files to reach the disk, and not for those of other programs."""
+"""A run's files reach the disk, and a small run does not wait for those of other programs."""
 
 import ctypes
 import errno
@@ -7,9 +7,7 @@ import os
 import pytest
 
 from stager import download
-from stager.destination import flushing
 from stager.destination.folder import JOURNAL, Folder
-from stager.units import MIB
 
 
 @pytest.fixture
@@ -32,20 +30,20 @@ def flushed(monkeypatch):
     return paths
 
 
-def test_beside_a_busy_writer_each_file_and_folder_is_flushed(
-    sim, small, large, dest, flushed, monkeypatch
-):
-    monkeypatch.setattr(flushing, "unwritten_bytes", lambda: 4096 * MIB)
+def test_a_few_files_and_their_folders_are_flushed_one_by_one(sim, small, large, dest, flushed):
     download(sim.url(), dest)
     assert "all" not in flushed
     assert flushed >= {str(dest / path) for path in [*small, "large", "0", "1", "2", ""]}
 
 
-def test_on_a_quiet_machine_one_call_flushes_everything(sim, small, dest, flushed, monkeypatch):
-    monkeypatch.setattr(flushing, "unwritten_bytes", lambda: MIB)
+def test_one_call_flushes_many_files_and_a_rerun_needs_none(sim, dest, flushed):
+    sim.put_all(many := {str(number): b"x" for number in range(100)})
     download(sim.url(), dest)
     assert "all" in flushed
-    assert not flushed & {str(dest / path) for path in small}
+    assert not flushed & {str(dest / path) for path in many}
+    flushed.clear()
+    download(sim.url(), dest)
+    assert "all" not in flushed
 
 
 def test_running_out_of_descriptors_is_no_lost_write(sim, small, dest, flushed, monkeypatch):

@@ -65,6 +65,12 @@ def test_a_version_1_destination_is_resumed(stager, sim, old):
     assert_staged(old, BLOBS)
 
 
+def test_a_dry_run_spares_what_version_1_may_have_adopted(stager, sim, old):
+    os.utime(old / ".stager-lock")  # so the files are older
+    command = "download", serve(sim).url(), old, "--include", "large", "--prune", "--json"
+    assert stager(*command, "--dry-run").json["pruned"] == stager(*command).json["pruned"] < 4
+
+
 @pytest.mark.parametrize("name", [".stager-journal", ".stager-state", ".stager-ready", RANGES])
 def test_a_newer_version_is_refused_by_name_and_left_alone(stager, sim, old, name):
     path = old / name
