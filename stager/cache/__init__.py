@@ -1,8 +1,7 @@
 """The node's copy of blobs, for mounts, Python readers and downloads alike.
 
-`contents.Cache` is the way in, and `blocks.BlockCache` adds parts of large files. Any number of
-processes may use one cache at once, and may be killed at any time. A `Cache` object belongs to the
-process that opened it. Each user has a private folder:
+`contents.Cache` is the way in. Any number of processes may use one cache at once, and may be killed
+at any time. A `Cache` object belongs to the process that opened it. Each user has a private folder:
 
     files-2-UID/     2 is the format's version
         0/ ... 63/   the files, named by `keys`

@@ -1,8 +1,12 @@
-"""Whole files in the cache.
+"""The files in the cache, whole or in part.
 
-Each has a record: a body, and then a trailer that says which version of the blob it is. A small
-file's body is its bytes, so that one read gives everything. For a large or hard-linked file the
-body is a CRC-32 of each block, and the bytes lie in a second file.
+A whole file has a record: a body, and then a trailer that says which version of the blob it is. A
+small file's body is its bytes, so that one read gives everything. For a large or hard-linked file
+the body is a CRC-32 of each block, and the bytes lie in a second file.
+
+Until a large file is complete, its blocks lie in a sparse data file. Its record has a slot for each
+block, with the block's CRC-32 and the run that fetched it. Nothing can check a single block, so it
+counts only while that run lasts: one that was damaged on its way is not served for ever.
 
 All that is read is compared with a CRC-32. So nothing needs a lock or a flush, and a file that is
 torn, half written or edited through a link is only a miss.
@@ -12,16 +16,16 @@ import contextlib
 import os
 import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
 from stager.cache import copying
-from stager.cache.copying import NEW_FILE, Opened
+from stager.cache.copying import NEW_FILE, Opened, write_all
 from stager.cache.keys import BLOCK_SIZE, DATA, SMALL_FILE, Key, hashed_name
-from stager.cache.space import Space
+from stager.cache.space import Space, disk_use
 from stager.errors import DiskError
 from stager.files import Place
 from stager.progress import log
@@ -30,6 +34,8 @@ from stager.storage.body import Bytes
 
 _TRAILER = struct.Struct("<qI??24s48s")  # the fields of `Trailer`
 TRAILER_SIZE = _TRAILER.size
+_SLOT = struct.Struct("<Iq")  # the CRC-32, and the run. An empty slot has run 0.
+_WRITING = os.O_RDWR | os.O_CREAT
 
 
 class Trailer(NamedTuple):
@@ -162,7 +168,7 @@ class Cache:
                     if copying.clone(source, target):
                         os.ftruncate(target, key.size)
                     else:
-                        copying.write_all(target, body, 0)
+                        write_all(target, body, 0)
                     if hard_link:  # a record cannot be linked to, so the copy takes its place
                         self.copy_in(key, target, hard_link=True)
         if not is_sound:
@@ -178,6 +184,102 @@ class Cache:
         if is_moved := self.copy_out(key, name, dir_fd, hard_link=is_movable):
             self.space.remove(key.name, linked_too=True)
         return is_moved
+
+    # Large files, block by block
+
+    def missing(self, key: Key, numbers: range) -> list[int]:
+        """Those of the blocks that are not there."""
+        if self.has(key):
+            return []
+        sums = self._part_sums(key, numbers)
+        return [number for number, crc in zip(numbers, sums, strict=True) if crc is None]
+
+    def get_block(self, key: Key, number: int) -> bytes | None:
+        with contextlib.suppress(OSError), Opened(key.name, self.space.fd) as record:
+            if self._fitting_trailer(record, key):
+                with self._open_data(key) as data:
+                    block = os.pread(data, BLOCK_SIZE, number * BLOCK_SIZE)
+                if array("I", [zlib_ng.crc32(block)]).tobytes() == os.pread(record, 4, 4 * number):
+                    return block
+                self.discard(key)
+        (crc,) = self._part_sums(key, range(number, number + 1))
+        if crc is not None:
+            name = _part_name(key)
+            with contextlib.suppress(OSError), Opened(name + DATA, self.space.fd) as data:
+                if zlib_ng.crc32(block := os.pread(data, BLOCK_SIZE, number * BLOCK_SIZE)) == crc:
+                    return block
+            with contextlib.suppress(OSError), Opened(name, self.space.fd, os.O_WRONLY) as record:
+                os.pwrite(record, bytes(_SLOT.size), number * _SLOT.size)
+        return None
+
+    def put_blocks(self, key: Key, first: int, blocks: Sequence[bytes]) -> bool:
+        """Whether the cache holds them now."""
+        if self.has(key):
+            return True
+        name, space = _part_name(key), self.space
+        cost = sum(space.cost(len(block)) for block in blocks) + space.cost(1)
+        with self._forgiving():
+            if not space.reserve(f"{name} {first}", cost):
+                return False
+            try:
+                cost -= self._write_blocks(name, first, blocks)
+            finally:
+                space.release(cost)
+            return True
+        return False
+
+    def _write_blocks(self, name: str, first: int, blocks: Sequence[bytes]) -> int:
+        """Returns by how much the disk's use has grown, at most."""
+        space, grown = self.space, 0
+        slots = self._slots(name, range(first, first + len(blocks)))
+        with (
+            Opened(name, space.fd, _WRITING) as record,
+            Opened(name + DATA, space.fd, _WRITING) as data,
+        ):
+            before = disk_use(os.fstat(record))
+            for number, (block, (_, run)) in enumerate(zip(blocks, slots, strict=True), first):
+                if not space.is_running(run):
+                    grown += 0 if run else space.cost(len(block))  # or it overwrites an ended run's
+                    write_all(data, block, number * BLOCK_SIZE)
+                    slot = _SLOT.pack(zlib_ng.crc32(block), space.run)
+                    os.pwrite(record, slot, number * _SLOT.size)
+                    space.touch(record)  # writing has changed its time
+            return grown + disk_use(os.fstat(record)) - before
+
+    def has_all_blocks(self, key: Key) -> bool:
+        """Whether they are waiting for `complete`."""
+        last = range(key.blocks - 1, key.blocks)  # a quick look, which mostly settles it
+        return all(None not in self._part_sums(key, each) for each in (last, range(key.blocks)))
+
+    def complete(self, key: Key, compared: "array[int] | None") -> None:
+        """Make the blocks a whole file. `compared` has the CRCs of those that matched its hash."""
+        name, sums = _part_name(key), self._part_sums(key, range(key.blocks))
+        if None in sums:
+            return
+        held = array("I", (crc or 0 for crc in sums))
+        with self._forgiving():
+            if compared in (None, held) and not self.has(key):
+                self._publish(key, name, held.tobytes())
+            self.space.remove(name)
+
+    def discard_blocks(self, key: Key) -> None:
+        with self._forgiving():
+            self.space.remove(_part_name(key))
+
+    def _part_sums(self, key: Key, numbers: range) -> list[int | None]:
+        """The CRC of each of these blocks, or None for one that is absent or no longer counts."""
+        slots = self._slots(_part_name(key), numbers)
+        running = set(filter(self.space.is_running, {run for _, run in slots}))
+        return [crc if run in running else None for crc, run in slots]
+
+    def _slots(self, name: str, numbers: range) -> list[tuple[int, int]]:
+        length, held = len(numbers) * _SLOT.size, b""
+        with contextlib.suppress(OSError), Opened(name, self.space.fd) as record:
+            held = os.pread(record, length, numbers.start * _SLOT.size)
+            self.space.touch_once(name, record)
+        return list(_SLOT.iter_unpack(held.ljust(length, b"\0")))
+
+    # Records
 
     def _fitting_trailer(self, record: int, key: Key) -> Trailer | None:
         body_size = max(0, os.lseek(record, 0, os.SEEK_END) - TRAILER_SIZE)
@@ -241,6 +343,11 @@ class Cache:
         if not (self._has_warned or is_race or self.space.is_closed):
             self._has_warned = True
             log.warning("Cannot write to the cache in %s: %s.", self.folder, error.strerror)
+
+
+def _part_name(key: Key) -> str:
+    """Each version has its own, so that the blocks of two are never mixed."""
+    return hashed_name(repr(key))
 
 
 def _short_etag(etag: str) -> bytes:

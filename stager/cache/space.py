@@ -16,6 +16,7 @@ import errno
 import fcntl
 import os
 import random
+import shutil
 import stat
 import struct
 import threading
@@ -25,13 +26,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from stager.cache import views
 from stager.cache.copying import Opened
 from stager.cache.keys import BUCKETS, DATA
 from stager.files import try_lock
 from stager.units import GIB, MIB
 
 DEFAULT_SIZE = 50 * GIB
+VIEW = "stager-copy"  # the name by which the table of mounts shows that a folder is ours
 _LEDGER = struct.Struct("<qd")
 _LEDGER_PATIENCE_SECONDS = 2.0  # a process that holds its lock for longer has been stopped
 _LARGEST_CREDIT = 32 * MIB
@@ -95,6 +96,24 @@ class Ledger:
             if time.monotonic() >= deadline:
                 raise BlockingIOError(0, "Another process holds its ledger")
             time.sleep(0.001)
+
+
+class View:
+    """The folder that a filled mount shows. It outlasts its process while it is mounted."""
+
+    def __init__(self, cache_folder: str) -> None:
+        holder = f"{cache_folder}/views/{os.urandom(8).hex()}"
+        self._lock = os.open(f"{holder}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try_lock(self._lock)
+        self.path = f"{holder}/{VIEW}"
+        os.makedirs(self.path)
+
+    def grow(self, size: int) -> None:
+        """The lock is a sparse file of the view's size, so that nobody has to walk the view."""
+        os.ftruncate(self._lock, os.fstat(self._lock).st_size + size)
+
+    def close(self) -> None:
+        os.close(self._lock)
 
 
 def disk_use(status: os.stat_result) -> int:
@@ -397,7 +416,7 @@ class Space:
 
     def tidy(self) -> None:
         """Remove unused views. Now and then, count again what kills and links have upset."""
-        self.release(views.clear_unused(self._folder))
+        self.clear_views()
         with self._ledger.editing() as ledger:
             if is_due := ledger.recount_at < time.time():
                 ledger.recount_at = time.time() + _RECOUNT_SECONDS  # so that only this one counts
@@ -406,11 +425,32 @@ class Space:
 
     def recount(self) -> None:
         before, started = self._ledger.read()[0], time.time()
-        used = self._credit + sum(item.size for item in self.items()) + views.bytes_in(self._folder)
+        used = self._credit + sum(item.size for item in self.items()) + self.bytes_in_views()
         with self._ledger.editing() as ledger:
             ledger.used = used + max(0, ledger.used - before)  # others may have added some
             now = time.time()
             ledger.recount_at = now + max(_RECOUNT_SECONDS, _REST * (now - started))
+
+    def bytes_in_views(self) -> int:
+        with contextlib.suppress(FileNotFoundError), os.scandir(f"{self._folder}/views") as found:
+            return sum(each.stat().st_size for each in found if each.name.endswith(".lock"))
+        return 0
+
+    def clear_views(self) -> None:
+        """Remove those that are neither held by a process nor mounted."""
+        parent = f"{self._folder}/views"
+        with contextlib.suppress(OSError):
+            for name in (name for name in os.listdir(parent) if not name.endswith(".lock")):
+                with open(f"{parent}/{name}.lock", "a") as lock:
+                    if try_lock(lock.fileno()) and not _is_mounted(name):
+                        shutil.rmtree(f"{parent}/{name}", ignore_errors=True)
+                        os.unlink(lock.name)
+                        self.release(lock.tell())
+
+
+def _is_mounted(holder: str) -> bool:
+    with open("/proc/self/mountinfo", "rb") as table:
+        return os.fsencode(f"/{holder}/{VIEW} ") in table.read()
 
 
 def _make_private(folder: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 from dataclasses import dataclass, replace
 
-from stager.cache import views
 from stager.cache.contents import Cache, own_folder
 from stager.errors import UsageError
 from stager.formats import Result
@@ -31,7 +30,7 @@ def describe(cache_dir: str) -> CacheReport:
         return CacheReport(cache_dir=cache_dir)
     with contextlib.closing(Cache(cache_dir)) as cache:
         space, runs = cache.space, cache.space.runs()
-        space.release(views.clear_unused(cache.folder))
+        space.clear_views()
         files = size = linked = idle = 0
         for item in space.items():
             files, size, linked = files + 1, size + item.size, linked + item.linked
@@ -39,7 +38,7 @@ def describe(cache_dir: str) -> CacheReport:
         return CacheReport(
             cache_dir=cache_dir,
             files=files,
-            bytes=size + linked + views.bytes_in(cache.folder),
+            bytes=size + linked + space.bytes_in_views(),
             limit=space.limit,
             idle_bytes=idle,
             linked_bytes=linked,

@@ -8,7 +8,7 @@ from itertools import groupby
 from time import monotonic
 from typing import NamedTuple
 
-from stager.cache.blocks import BlockCache
+from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
 from stager.engine.engine import Engine
 from stager.engine.jobs import Job, join_neighbours, ranges
@@ -81,7 +81,7 @@ class Blocks:
         index: Index,
         engine: Engine,
         store: Store,
-        cache: BlockCache,
+        cache: Cache,
         memory: int,
         checksum: bool,
     ) -> None:

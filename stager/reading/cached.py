@@ -1,6 +1,6 @@
 """Reads of files that the cache holds whole, for a process that has no event loop."""
 
-from stager.cache.blocks import BlockCache
+from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
 from stager.reading.blocks import blocks_of
 from stager.reading.index import Index
@@ -9,7 +9,7 @@ _KEPT = 32  # pieces, of up to 2 MiB
 
 
 class CachedFiles:
-    def __init__(self, index: Index, cache: BlockCache, url: str, checksum: bool) -> None:
+    def __init__(self, index: Index, cache: Cache, url: str, checksum: bool) -> None:
         self._index = index
         self._cache = cache
         self._url = url

@@ -1,7 +1,6 @@
 """Opens a selection for reading at random: first its index, then a reader in each process."""
 
-from stager.cache.blocks import BlockCache
-from stager.cache.contents import cache_dir_at
+from stager.cache.contents import Cache, cache_dir_at
 from stager.engine.engine import Engine
 from stager.errors import UsageError
 from stager.files import Place
@@ -70,7 +69,7 @@ async def open_reader(
 
     Processes that serve one mount give the same `run`: a `time.time_ns()` from its start.
     """
-    cache = await in_thread(BlockCache, cache_dir_of(options), options.cache_size, run)
+    cache = await in_thread(Cache, cache_dir_of(options), options.cache_size, run)
     cache.space.settle()
     session.callback(cache.close)
     reader = Reader(index, engine, store, cache, checksum=options.checksum, guess=guess)

@@ -5,7 +5,7 @@ import contextlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 
-from stager.cache.blocks import BlockCache
+from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE
 from stager.engine.engine import Engine
 from stager.errors import StagerError
@@ -42,7 +42,7 @@ class Reader:
         index: Index,
         engine: Engine,
         store: Store,
-        cache: BlockCache,
+        cache: Cache,
         *,
         checksum: bool = True,
         memory: int = DEFAULT_MEMORY,

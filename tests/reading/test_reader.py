@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from stager.cache.blocks import BlockCache
+from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE
 from stager.options import Options, SourceOptions
 from stager.reading.indexing import build_index
@@ -27,7 +27,7 @@ def reading(sim, cache):
         async with Session(options) as session:
             dataset = await session.open_subset(sim.url(), options)
             index = await build_index(dataset.entries().batches(), by_name=dataset.is_listed)
-            blocks = session.enter_context(contextlib.closing(BlockCache(cache, cache_size)))
+            blocks = session.enter_context(contextlib.closing(Cache(cache, cache_size)))
             blocks.space.tidy()
             reader = Reader(index, dataset.engine, dataset.store, blocks, memory=memory)
             session.push_async_callback(reader.aclose)
@@ -81,7 +81,7 @@ def test_a_file_gives_way_to_a_folder_of_its_name_in_a_sorted_list(sim, reading)
 def test_a_slow_disk_holds_back_the_reader_instead_of_filling_memory(sim, reading, monkeypatch):
     sim.generate(GeneratedBlobs(1, size=100 * MIB))
     disk_works = threading.Event()
-    monkeypatch.setattr(BlockCache, "put_blocks", lambda *_: disk_works.wait(60))
+    monkeypatch.setattr(Cache, "put_blocks", lambda *_: disk_works.wait(60))
 
     async def scan(reader):
         whole = asyncio.create_task(reader.read(0))

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from stager.cache.copying import NEW_FILE, READ_ONLY
-from stager.cache.views import View
+from stager.cache.space import View
 from stager.formats import MOUNT_ATTRIBUTE
 from stager.reading.fill import Fill
 from stager.reading.fuse import mount_table

@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stager.cache.views import VIEW
+from stager.cache.space import VIEW
 from stager.errors import CredentialError, UsageError
 
 SUBTYPE = "stager"

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from stager.cache.views import View
+from stager.cache.space import View
 from stager.errors import StagerError
 from stager.formats import MOUNT_ATTRIBUTE
 from stager.options import Options

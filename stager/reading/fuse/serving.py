@@ -16,7 +16,7 @@ from functools import partial
 import uvloop
 
 from stager.blocking import run
-from stager.cache.blocks import BlockCache
+from stager.cache.contents import Cache
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.progress import log
@@ -69,7 +69,7 @@ def serve(
     _keep_freed_memory()
     if isinstance(prepared := run(_prepare(request)), MountStatus):
         return on_ready(release_hold(prepared))
-    cache = BlockCache(options.cache_dir, options.cache_size)
+    cache = Cache(options.cache_dir, options.cache_size)
     covered: list[mount_table.Layer] = []  # dead mounts, which a plain `umount` leaves behind
     try:
         if isinstance(device := run(_attach(prepared)), MountStatus):
@@ -93,7 +93,7 @@ def _keep_freed_memory() -> None:
 
 
 def _supervise(
-    prepared: Prepared, shared: Shared, cache: BlockCache, on_ready: Callable[[MountStatus], None]
+    prepared: Prepared, shared: Shared, cache: Cache, on_ready: Callable[[MountStatus], None]
 ) -> None:
     url, checksum = prepared.request.source.url, prepared.mount.options.checksum
     news, reporter = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
