@@ -4,9 +4,11 @@ When none of a list's first names exists, the list and SOURCE probably disagree,
 """
 
 import posixpath
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 from unicodedata import normalize
 from urllib.parse import unquote
 
@@ -22,18 +24,15 @@ from stager.units import Allowance
 
 MISSES_TO_STOP = 200
 _MISSES_TO_EXPLAIN = 32
-_REFUSALS = 16
+_REFUSALS_TO_STOP = 16
 _EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPG", ".JPEG", ".tif", ".wav")
-_LISTED = 1000
 _FOLDER_CHECKS = 200  # for each extension
-
-Repair = tuple[str, str]  # a name that might exist, and what its existence would mean
 
 
 class FolderCheck:
-    """A flat account says of a folder that it does not exist, which --allow-missing would cover.
+    """Tells whether a missing name is a folder, which --allow-missing must not cover.
 
-    Once many missing names with one extension were no folders, the rest are taken for files.
+    Each check costs a listing, so after many misses with one extension it stops checking those.
     """
 
     def __init__(self, engine: Engine, store: Store) -> None:
@@ -84,7 +83,7 @@ class FirstFailures:
         if cause is Cause.FORBIDDEN:  # a role can also be taken away in mid-run
             self._refusals = 1 + (self._refusals if successes == self._successes_at_refusal else 0)
             self._successes_at_refusal = successes
-            if self._refusals >= (MISSES_TO_STOP if successes else _REFUSALS):
+            if self._refusals >= (MISSES_TO_STOP if successes else _REFUSALS_TO_STOP):
                 raise CredentialError(self._failures[-1].detail)
         if not successes and len(self._failures) >= _MISSES_TO_EXPLAIN:
             # A sorted list may begin with all of its missing names.
@@ -121,16 +120,12 @@ async def likely_mistake(
     engine: Engine, store: Store, names: list[str], account: Account
 ) -> str | None:
     """Try a few repairs of the first names, and give the flag for one that finds a blob."""
-    flag = _NameFlag(account)
     for name in names[:2]:
-        for repaired, mistake in _repairs(name, store.url, flag):
-            if path_problem(repaired):
-                continue
-            try:
-                await probe(engine, store, Entry(repaired), urgent=True)
-            except RequestError:
-                continue
-            return _finding(name, repaired, mistake)
+        for repaired, mistake in _repairs(name, store.url, account):
+            if not path_problem(repaired):
+                with suppress(RequestError):
+                    await probe(engine, store, Entry(repaired), urgent=True)
+                    return f"{name!r} does not exist, but {repaired!r} does: {mistake}"
     # A folder or an extension that the names lack cannot be guessed, only seen.
     wanted = set(names)
     for prefix in (f"{names[0]}.", ""):
@@ -138,62 +133,50 @@ async def likely_mistake(
             for folder, name, extension in _ways_to_cut(blob):
                 if name in wanted and name != blob:
                     lacking = " and ".join(map(repr, filter(None, (folder, extension))))
-                    mend = flag.given(before=folder, after=extension)
-                    return _finding(name, blob, f"the names lack {lacking}. {mend}")
+                    fix = _name_flag(account, before=folder, after=extension)
+                    mistake = f"the names lack {lacking}. {fix}"
+                    return f"{name!r} does not exist, but {blob!r} does: {mistake}"
     return None
 
 
-def _finding(name: str, blob: str, mistake: str) -> str:
-    return f"{name!r} does not exist, but {blob!r} does: {mistake}"
+def _name_flag(account: Account, conversion: str = "", before: str = "", after: str = "") -> str:
+    """Advice to use the `--name` that makes each name as it is made now, and then changes it so."""
+    template = account.templates[0] if account.templates else "{1}"
+    if conversion:
+        template = template.replace("}", f":{conversion}}}")
+    before, after = (text.replace("{", "{{").replace("}", "}}") for text in (before, after))
+    flag, asked = f"--name {shlex.quote(before + template + after)}", account.asked_with
+    return f"Use {flag} in place of your {asked}." if asked else f"Add {flag}."
 
 
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "'\\''") + "'"
-
-
-class _NameFlag:
-    """Writes the `--name` that changes each name as it is made now."""
-
-    def __init__(self, account: Account) -> None:
-        self._template = account.templates[0] if account.templates else "{1}"
-        self._asked = account.asked_with
-
-    def given(self, conversion: str = "", before: str = "", after: str = "") -> str:
-        template = self._template.replace("}", f":{conversion}}}") if conversion else self._template
-        before, after = (text.replace("{", "{{").replace("}", "}}") for text in (before, after))
-        flag = f"--name {_quoted(before + template + after)}"
-        return f"Use {flag} in place of your {self._asked}." if self._asked else f"Add {flag}."
-
-
-def _repairs(name: str, source_url: str, flag: _NameFlag) -> Iterator[Repair]:
-    parts = name.split("/")
+def _repairs(name: str, source_url: str, account: Account) -> Iterator[tuple[str, str]]:
+    """Names that might exist in place of `name`, each with the mistake that this would show."""
+    parts, flag = name.split("/"), partial(_name_flag, account)
     for depth in range(1, min(len(parts), 12)):
         lead = "/".join(parts[:depth]) + "/"
         if f"/{lead}" in unquote(source_url):
             mistake = f"the names repeat the prefix or container {lead!r}, which SOURCE already has"
         else:
             mistake = f"the names start with {lead!r}, which the blobs' do not"
-        yield name[len(lead) :], f"{mistake}. Add --strip-prefix {_quoted(lead[:-1])}."
-    if "." not in parts[-1]:
-        for extension in _EXTENSIONS:
-            mistake = f"the names lack the extension {extension}. {flag.given(after=extension)}"
-            yield name + extension, mistake
+        yield name[len(lead) :], f"{mistake}. Add --strip-prefix {shlex.quote(lead[:-1])}."
+    for suffix in _EXTENSIONS if "." not in parts[-1] else ():
+        yield name + suffix, f"the names lack the extension {suffix}. {flag(after=suffix)}"
     if unquote(name) != name:
-        yield unquote(name), f"the names are percent-encoded. Decode them. {flag.given('unquote')}"
+        yield unquote(name), f"the names are percent-encoded. Decode them. {flag('unquote')}"
     for form in ("NFC", "NFD"):
         if (other := normalize(form, name)) != name:
-            yield other, f"the blobs spell accents in Unicode {form}. {flag.given(form.lower())}"
+            yield other, f"the blobs spell accents in Unicode {form}. {flag(form.lower())}"
     stem, extension = posixpath.splitext(name)
     if name != name.lower():
-        yield name.lower(), f"names are case-sensitive. {flag.given('lower')}"
+        yield name.lower(), f"names are case-sensitive. {flag('lower')}"
     if (swapped := extension.swapcase()) != extension:
-        yield stem + swapped, f"names are case-sensitive. {flag.given('stem', after=swapped)}"
+        yield stem + swapped, f"names are case-sensitive. {flag('stem', after=swapped)}"
     if len(words := name.split()) > 1:
         for number, word in enumerate(words[:4], 1):
             yield word, f"spaces part the list's columns. Add --column {number}."
 
 
-async def _first_blobs(engine: Engine, store: Store, prefix: str, most: int = _LISTED) -> list[str]:
+async def _first_blobs(engine: Engine, store: Store, prefix: str, most: int = 1000) -> list[str]:
     try:
         async with aclosing(Lister(engine, store).pages(prefix, most=most)) as pages:
             return [entry.path for entry in (await anext(pages)).entries]

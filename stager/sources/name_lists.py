@@ -1,4 +1,4 @@
-"""The user's list of names, wherever it came from."""
+"""The user's list of names, wherever it came from, and picking those names out of a manifest."""
 
 import abc
 import glob
@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from typing import IO, BinaryIO
 
 from stager.errors import UsageError
@@ -34,7 +33,8 @@ from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
 from stager.threads import in_thread
 
-PARTS_ADVICE = "Choose the parts with a glob, such as --files 'FOLDER/*.csv'."
+_SLOTS = 1 << 22  # of the filter by hash
+_ROW = Entry._fields.index("row")
 
 
 class NameList(abc.ABC):
@@ -52,9 +52,9 @@ class NameList(abc.ABC):
         """How much of the list has been read, where that can be told."""
         return None
 
-    @abc.abstractmethod
     def fingerprint(self) -> str:
         """Equal for equal lists. Random for one that can be read only once."""
+        return os.urandom(16).hex()
 
     async def without_repeats(self, batches: Batches) -> Batches:
         """The first entry of each name. `batches` are what became of this list's entries."""
@@ -76,15 +76,20 @@ def _count_names(batch: list[Entry]) -> int:
     return [entry.problem in (None, NOT_IN_MANIFEST, A_FOLDER) for entry in batch].count(True)
 
 
+def parts_in(folder: str, names: list[str]) -> list[str]:
+    """Those of a folder's files that make up one list, in order."""
+    try:
+        return list_parts(names, "Choose the parts with a glob, such as --files 'FOLDER/*.csv'.")
+    except UsageError as error:
+        raise UsageError(f"Cannot use the folder {folder} as a list: {error}") from None
+
+
 def local_parts(place: str) -> list[str] | None:
     """The files of a folder or a glob, in order. None if `place` is neither."""
-    try:
-        if os.path.isdir(place):
-            names = glob.glob("**", root_dir=place, recursive=True)
-            names = [name for name in names if not os.path.isdir(os.path.join(place, name))]
-            return [os.path.join(place, name) for name in list_parts(names, PARTS_ADVICE)]
-    except UsageError as error:
-        raise UsageError(f"Cannot use the folder {place} as a list: {error}") from None
+    if os.path.isdir(place):
+        names = glob.glob("**", root_dir=place, recursive=True)
+        names = [name for name in names if not os.path.isdir(os.path.join(place, name))]
+        return [os.path.join(place, name) for name in parts_in(place, names)]
     if os.path.lexists(place) or globs.escape(place) == place or "\0" in place:
         return None
     return list(filter(os.path.isfile, globs.local_matches(place))) or None
@@ -140,7 +145,7 @@ class ListedNames(NameList):
         try:
             with part.open() as stream:
                 if (size := _size(stream)) is None:
-                    return os.urandom(16).hex()
+                    return super().fingerprint()
                 for offset in range(0, size, 1 << 20):
                     digest.update(os.pread(stream.fileno(), 1 << 20, offset))
         except OSError as error:
@@ -171,7 +176,7 @@ class GivenNames(NameList):
 
     def fingerprint(self) -> str:
         if not isinstance(self._names, Sized):
-            return os.urandom(16).hex()
+            return super().fingerprint()
         digest = hashlib.sha256()
         if self._query != Query():
             digest.update(self._query.fingerprint().encode())
@@ -221,12 +226,11 @@ class ManifestNames(NameList):
         file.seek(0)
 
 
-_SLOTS = 1 << 22
-_ROW = Entry._fields.index("row")
-
-
 class PickedNames:
-    """The list's names, in its order, as the manifest pins them. Both methods block."""
+    """The list's names, in its order, as the manifest pins them.
+
+    Memory stays bounded however long either is. All of it blocks.
+    """
 
     def __init__(self, items: Iterable[list[Entry] | Pattern], manifest: Manifest) -> None:
         self._listed = Spool()  # a pattern is a batch of its own, marked with a number
@@ -259,38 +263,35 @@ class PickedNames:
                 if maybe_listed[hash(entry.path) % _SLOTS] or (patterns and in_pattern(entry.path))
             )
         self._pinned.index()
-        for folder in (pattern for pattern in patterns if pattern.must_be_empty):
-            for entry in chain.from_iterable(self._expand(Entry(folder.glob))):
-                if entry.problem != NO_MATCH:
-                    raise folder.refusal(entry.path)
+        for folder in patterns:
+            for batch in self._matching(folder.glob) if folder.must_be_empty else ():
+                if batch:
+                    raise folder.refusal(batch[0].path)
 
     def batches(self) -> Iterator[list[Entry]]:
         for names, is_pattern in self._listed.numbered():
-            if is_pattern:
-                yield from self._expand(names[0])
-            else:
+            if not is_pattern:
                 pinned = self._pinned.look_up(name.path for name in names)
                 yield [self._pick(name, pinned.get(name.path)) for name in names]
+                continue
+            (pattern,), found = names, False
+            for batch in self._matching(pattern.path):
+                found = found or bool(batch)
+                yield [self._pick(pattern, entry) for entry in batch]
+            if not found:
+                yield [pattern._replace(problem=NO_MATCH)]
+
+    def _matching(self, glob: str) -> Iterator[list[Entry]]:
+        matches = globs.matcher([f"/{glob}"])
+        for rows in self._pinned.with_prefix(name_bytes(globs.literal_prefix(f"/{glob}"))):
+            entries = (from_cell(cell) for _, cell in rows)
+            yield [entry for entry in entries if matches(entry.path)]
 
     def _pick(self, name: Entry, pinned: Entry | None) -> Entry:
-        if pinned is None and not name.problem and name.path in self._folders:
-            return name._replace(problem=A_FOLDER)
-        return _picked(name, pinned)
-
-    def _expand(self, pattern: Entry) -> Iterator[list[Entry]]:
-        glob = f"/{pattern.path}"
-        matches, found = globs.matcher([glob]), False
-        for rows in self._pinned.with_prefix(name_bytes(globs.literal_prefix(glob))):
-            entries = (from_cell(cell) for _, cell in rows)
-            batch = [_picked(pattern, entry) for entry in entries if matches(entry.path)]
-            found = found or bool(batch)
-            yield batch
-        if not found:
-            yield [pattern._replace(problem=NO_MATCH)]
-
-
-def _picked(name: Entry, pinned: Entry | None) -> Entry:
-    if pinned is None or name.problem:
-        return name._replace(problem=name.problem or NOT_IN_MANIFEST)
-    # `_replace` is Python code, and several times slower.
-    return tuple.__new__(Entry, (*pinned[:_ROW], name.row, *pinned[_ROW + 1 :]))
+        if name.problem:
+            return name
+        if pinned is None:
+            is_folder = name.path in self._folders
+            return name._replace(problem=A_FOLDER if is_folder else NOT_IN_MANIFEST)
+        # `_replace` is Python code, and several times slower.
+        return tuple.__new__(Entry, (*pinned[:_ROW], name.row, *pinned[_ROW + 1 :]))

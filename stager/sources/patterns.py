@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -19,59 +20,55 @@ from stager.storage.urls import redact, scheme_of
 
 _WILD = re.compile(rf"[*?]|\[[^/]+\]|{BRACES.pattern}")
 
-OpenStore = Callable[[str], Awaitable[Store]]
-
 
 class ResolvedSource(NamedTuple):
     folder: str  # written as SOURCE was
     store: Store
     selection: Selection
     file: Entry | None = None
-    lister: Lister | None = None  # it holds the first batch, so that no request is made twice
+    lister: Lister | None = None  # it holds the first page, so that no request is made twice
+
+
+class Split(NamedTuple):
+    folder: str  # written as SOURCE was, with its SAS
+    rest: str  # decoded
 
 
 async def resolve_source(
-    source: str, selection: Selection, has_list: bool, engine: Engine, open_store: OpenStore
+    source: str,
+    selection: Selection,
+    has_list: bool,
+    engine: Engine,
+    open_store: Callable[[str], Awaitable[Store]],
 ) -> ResolvedSource:
-    file = None if has_list else split_name(source)
-    glob = split_glob(source)
+    file, glob = None if has_list else split_name(source), _split_glob(source)
     as_folder = None
     if scheme_of(source):
-        store = await open_store(source)
-        as_folder = ResolvedSource(source, store, selection, lister=Lister(engine, store))
+        lister = Lister(engine, store := await open_store(source))
+        as_folder = ResolvedSource(source, store, selection, lister=lister)
         # Globs that start with a folder's name list only that, and show that SOURCE is a folder.
         if selection.prefixes() != [""] or not store.may_be_file:
             file = None
-        if not (file or glob):
-            return as_folder
-        assert as_folder.lister
-        if await as_folder.lister.may_be_folder(1 if has_list else first_page_for(selection)):
+        first_page = 1 if has_list else first_page_for(selection)
+        if not (file or glob) or await lister.may_be_folder(first_page):
             return as_folder
     elif not os.path.isfile(source):
         file = None
         if os.path.exists(source) or "sig=" in source:
             glob = None
-    if file and (found := await _as_file(file, selection, engine, open_store)):
-        return found
+    if file:
+        store = await open_store(file.folder)
+        with suppress(RequestError, CredentialError):  # the listing says what is wrong
+            blob = await engine.call(store.properties, file.rest, urgent=True)
+            entry = Entry(file.rest, blob.size, blob.etag, blob.md5, blob.version_id)
+            return ResolvedSource(file.folder, store, selection, entry)
     if glob:
         store = await open_store(glob.folder)
         return ResolvedSource(glob.folder, store, _narrowed(selection, glob))
     return as_folder or ResolvedSource(source, await open_store(source), selection)
 
 
-async def _as_file(
-    file: "Split", selection: Selection, engine: Engine, open_store: OpenStore
-) -> ResolvedSource | None:
-    store = await open_store(file.folder)
-    try:
-        found = await engine.call(store.properties, file.rest, urgent=True)
-    except (RequestError, CredentialError):
-        return None  # the listing says what is wrong
-    entry = Entry(file.rest, found.size, found.etag, found.md5, found.version_id)
-    return ResolvedSource(file.folder, store, selection, entry)
-
-
-def _narrowed(selection: Selection, glob: "Split") -> Selection:
+def _narrowed(selection: Selection, glob: Split) -> Selection:
     if glob.rest in ("*", "**"):  # all that the folder holds, as with `cp -r folder/*`
         return selection
     include = f"/{glob.rest}"
@@ -83,11 +80,6 @@ def _narrowed(selection: Selection, glob: "Split") -> Selection:
     return replace(selection, include=(include,))
 
 
-class Split(NamedTuple):
-    folder: str  # written as SOURCE was, with its SAS
-    rest: str  # decoded
-
-
 def split_name(source: str) -> Split | None:
     """The folder, and the last part as a file's name."""
     head, path, tail = _parts(source)
@@ -95,7 +87,7 @@ def split_name(source: str) -> Split | None:
     return _split(head, folder + slash, tail, name) if name else None
 
 
-def split_glob(source: str) -> Split | None:
+def _split_glob(source: str) -> Split | None:
     """The folder above the first wildcard, and the glob below it."""
     head, path, tail = _parts(source)
     names = path.split("/")

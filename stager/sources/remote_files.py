@@ -1,6 +1,5 @@
 """Copies of the lists and manifests that users name by URL."""
 
-import shutil
 from contextlib import aclosing
 from typing import BinaryIO
 
@@ -8,14 +7,12 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE
 from stager.engine.reads import read_chunks
 from stager.errors import CredentialError, DiskError, UsageError
-from stager.lists import Part, list_parts
+from stager.lists import Part
 from stager.selection import globs
 from stager.selection.entry import Entry
 from stager.sources.listing import Lister
-from stager.sources.name_lists import PARTS_ADVICE, closed_part
+from stager.sources.name_lists import closed_part, parts_in
 from stager.storage.base import Cause, RequestError, Store
-from stager.storage.urls import redact, scheme_of
-from stager.threads import in_thread
 
 
 async def copy_blob(engine: Engine, store: Store, name: str, out: BinaryIO) -> None:
@@ -32,9 +29,9 @@ async def copy_blob(engine: Engine, store: Store, name: str, out: BinaryIO) -> N
 
 
 async def copy_parts(engine: Engine, store: Store, name: str, folder: str) -> list[Part]:
-    """Copies of the parts of a list, in a local folder."""
+    """Copies, in a local folder, of the list files that a glob or a folder in storage holds."""
     parts = []
-    for number, blob in enumerate(await _find_parts(engine, store, name)):
+    for number, blob in enumerate(await _find_parts(engine, store, name.rstrip("/"))):
         with open(f"{folder}/{number}", "wb") as copy:
             await copy_blob(engine, store, blob, copy)
         parts.append(closed_part(store.url + blob, copy.name))
@@ -42,7 +39,6 @@ async def copy_parts(engine: Engine, store: Store, name: str, folder: str) -> li
 
 
 async def _find_parts(engine: Engine, store: Store, name: str) -> list[str]:
-    """The blobs that a glob matches, or the parts of a list in the folder `name`."""
     is_glob = "*" in name or globs.BRACES.search(name)
     folder = name if is_glob or not name else name + "/"
     prefix = globs.literal_prefix(f"/{name}") if is_glob else folder
@@ -55,29 +51,5 @@ async def _find_parts(engine: Engine, store: Store, name: str) -> list[str]:
         return []  # it was more likely meant as one file
     if is_glob:
         return sorted(filter(globs.matcher([f"/{name}"]), found))
-    if not found:
-        return []
-    try:
-        names = list_parts((path[len(folder) :] for path in found), PARTS_ADVICE)
-    except UsageError as error:
-        raise UsageError(f"Cannot use the folder {store.url}{name} as a list: {error}") from None
-    return [folder + each for each in names]
-
-
-async def copy_other(url: str, out: BinaryIO) -> None:
-    from stager.storage.filesystem import open_filesystem
-
-    def copy() -> None:
-        web = scheme_of(url) in ("http", "https")
-        with_proxy = {"client_kwargs": {"trust_env": True}}
-        filesystem, path = open_filesystem(url, with_proxy if web else {})
-        with filesystem.open(path, "rb", **({"block_size": 0} if web else {})) as file:
-            shutil.copyfileobj(file, out)
-
-    try:
-        await in_thread(copy)
-    except UsageError:
-        raise
-    except Exception as error:  # each filesystem raises its own kinds
-        reason = redact(repr(error))[:300]
-        raise UsageError(f"Cannot read {redact(url)}: {reason}. Check the URL.") from None
+    names = [path[len(folder) :] for path in found]
+    return [folder + part for part in parts_in(store.url + name, names)] if names else []

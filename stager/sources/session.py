@@ -32,11 +32,14 @@ from stager.sources.name_lists import (
     open_part,
 )
 from stager.sources.patterns import ResolvedSource, resolve_source
-from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
+from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
+from stager.sources.remote_files import copy_blob, copy_parts
 from stager.sources.request import Address, Source
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
 from stager.storage.base import Credential, Store
+from stager.storage.blob import BlobStore
+from stager.storage.filesystem import FilesystemStore, copy_file, relative_to
 from stager.storage.settings import Settings
 from stager.storage.urls import BLOB_SCHEMES, Location, parse_location, redact, scheme_of
 from stager.threads import in_thread
@@ -99,109 +102,57 @@ class Session(contextlib.AsyncExitStack):
 
         `keep_list` is handed the list files, and gives those to read in their place.
         """
-        engine = engine or Engine(self.gate)
-        selection = selection_of(options)
-        text, dataset = place_text(source, "SOURCE"), None
-        if is_asset(text):
-            text = await self.workspaces().asset_url(text)
-        manifest: Manifest | None
-        found: ResolvedSource | None = None
-        if self.is_version(text):
-            dataset, manifest, address = await self._open_version(text, engine)
-        elif manifest := await self.open_manifest(text, engine):
-            named_in = text if self._is_in_storage(text) else None
-            address = Address(manifest.info.source, trusted=False, named_in=named_in)
+        engine, selection = engine or Engine(self.gate), selection_of(options)
+        text = await self._resolve_asset(place_text(source, "SOURCE"))
+        if pinned := await self._open_pinned(text, engine):
+            manifest, address, dataset = pinned
+            found = ResolvedSource(text, await self.open_store(address), selection)
         else:
-            has_list, open_url = options.files is not None, partial(self._open_url, trusted=True)
-            found = await resolve_source(text, selection, has_list, engine, open_url)
-            text, selection = found.folder, found.selection
-            address = Address(text)
-        store = found.store if found else await self.open_store(address)
-        file = found.file if found else None
-        if store.local_path:  # another process may have another working folder
-            address = Address(store.local_path)
+            has_list = options.files is not None
+            found = await resolve_source(text, selection, has_list, engine, self._open_url)
+            manifest, address, dataset = None, Address(found.folder), None
+        store, file = found.store, found.file
         resolved = Source(
             url=store.url,
             local_path=store.local_path,
             file=file.path if file else None,
-            address=address,
+            # In full, since another process may have another working folder.
+            address=Address(store.local_path) if store.local_path else address,
             dataset=dataset,
             manifest=manifest.info if manifest else None,
         )
-        base = replace(self.list_base(store.url, text), strip_prefix=options.strip_prefix or "")
+        base = self.list_base(store.url, found.folder)
+        base = replace(base, strip_prefix=options.strip_prefix or "")
         names = ExactNames([file]) if file else await self.open_names(options, engine, keep_list)
         if names is not None:
             self.push(partial(_mention_own_sas, names.account))
         kind = PinnedSubset if manifest else NamedSubset if names else ListedSubset
-        subset = kind(resolved, engine, store, base, selection, manifest, names)
-        if found and found.lister:
-            subset.lister = found.lister
+        subset = kind(resolved, engine, store, base, found.selection, manifest, names)
+        subset.lister = found.lister or subset.lister
         subset.moving_name = moving_name(source, options.files, self._registry)
         log.info("%s", subset)
         return subset
 
+    # Stores and single files
+
     async def open_store(self, address: Address) -> Store:
         if address.named_in is not None:
-            await self._open_url(address.named_in, trusted=True)  # which learns its credential
+            await self._open_url(address.named_in)  # which learns its credential
         store = await self._open_url(address.url, trusted=address.trusted)
         return self._closing(store.subfolder(address.folder)) if address.folder else store
 
-    def _closing(self, store: Store) -> Store:
-        self.push_async_callback(store.close)
-        return store
-
-    def _scratch_file(self) -> BinaryIO:
-        return self.enter_context(tempfile.TemporaryFile())
-
-    def _is_in_storage(self, url: str) -> bool:
-        return scheme_of(url) in DATASTORE_SCHEMES or self._access.is_blob(url)
-
-    async def _locate(self, url: str) -> tuple[Location, Credential | None]:
-        """A place in Blob storage, and the secret of its datastore if that has one."""
-        if scheme_of(url) in DATASTORE_SCHEMES:
-            return await self.workspaces().locate(url)
-        return parse_location(url, self.settings.endpoint), None
-
-    def _blob_store(
-        self, url: str, location: Location, credential: Credential | None, trusted: bool
-    ) -> Store:
-        # A datastore's location is a service's reply, which the user has not seen.
-        trusted = trusted and scheme_of(url) not in DATASTORE_SCHEMES
-        store = self._access.blob_store(location, trusted=trusted, credential=credential)
-        return self._closing(store)
-
-    async def _open_url(self, url: str, *, trusted: bool) -> Store:
+    async def _open_url(self, url: str, *, trusted: bool = True) -> Store:
         if scheme_of(url) in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
-            return self._blob_store(url, *await self._locate(url), trusted)
+            return self._closing(BlobStore(*await self._locate(url, trusted=trusted)))
         if chain := await self._open_chain(url, trusted=trusted):
-            from stager.storage.chained import ChainedStore
-
-            return self._closing(await in_thread(ChainedStore, chain))
+            store = await in_thread(FilesystemStore, chain.url, chain.options, chain.label)
+            return self._closing(store)
         if _is_path(url) and not os.path.isdir(url):
             raise UsageError(
                 f"{redact(url)!r} is not a folder, a file or a URL. A container is written "
                 "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER, and a "
                 "registered dataset as NAME:3 or NAME:latest."
             )
-        return self._filesystem_store(url, trusted=trusted)
-
-    async def _open_chain(self, url: str, *, trusted: bool) -> "Chain | None":
-        """None unless `url` is an fsspec chain that ends in Blob storage."""
-        outer, _, last = url.rpartition("::")
-        if not outer or not self._is_in_storage(last):
-            return None
-        from stager.storage.chained import Chain
-
-        location, credential = await self._locate(last.removesuffix("/"))
-        store = self._blob_store(last, location, credential, trusted)
-        chain = Chain(outer, location, store, self._access.storage_options if trusted else {})
-        self.push_async_callback(chain.close)
-        await chain.pin(Engine(self.gate).call)
-        return chain
-
-    def _filesystem_store(self, url: str, *, trusted: bool) -> Store:
-        from stager.storage.filesystem import FilesystemStore
-
         if not trusted and "::" in url and re.search(r"(?i)(^|::)(az|abfss?|adl)(:|$)", url):
             # adlfs would send the environment's credentials to whatever account is named there.
             raise UsageError(
@@ -210,32 +161,69 @@ class Session(contextlib.AsyncExitStack):
             )
         return self._closing(FilesystemStore(url, self._access.storage_options if trusted else {}))
 
+    async def _locate(self, url: str, *, trusted: bool = True) -> tuple[Location, Credential]:
+        if scheme_of(url) in DATASTORE_SCHEMES:
+            # AzureML names the location, and the user has not seen it.
+            location, own = await self.workspaces().locate(url)
+            return location, self._access.credential(location, trusted=False, own=own)
+        location = parse_location(url, self.settings.endpoint)
+        return location, self._access.credential(location, trusted=trusted)
+
+    async def _open_chain(self, url: str, *, trusted: bool = True) -> "Chain | None":
+        """None unless `url` is an fsspec chain that ends in Blob storage."""
+        outer, _, last = url.rpartition("::")
+        if not outer or not self._is_in_storage(last):
+            return None
+        from stager.storage.chained import Chain
+
+        location, credential = await self._locate(last.removesuffix("/"), trusted=trusted)
+        store = self._closing(BlobStore(location, credential))
+        chain = Chain(outer, location, store, self._access.storage_options if trusted else {})
+        self.push_async_callback(chain.close)
+        await chain.pin(Engine(self.gate).call)
+        return chain
+
+    async def _open_container(self, url: str) -> tuple[Store, str]:
+        """The container of a URL in storage, and the URL's path in it."""
+        location, credential = await self._locate(url)
+        return self._closing(BlobStore(replace(location, path=""), credential)), location.path
+
     async def open_file(self, place: str, engine: Engine) -> BinaryIO:
         """A local file, or a private copy of the one at a URL."""
-        if is_asset(place):
-            place = await self.workspaces().asset_url(place, as_list=True)
+        place = await self._resolve_asset(place, as_list=True)
         if _is_path(place):
             try:
                 return self.enter_context(open(place, "rb"))
             except (OSError, ValueError) as error:
-                reason = getattr(error, "strerror", error)
-                raise UsageError(
-                    f"Cannot read {redact(place)}: {reason}. Check the path."
-                ) from None
-        from stager.sources import remote_files
-
+                why = getattr(error, "strerror", error)
+                raise UsageError(f"Cannot read {redact(place)}: {why}. Check the path.") from None
         copy = self._scratch_file()
         if self._is_in_storage(place):
-            location, credential = await self._locate(place)
-            folder, name = location.split()
-            store = self._blob_store(place, folder, credential, trusted=True)
-            await remote_files.copy_blob(engine, store, name, copy)
-        elif chain := await self._open_chain(place, trusted=True):
-            await in_thread(chain.copy_to, copy)
+            await copy_blob(engine, *await self._open_container(place), copy)
+        elif chain := await self._open_chain(place):
+            await in_thread(copy_file, chain.url, chain.options, chain.label, copy)
         else:
-            await remote_files.copy_other(place, copy)
+            await in_thread(copy_file, place, {}, redact(place), copy)
         copy.seek(0)
         return copy
+
+    async def _resolve_asset(self, place: str, *, as_list: bool = False) -> str:
+        """The URL of an AzureML data asset. Anything else is returned as it is."""
+        if not is_asset(place):
+            return place
+        return await self.workspaces().asset_url(place, as_list=as_list)
+
+    def _is_in_storage(self, url: str) -> bool:
+        return scheme_of(url) in DATASTORE_SCHEMES or self._access.is_blob(url)
+
+    def _closing(self, store: Store) -> Store:
+        self.push_async_callback(store.close)
+        return store
+
+    def _scratch_file(self) -> BinaryIO:
+        return self.enter_context(tempfile.TemporaryFile())
+
+    # Manifests and registered versions
 
     def is_version(self, text: str) -> bool:
         return _is_path(text) and is_reference(text, self._registry)
@@ -245,45 +233,50 @@ class Session(contextlib.AsyncExitStack):
 
         url = self.registry
         if not _is_path(url):
-            return Catalog(engine, await self._open_url(url, trusted=True))
+            return Catalog(engine, await self._open_url(url))
         if "?" in url or (os.path.exists(url) and not os.path.isdir(url)):
             raise UsageError("The registry must be a folder, or a URL with its https:// or az://.")
-        return Catalog(engine, self._filesystem_store(url, trusted=True))
+        return Catalog(engine, self._closing(FilesystemStore(url, {})))  # it need not exist yet
 
     async def open_manifest_of(self, catalog: "Catalog", version: "Version") -> Manifest:
         from stager.sources.catalog import fetch_manifest
 
         return await fetch_manifest(catalog, version, self._scratch_file())
 
-    async def _open_version(self, text: str, engine: Engine) -> tuple[str, Manifest, Address]:
+    async def open_manifest(self, source: str, engine: Engine) -> Manifest | None:
+        """None if `source` is not the path or URL of one."""
+        if not _is_manifest(source):
+            return None
+        return Manifest(await self.open_file(source, engine), redact(source))
+
+    async def _open_pinned(
+        self, text: str, engine: Engine
+    ) -> tuple[Manifest, Address, str | None] | None:
+        """If `text` names a manifest or a version: that, where its files lie, and its NAME:3."""
+        if not self.is_version(text):
+            if (manifest := await self.open_manifest(text, engine)) is None:
+                return None
+            named_in = text if self._is_in_storage(text) else None
+            return manifest, Address(manifest.info.source, trusted=False, named_in=named_in), None
         from stager.sources.catalog import labels_manifest
-        from stager.sources.registry import objects_folder
 
         reference, catalog = Reference.parse(text), await self.open_catalog(engine)
         version = await catalog.find(reference)
         if reference.labels:
             address = Address(self.registry, folder=objects_folder(version.name))
-            return f"{version}/labels", labels_manifest(catalog, version), address
-        record = version.record
+            return labels_manifest(catalog, version), address, f"{version}/labels"
         # The manifest's own source is where the registry was then; it may have been copied since.
-        if record.keeps_bytes:
-            address = Address(self.registry, folder=record.source)
+        if version.record.keeps_bytes:
+            address = Address(self.registry, folder=version.record.source)
         else:
             named_in = self.registry if catalog.store.local_path is None else None
-            address = Address(record.source, trusted=False, named_in=named_in)
-        return str(version), await self.open_manifest_of(catalog, version), address
+            address = Address(version.record.source, trusted=False, named_in=named_in)
+        return await self.open_manifest_of(catalog, version), address, str(version)
 
-    async def open_manifest(self, source: str, engine: Engine) -> Manifest | None:
-        """None if `source` is not the path or URL of one."""
-        if scheme_of(source):
-            if not source.partition("?")[0].endswith(MANIFEST_SUFFIX):
-                return None
-        elif not os.path.isfile(source) or not _is_manifest(source):
-            return None
-        return Manifest(await self.open_file(source, engine), redact(source))
+    # Lists of names
 
     async def open_names(
-        self, options: Options, engine: Engine, keep: KeepLists | None
+        self, options: Options, engine: Engine, keep: KeepLists | None = None
     ) -> NameList | None:
         files, query = options.files, query_of(options)
         if files is None or isinstance(files, ExactNames):
@@ -303,9 +296,8 @@ class Session(contextlib.AsyncExitStack):
         return names
 
     async def _list_parts(self, place: str, engine: Engine) -> tuple[list[Part], bool]:
-        """The one file at `place`, or the parts of a folder or a glob, and whether it was one."""
-        if is_asset(place):
-            place = await self.workspaces().asset_url(place, as_list=True)
+        """The list files that `place` stands for, and whether it is a folder or a glob."""
+        place = await self._resolve_asset(place, as_list=True)
         if place == "-":
             # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
             stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
@@ -319,21 +311,11 @@ class Session(contextlib.AsyncExitStack):
         try:
             return [open_part(redact(place), await self.open_file(place, engine))], False
         except UsageError:
-            if self._is_in_storage(place) and (
-                parts := await self._parts_in_storage(place, engine)
-            ):
-                return parts, True
+            if self._is_in_storage(place):
+                folder = self.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
+                if parts := await copy_parts(engine, *await self._open_container(place), folder):
+                    return parts, True
             raise
-
-    async def _parts_in_storage(self, url: str, engine: Engine) -> list[Part]:
-        from stager.sources import remote_files
-
-        location, credential = await self._locate(url)
-        folder, name = replace(location, path=""), location.path.rstrip("/")
-        store = self._blob_store(url, folder, credential, trusted=True)
-        return await remote_files.copy_parts(
-            engine, store, name, self.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
-        )
 
     async def _names_of_version(self, text: str, engine: Engine) -> ManifestNames:
         reference, catalog = Reference.parse(text), await self.open_catalog(engine)
@@ -345,8 +327,6 @@ class Session(contextlib.AsyncExitStack):
 
     def list_base(self, store_url: str, source: str) -> ListBase:
         if scheme_of(store_url) not in BLOB_SCHEMES:
-            from stager.storage.filesystem import relative_to
-
             return ListBase(locate=partial(relative_to, store_url))
         location = parse_location(store_url, None)
         locate = CellLocator(location, source, lambda *key: self.workspaces().container(*key))
@@ -374,10 +354,14 @@ def _mention_own_sas(account: Account, _kind: object, error: object, _traceback:
         ) from None
 
 
-def _is_manifest(path: str) -> bool:
+def _is_manifest(place: str) -> bool:
+    if scheme_of(place):
+        return place.partition("?")[0].endswith(MANIFEST_SUFFIX)
+    if not os.path.isfile(place):
+        return False
     try:
-        with open(path, "rb") as file:
-            return path.endswith(MANIFEST_SUFFIX) or looks_like_manifest(file.read(512))
+        with open(place, "rb") as file:
+            return place.endswith(MANIFEST_SUFFIX) or looks_like_manifest(file.read(512))
     except OSError:
         return True  # opening it as one says what is wrong
 

@@ -1,18 +1,22 @@
-"""Which credential each container gets in one session, and which hosts may see one at all."""
+"""Which credential each container gets in one session, and which hosts may see one at all.
+
+A location is `trusted` if the user gave it. One that came out of a file or a service's reply is
+not, since anyone may have written it. docs/credentials.md has the rules.
+"""
 
 import base64
 import contextlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
 from stager.storage.base import Credential, NotAuthenticatedError
-from stager.storage.blob import BlobStore
 from stager.storage.settings import Settings, as_storage_options, read_settings
 from stager.storage.shared_secrets import Secrets
 from stager.storage.signers import Sas, SharedKey, Signer, Withheld
@@ -28,6 +32,11 @@ from stager.storage.urls import (
 
 if TYPE_CHECKING:
     from stager.storage.entra import Tokens
+
+_NOTABLE_SKEW = 120.0  # seconds between this machine's clock and storage's
+_SAS_FILE_POLL = 1.0
+_SAS_ROTATION_GRACE = 30.0
+_START_SECONDS = 10.0
 
 
 class Access:
@@ -47,57 +56,12 @@ class Access:
         # What came with one URL, a SAS or a datastore's secret, serves its neighbours too.
         self._grants: list[tuple[Location, Credential]] = []
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         settings = read_settings(self.storage_options)
         if self._sas_file:
             return replace(settings, sas_file=os.fspath(self._sas_file), login=False)
         return settings
-
-    def blob_store(
-        self, location: Location, *, trusted: bool, credential: Credential | None = None
-    ) -> BlobStore:
-        """`trusted` is false for a location that came out of a file or a service's reply."""
-        if credential is not None:
-            self._grants.append((replace(location, path=""), credential))
-        elif location.sas:
-            credential = _sas_credential(location.sas, "the URL")
-            if trusted and (scope := _scope_of_sas(location)):
-                self._grants.append((scope, credential))
-        return BlobStore(
-            location, credential or self._granted(location) or self._configured(location, trusted)
-        )
-
-    def _granted(self, location: Location) -> Credential | None:
-        for scope, credential in self._grants:
-            if _covers(scope, location):
-                return credential
-        settings = self.settings
-        if settings.key or settings.sas or settings.sas_file or settings.login:
-            return None
-        # Where the registry is not itself in use, its SAS yields to a configured credential.
-        with contextlib.suppress(UsageError):
-            registry = parse_location(str(self._registry), settings.endpoint)
-            if (reach := _scope_of_sas(registry)) and _covers(reach, location):
-                return _sas_credential(registry.sas, "the registry's URL")
-        return None
-
-    def _configured(self, location: Location, trusted: bool) -> Credential:
-        endpoint = location.endpoint
-        trusted = trusted or any(key[:2] == (endpoint, True) for key in self._credentials)
-        key = endpoint, trusted, location.container  # one may be public, and the next not
-        if key not in self._credentials:
-            self._credentials[key] = choose_credential(
-                location, self.settings, trusted=trusted, tokens_for=self._tokens_for
-            )
-        return self._credentials[key]
-
-    def _tokens_for(self, endpoint: Endpoint) -> "Tokens":
-        from stager.storage.entra import Tokens
-
-        if endpoint not in self._tokens:
-            self._tokens[endpoint] = Tokens(self.settings, self.secrets, endpoint.url)
-        return self._tokens[endpoint]
 
     def is_blob(self, url: str) -> bool:
         """Any web server may hold a list, and only storage gets credentials."""
@@ -113,14 +77,73 @@ class Access:
             known.append(parse_location(str(self._registry), None).endpoint)
         return endpoint.is_azure or endpoint in known or "sig=" in url
 
+    def credential(
+        self, location: Location, *, trusted: bool, own: Credential | None = None
+    ) -> Credential:
+        """`own` is the secret of the location's datastore."""
+        if own is not None:
+            self._grants.append((replace(location, path=""), own))
+            return own
+        if location.sas:
+            credential = _sas_credential(location.sas, "the URL")
+            if trusted and (scope := _scope_of_sas(location)):
+                self._grants.append((scope, credential))
+            return credential
+        if granted := self._granted(location):
+            return granted
+        endpoint = location.endpoint
+        trusted = trusted or any(key[:2] == (endpoint, True) for key in self._credentials)
+        key = endpoint, trusted, location.container  # one may be public, and the next not
+        if key not in self._credentials:
+            self._credentials[key] = self._configured(endpoint, trusted)
+        return self._credentials[key]
+
+    def _granted(self, location: Location) -> Credential | None:
+        for scope, credential in self._grants:
+            if _covers(scope, location):
+                return credential
+        settings = self.settings
+        if settings.key or settings.sas or settings.sas_file or settings.login:
+            return None
+        # Where the registry is not itself in use, its SAS yields to a configured credential.
+        with contextlib.suppress(UsageError):
+            registry = parse_location(str(self._registry), settings.endpoint)
+            if (reach := _scope_of_sas(registry)) and _covers(reach, location):
+                return _sas_credential(registry.sas, "the registry's URL")
+        return None
+
+    def _configured(self, endpoint: Endpoint, trusted: bool) -> Credential:
+        settings = self.settings
+        if settings.anonymous:
+            return Credential(Signer())
+        if not _may_see_credentials(endpoint, settings, trusted):
+            return Credential(Withheld(endpoint.url))
+        has_secret = bool(settings.sas_file or settings.sas or settings.key) and not settings.login
+        if has_secret and _is_own_account(endpoint, settings, trusted):
+            if settings.sas_file:
+                return _SasFileCredential(settings.sas_file)
+            if settings.sas:
+                return _sas_credential(settings.sas, settings.origin)
+            return _KeyCredential(endpoint.account or settings.account, settings)
+
+        from stager.storage.entra import EntraCredential, Tokens, identity_is_configured
+
+        origin = "the SAS file" if settings.sas_file else settings.origin
+        anonymous = Withheld(endpoint.url, origin=origin) if has_secret else Signer()
+        eager = settings.login or identity_is_configured(settings)
+        if (endpoint.secure or is_loopback(endpoint.host)) and (eager or endpoint.is_azure):
+            tokens = self._tokens.setdefault(endpoint, Tokens(settings, self.secrets, endpoint.url))
+            return EntraCredential(tokens, anonymous, eager=eager)
+        return Credential(anonymous)
+
 
 def _scope_of_sas(location: Location) -> Location | None:
-    fields = location.sas.split("&")
-    if not location.sas or "sr=b" in fields:
+    """The container or folder that a URL's SAS is for. None if it is for one blob."""
+    sas = Sas(location.sas)
+    if not location.sas or sas.field("sr") == "b":
         return None
-    depth = next((field[4:] for field in fields if field.startswith("sdd=")), "")
-    folders = location.path.split("/")[: int(depth)] if depth.isdecimal() else []
-    return replace(location, path="/".join(folders))
+    depth = int(sas.field("sdd")) if sas.field("sdd").isdecimal() else 0
+    return replace(location, path="/".join(location.path.split("/")[:depth]))
 
 
 def _covers(scope: Location, location: Location) -> bool:
@@ -128,47 +151,8 @@ def _covers(scope: Location, location: Location) -> bool:
     return same and location.prefix.startswith(scope.prefix)
 
 
-def choose_credential(
-    location: Location,
-    settings: Settings,
-    *,
-    trusted: bool,
-    tokens_for: "Callable[[Endpoint], Tokens] | None" = None,
-) -> Credential:
-    """`trusted` is false for a location that came out of a file, which anyone may have written."""
-    endpoint = location.endpoint
-    if location.sas:
-        return _sas_credential(location.sas, "the URL")
-    if settings.anonymous:
-        return Credential(Signer())
-    if not _is_meant(endpoint, settings, trusted):
-        return Credential(Withheld(endpoint.url))
-
-    account = endpoint.account or settings.account
-    has_secret = bool(settings.sas_file or settings.sas or settings.key) and not settings.login
-    if has_secret and _is_own_account(endpoint, settings, trusted):
-        if settings.sas_file:
-            return SasFileCredential(settings.sas_file)
-        if settings.sas:
-            return _sas_credential(settings.sas, settings.origin)
-        if not account:
-            raise CredentialError("The key needs its account's name. Set AZURE_STORAGE_ACCOUNT.")
-        key = _decode_key(settings.key, settings.origin)
-        return KeyCredential(SharedKey(account, key, origin=settings.origin))
-
-    from stager.storage.entra import EntraCredential, Tokens, identity_is_configured
-
-    origin = "the SAS file" if settings.sas_file else settings.origin
-    anonymous = Withheld(endpoint.url, origin=origin) if has_secret else Signer()
-    eager = settings.login or identity_is_configured(settings)
-    if (endpoint.secure or is_loopback(endpoint.host)) and (eager or endpoint.is_azure):
-        tokens = tokens_for(endpoint) if tokens_for else Tokens(settings, Secrets(), endpoint.url)
-        return EntraCredential(tokens, anonymous, eager=eager)
-    return Credential(anonymous)
-
-
-def _is_meant(endpoint: Endpoint, settings: Settings, trusted: bool) -> bool:
-    """Whether the host may see credentials. On a shared machine, anyone can listen on loopback."""
+def _may_see_credentials(endpoint: Endpoint, settings: Settings, trusted: bool) -> bool:
+    """Loopback needs trust too: on a shared machine, anyone can listen there."""
     if endpoint == settings.endpoint or (endpoint.is_azure and endpoint.secure):
         return True
     own_account = bool(endpoint.account) and endpoint.account == settings.account
@@ -194,23 +178,21 @@ def _sas_credential(token: str, origin: str) -> Credential:
     return Credential(Sas(token, origin=origin))
 
 
-def _decode_key(key: str, origin: str) -> bytes:
-    try:
-        return base64.b64decode(key, validate=True)
-    except ValueError:
-        raise CredentialError(
-            "The account key is not base64. Copy it whole from the account's Access keys page. "
-            f"It came from {origin}."
-        ) from None
+class _KeyCredential(Credential):
+    """An account key. If this machine's clock is wrong, it signs by storage's."""
 
+    def __init__(self, account: str, settings: Settings) -> None:
+        if not account:
+            raise CredentialError("The key needs its account's name. Set AZURE_STORAGE_ACCOUNT.")
+        try:
+            key = base64.b64decode(settings.key, validate=True)
+        except ValueError:
+            raise CredentialError(
+                "The account key is not base64. Copy it whole from the account's Access keys page. "
+                f"It came from {settings.origin}."
+            ) from None
+        super().__init__(SharedKey(account, key, origin=settings.origin))
 
-_SAS_FILE_POLL = 1.0
-_SAS_ROTATION_GRACE = 30.0
-_START_SECONDS = 10.0
-_NOTABLE_SKEW = 120.0
-
-
-class KeyCredential(Credential):
     async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
         assert isinstance(refused, SharedKey)
         server_time = refusal.server_time
@@ -221,7 +203,7 @@ class KeyCredential(Credential):
         return True
 
 
-class SasFileCredential(Credential):
+class _SasFileCredential(Credential):
     """A SAS in a file that something else replaces from time to time."""
 
     def __init__(self, path: str) -> None:
@@ -231,12 +213,12 @@ class SasFileCredential(Credential):
         try:
             super().__init__(self._read())
         except (OSError, ValueError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"
             if "sig=" in path:
                 raise CredentialError(
                     "A SAS was given in place of the file that holds it. "
                     "Give the file's path, or set AZURE_STORAGE_SAS_TOKEN."
                 ) from None
+            reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"
             raise CredentialError(f"Cannot use the SAS file {path}: {reason}.") from None
 
     def _read(self) -> Sas:
@@ -248,17 +230,15 @@ class SasFileCredential(Credential):
         return Sas(token, origin=f"the SAS file {self._path}")
 
     async def renew(self) -> None:
-        try:
+        with contextlib.suppress(OSError, ValueError):  # if it is half written, the old one serves
             self.signer = self._read()
-        except (OSError, ValueError):
-            return  # caught half written: the old token serves until the next look
 
     async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
+        assert isinstance(refused, Sas)
         await self.renew()
         now = time.time()
         since = self._first_refused.setdefault(refused, now)
         # A token that was bad from the start is a mistake; one that lapsed may be replaced soon.
-        assert isinstance(refused, Sas)
         ran_out = self._started < refused.expiry() <= (refusal.server_time or now) + 1
         lapsed = ran_out or since - self._started > _START_SECONDS
         return self.signer != refused or (lapsed and now - since < _SAS_ROTATION_GRACE)

@@ -6,9 +6,8 @@ version of the blob.
 
 import asyncio
 import copy
-import shutil
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, BinaryIO, NoReturn
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import aiohttp
@@ -20,7 +19,6 @@ from yarl import URL
 
 from stager.errors import UsageError
 from stager.storage.base import Call, Cause, RequestError, Store
-from stager.storage.filesystem import FilesystemStore, open_filesystem
 from stager.storage.http import proxy_for, tls_context
 from stager.storage.signers import Signer
 from stager.storage.urls import Location, redact
@@ -39,14 +37,14 @@ class Chain:
         """`outer` is all before the last `::`, and `store` is that of `location`."""
         self._store = store
         self._transport = _SigningTransport(location, store)
-        self.label = f"{redact(outer)}::{location.url}"
+        self.label = f"{redact(outer)}::{location.url}".removesuffix("/")
         self.url = f"{outer}::{_PROTOCOL}://{location.container}/{location.path}"
         protocols = [link.partition("://")[0] for link in outer.split("::")]
         self.options = {name: options[name] for name in protocols if name in options}
         self.options[_PROTOCOL] = {"transport": self._transport}
 
     async def pin(self, call: Call) -> None:
-        """Also where a wrong credential or name shows, in stager's words."""
+        """Tie all reads to the blob's version. A wrong credential or name is reported here."""
         try:
             if self._store.may_be_file:
                 self._transport.etag = (await call(self._store.properties, "")).etag
@@ -61,31 +59,9 @@ class Chain:
         if not (page and (page.entries or page.folders)):
             raise UsageError(f"There is no file {self._store.url[:-1]}. Check the URL.")
 
-    def copy_to(self, out: BinaryIO) -> None:
-        """For a chain that names one file."""
-        filesystem, path = open_filesystem(self.url, self.options)
-        try:
-            with filesystem.open(path, "rb") as file:
-                shutil.copyfileobj(file, out)
-        except Exception as error:  # each filesystem raises its own kinds
-            reason = redact(repr(error))[:300]
-            raise UsageError(f"Cannot read {self.label[:-1]}: {reason}. Check the URL.") from None
-
     async def close(self) -> None:
         closing = asyncio.run_coroutine_threadsafe(self._transport.close(), fsspec.asyn.get_loop())
         await asyncio.wrap_future(closing)
-
-
-class ChainedStore(FilesystemStore):
-    def __init__(self, chain: Chain) -> None:
-        try:
-            super().__init__(chain.url, chain.options)
-        except UsageError as error:
-            raise UsageError(str(error).replace(redact(chain.url), chain.label[:-1])) from None
-        self.url = chain.label
-
-    def subfolder(self, prefix: str) -> NoReturn:
-        raise UsageError(f"A registry cannot be read through {self.url}. Give its own URL.")
 
 
 class _BlobFileSystem(AzureBlobFileSystem):  # type: ignore[misc]

@@ -1,4 +1,8 @@
-"""Entra tokens: one fetch at a time serves all requests, and public data needs none."""
+"""Signing in to Entra.
+
+`fetch_token` makes one attempt, with the first identity that this machine offers. `Tokens` keeps
+the token fresh for all requests and processes. `EntraCredential` chooses between it and none.
+"""
 
 import asyncio
 import base64
@@ -10,6 +14,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
@@ -22,7 +27,17 @@ from stager.storage.signers import Bearer, Signer, Withheld
 from stager.storage.urls import redact
 from stager.threads import in_thread
 
+_STORAGE_SCOPE = "https://storage.azure.com/.default"
+_NO_CREDENTIAL = (
+    "Found no credential that works. Add a SAS to the URL, set AZURE_STORAGE_SAS_TOKEN or "
+    "AZURE_STORAGE_KEY, run `az login`, or give this machine a managed identity."
+)
 _FETCH_SECONDS = 20.0
+_RENEW_EARLY_SECONDS = 300.0
+_REFETCH_SECONDS = 2.0  # after a failure; identity endpoints have low limits
+_FRESH_SECONDS = 10.0
+# As long as azure-identity tries. After that, an endpoint that never worked is likely a mistake.
+_FIRST_TOKEN_SECONDS = 25.0
 _BUSY = (410, 429, 503)  # 410 is how a VM's endpoint says that it is starting or being updated
 _IDENTITY_VARIABLES = (
     *("IDENTITY_ENDPOINT", "MSI_ENDPOINT", "OBO_ENDPOINT", "AZURE_POD_IDENTITY_AUTHORITY_HOST"),
@@ -33,7 +48,6 @@ _ORIGINS = {
     "EnvironmentCredential": "the service principal in AZURE_CLIENT_ID",
     "ClientSecretCredential": "the service principal in the storage settings",
     "WorkloadIdentityCredential": "the workload identity in AZURE_FEDERATED_TOKEN_FILE",
-    "OnBehalfOfUser": "the identity of the AzureML job's user, from OBO_ENDPOINT",
     "ManagedIdentityCredential": "the managed identity",
     "AzureCliCredential": "`az login`",
 }
@@ -71,7 +85,7 @@ async def fetch_token(settings: Settings, scope: str, tenant: str = "") -> Token
                 token = await token if inspect.isawaitable(token) else token
                 origin = f"the {type(own).__name__} in storage_options"
             else:
-                token, origin = await in_thread(_SignIn(settings).ask, scope, wanted)
+                token, origin = await in_thread(_SignIn(settings, scope, wanted).ask)
         return Token(token.token, token.expires_on - time.time(), origin + _holder(token.token))
     except NoTokenError:
         raise
@@ -81,7 +95,7 @@ async def fetch_token(settings: Settings, scope: str, tenant: str = "") -> Token
         raise NoTokenError(_one_line(error)) from None
 
 
-def claims_of(token: str) -> dict[str, Any]:
+def _claims_of(token: str) -> dict[str, Any]:
     """What a token says about itself, unchecked. Empty unless it is a JWT."""
     try:
         claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
@@ -92,7 +106,7 @@ def claims_of(token: str) -> dict[str, Any]:
 
 def _holder(token: str) -> str:
     """A role is assigned to an object id, so that is what an administrator asks for."""
-    claims = claims_of(token)
+    claims = _claims_of(token)
     labels = {"oid": "object id", "tid": "tenant"}
     parts = [
         f"{label} {_one_line(claims[name])}" for name, label in labels.items() if name in claims
@@ -110,113 +124,93 @@ class _SignIn:
     It is made anew for each token, because a credential's cache would hand back the old one.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, scope: str, wanted: dict[str, Any]) -> None:
         self._settings = settings
+        self._scope = scope
+        self._wanted = wanted
         self._chosen_id = settings.identity.get("client_id") or os.environ.get("AZURE_CLIENT_ID")
         # azure-identity does not know the variable in which AzureML names a cluster's identity.
         self._client_id = self._chosen_id or os.environ.get("DEFAULT_IDENTITY_CLIENT_ID")
         self._status: int | None = None  # of the latest request: 0 until it is answered
-        self._complaint = ""
+        self._complaint = ""  # azure-identity drops an error that is in plain text
+        self._http: dict[str, Any] = {
+            "retry_total": 0,  # the engine retries
+            "raw_request_hook": lambda _: self._note(0),
+            "raw_response_hook": self._note_reply,
+        }
 
-    def ask(self, scope: str, wanted: dict[str, Any]) -> tuple[Any, str]:
+    def ask(self) -> tuple[Any, str]:
+        """An access token, and the words for where it came from."""
         reasons: list[str] = []
         may_pass = False
-        for make in self._credentials():
-            self._note_reply(None)
+        for attempt in self._attempts():
+            self._note(None)
             try:
-                with (credential := make()):
-                    token = credential.get_token(scope, **wanted)
+                found = attempt()
             except Exception as error:
-                token = None
-                reasons += self._reasons(error)
-            if self._status in _BUSY:  # another identity would have other rights
-                raise NoTokenError(
-                    " ".join(self._reasons(None)) or f"HTTP {self._status}.", busy=True
-                )
-            if token:
-                used = getattr(credential, "_successful_credential", credential)
-                return token, self._origin(type(used).__name__)
-            may_pass = may_pass or self._may_pass()
-        raise NoTokenError(" ".join(dict.fromkeys(reasons)), may_pass=may_pass)
+                found = None
+                reasons += _reasons(error)
+            if (status := self._status) in _BUSY:  # another identity would have other rights
+                raise NoTokenError(self._complaint or f"HTTP {status}.", busy=True)
+            if found:
+                return found
+            reasons.append(self._complaint)
+            if status == 0:  # outside Azure, no endpoint will ever answer
+                may_pass = may_pass or identity_is_configured(self._settings)
+            elif status is not None:
+                may_pass = may_pass or status in (404, 408) or status >= 500
+        raise NoTokenError(" ".join(filter(None, dict.fromkeys(reasons))), may_pass=may_pass)
 
-    def _reasons(self, error: Exception | None) -> list[str]:
-        """A chain's message has a line for each credential, most of which were never set up."""
-        *passed, last = str(error or "").split("\n\t")
-        lines = [line for line in passed if line.startswith(("Managed", "AzureCli"))]
-        if not passed or last.startswith(tuple(_ORIGINS)):
-            lines.append(last)
-        if self._complaint:
-            lines.append(f"The endpoint answered {self._status}: {self._complaint}")
-        return [_one_line(line) for line in lines if line]
+    def _note(self, status: int | None, text: str = "") -> None:
+        self._status = status
+        self._complaint = text and _one_line(f"The endpoint answered {status}: {text}")
 
-    def _may_pass(self) -> bool:
-        if self._status == 0:  # outside Azure, no endpoint will ever answer
-            return identity_is_configured(self._settings)
-        return self._status is not None and (self._status in (404, 408) or self._status >= 500)
+    def _note_reply(self, reply: Any) -> None:
+        status = reply.http_response.status_code
+        self._note(status, reply.http_response.text() if status >= 400 else "")
 
-    def _origin(self, name: str) -> str:
-        if name == "ManagedIdentityCredential" and self._client_id:
-            return f"{_ORIGINS[name]} with the client id {_one_line(self._client_id)}"
-        return _ORIGINS.get(name, name)
-
-    def _note_reply(self, reply: Any, unanswered: int | None = None) -> None:
-        """azure-identity reports an error in plain text only as JSON that it could not parse."""
-        self._status = reply.status_code if reply else unanswered
-        self._complaint = reply.text() if reply and reply.status_code >= 400 else ""
-
-    def _credentials(self) -> list[Callable[[], Any]]:
-        from azure import identity
+    def _attempts(self) -> list[Callable[[], tuple[Any, str]]]:
+        from azure.identity import ClientSecretCredential, DefaultAzureCredential
 
         for logger in map(logging.getLogger, ("azure.identity", "msal")):
             if not logger.handlers:  # they log every way that they try; our error says it once
                 logger.addHandler(logging.NullHandler())
-        client: dict[str, Any] = {
-            "retry_total": 0,  # the engine retries
-            "raw_request_hook": lambda _: self._note_reply(None, unanswered=0),
-            "raw_response_hook": lambda reply: self._note_reply(reply.http_response),
-        }
         given = self._settings.identity
-        if "client_secret" in given:
+        if secret := given.get("client_secret"):
             names = given.get("tenant_id", ""), given.get("client_id", "")
-            return [
-                partial(identity.ClientSecretCredential, *names, given["client_secret"], **client)
-            ]
+            return [partial(self._ask_sdk, ClientSecretCredential, *names, secret)]
         default = partial(
-            identity.DefaultAzureCredential, managed_identity_client_id=self._client_id, **client
+            self._ask_sdk, DefaultAzureCredential, managed_identity_client_id=self._client_id
         )
-        ways: list[Callable[[], Any]] = [default]
+        attempts: list[Callable[[], tuple[Any, str]]] = [default]
         if self._chosen_id and any(map(os.environ.get, _DELIBERATE)):
-            return ways
+            return attempts
         if url := os.environ.get("OBO_ENDPOINT"):
-            ways.insert(1 if self._chosen_id else 0, partial(OnBehalfOfUser, url, client))
+            attempts.insert(1 if self._chosen_id else 0, partial(self._ask_as_job_user, url))
         if identity_is_configured(self._settings):  # a broken endpoint would hide `az login`
-            ways.append(partial(default, exclude_managed_identity_credential=True))
-        return ways
+            attempts.append(partial(default, exclude_managed_identity_credential=True))
+        return attempts
 
+    def _ask_sdk(self, kind: Any, *args: Any, **options: Any) -> tuple[Any, str]:
+        with (credential := kind(*args, **options, **self._http)):
+            token = credential.get_token(self._scope, **self._wanted)
+        name = type(getattr(credential, "_successful_credential", credential)).__name__
+        if name == "ManagedIdentityCredential" and self._client_id:
+            return token, f"{_ORIGINS[name]} with the client id {_one_line(self._client_id)}"
+        return token, _ORIGINS.get(name, name)
 
-class OnBehalfOfUser:
-    """The endpoint of an AzureML job with `identity: user_identity`, which azure-identity lacks."""
-
-    def __init__(self, url: str, client_options: dict[str, Any]) -> None:
+    def _ask_as_job_user(self, url: str) -> tuple[Any, str]:
+        """For an AzureML job with `identity: user_identity`, which azure-identity lacks."""
         from azure.core import PipelineClient
-
-        self._url = url
-        self._client: Any = PipelineClient(url, permit_redirects=False, **client_options)
-
-    def __enter__(self) -> None:
-        self._client.__enter__()
-
-    def __exit__(self, *_: object) -> None:
-        self._client.close()
-
-    def get_token(self, scope: str, **_: Any) -> Any:
-        from datetime import UTC, datetime
-
         from azure.core.credentials import AccessToken
         from azure.core.rest import HttpRequest
 
-        query = {"resource": scope.removesuffix("/.default")}
-        reply = self._client.send_request(HttpRequest("GET", self._url, params=query))
+        request = HttpRequest(
+            "GET", url, params={"resource": self._scope.removesuffix("/.default")}
+        )
+        client: Any = PipelineClient(url, permit_redirects=False, **self._http)
+        with client:
+            reply = client.send_request(request)
         if reply.status_code != 200:
             raise OSError(reply.text())
         fields = reply.json()
@@ -225,23 +219,17 @@ class OnBehalfOfUser:
             expires = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         else:
             expires = fields.get("expires_on") or time.time() + int(fields["expires_in"])
-        return AccessToken(fields.get("access_token") or fields["token"], int(expires))
+        token = AccessToken(fields.get("access_token") or fields["token"], int(expires))
+        return token, "the identity of the AzureML job's user, from OBO_ENDPOINT"
 
 
-_STORAGE_SCOPE = "https://storage.azure.com/.default"
-_NO_CREDENTIAL = (
-    "Found no credential that works. Add a SAS to the URL, set AZURE_STORAGE_SAS_TOKEN or "
-    "AZURE_STORAGE_KEY, run `az login`, or give this machine a managed identity."
-)
-_EARLY = 300.0
-_REFETCH_SECONDS = 2.0
-_FRESH_SECONDS = 10.0
-# As long as azure-identity tries. After that, an endpoint that never worked is likely a mistake.
-_FIRST_TOKEN_SECONDS = 25.0
-# A VM's endpoint is back within 70 s of an update, and a read gives up after 60. So a request that
-# has waited most of that time is told to come back at the end of it.
-_LONG_BUSY_SECONDS = 50.0
-_BACK_AFTER_SECONDS = 75.0
+def _reasons(error: Exception) -> list[str]:
+    """A chain's message has a line for each credential, most of which were never set up."""
+    *passed, last = str(error).split("\n\t")
+    lines = [line for line in passed if line.startswith(("Managed", "AzureCli"))]
+    if not passed or last.startswith(tuple(_ORIGINS)):
+        lines.append(last)
+    return list(map(_one_line, lines))
 
 
 @dataclass(frozen=True)
@@ -285,12 +273,12 @@ class Tokens:
 
     async def current(self) -> Bearer:
         """A token that is due for renewal still serves, while the next one is fetched."""
-        if monotonic() >= self._state.renew_at or self._is_spent(self._state):
+        if monotonic() >= self._state.renew_at or self._is_unusable(self._state):
             fetch = self._shared_fetch()
-            if self._is_spent(self._state):
+            if self._is_unusable(self._state):
                 await asyncio.shield(fetch)
         state = self._state
-        if state.failure and self._is_spent(state):
+        if state.failure and self._is_unusable(state):
             raise self._error(state, state.failure)
         assert state.bearer
         return state.bearer
@@ -302,19 +290,20 @@ class Tokens:
         if monotonic() - self._state.replaced_at < _FRESH_SECONDS:
             return False  # it has just replaced a refused token, and a third is no better
         self._refused = refused
-        if tenant != claims_of(refused.token).get("tid"):
+        if tenant != _claims_of(refused.token).get("tid"):
             self._wanted_tenant = tenant
         return True
 
-    def _is_spent(self, state: _State) -> bool:
+    def _is_unusable(self, state: _State) -> bool:
         return state.bearer == self._refused or monotonic() >= state.expires_at - 1
 
     def _error(self, state: _State, failure: NoTokenError) -> Exception:
         said = f"Entra said: {failure.reason}"
         if failure.busy:
-            busy_for, retry_after = monotonic() - state.failing_since, 0.0
-            if _LONG_BUSY_SECONDS <= busy_for < _BACK_AFTER_SECONDS:
-                retry_after = _BACK_AFTER_SECONDS - busy_for
+            # A VM's endpoint is back within 70 s of an update, and a read gives up after 60. So
+            # a request that has waited most of that time is told to come back at the end of it.
+            busy_for = monotonic() - state.failing_since
+            retry_after = 75 - busy_for if 50 <= busy_for < 75 else 0
             detail = f"The identity endpoint stays busy. {said}"
             return RequestError(Cause.CREDENTIALS, detail, retry_after)
         is_early = state.failed_at - state.failing_since < _FIRST_TOKEN_SECONDS
@@ -335,9 +324,9 @@ class Tokens:
 
     async def _refresh(self, state: _State | None) -> _State:
         state, started = state or _State(), monotonic()
-        if started < state.renew_at and not self._is_spent(state):
+        if started < state.renew_at and not self._is_unusable(state):
             return replace(state, failure=None) if state.failure else state
-        if started - state.failed_at < _REFETCH_SECONDS:  # identity endpoints have low limits
+        if started - state.failed_at < _REFETCH_SECONDS:
             return state
         try:
             token, tenant = await self._ask(state.tenant)
@@ -345,12 +334,12 @@ class Tokens:
             since = min(state.failing_since, started)
             return replace(state, failure=failure, failed_at=monotonic(), failing_since=since)
         # If this machine's clock is ahead, go on until the service refuses the token.
-        lifetime = token.lifetime if token.lifetime > 0 else 2 * _EARLY
+        lifetime = token.lifetime if token.lifetime > 0 else 2 * _RENEW_EARLY_SECONDS
         now = monotonic()
         return _State(
             bearer=Bearer(token.text, origin=token.origin),
             tenant=tenant,
-            renew_at=now + lifetime - min(_EARLY, lifetime / 4),
+            renew_at=now + lifetime - min(_RENEW_EARLY_SECONDS, lifetime / 4),
             expires_at=now + lifetime,
             replaced_at=now if self._refused else -math.inf,
         )

@@ -5,11 +5,12 @@ import contextlib
 import errno
 import hashlib
 import os
+import shutil
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import datetime
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from stager.errors import UsageError
 from stager.files import steady_path
@@ -33,15 +34,15 @@ from stager.threads import in_thread
 from stager.units import MIB
 
 T = TypeVar("T")
-Found = str | tuple[str, Properties | str]  # a folder, or a file with what is known or wrong
+Found = tuple[Entry, float | None]  # with its time. A folder's name ends with a slash
 _CHUNK = 4 * MIB
 _MOST_THREADS = 32
 # The fields in which filesystems say that a file's content changed.
 _CHANGE_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "CRC")
 
 
-def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The fsspec filesystem of `url`, and the path in it."""
+def _open(url: str, options: Mapping[str, Any], label: str) -> tuple[Any, str]:
+    """The fsspec filesystem of `url`, and the path in it. `label` names it in errors."""
     import fsspec
 
     try:
@@ -49,8 +50,22 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
             return fsspec.filesystem("file"), steady_path(url)
         filesystem, path = fsspec.core.url_to_fs(url, **options)
     except Exception as error:
-        raise UsageError(f"Cannot open {redact(url)}: {redact(str(error))}") from None
+        raise UsageError(f"Cannot open {label}: {redact(str(error))}") from None
     return filesystem, path
+
+
+def copy_file(url: str, options: Mapping[str, Any], label: str, out: BinaryIO) -> None:
+    """Copy the one file at an fsspec URL. It blocks."""
+    is_web = scheme_of(url) in ("http", "https")
+    if is_web:
+        options = {"client_kwargs": {"trust_env": True}}  # so that proxies are used
+    filesystem, path = _open(url, options, label)
+    try:
+        with filesystem.open(path, "rb", **({"block_size": 0} if is_web else {})) as file:
+            shutil.copyfileobj(file, out)
+    except Exception as error:  # each filesystem raises its own kinds
+        reason = redact(repr(error))[:300]
+        raise UsageError(f"Cannot read {label}: {reason}. Check the URL.") from None
 
 
 class _ChunkedBody(Body):
@@ -76,16 +91,18 @@ class FilesystemStore:
     credential = Credential(Signer())
     in_worker: Callable[[Credential], Store] | None = None
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], label: str | None = None) -> None:
+        """`label` is the address to show, where `url` is a chain that only this process knows."""
         self._options = options
-        self._fs, root = open_filesystem(url, options)
+        self._label = label
+        self._fs, root = _open(url, options, label or redact(url))
         self._is_local = self._fs.protocol[0] == "file"
         # Archives and FTP share one file position or socket between all reads.
         parallel = self._is_local or self._fs.async_impl
-        self._turn = contextlib.nullcontext() if parallel else threading.Lock()
+        self._lock = contextlib.nullcontext() if parallel else threading.Lock()
         self._threads = asyncio.Semaphore(_MOST_THREADS)
         self._root = root.rstrip("/") + "/" if root else ""
-        self.url = self._root if self._is_local else redact(url).rstrip("/") + "/"
+        self.url = self._root if self._is_local else (label or redact(url)).rstrip("/") + "/"
         self.may_be_file = not (self._is_local and os.path.isdir(root))
         self._walks: dict[str, Iterator[Found]] = {}
         self._markers = map(str, count())
@@ -95,6 +112,8 @@ class FilesystemStore:
         return attempt(Signer(), *args)
 
     def subfolder(self, prefix: str) -> "FilesystemStore":
+        if self._label:
+            raise UsageError(f"A registry cannot be read through {self.url}. Give its own URL.")
         return FilesystemStore(self.url + prefix, self._options)
 
     def open_writer(self, call: Call) -> Writer:
@@ -110,15 +129,15 @@ class FilesystemStore:
     async def _call(self, function: Callable[..., T], *args: Any, size: int | None = None) -> T:
         """With the `size` that it fetches, the engine may abandon a remote call that hangs."""
 
-        def in_turn() -> T:
-            with self._turn:
+        def locked() -> T:
+            with self._lock:
                 return function(*args)
 
         try:
             if size is None or not self._fs.async_impl:
-                return await asyncio.to_thread(in_turn)
+                return await asyncio.to_thread(locked)
             async with self._threads:
-                return await _watched(in_turn, size)
+                return await _watched(locked, size)
         except RequestError:
             raise
         except (FileNotFoundError, NotADirectoryError):
@@ -177,18 +196,9 @@ class FilesystemStore:
         marker = next(self._markers) if len(found) == most else ""
         if marker:
             self._walks[marker] = walk
-        entries, folders, modified = [], [], {}
-        for item in found:
-            if isinstance(item, str):
-                folders.append(item)
-                continue
-            name, about = item
-            if isinstance(about, str):
-                entries.append(Entry(name, problem=about))
-                continue
-            entries.append(Entry(name, about.size, about.etag))
-            if about.modified is not None:
-                modified[name] = about.modified
+        entries = [entry for entry, _ in found if not entry.path.endswith("/")]
+        folders = [entry.path for entry, _ in found if entry.path.endswith("/")]
+        modified = {entry.path: time for entry, time in found if time is not None}
         return Page(entries, folders, marker, modified)
 
     def _walk(self, prefix: str, shallow: bool) -> Iterator[Found]:
@@ -208,9 +218,9 @@ class FilesystemStore:
             if not name.startswith(prefix) or name.startswith(".stager"):
                 continue
             if name.endswith("/"):
-                yield from [name] if shallow else self._walk(name, shallow)
+                yield from [(Entry(name), None)] if shallow else self._walk(name, shallow)
             elif info["type"] == "file":
-                yield name, _describe(info)
+                yield _listed(name, info)
 
     def _walk_local(self, prefix: str, shallow: bool) -> Iterator[Found]:
         def enters(name: str) -> bool:
@@ -223,18 +233,18 @@ class FilesystemStore:
             if isinstance(found, RequestError):
                 if found.cause is Cause.UNREADABLE:  # the listing must not look whole
                     raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
-                yield name.removesuffix("/"), found.detail
+                yield Entry(name.removesuffix("/"), problem=found.detail), None
             elif not name.endswith("/"):
-                yield name, _describe({"size": found.st_size, "mtime": found.st_mtime})
+                yield _listed(name, {"size": found.st_size, "mtime": found.st_mtime})
             elif shallow:
-                yield name
+                yield Entry(name), None
 
     async def close(self) -> None:
         self._walks.clear()
 
 
 async def _watched(function: Callable[[], T], size: int) -> T:
-    """Its progress is hidden, as an upload's is, so it is judged like an upload of `size` bytes."""
+    """It shows no progress, so the engine allows it the time of an upload of `size` bytes."""
     traffic = current_traffic.get()
     traffic.waiting, traffic.sent = True, size
     try:
@@ -243,6 +253,11 @@ async def _watched(function: Callable[[], T], size: int) -> T:
         traffic.waiting = False
     traffic.received += size
     return result
+
+
+def _listed(name: str, info: Mapping[str, Any]) -> Found:
+    about = _describe(info)
+    return Entry(name, about.size, about.etag), about.modified
 
 
 def _describe(info: Mapping[str, Any]) -> Properties:

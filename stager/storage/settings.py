@@ -89,14 +89,14 @@ class _OnFsspecLoop:
         return sync(get_loop(), self._credential.get_token, *scopes, **options)
 
 
-def _in_own_terms(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options as adlfs and the SDK take them, also under a protocol's name as for a chain."""
+def _normalized(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Accepts options as adlfs and the SDK do, also nested under a protocol's name."""
     own: dict[str, Any] = {}
     for name, value in options.items():
         if value is None:
             continue
         if name in BLOB_SCHEMES and isinstance(value, Mapping):
-            own |= _in_own_terms(value)
+            own |= _normalized(value)
         elif name == "credential" and value:
             own |= _credential_options(value)
         elif name not in _ADLFS_TUNING and not isinstance(value, Mapping):  # another protocol's
@@ -115,7 +115,7 @@ def _credential_options(credential: Any) -> dict[str, Any]:
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
     """Options win. Once they hold a credential, none is taken from the environment."""
-    options = _in_own_terms(options)
+    options = _normalized(options)
     if unknown := options.keys() - _VARIABLES.keys():
         raise UsageError(
             f"storage_options has no {min(unknown)!r} for Blob storage. "

@@ -15,7 +15,7 @@ from stager.files import memory_file
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02
-_LONGEST_TURN = 30.0  # a process that is stopped while it fetches must not stop the others
+_LONGEST_WAIT = 30.0  # a process that is stopped while it fetches must not stop the others
 
 
 class Secrets:
@@ -31,7 +31,7 @@ class Secrets:
 
 
 class SharedSecrets(Secrets):
-    """Kept in memory, in a file with no name. Processes take turns, so only the first one fetches.
+    """Kept in memory, in a file with no name. A lock lets one process fetch for all.
 
     A forked process inherits the file, and a spawned one is passed its descriptor. Any other
     pickle may be saved or sent away, and so carries no secret.
@@ -39,7 +39,8 @@ class SharedSecrets(Secrets):
 
     def __init__(self, fd: int | None = None) -> None:
         super().__init__()
-        self._fd = _nameless_file() if fd is None else fd
+        self._fd = memory_file("stager-secrets") if fd is None else fd
+        fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_APPEND)
         weakref.finalize(self, os.close, self._fd)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,7 +66,7 @@ class SharedSecrets(Secrets):
 
     async def _lock(self, byte: int) -> None:
         """Unlike flock, this kind of lock tells apart the processes that share a descriptor."""
-        for _ in range(int(_LONGEST_TURN / _POLL_SECONDS)):
+        for _ in range(int(_LONGEST_WAIT / _POLL_SECONDS)):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
                 return
@@ -76,12 +77,6 @@ class SharedSecrets(Secrets):
             with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):  # half written
                 key, value = pickle.loads(base64.b64decode(line))
                 self._values[key] = value
-
-
-def _nameless_file() -> int:
-    fd = memory_file("stager-secrets")
-    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
-    return fd
 
 
 def _from_descriptor(passed: Any) -> SharedSecrets:

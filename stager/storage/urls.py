@@ -94,10 +94,6 @@ class Location:
     def url(self) -> str:
         return f"{self.endpoint.url}/{quote(self.container, safe='$')}/{quote(self.prefix)}"
 
-    @property
-    def has_blob_sas(self) -> bool:
-        return "sr=b" in self.sas.split("&")
-
     def split(self) -> tuple["Location", str]:
         """The folder that holds this blob, and the blob's name in it."""
         folder, _, name = self.path.rpartition("/")

@@ -3,9 +3,8 @@
 import pytest
 
 from stager.errors import CredentialError, UsageError
-from stager.storage.access import choose_credential
+from stager.storage.access import Access
 from stager.storage.entra import EntraCredential
-from stager.storage.settings import read_settings
 from stager.storage.signers import Sas, SharedKey, Signer, Withheld
 from stager.storage.urls import parse_location
 
@@ -23,9 +22,9 @@ def choose(monkeypatch):
     def chosen(url="az://c", trusted=True, **given):
         for name in [name for name in given if name.isupper()]:
             monkeypatch.setenv(f"AZURE_STORAGE_{name}", given.pop(name))
-        settings = read_settings(given)
-        location = parse_location(url, settings.endpoint)
-        credential = choose_credential(location, settings, trusted=trusted)
+        access = Access(given, None, "")
+        location = parse_location(url, access.settings.endpoint)
+        credential = access.credential(location, trusted=trusted)
         if isinstance(credential, EntraCredential):
             return location.endpoint.url, "entra" if credential.renew_at == 0 else "entra if asked"
         return location.endpoint.url, credential.signer
