@@ -173,7 +173,7 @@ def _repairs(name: str, source_url: str, account: Account) -> Iterator[tuple[str
         yield stem + swapped, f"names are case-sensitive. {flag('stem', after=swapped)}"
     if len(words := name.split()) > 1:
         for number, word in enumerate(words[:4], 1):
-            yield word, f"spaces part the list's columns. Add --column {number}."
+            yield word, f"spaces separate the list's columns. Add --column {number}."
 
 
 async def _first_blobs(engine: Engine, store: Store, prefix: str, most: int = 1000) -> list[str]:

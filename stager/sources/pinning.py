@@ -63,7 +63,7 @@ class Pinning:
             lambda: self.pinned,
             allowance,
         )
-        self._settled: list[tuple[int, bytes]] = []  # each entry, after its place in the selection
+        self._unsaved: list[tuple[int, bytes]] = []  # rows that are yet to go in `_by_place`
 
     def progress(self) -> Progress:
         return Progress(
@@ -84,19 +84,20 @@ class Pinning:
         """Write a manifest file. If every name fails, the file is left as it was."""
         started, engine = monotonic(), self.subset.engine
         self.subset.leave_out(target.path)
+        pinned = self.batches()
+        if inside_tars or tar_folders:
+            from stager.sources.tars import TarIndexer
+
+            indexer = TarIndexer(engine, self.subset.store, self.failures, folders=tar_folders)
+            pinned = indexer.expand(pinned)
         with target.writing() as file:
-            info = await self.write(
-                file, slice_size, inside_tars=inside_tars, tar_folders=tar_folders
-            )
+            info = await self.write(file, slice_size, pinned)
             if not (written := bool(info.files or not self.failures)):
                 raise AbandonWrite
         failures, missing = self.failed_and_missing()
         if failures:
-            summary_log.warning(
-                "%d of %d names could not be pinned",
-                len(self.failures),
-                len(self.failures) + info.files,
-            )
+            names = len(failures) + info.files
+            summary_log.warning("%d of %d names could not be pinned", len(failures), names)
         return ManifestReport(
             source=info.source,
             dataset=self.subset.source.dataset,
@@ -117,28 +118,17 @@ class Pinning:
         )
 
     def failed_and_missing(self) -> tuple[list[Failure], list[Failure]]:
-        """At the end, `failures` is the second if the allowance covers it, and else the first."""
+        """The failures count as merely missing if the allowance covers them all."""
         if are_allowed(self.failures, self.entries.count, self._allowance):
             return [], self.failures
         return self.failures, []
 
     async def write(
-        self,
-        out: BinaryIO,
-        slice_size: int | None = None,
-        *,
-        inside_tars: bool = False,
-        tar_folders: bool = False,
+        self, out: BinaryIO, slice_size: int | None = None, pinned: Batches | None = None
     ) -> ManifestInfo:
         """Write the files that can be pinned as a manifest. The stream is left open."""
         writer = ManifestWriter(out, self.subset.store.url, slice_size)
-        pinned = self.batches()
-        if inside_tars or tar_folders:
-            from stager.sources.tars import TarIndexer
-
-            engine, store = self.subset.engine, self.subset.store
-            pinned = TarIndexer(engine, store, self.failures, folders=tar_folders).expand(pinned)
-        async with aclosing(pinned) as batches:
+        async with aclosing(pinned or self.batches()) as batches:
             async for batch in batches:
                 writer.add(batch)
         return writer.finish()
@@ -173,7 +163,7 @@ class Pinning:
                 await self._gather(by_name, lookup)
                 await lookup.run(by_name.by_key())
             await self._first_failures.check_at_end()
-            self._by_place.add(self._settled)
+            self._by_place.add(self._unsaved)
             async for rows in iterate_in_thread(self._by_place.by_key()):
                 yield [from_cell(cell) for _, cell in rows]
 
@@ -184,7 +174,7 @@ class Pinning:
                 wanted: list[Wanted] = []
                 for place, entry in enumerate(batch, start):
                     if entry.problem or entry.size is not None:  # a pattern may have listed it
-                        self._settle(place, entry)
+                        self._keep(place, entry)
                     else:
                         wanted.append((entry.path, place, entry.row))
                 start += len(batch)
@@ -198,16 +188,16 @@ class Pinning:
     async def _failed(self, wanted: Wanted, error: RequestError) -> None:
         name, place, row = wanted
         self.failures.append(Failure(name, row, error.cause.value, error.detail))
-        self._settle(place, Entry(name, row=row, problem=error.cause.value))
+        self._keep(place, Entry(name, row=row, problem=error.cause.value))
         await self._first_failures.check(error.cause)
 
     def _found(self, wanted: Wanted, blob: Properties) -> None:
         name, place, row = wanted
         self.pinned += 1
-        self._settle(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
+        self._keep(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
 
-    def _settle(self, place: int, entry: Entry) -> None:
-        self._settled.append((place, to_cell(entry)))
-        if len(self._settled) == PAGE:
-            self._by_place.add(self._settled)
-            self._settled.clear()
+    def _keep(self, place: int, entry: Entry) -> None:
+        self._unsaved.append((place, to_cell(entry)))
+        if len(self._unsaved) == PAGE:
+            self._by_place.add(self._unsaved)
+            self._unsaved.clear()

@@ -1,4 +1,4 @@
-"""What was asked for, apart from the engine: plain values, and the stream of entries."""
+"""What was asked for, as plain values that can be recorded, and the stream of its entries."""
 
 import io
 import json
@@ -16,6 +16,8 @@ from stager.selection.shards import Shard
 from stager.sources.listing import Batches
 from stager.sources.name_lists import local_parts
 from stager.storage.urls import redact, scheme_of
+
+_READ_ONCE = "-"  # is recorded for a list that cannot be opened again
 
 
 class Address(NamedTuple):
@@ -86,9 +88,6 @@ class EntryStream:
     def expected(self) -> int | None:
         """Exact once `complete`, and until then an estimate where one can be made."""
         return self.count if self.complete else self._estimate(self.count)
-
-
-_READ_ONCE = "-"  # stands for a list that cannot be opened again
 
 
 def recorded_selection(options: Options) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""A local SOURCE that a download filled stands for that download's files, once it is ready.
+"""Rules for a local SOURCE that a download filled, so that nothing is trained on half of it.
 
-The staged folder may be SOURCE itself, or lie above or below it.
+It must be ready, and then stands for the files of its last download. The staged folder may be
+SOURCE itself, or lie above or below it.
 """
 
 import contextlib
@@ -36,32 +37,31 @@ def unfinished_files(top: str) -> set[str]:
 
 
 class StagedFolders:
-    """Every method but `wait_for_download` blocks."""
+    """The staged folders that SOURCE touches. Every method but `wait_for_download` blocks."""
 
     def __init__(self, source: str, *, is_split: bool) -> None:
         """`is_split` says that only a shard of SOURCE is selected."""
-        self._is_split = is_split
         self.allows_deletions = False  # as when the user has weeded a folder to publish it
-        self._source = os.path.join(os.path.realpath(source), "")
+        self._is_split = is_split
+        self._source = os.path.realpath(source).rstrip("/")
         self._by_folder: dict[str, _Staged | None] = {}
 
     async def wait_for_download(self) -> None:
         """Call it before listing. One rank may recheck the folder while another opens it."""
-        for top in (Path(self._source), *Path(self._source).parents) if self._is_split else ():
+        source = Path(self._source or "/")
+        for top in (source, *source.parents) if self._is_split else ():
             with contextlib.suppress(OSError, ValueError):  # it is not the top of a mount
                 status = json.loads(await in_thread(os.getxattr, top, MOUNT_ATTRIBUTE))
                 _require_unsplit(str(top), status["shard"])
-        staged = await in_thread(self._around, self._source[:-1])
-        if staged and self._is_split and not staged.is_unfinished:  # even if the share is empty
-            staged.require_whole(self.allows_deletions)
-            _require_unsplit(staged.top, staged.shard)
-        if staged is None or not staged.is_unfinished:
-            return
-        with contextlib.closing(Folder(staged.top or "/", create=False)) as folder:
-            log.info("Waiting for any download into %s to end.", folder.path)
-            await folder.lock_for_reading()
-            self._by_folder.clear()
-            await in_thread(self._around, self._source[:-1])
+        staged = await in_thread(self._around, self._source)
+        if staged and staged.is_unfinished:
+            with contextlib.closing(Folder(staged.top or "/", create=False)) as folder:
+                log.info("Waiting for any download into %s to end.", folder.path)
+                await folder.lock_for_reading()
+                self._by_folder.clear()
+                await in_thread(self._around, self._source)
+        elif staged and self._is_split:  # now, since this node's share may be empty
+            self._require_usable(staged)
 
     def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
         return [
@@ -75,9 +75,7 @@ class StagedFolders:
         entries = []
         for entry, staged, name in self._locate(selected):
             if staged:
-                staged.require_whole(self.allows_deletions)
-                if self._is_split:
-                    _require_unsplit(staged.top, staged.shard)
+                self._require_usable(staged)
             is_foreign = staged and name in staged.of_other_shards
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
@@ -88,77 +86,82 @@ class StagedFolders:
                 log.warning(
                     "Leaving out %s in %s that its last download did not select. To use them, "
                     "download all that you want in one request, which fetches nothing twice.",
-                    *(plural(len(staged.leftovers), "file"), staged.top),
+                    plural(len(staged.leftovers), "file"),
+                    staged.top,
                 )
+
+    def _require_usable(self, staged: "_Staged") -> None:
+        if shard := staged.contested_shard:
+            raise UsageError(
+                f"{staged.top} holds several shards, and is ready only for the last, {shard}. To "
+                "use all of them, download once more without --shard, which fetches nothing "
+                f"twice. To use that one, set STAGER_SHARD={shard}."
+            )
+        if trouble := staged.trouble or ("" if self.allows_deletions else staged.deletion):
+            raise UsageError(
+                f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
+                f"as it is, delete {JOURNAL} and {STATE} in it."
+            )
+        if self._is_split:
+            _require_unsplit(staged.top, staged.shard)
 
     def _locate(self, entries: list[Entry]) -> Iterator[tuple[Entry, "_Staged | None", str]]:
         """Each with the staged folder that holds it, and its name there."""
         for entry in entries:
-            path = self._source + entry.path
-            staged = self._around(self._source[:-1] if entry.problem else path.rpartition("/")[0])
+            path = f"{self._source}/{entry.path}"
+            staged = self._around(self._source if entry.problem else path.rpartition("/")[0])
             yield entry, staged, path[len(staged.top) + 1 :] if staged else ""
 
     def _around(self, folder: str) -> "_Staged | None":
+        """The nearest staged folder at or above `folder`. The root is ""."""
         if folder not in self._by_folder:
             if is_staged(folder):
-                self._by_folder[folder] = _Staged(folder, self._source[len(folder) + 1 :])
+                staged: _Staged | None = _Staged(folder, f"{self._source}/"[len(folder) + 1 :])
             else:
-                self._by_folder[folder] = (
-                    self._around(folder.rpartition("/")[0]) if folder else None
-                )
+                staged = self._around(folder.rpartition("/")[0]) if folder else None
+            self._by_folder[folder] = staged
         return self._by_folder[folder]
 
 
 class _Staged:
+    """What a folder's records say of its files under `prefix`."""
+
     def __init__(self, top: str, prefix: str) -> None:
-        """Only the files under `prefix` matter. If stager has put none there, nothing does."""
         self.top = top
         self.leftovers: set[str] = set()
         self.of_other_shards: set[str] = set()
         self.is_unfinished = False
+        self.trouble = self.deletion = ""  # why it is not ready
         self.shard: str | None = None
-        self._trouble = self._gone = ""
-        self._contested: str | None = None  # the last shard, unless it is this node's own
+        # The last shard, if others of its kind lie there too and it is not this node's own.
+        self.contested_shard: str | None = None
         own_share, other_shares = "", set()
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             marker = read_ready(folder)
+            last = marker.get("shard") if marker else None
             for record in read_only_records(folder):
                 if not record.path.startswith(prefix):
                     continue
                 if marker is None:
                     self.is_unfinished = True
-                    self._trouble = "its last download or `verify` did not succeed"
+                    self.trouble = "its last download or `verify` did not succeed"
                     return
                 if "sample" in marker and marker.get("leftovers"):  # records of version 1
-                    self._trouble = "it holds files of earlier selections"
+                    self.trouble = "it holds files of earlier selections"
                     return
                 if folder.status(record.path) is None:
                     if not (record.leftover or record.is_labels):
-                        self._gone = f"{record.path!r} is gone"
+                        self.deletion = f"{record.path!r} is gone"
                 elif record.leftover:
                     self.leftovers.add(record.path)
-                    shard, held = record.share.partition(" ")[0], marker.get("shard")
-                    if held not in (None, "0/1", shard):
+                    if last not in (None, "0/1", record.share.partition(" ")[0]):
                         self.of_other_shards.add(record.path)
                         other_shares.add(record.share)
                 elif not record.is_labels:
-                    own_share, self.shard = record.share, marker.get("shard")
-        last = marker.get("shard") if marker else None
+                    own_share, self.shard = record.share, last
         is_shared = last and any(are_siblings(own_share or last, one) for one in other_shares)
-        self._contested = last if is_shared and last != own_shard() else None
-
-    def require_whole(self, allows_deletions: bool) -> None:
-        if self._contested:
-            raise UsageError(
-                f"{self.top} holds several shards, and is ready only for the last, "
-                f"{self._contested}. To use all of them, download once more without --shard, which "
-                f"fetches nothing twice. To use that one, set STAGER_SHARD={self._contested}."
-            )
-        if trouble := self._trouble or ("" if allows_deletions else self._gone):
-            raise UsageError(
-                f"{self.top} is not ready: {trouble}. Run the download again. To use the folder as "
-                f"it is, delete {JOURNAL} and {STATE} in it."
-            )
+        if is_shared and last != own_shard():
+            self.contested_shard = last
 
 
 def _require_unsplit(top: str, shard: str | None) -> None:

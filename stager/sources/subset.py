@@ -90,18 +90,18 @@ class Subset(abc.ABC):
         if source.file:
             return f"The source is the one file {source.file!r} in {source.url}."
         how = "as a list names them" if self.names else "found by listing"
-        globs = (
-            f", that match {', '.join(self.selection.include)}" if self.selection.include else ""
-        )
-        return f"The source is the files in {source.url}, {how}{globs}."
+        include = ", ".join(self.selection.include)
+        matching = f", that match {include}" if include else ""
+        return f"The source is the files in {source.url}, {how}{matching}."
 
     @property
     def names_unconfirmed(self) -> bool:
+        """They come from a list, and only storage knows whether they exist."""
         return self.names is not None and self.manifest is None
 
     @property
     def is_listed(self) -> bool:
-        """If so, only the names give it an order: a listing's pages arrive in no fixed one."""
+        """If so, its entries do not come in the order of their names."""
         return self.names is None and self.manifest is None
 
     @property
@@ -200,13 +200,11 @@ class ListedSubset(Subset):
 
     async def _list(self) -> Batches:
         lister, selection, staged = self.lister, self.selection, self.staged
-        if self.by_name and selection.take is None:
-            streams = [lister.in_order(prefix) for prefix in selection.prefixes()]
-        elif selection.take is None:
-            streams = [interleave([lister.in_parallel(prefix) for prefix in selection.prefixes()])]
-        else:  # the first names in order, and no more listing than they need
+        if self.by_name or selection.take is not None:  # --take lists no more than it needs
             first_page = first_page_for(selection)
             streams = [lister.in_order(prefix, first_page) for prefix in selection.prefixes()]
+        else:
+            streams = [interleave([lister.in_parallel(prefix) for prefix in selection.prefixes()])]
         for stream in streams:
             async with aclosing(stream):
                 async for batch in stream:
@@ -227,11 +225,9 @@ class NamedSubset(Subset):
                 yield item
                 continue
             self._may_change = True
-            matches, found = globs.matcher([f"/{item.glob}"]), False
-            listing = Lister(self.engine, self.store).in_order(
-                globs.literal_prefix(f"/{item.glob}")
-            )
-            async for listed in listing:
+            glob, found = f"/{item.glob}", False
+            matches = globs.matcher([glob])
+            async for listed in self.lister.in_order(globs.literal_prefix(glob)):
                 batch = [entry._replace(row=item.row) for entry in listed if matches(entry.path)]
                 if batch and item.must_be_empty:
                     raise item.refusal(batch[0].path)
