@@ -83,6 +83,7 @@ class Workspaces:
         self._settings = settings
         scope = f"{endpoint.origin}/.default"
         self._tokens = Tokens(settings, secrets, endpoint.origin, scope, _NO_SIGN_IN)
+        self._credentials: dict[_Datastore, Credential] = {}
         self._http = Client(endpoint)
         # Its own pacer: a secret is renewed while storage requests hold all slots of the session's.
         self._engine = Engine(Gate(Pacer()))
@@ -102,14 +103,13 @@ class Workspaces:
     async def locate(self, url: str) -> tuple[Location, Credential | None]:
         """Where a datastore's URL points, and its secret. Without one, the user's own serves."""
         workspace, name, path = parse_datastore_url(url)
-        datastore, credential = await self._datastore(workspace or self.ambient, name), None
+        datastore = await self._datastore(workspace or self.ambient, name)
         if datastore.has_secret and not self._settings.keyless:
-            signer, renew_at = await self._secret(datastore, None)
-            if signer:
-                credential = _DatastoreCredential(
-                    signer, renew_at, partial(self._secret, datastore)
-                )
-        return at_path(datastore.container, path), credential
+            fetch = partial(self._secret, datastore)
+            signer, renew_at = await fetch(None)
+            if signer and datastore not in self._credentials:
+                self._credentials[datastore] = _DatastoreCredential(signer, renew_at, fetch)
+        return at_path(datastore.container, path), self._credentials.get(datastore)
 
     async def _datastore(self, workspace: Workspace, name: str) -> _Datastore:
         resource = f"{workspace.resource}/datastores/{name}"
