@@ -20,7 +20,13 @@ from stager.options import ListFiles, Options, place_text, query_of, selection_o
 from stager.progress import log
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import looks_like_manifest
-from stager.sources.azureml.urls import DATASTORE_SCHEMES, CellLocator, is_asset, parse_asset
+from stager.sources.azureml.urls import (
+    DATASTORE_SCHEMES,
+    CellLocator,
+    Workspace,
+    is_asset,
+    parse_asset,
+)
 from stager.sources.name_lists import (
     ExactNames,
     GivenNames,
@@ -329,9 +335,12 @@ class Session(contextlib.AsyncExitStack):
         if scheme_of(store_url) not in BLOB_SCHEMES:
             return ListBase(locate=partial(relative_to, store_url))
         location = parse_location(store_url, None)
-        locate = CellLocator(location, source, lambda *key: self.workspaces().container(*key))
+        locate = CellLocator(location, source, self._container_of)
         self.callback(locate.close)
         return ListBase(location.container, location.prefix, locate)
+
+    async def _container_of(self, workspace: Workspace | None, datastore: str) -> Location:
+        return await self.workspaces().container(workspace, datastore)
 
 
 def moving_name(source: Place, files: object, registry: object) -> str | None:

@@ -36,7 +36,8 @@ class TarIndexer:
         self._folders = folders
         self._engine = engine
         self._store = store
-        self._failures = failures
+        self._reported = failures
+        self._failures: list[Failure] = []  # reported last, in the order of the tars' members
 
     async def expand(self, pinned: Batches) -> Batches:
         """The same files in the same order, with each tar's members in its place."""
@@ -60,7 +61,8 @@ class TarIndexer:
                                     await asyncio.sleep(0)  # the other tars go on meanwhile
         finally:
             await cancel_and_wait(*reading)
-        if not has_tars and not self._failures:
+        self._reported += self._failures
+        if not has_tars and not self._reported:
             raise UsageError(
                 f"--inside-tars found no file named *.tar under {self._store.url}. "
                 "Check the prefix and the selection, which chooses tars and not their members."
