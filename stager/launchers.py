@@ -9,12 +9,10 @@ import re
 import resource
 import time
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from stager.errors import UsageError
 from stager.selection.shards import Shard
-
-T = TypeVar("T")
 
 MASTER_PORT = 29500  # torch.distributed's usual one
 _ADVICE = "Pass --shard K/N, or set STAGER_SHARD=K/N: K is this node's index, from 0, of N nodes."
@@ -28,8 +26,8 @@ _JOB_NAMES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 class _Launcher(NamedTuple):
     name: str
-    rank: str
-    counts: tuple[str, ...]  # the first that is set
+    rank: str  # the variable with this node's index
+    counts: tuple[str, ...]  # those with the number of nodes, of which the first that is set counts
 
 
 _TORCHRUN = _Launcher("torchrun", "GROUP_RANK", ("GROUP_WORLD_SIZE",))
@@ -68,16 +66,16 @@ class Rendezvous(NamedTuple):
 def detect_shard(environ: Mapping[str, str]) -> Shard:
     """The shard that `--shard auto` means here. It never guesses."""
     try:
-        return _place(environ)
-    except _NoPlace as reason:
+        return _node_of(environ)
+    except _UnknownNode as reason:
         raise UsageError(f"--shard auto {reason} {_ADVICE}") from None
 
 
 def detect_rendezvous(environ: Mapping[str, str]) -> Rendezvous | None:
     """What `--replicate` needs of the launcher, or None in a job of one node."""
     try:
-        node, nodes = _place(environ)
-    except _NoPlace as reason:
+        node, nodes = _node_of(environ)
+    except _UnknownNode as reason:
         raise UsageError(f"--replicate {reason} {_REPLICATE_ADVICE}") from None
     if nodes == 1:
         return None
@@ -107,29 +105,28 @@ def _first_host(hosts: str) -> str:
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-class _NoPlace(Exception):
-    """Its text follows the name of the flag that asked."""
+class _UnknownNode(Exception):
+    """Its text continues a sentence that starts with the flag, such as "--shard auto"."""
 
 
-def _place(environ: Mapping[str, str]) -> Shard:
-    given, launched = environ.get("STAGER_SHARD"), None
-    try:
-        launched = _launched(environ)
-    except _NoPlace:
-        if not given:
-            raise
-    place = Shard.parse(given) if given else launched
-    assert place is not None
+def _node_of(environ: Mapping[str, str]) -> Shard:
+    launched = None
+    if given := environ.get("STAGER_SHARD"):
+        place = Shard.parse(given)
+        with contextlib.suppress(_UnknownNode):
+            launched = _launched(environ)
+    else:
+        place = _launched(environ)
     if place.count == 1 or (launched and launched.count == 1):  # jobs of one node may split work
         return place
     if launched not in (None, place):
-        raise _NoPlace(
+        raise _UnknownNode(
             f"cannot choose between STAGER_SHARD={place} and the launcher's {launched}. "
             "Unset STAGER_SHARD if it is left over."
         )
     processes = environ.get("WORLD_SIZE", "").strip()
     if re.fullmatch("[0-9]{1,9}", processes) and int(processes) < place.count:
-        raise _NoPlace(
+        raise _UnknownNode(
             f"found {place.count} nodes, but WORLD_SIZE={processes} says there are fewer "
             "processes. Unset the variable that is left over."
         )
@@ -139,8 +136,8 @@ def _place(environ: Mapping[str, str]) -> Shard:
 def own_shard() -> str | None:
     """This node's, where the environment tells."""
     try:
-        return str(_place(os.environ))
-    except (_NoPlace, UsageError):
+        return str(_node_of(os.environ))
+    except (_UnknownNode, UsageError):
         return None
 
 
@@ -149,12 +146,12 @@ def _launched(environ: Mapping[str, str]) -> Shard:
         return _read(_TORCHRUN, environ)
     present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.rank)]
     if not present:
-        raise _NoPlace("found no sign of torchrun, Slurm, AzureML or a Kubernetes indexed Job.")
+        raise _UnknownNode("found no sign of torchrun, Slurm, AzureML or a Kubernetes indexed Job.")
     counted = [launcher for launcher in present if any(map(environ.get, launcher.counts))]
     shards = {launcher.name: _read(launcher, environ) for launcher in counted or present}
     if len(set(shards.values())) > 1:
         claims = ", and ".join(f"{name} says {shard}" for name, shard in shards.items())
-        raise _NoPlace(f"cannot choose: {claims}.")
+        raise _UnknownNode(f"cannot choose: {claims}.")
     return shards.popitem()[1]
 
 
@@ -164,43 +161,23 @@ def _read(launcher: _Launcher, environ: Mapping[str, str]) -> Shard:
         if environ.get("SLURM_JOB_NUM_NODES") == "1":
             return Shard(0, 1)
         # A batch script runs on the first node alone, and would stage one shard of many.
-        raise _NoPlace("is in a Slurm job but not in a step: start it with srun.")
+        raise _UnknownNode("is in a Slurm job but not in a step: start it with srun.")
     if count is None:
-        raise _NoPlace(
+        raise _UnknownNode(
             f"found {launcher.rank}, but not how many nodes there are. Set {launcher.counts[0]}."
         )
-    names = _STATED_COUNTS if count in _STATED_COUNTS else ()
-    claims = {
-        name: value.lstrip("0")
-        for name in names
-        if (value := environ.get(name, "").strip()).isdecimal()
-    }
-    if len(set(claims.values())) > 1:
+    stated = {name: environ.get(name, "").strip() for name in _STATED_COUNTS}
+    claims = {name: value.lstrip("0") for name, value in stated.items() if value.isdecimal()}
+    if count in stated and len(set(claims.values())) > 1:
         told = " and ".join(f"{name}={value[:40]}" for name, value in claims.items())
-        raise _NoPlace(f"cannot choose between {told}. Unset the one that is wrong.")
+        raise _UnknownNode(f"cannot choose between {told}. Unset the one that is wrong.")
     try:
         return Shard.parse(f"{environ[launcher.rank]}/{environ[count]}")
     except UsageError:
-        raise _NoPlace(
+        raise _UnknownNode(
             f"cannot use {launcher.rank}={environ[launcher.rank][:40]!r} with "
             f"{count}={environ[count][:40]!r}."
         ) from None
-
-
-def rendezvous_variables(
-    address: str, rank: T, nodes: str, gpus: int | None, port: str = str(MASTER_PORT)
-) -> dict[str, T | str]:
-    """What a recipe sets for torch.distributed, and for torchrun so that it needs no flags."""
-    variables: dict[str, T | str] = {
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "NODE_RANK": rank,
-        "NNODES": nodes,
-    }
-    variables |= {f"PET_{name}": value for name, value in variables.items()}
-    if gpus:
-        variables["PET_NPROC_PER_NODE"] = str(gpus)
-    return variables | {"STAGER_NODE_COUNT": nodes}
 
 
 def launch_of(environ: Mapping[str, str]) -> tuple[str | None, str]:
@@ -213,7 +190,7 @@ def launch_of(environ: Mapping[str, str]) -> tuple[str | None, str]:
 
 
 def note_command_start() -> None:
-    """For the command: it asked when its process began, since ranks load at different speeds."""
+    """Make `asked_at` the start of this process, since ranks load Python at different speeds."""
     global _command_began_at
     # A process that has had children may be a shell that ran other commands, then became this one.
     if not any(resource.getrusage(resource.RUSAGE_CHILDREN)):

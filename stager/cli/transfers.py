@@ -162,7 +162,7 @@ def mount(
     Without --daemon it runs until it is unmounted or interrupted.
     """
     from stager.blocking import run
-    from stager.node.readiness import mount_standing
+    from stager.node.readiness import mount_readiness
     from stager.node.refusals import record_refusal
     from stager.reading.fuse.launching import MountRequest, mount_folder, start_daemon
 
@@ -173,7 +173,7 @@ def mount(
         parsed = Options(MountOptions, options)
         if daemon:
             announce(status := run(start_daemon(source, mountpoint, parsed)))
-            raise Exit(1 if mount_standing(status, mountpoint).trouble else 0)
+            raise Exit(1 if mount_readiness(status, mountpoint).error else 0)
         from stager.reading.fuse.serving import serve
 
         os.umask(0o022)  # so that --allow-other holds for a filled copy

@@ -37,6 +37,7 @@ from stager.storage.urls import redact, scheme_of
 from stager.units import MIB
 
 VERSION = 1
+STATUS_FILES = ("status_file", "prometheus_file")
 _MAX_BYTES = MIB
 _MAX_DATASETS = 100
 
@@ -95,7 +96,11 @@ class Config:
     path: str
     settings: dict[str, Any]
     datasets: list[dict[str, Any]]
-    in_full: frozenset[str]  # the paths that were absolute as written
+    written_in_full: frozenset[str]
+
+    def is_absolute(self, path: str) -> bool:
+        """Whether the config's text has this path in full, and not relative to the config."""
+        return os.path.normpath(path) in self.written_in_full
 
 
 def read_config(place: str | os.PathLike[str]) -> Config:
@@ -202,7 +207,7 @@ def _no_such_key(key: str, options: dict[str, Option]) -> str:
 
 
 def _absolute(key: str, place: str, folder: str, registry: str | None, *, local: bool) -> str:
-    """Relative to the config, because the working folder at boot is nobody's choice."""
+    """Relative to the config, because the working folder at boot is arbitrary."""
     if scheme_of(place.rpartition("::")[2]):
         if local:
             raise UsageError(f"{key} takes a local path, not a URL.")
@@ -226,8 +231,7 @@ def _check_dataset(table: dict[str, Any]) -> None:
         if key in table and "files" not in table and (mode, key) != ("restore", "name"):
             raise UsageError(f"{key} works on the columns of a list. Give the list with files.")
     if volume := table.get("require_mount"):
-        key = "cache_dir" if mode == "mount" else "dest"
-        if key not in table:
+        if (key := disk_key(table)) not in table:
             raise UsageError(
                 "require_mount guards a mount's cache. Say where it is with cache_dir."
             )
@@ -235,14 +239,19 @@ def _check_dataset(table: dict[str, Any]) -> None:
             raise UsageError(f"{key} is not inside require_mount, {volume}.")
 
 
+def disk_key(table: dict[str, Any]) -> str:
+    """The key of the folder that a dataset's bytes go to."""
+    return "cache_dir" if table["mode"] == "mount" else "dest"
+
+
 def written_folder(table: dict[str, Any]) -> str:
-    """The folder that a dataset's hook must be able to write. A link moves in the one above."""
+    """The folder that a dataset's hook must be able to write. With `switch`, the one above."""
     dest: str = table["dest"]
     return os.path.dirname(dest) if table.get("switch") else dest
 
 
 def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
-    """What a job of several nodes would refuse, said before it is started."""
+    """Refuse now what a job of several nodes would: to shard a name such as NAME:latest."""
     from stager.sources.session import moving_name
     from stager.sources.subset import moving_name_error
 

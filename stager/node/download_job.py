@@ -1,4 +1,4 @@
-"""A download as a node runs it: its ranks take turns, and share the outcome."""
+"""A download as a node runs it: one rank works, and all get the outcome."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
-from stager.node.ranks import Status, Turn
+from stager.node.ranks import RunStatus, SharedRun
 from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import CANNOT_CONTINUE, Retry, Work
 from stager.options import Options, SelectionOptions, declared, selection_of
@@ -69,7 +69,7 @@ async def run_job(job: "DownloadJob", session: Session, options: Options) -> Rep
         reporting(options.progress, job.progress),
         session,
     ):
-        await job.turn.take()
+        await job.run.lock()
         await job.attempt(session)
     report = job.report
     assert report is not None
@@ -104,7 +104,7 @@ def arguments_key(source: Place, options: Options) -> str:
 
 
 class DownloadJob:
-    """Take `turn`, then `attempt`. Leaving the block gives the outcome to the other ranks."""
+    """Lock `run`, then `attempt`. Leaving the block gives the outcome to the other ranks."""
 
     def __init__(
         self,
@@ -125,13 +125,13 @@ class DownloadJob:
         # A run without the flag must not change what readers take to be steady, either.
         self._switch = Switch(self._dest) if options.switch or is_switched(self._dest) else None
         if self._switch:
-            self.turn = Turn(self._switch.home, key, content=self._dest)
+            self.run = SharedRun(self._switch.home, key, content=self._dest)
             options = options.replace(prune=options.prune or (options.switch and not unpinned))
         else:
-            self.turn = Turn(self._dest, key, labels=labels)
+            self.run = SharedRun(self._dest, key, labels=labels)
         with contextlib.suppress(UsageError):  # the attempt meets the same
             shard = selection_of(options).shard
-            self.turn.share = share_of(shard and str(shard), is_automatic=options.shard == "auto")
+            self.run.share = share_of(shard and str(shard), is_automatic=options.shard == "auto")
         self._inputs = [*_inputs(source, options), config]
         self.report: Report | None = None  # also of a run that was cut short
         self._source = source
@@ -167,17 +167,17 @@ class DownloadJob:
                 with self._switch:
                     await in_thread(self._switch.tidy)
         finally:
-            self.turn.finish(self.report.as_dict() if self.report else None, error)
+            self.run.finish(self.report.as_dict() if self.report else None, error)
             self.activity.__exit__()
         return is_excused
 
     @property
     def _folder(self) -> Folder:
         """The one that is being filled."""
-        return self._switch.folder if self._switch else self.turn.folder
+        return self._switch.folder if self._switch else self.run.folder
 
     def progress(self) -> Progress:
-        if self.turn.waiting:
+        if self.run.is_waiting:
             return WAITING
         if self._staging is None and (report := self.report):
             return Progress(report.files, report.files, report.bytes, failed=report.failed)
@@ -185,15 +185,15 @@ class DownloadJob:
 
     async def attempt(self, session: Session) -> Report:
         """Stage the files, or end as the rank did that has just staged the same."""
-        turn, options = self.turn, self._options
-        if turn.adopted:
-            return self._adopt(turn.adopted, ListBase())
+        run, options = self.run, self._options
+        if run.adopted:
+            return self._adopt(run.adopted, ListBase())
         if self._retries_no_failures():
             subset = await self._open_subset(session, options.replace(files=None))
             work = Work(subset, await subset.request(), Scope())
-            retry = await in_thread(Retry, turn, turn.folder, work)
+            retry = await in_thread(Retry, run, run.folder, work)
             if rest := await retry.work(session, self._source, options):
-                if adopted := turn.claim(rest.request.fingerprint):
+                if adopted := run.claim(rest.request.fingerprint):
                     return self._adopt(adopted, rest.request.base)
                 return await self._stage(rest)
         subset = await self._open_subset(session, options)
@@ -205,19 +205,19 @@ class DownloadJob:
         claim = f"{request.fingerprint}-{options.prune:d}{options.checksum:d}"
         if options.allow_missing:
             claim += str(tuple(options.allow_missing))
-        if adopted := turn.claim(
+        if adopted := run.claim(
             claim + (request.source.dataset or ""), undoes_others=options.prune
         ):
             return self._adopt(adopted, request.base)
         inputs = tuple(local_inputs([*self._inputs, subset.source.local_place]))
-        is_beside = turn.is_beside
+        is_beside = run.is_beside
         if switch := self._switch:
-            await in_thread(partial(switch.prepare, turn.folder, labels=request.source.is_labels))
+            await in_thread(partial(switch.prepare, run.folder, labels=request.source.is_labels))
             await switch.folder.lock()
             is_beside = switch.is_beside
-        terms = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
-        work = Work(subset, request, terms)
-        retry = await in_thread(Retry, turn, self._folder, work)
+        scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
+        work = Work(subset, request, scope)
+        retry = await in_thread(Retry, run, self._folder, work)
         if is_beside or not await in_thread(retry.is_meant, options):
             return await self._stage_with_others(session, work)
         if switch:  # a retry cannot tell which files of the old content to leave out
@@ -227,15 +227,15 @@ class DownloadJob:
             )
         if rest := await retry.work(session, self._source, options):
             return await self._stage(rest)
-        report = await self._stage(work._replace(terms=replace(terms, beside=True)))
+        report = await self._stage(work._replace(scope=replace(scope, beside=True)))
         if report.failed:
             return report
-        raise StagerError(CANNOT_CONTINUE.format(dest=turn.folder.path))
+        raise StagerError(CANNOT_CONTINUE.format(dest=run.folder.path))
 
     def _retries_no_failures(self) -> bool:
         """Whether the list is the failures file of a ready folder, which therefore has none."""
         files, own = self._options.files, os.path.join(self._dest, markers.FAILURES)
-        if self._switch or not self.turn.marker or not isinstance(files, str | os.PathLike):
+        if self._switch or not self.run.marker or not isinstance(files, str | os.PathLike):
             return False
         return os.path.realpath(files) == os.path.realpath(own) and not os.path.exists(own)
 
@@ -256,22 +256,22 @@ class DownloadJob:
             return subset
 
         options, wait = self._options, self._options.replicate_wait
-        if self.turn.repeats_launch:  # this may be a late rank, whom no other node expects
+        if self.run.repeats_launch:  # this may be a late rank, whom no other node expects
             wait = min(wait, _RECHECK_WAIT_SECONDS)
         if options.timeout is not None:  # an absent node must leave time to download without it
             wait = min(wait, options.timeout / 2)
         typed = str(self._source)
         async with replicating(connect, wait, options, typed, work.subset, open_version) as replica:
             if replica and replica.subset is not work.subset:
-                work = Work(replica.subset, await replica.subset.request(), work.terms)
+                work = Work(replica.subset, await replica.subset.request(), work.scope)
             report = await self._stage(work, replica)
             self._only_serves = True
         self._only_serves = False
         return report
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
-        subset, request, terms = work
-        self.turn.share = self.turn.share or request.shard or ""  # a retry need not name it
+        subset, request, scope = work
+        self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         self.activity.engine = subset.engine
         entries = replica.entries if replica else subset.entries(spread=True)
         self._staging = Staging(
@@ -281,7 +281,7 @@ class DownloadJob:
             entries,
             self._folder,
             self._options,
-            scope=terms,
+            scope=scope,
             supplier=replica.exchange if replica else None,
         )
         try:
@@ -297,13 +297,13 @@ class DownloadJob:
                     self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report
 
-    def _adopt(self, status: Status, base: ListBase) -> Report:
+    def _adopt(self, status: RunStatus, base: ListBase) -> Report:
         if (told := status.report) is not None:
             known = {item.name: told[item.name] for item in fields(Report) if item.name in told}
             if told["failed"] or told.get("missing"):
                 key = "failures" if told["failed"] else "missing_names"
                 where = os.path.dirname(told["failures_file"] or "") if self._switch else None
-                with contextlib.closing(Folder(where or self.turn.dest, create=False)) as folder:
+                with contextlib.closing(Folder(where or self.run.dest, create=False)) as folder:
                     known[key] = markers.read_failures(folder)
             known |= {"dest": os.path.abspath(self._dest), "_base": base}
             self.report = Report(**known)

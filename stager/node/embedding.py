@@ -1,4 +1,4 @@
-"""A config written out again inside a recipe: without its comments, and never with a secret."""
+"""What recipes have in common: a config and its lists written out again, never with a secret."""
 
 import json
 import os
@@ -12,6 +12,7 @@ import yaml
 
 from stager.errors import UsageError
 from stager.files import is_within
+from stager.launchers import MASTER_PORT
 from stager.node.config import VERSION, Config
 from stager.options import ListFiles
 from stager.progress import log
@@ -47,13 +48,13 @@ _SPELLED_SECRET = re.compile(
 )
 
 
-def refuse_secret(what: str, text: str) -> None:
+def _refuse_secret(what: str, text: str) -> None:
     if redact(text) != text:
         raise UsageError(f"{what} seems to hold a SAS, a token or a password. {_ADVICE}")
 
 
 def refuse_secret_in_flag(flag: str, text: str) -> None:
-    refuse_secret(flag, text)
+    _refuse_secret(flag, text)
     if _SPELLED_SECRET.search(text):
         raise UsageError(
             f"{flag} seems to hold a token or a password. A recipe holds no secret: give it to "
@@ -89,7 +90,7 @@ def for_another_machine(
                 ) from None
             log.warning("%s, which every node must have: %s.", where, reason)
             return place
-        if is_in_full(config, place):
+        if config.is_absolute(place):
             log.warning(
                 "%s, which is copied as it is now. For the node's, write file://PATH.", where
             )
@@ -108,13 +109,9 @@ def for_another_machine(
     return replace(config, settings=settings, datasets=datasets), embedded
 
 
-def is_in_full(config: Config, place: str) -> bool:
-    return os.path.normpath(place) in config.in_full
-
-
 def _is_only_here(config: Config, place: str) -> bool:
-    """A path written in full may be the node's. One beside the config may be on a shared disk."""
-    if is_in_full(config, place):
+    """Nodes may have a path that is written in full, or one beside a config on a shared disk."""
+    if config.is_absolute(place):
         return False
     exists = os.path.exists(place) or local_matches(place)
     return not exists or is_within(place, tempfile.gettempdir())
@@ -163,7 +160,7 @@ def as_toml(config: Config) -> str:
 
 def _line(config: Config, key: str, value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)  # TOML's values are JSON's
-    refuse_secret(f"{config.path}: {key}", text)
+    _refuse_secret(f"{config.path}: {key}", text)
     # Escaped too: what YAML takes for a line's end, and what AzureML takes for an input.
     text = "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
     text = text.replace("${{", "$\\u007b{")
@@ -189,7 +186,12 @@ def as_yaml(*documents: dict[str, Any]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1e9)
 
 
-def requirement(config: Config) -> str:
-    """stager with the extras that a config needs, as pip takes it."""
-    replicates = any(table.get("replicate") for table in config.datasets)
-    return "stager[torch]" if replicates else "stager"
+def rendezvous_variables(
+    address: str, rank: object, nodes: str, gpus: int | None, port: str = str(MASTER_PORT)
+) -> dict[str, object]:
+    """What a recipe sets for torch.distributed, and for torchrun so that it needs no flags."""
+    variables = {"MASTER_ADDR": address, "MASTER_PORT": port, "NODE_RANK": rank, "NNODES": nodes}
+    variables |= {f"PET_{name}": value for name, value in variables.items()}
+    if gpus:
+        variables["PET_NPROC_PER_NODE"] = str(gpus)
+    return variables | {"STAGER_NODE_COUNT": nodes}

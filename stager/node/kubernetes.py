@@ -4,13 +4,21 @@ import base64
 import copy
 import hashlib
 import os
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
 from typing import Any
 
 from stager.errors import UsageError
-from stager.launchers import MASTER_PORT, rendezvous_variables
-from stager.node.config import Config, written_folder
-from stager.node.embedding import CONFIG_ON_NODE, as_toml, as_yaml, for_another_machine, is_in_full
+from stager.launchers import MASTER_PORT
+from stager.node.config import STATUS_FILES, Config, written_folder
+from stager.node.embedding import (
+    CONFIG_ON_NODE,
+    as_toml,
+    as_yaml,
+    for_another_machine,
+    rendezvous_variables,
+)
+from stager.options import Options
 
 _WORKLOADS = ("job", "pod", "daemonset")
 _HOOK = ["stager", "hook", CONFIG_ON_NODE]
@@ -23,44 +31,32 @@ _TOLERATIONS = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Workload:
-    kind: str
-    name: str
-    image: str
-    nodes: int
-    command: str  # runs once the data is ready; in a DaemonSet it is the readiness probe
-    gpus: int | None
-    service_account: str | None
-
-
-def render(config: Config, workload: Workload) -> str:
-    _refuse_unfit(config, workload.kind)
+def manifests(config: Config, choices: Options) -> str:
+    """`choices.command` runs once the data is ready. In a DaemonSet it is the readiness probe."""
     settings = copy.deepcopy(config.settings)
     tables = settings, settings.get("storage_options", {})
     sas_files = [table.pop("sas_file") for table in tables if _needs_secret(config, table)]
-    has_sas_file = bool(sas_files)
     config, lists = for_another_machine(replace(config, settings=settings))
-    if has_sas_file:
+    if sas_files:
         config = replace(config, settings=config.settings | {"sas_file": f"{_SAS_FOLDER}/sas"})
-    config_map, file_mounts = _config_map(workload.name, as_toml(config), lists)
-    pod = _pod(config, workload, config_map["metadata"]["name"], file_mounts)
+    config_map, file_mounts = _config_map(choices.name, as_toml(config), lists)
+    pod = _pod(config, choices, config_map["metadata"]["name"], file_mounts)
     notes = ""
-    if has_sas_file:  # a whole folder, since a single mounted file would not follow its Secret
-        secret = f"{workload.name}-sas"
+    if sas_files:  # a whole folder, since a single mounted file would not follow its Secret
+        secret = f"{choices.name}-sas"
         pod["volumes"].append({"name": "sas", "secret": {"secretName": secret}})
         pod["initContainers"][-1]["volumeMounts"].append({"name": "sas", "mountPath": _SAS_FOLDER})
         notes += f"# First: kubectl create secret generic {secret} --from-file=sas=SAS_FILE\n"
-    if workload.service_account:
+    if choices.service_account:
         notes += "# The service account needs the annotation azure.workload.identity/client-id.\n"
-    return notes + as_yaml(config_map, *_resources(workload, pod))
+    return notes + as_yaml(config_map, *_resources(choices, pod))
 
 
 def _needs_secret(config: Config, table: dict[str, Any]) -> bool:
-    """A SAS file that is named in full and is not here is one that something gives the pod."""
+    """A SAS file that is named in full, and is not on this machine, must be in the pod already."""
     if not (path := table.get("sas_file")):
         return False
-    return os.path.exists(path) or not is_in_full(config, path)
+    return os.path.exists(path) or not config.is_absolute(path)
 
 
 def _config_map(
@@ -85,20 +81,16 @@ def _config_map(
 
 
 def _pod(
-    config: Config, workload: Workload, config_map: str, file_mounts: list[dict[str, str]]
+    config: Config, choices: Options, config_map: str, file_mounts: list[dict[str, str]]
 ) -> dict[str, Any]:
     folders = list(map(written_folder, config.datasets))
     folders += [table["cache_dir"] for table in config.datasets if "cache_dir" in table]
-    folders += [
-        os.path.dirname(config.settings[key])
-        for key in ("status_file", "prometheus_file")
-        if key in config.settings
-    ]
+    folders += map(os.path.dirname, filter(None, map(config.settings.get, STATUS_FILES)))
     disks = {f"data-{number}": path for number, path in enumerate(dict.fromkeys(folders))}
     mounts = [{"name": name, "mountPath": path} for name, path in disks.items()]
-    shared: dict[str, Any] = {"image": workload.image}
-    if workload.kind == "job":
-        shared["env"] = _job_environment(workload)
+    shared: dict[str, Any] = {"image": choices.image}
+    if choices.workload == "job":
+        shared["env"] = _job_environment(choices)
     hook = {
         "name": "stager",
         **shared,
@@ -106,11 +98,11 @@ def _pod(
         "envFrom": [{"secretRef": {"name": "stager", "optional": True}}],
         "volumeMounts": [*file_mounts, *mounts],
     }
-    shell = ["sh", "-c", workload.command.replace("$", "$$")]  # Kubernetes would expand $(NAME)
+    shell = ["sh", "-c", choices.command.replace("$", "$$")]  # Kubernetes would expand $(NAME)
     main: dict[str, Any] = {"name": "main", **shared, "command": shell, "volumeMounts": mounts}
     pod: dict[str, Any] = {
         "tolerations": _TOLERATIONS,
-        "initContainers": [*_handing_over(workload.image, mounts), hook],
+        "initContainers": [*_chown_containers(choices.image, mounts), hook],
         "containers": [main],
         "volumes": [
             {"name": "config", "configMap": {"name": config_map}},
@@ -121,14 +113,14 @@ def _pod(
             {"name": "owner", "emptyDir": {}},
         ],
     }
-    if workload.service_account:
-        pod["serviceAccountName"] = workload.service_account
-    if workload.gpus:
-        main["resources"] = {"limits": {"nvidia.com/gpu": workload.gpus}}
+    if choices.service_account:
+        pod["serviceAccountName"] = choices.service_account
+    if choices.gpus:
+        main["resources"] = {"limits": {"nvidia.com/gpu": choices.gpus}}
         # DataLoader workers and NCCL need more than a container's 64 MiB of shared memory.
         mounts.append({"name": "shared-memory", "mountPath": "/dev/shm"})
         pod["volumes"].append({"name": "shared-memory", "emptyDir": {"medium": "Memory"}})
-    if workload.kind == "daemonset":
+    if choices.workload == "daemonset":
         main["command"] = ["sleep", "infinity"]
         main["readinessProbe"] = {
             "exec": {"command": shell},
@@ -139,7 +131,7 @@ def _pod(
     return pod
 
 
-def _handing_over(image: str, mounts: list[dict[str, str]]) -> list[dict[str, Any]]:
+def _chown_containers(image: str, mounts: list[dict[str, str]]) -> list[dict[str, Any]]:
     """Containers that give new host folders to the image's user, since they belong to root.
 
     fsGroup does not apply to a hostPath, and only a container of the image knows its user.
@@ -164,12 +156,12 @@ def _handing_over(image: str, mounts: list[dict[str, str]]) -> list[dict[str, An
     ]
 
 
-def _job_environment(workload: Workload) -> list[dict[str, Any]]:
+def _job_environment(choices: Options) -> list[dict[str, Any]]:
     values = rendezvous_variables(
-        address=f"{workload.name}-0.{workload.name}",  # the first pod, through the Service
+        address=f"{choices.name}-0.{choices.name}",  # the first pod, through the Service
         rank={"fieldRef": {"fieldPath": _INDEX}},
-        nodes=str(workload.nodes),
-        gpus=workload.gpus,
+        nodes=str(choices.nodes),
+        gpus=choices.gpus,
     )
     return [
         {"name": name, "value" if isinstance(value, str) else "valueFrom": value}
@@ -177,9 +169,17 @@ def _job_environment(workload: Workload) -> list[dict[str, Any]]:
     ]
 
 
-def _refuse_unfit(config: Config, workload: str) -> None:
+def refuse_unfit(config: Config, choices: Options) -> None:
+    """`choices` are as the user gave them, without defaults."""
+    workload, account = choices.workload or "job", choices.service_account
     if workload not in _WORKLOADS:
         raise UsageError(f"--workload takes {', '.join(_WORKLOADS)}, not {workload!r}.")
+    if workload != "job" and choices.nodes is not None:
+        raise UsageError("--nodes is for --workload job.")
+    if workload == "daemonset" and (choices.command or choices.gpus):
+        raise UsageError("A DaemonSet only stages, and takes no --command or --gpus.")
+    if account and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", account):
+        raise UsageError("--service-account takes lower-case letters, digits, hyphens and dots.")
     for table in config.datasets:
         if table["mode"] == "mount":
             raise UsageError('A mount would end with its init container. Use mode = "download".')
@@ -198,16 +198,16 @@ def _resource(api: str, kind: str, name: str, **body: object) -> dict[str, Any]:
     return {"apiVersion": api, "kind": kind, "metadata": {"name": name}, **body}
 
 
-def _resources(workload: Workload, pod: dict[str, Any]) -> list[dict[str, Any]]:
-    name, own = workload.name, {"app": f"{workload.name}-{workload.kind}"}
-    labels = own | ({"azure.workload.identity/use": "true"} if workload.service_account else {})
-    if workload.kind == "pod":
+def _resources(choices: Options, pod: dict[str, Any]) -> list[dict[str, Any]]:
+    name, own = choices.name, {"app": f"{choices.name}-{choices.workload}"}
+    labels = own | ({"azure.workload.identity/use": "true"} if choices.service_account else {})
+    if choices.workload == "pod":
         single = _resource("v1", "Pod", name, spec={"restartPolicy": "OnFailure", **pod})
         single["metadata"]["labels"] = labels
         return [single]
     template = {"metadata": {"labels": labels}, "spec": pod}
     selector = {"matchLabels": own}
-    if workload.kind == "daemonset":
+    if choices.workload == "daemonset":
         daemon_set = {"selector": selector, "template": template}
         return [_resource("apps/v1", "DaemonSet", name, spec=daemon_set)]
     apart = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
@@ -218,7 +218,7 @@ def _resources(workload: Workload, pod: dict[str, Any]) -> list[dict[str, Any]]:
             "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}
         },
     }
-    nodes = workload.nodes
+    nodes = choices.nodes
     evictions = {
         "action": "Ignore",
         "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],

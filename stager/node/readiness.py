@@ -1,6 +1,6 @@
 """The one meaning of ready, for a folder or a mount: all of the request that it names is there.
 
-`wait`, the hook, its status files and systemd all go by `look`, which needs no right to write.
+`wait`, the hook, its status files and systemd all go by `readiness_of`.
 """
 
 import asyncio
@@ -10,10 +10,10 @@ import fcntl
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from stager.destination.folder import LOCK, Folder, home_of
@@ -23,7 +23,7 @@ from stager.files import Place, boot_id, local_path, steady_path, try_lock
 from stager.formats import Result
 from stager.launchers import detect_shard, own_shard
 from stager.node.config import read_config
-from stager.node.ranks import Status, emptied_at, read_statuses
+from stager.node.ranks import STATUS, RunStatus, error_of, read_statuses
 from stager.options import (
     ConnectionOptions,
     Options,
@@ -34,8 +34,7 @@ from stager.options import (
 )
 from stager.progress import log
 from stager.reading.fuse import mount_table
-from stager.reading.fuse.status import MountStatus
-from stager.reading.fuse.status import read_status as read_mount
+from stager.reading.fuse.status import MountStatus, read_status
 from stager.selection.shards import Shard
 from stager.sources.registry import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source
@@ -43,9 +42,13 @@ from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
 
+if TYPE_CHECKING:
+    from stager.sources.session import Session
+
 GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")
-_GLANCE = 200  # files
+_POLL_SECONDS = 0.2
+_QUICK_CHECK_FILES = 200
 
 
 @dataclass(frozen=True)
@@ -70,258 +73,243 @@ class Ready(Result):
         return told
 
 
-class Standing(NamedTuple):
-    """With neither `ready` nor `trouble`, nothing has been decided yet."""
+class Readiness(NamedTuple):
+    """With neither `ready` nor `error`, nothing has been decided yet."""
 
     ready: Ready | None = None
-    request: str | None = None  # the fingerprint of what it is ready for, where that is told
-    trouble: StagerError | None = None
-    failure: object = None  # tells one failed run or mount from the next
+    error: StagerError | None = None
+    failure_id: object = None  # tells one failed run or mount from the next
     is_under_way: bool = False
-    shares: dict[str, bool] | None = None  # as in `Status`
-    limit: int | None = None  # the --take or --sample of what it is ready for
+    request: str | None = None  # the fingerprint of what it is ready for
+    limit: int | None = None  # its --take or --sample
+    shares: dict[str, bool] | None = None  # as in `RunStatus`
 
 
-def look(dest: str, *, every_file: bool = False) -> Standing:
-    """It blocks, and makes no request to storage. Those who look often check only a few files."""
-    if mount := read_mount(dest):
-        return mount_standing(mount, dest)
+_UNDER_WAY = Readiness(is_under_way=True)
+
+
+def readiness_of(dest: str, *, every_file: bool = False) -> Readiness:
+    """It blocks, but writes nothing and makes no request to storage."""
+    if mount := read_status(dest):
+        return mount_readiness(mount, dest)
     if layers := mount_table.own_layers(mount_table.real_path(dest)):
         return _lost_mount(dest, layers[0])
+    found = Readiness()
+    if _stat_error(dest) is None:
+        # Opened anew each time, since a disk may be mounted over it.
+        with contextlib.closing(Folder(steady_path(dest), create=False)) as folder:
+            found = _folder_readiness(folder, dest, None if every_file else _QUICK_CHECK_FILES)
+    # Until the first --switch, DEST is absent or empty, and the run has its status beside it.
+    if found == Readiness() and os.path.isdir(home := home_of(dest)):
+        return readiness_of(home)
+    return found
+
+
+def _stat_error(dest: str) -> int | None:
+    """Why `dest` is not there. One that this user may not read is refused."""
     try:
-        os.stat(dest)
-    except PermissionError:
-        raise _unreadable(dest) from None
-    except OSError:
-        return _before_first_switch(dest)
-    if not os.access(dest, os.R_OK):
-        raise _unreadable(dest)
-    # Opened anew each time, since a disk may be mounted over it.
-    with contextlib.closing(Folder(steady_path(dest), create=False)) as folder:
-        standing = _folder_standing(folder, None if every_file else _GLANCE)
-    if standing == Standing():
-        return _before_first_switch(dest)
-    ready = standing.ready and replace(standing.ready, dest=os.path.abspath(dest))
-    return standing._replace(ready=ready)
+        os.statvfs(dest)  # a dead mount may still answer `stat` from the kernel's cache
+        if os.access(dest, os.R_OK):
+            return None
+    except OSError as error:
+        if not isinstance(error, PermissionError):
+            return error.errno
+    raise DiskError(f"This user may not read {dest}. Check its permissions.")
 
 
-def _before_first_switch(dest: str) -> Standing:
-    """DEST is still absent or empty, and the run has its status beside it."""
-    return look(home) if os.path.isdir(home := home_of(dest)) else Standing()
-
-
-def mount_standing(mount: MountStatus, dest: str) -> Standing:
+def mount_readiness(mount: MountStatus, dest: str) -> Readiness:
     if hold := mount.hold:
-        if hold["error"] is None:
-            return Standing(is_under_way=True)
-        failed = Status("failed", hold["at"], exit_code=hold["exit_code"], error=hold["error"])
-        return Standing(trouble=failed.as_error(), failure=hold["at"])
-    lacking = mount.absent + mount.unusable
+        if hold["error"] is not None:
+            error = error_of(hold["exit_code"], hold["error"])
+            return Readiness(error=error, failure_id=hold["at"])
+        if _is_locked(lambda: os.open(dest, os.O_RDONLY), fcntl.LOCK_EX):  # see `hook._MountJob`
+            return _UNDER_WAY
+        return _not_ready(f"The hook that was replacing {dest} was stopped. Run it again.")
     if mount.unusable or mount.absent > mount.allowed_missing:
-        count = f"{lacking:,}" if mount.confirmed else f"at least {lacking:,}"
+        count = f"{'' if mount.confirmed else 'at least '}{mount.absent + mount.unusable:,}"
         advice = f" See {mount.log}." if mount.log else ""
         if not mount.unusable:
             advice += " They do not exist: correct the list, or mount with --allow-missing."
-        trouble = StagerError(f"The mount at {dest} lacks {count} of its names.{advice}")
-        return Standing(trouble=trouble, failure=mount.pid, is_under_way=not mount.confirmed)
+        error = StagerError(f"The mount at {dest} lacks {count} of its names.{advice}")
+        return Readiness(error=error, failure_id=mount.pid, is_under_way=not mount.confirmed)
     if not mount.confirmed:
-        return Standing(is_under_way=True)
+        return _UNDER_WAY
     facts = mount.as_dict() | {"files": mount.present, "missing": mount.absent}
-    return Standing(_ready(dest, facts), mount.fingerprint, limit=mount.limit)
+    return Readiness(_ready(dest, facts), request=mount.fingerprint, limit=mount.limit)
 
 
-def _lost_mount(dest: str, top: mount_table.Layer) -> Standing:
-    what = "has lost its files, since its cache was deleted"
-    if not top.is_deleted:
-        try:
-            os.statvfs(dest)
-            os.stat(dest)
-        except OSError as error:
-            if error.errno not in (errno.ENOTCONN, errno.ECONNABORTED):
-                raise _unreadable(dest) from None
-            what = "is dead, since its process was killed"
-        else:
-            if not os.access(dest, os.R_OK):
-                raise _unreadable(dest)
-            return Standing(is_under_way=True)  # it is coming or going at this moment
-    return Standing(
-        trouble=StagerError(f"The mount at {dest} {what}. Run its hook or `stager mount` again.")
-    )
+def _lost_mount(dest: str, top: mount_table.Layer) -> Readiness:
+    if top.is_deleted:
+        what = "has lost its files, since its cache was deleted"
+    elif _stat_error(dest) in (errno.ENOTCONN, errno.ECONNABORTED):
+        what = "is dead, since its process was killed"
+    else:
+        return _UNDER_WAY  # it is coming or going at this moment
+    return _not_ready(f"The mount at {dest} {what}. Run its hook or `stager mount` again.")
 
 
-def _folder_standing(folder: Folder, most: int | None) -> Standing:
+def _folder_readiness(folder: Folder, dest: str, most_files: int | None) -> Readiness:
     status = next(iter(read_statuses(folder)), None)
     marker = read_ready(folder)
     if status is not None and status.state != "ready":
-        return _run_standing(folder, status)
+        return _unfinished_run(folder, status)
     if marker is None:
-        if _is_locked(folder) or read_ready(folder):
-            return Standing(is_under_way=True)
-        if (when := emptied_at(folder)) is None:
-            return Standing()
-        full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return Standing(trouble=folder.disk_error(full), failure=when)
-    damage = find_damage(folder, marker, most)
+        return _UNDER_WAY if _has_run(folder) or read_ready(folder) else _full_disk(folder)
+    damage = find_damage(folder, marker, most_files)
     if read_ready(folder) != marker:  # a run began meanwhile
-        return Standing(is_under_way=True)
+        return _UNDER_WAY
     if damage:
-        message = f"{folder.path} was ready, but {damage}. Run the download again."
-        return Standing(trouble=StagerError(message))
+        return _not_ready(f"{folder.path} was ready, but {damage}. Run the download again.")
     selection = marker.get("selection") or {}
-    return Standing(
-        _ready(folder.path, marker),
-        marker.get("request"),
-        shares=status.shares if status else None,
+    return Readiness(
+        _ready(dest, marker),
+        request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
+        shares=status.shares if status else None,
     )
 
 
-def _with_all_shards(standing: Standing, dest: str) -> Standing:
+def _unfinished_run(folder: Folder, status: RunStatus) -> Readiness:
+    if status.state == "running" and _has_run(folder):
+        return _UNDER_WAY
+    if status.boot != boot_id():
+        return Readiness()  # this boot's run is still to come
+    if status.state == "failed":
+        return Readiness(error=status.as_error(), failure_id=status.started_at)
+    if read_statuses(folder)[:1] != [status]:  # it ended after the status was read
+        return _UNDER_WAY
+    return _not_ready(f"The run that was staging {folder.path} was stopped. Run it again.")
+
+
+def _full_disk(folder: Folder) -> Readiness:
+    """A run with no room for its status empties the file. So can a power cut, before this boot."""
+    found = folder.status(STATUS)
+    booted_at = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    if not found or found.st_size or found.st_mtime <= booted_at:
+        return Readiness()
+    error = folder.disk_error(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    return Readiness(error=error, failure_id=found.st_mtime)
+
+
+def _ready(dest: str, facts: Mapping[str, Any]) -> Ready:
+    return Ready(os.path.abspath(dest), **{name: facts[name] for name in _FACTS if name in facts})
+
+
+def _not_ready(message: str) -> Readiness:
+    return Readiness(error=StagerError(message))
+
+
+def _has_run(folder: Folder) -> bool:
+    return _is_locked(lambda: folder.open(LOCK, os.O_RDONLY), fcntl.LOCK_SH)
+
+
+def _is_locked(open_file: Callable[[], int], kind: int) -> bool:
+    """Whether another process keeps this one from taking a lock of `kind`, or might."""
+    try:
+        fd = open_file()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    try:
+        return not try_lock(fd, kind)
+    except OSError:
+        return True
+    finally:
+        os.close(fd)
+
+
+def _with_all_shards(found: Readiness, dest: str) -> Readiness:
     """Of a folder that several shards fill, a node needs its own, and anyone else all of them."""
-    shards = {share.partition(" ")[0]: ok for share, ok in (standing.shares or {}).items()}
+    shards = {share.partition(" ")[0]: ok for share, ok in (found.shares or {}).items()}
     if len(shards) < 2:
-        return standing
+        return found
     count = Shard.parse(next(iter(shards))).count
     own = own_shard() or ""
     needed = [own] if own.endswith(f"/{count}") else (f"{k}/{count}" for k in range(count))
     if lacking := next((shard for shard in needed if not shards.get(shard)), None):
-        return Standing(
-            trouble=StagerError(
-                f"Several shards go into {dest}, and {lacking} has not finished. Download that "
-                "shard. To wait for one shard only, set STAGER_SHARD=K/N."
-            )
+        return _not_ready(
+            f"Several shards go into {dest}, and {lacking} has not finished. Download that "
+            "shard. To wait for one shard only, set STAGER_SHARD=K/N."
         )
-    return standing
-
-
-def _run_standing(folder: Folder, status: Status) -> Standing:
-    if status.state == "running" and _is_locked(folder):
-        return Standing(is_under_way=True)
-    if status.boot != boot_id():
-        return Standing()  # this boot's run is still to come
-    if status.state == "failed":
-        return Standing(trouble=status.as_error(), failure=status.started_at)
-    if read_statuses(folder)[:1] != [status]:  # it ended between the two looks
-        return Standing(is_under_way=True)
-    message = f"The run that was staging {folder.path} was stopped. Run it again."
-    return Standing(trouble=StagerError(message))
-
-
-def _ready(dest: str, facts: Mapping[str, Any]) -> Ready:
-    return Ready(dest, **{name: facts[name] for name in _FACTS if name in facts})
-
-
-def _unreadable(dest: str) -> DiskError:
-    return DiskError(f"This user may not read {dest}. Check its permissions.")
-
-
-def _is_locked(folder: Folder) -> bool:
-    try:
-        with open(folder.open(LOCK, os.O_RDONLY), "rb") as lock:
-            return not try_lock(lock.fileno(), fcntl.LOCK_SH)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
+    return found
 
 
 class Watch:
-    """Follows one folder. Plain code that is handed the time.
+    """Follows one folder, and decides when an error is final.
 
-    A failure that comes while it watches is final. Any other trouble, like a run that died, stands
-    only once no new run has begun for `GRACE_SECONDS`.
+    A run that fails during the watch is final at once. Any other error, such as an earlier failure
+    or a killed run, is final only once no new run has begun for `GRACE_SECONDS`.
     """
 
     def __init__(self, dest: str, *, all_shards: bool = True) -> None:
-        self._all_shards = all_shards
         self.dest = os.path.abspath(dest)
-        self.standing = Standing()
-        self._first: Standing | None = None
-        self._troubled_since: float | None = None
-
-    @property
-    def trouble(self) -> StagerError | None:
-        """The likely reason, if time runs out now."""
-        return self.standing.trouble
+        self.latest = Readiness()
+        self._all_shards = all_shards
+        self._first: Readiness | None = None
+        self._final_at = math.inf
 
     def look(self, now: float) -> Ready | None:
-        """Raises the run's own error once it has failed."""
-        standing = look(self.dest, every_file=True)
-        if self._all_shards:
-            standing = _with_all_shards(standing, self.dest)
-        self.standing = standing
-        self._first = self._first or standing
-        if standing.trouble is None:
-            self._troubled_since = None
-            return standing.ready
-        if self._troubled_since is None:
-            self._troubled_since = now
-        is_news = standing.failure not in (None, self._first.failure)
-        if is_news or now - self._troubled_since >= GRACE_SECONDS:
-            raise standing.trouble
-        return None
-
-
-_POLL_SECONDS = 0.2
+        found = readiness_of(self.dest, every_file=True)
+        self.latest = found = _with_all_shards(found, self.dest) if self._all_shards else found
+        self._first = self._first or found
+        self._final_at = min(self._final_at, now + GRACE_SECONDS) if found.error else math.inf
+        is_new = found.failure_id not in (None, self._first.failure_id)
+        if found.error and (is_new or now >= self._final_at):
+            raise found.error
+        return found.ready
 
 
 class Expectation:
-    """A source, and with `table` the rest of what a hook's config asks for."""
+    """What a folder should hold: a source, and with `table` the rest of a config's dataset."""
 
     def __init__(
         self, source: Place, connection: Mapping[str, Any], table: Mapping[str, Any] | None = None
     ) -> None:
+        self.table = table
         self._source = place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
-        self._table = table
-        self.is_of_config = table is not None
 
-    async def difference(self, ready: Ready, standing: Standing) -> str | None:
-        """How a ready folder is not what is wanted, in words that follow its name."""
-        from stager.engine.engine import Engine
+    async def difference(self, found: Readiness) -> str | None:
+        """How a ready folder differs from what is expected, in words that follow its name."""
         from stager.sources.session import Session
-        from stager.sources.subset import fingerprint
 
-        if self._table is not None and self._table.get("mode") == "restore":
-            return await self._other_checkpoint(ready, self._table.get("name"))
-        options = self._selection_for(ready)
-        other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
-        is_exact = self.is_of_config
+        ready, table = found.ready, self.table
+        assert ready is not None
         async with Session(self._connection) as session:
-            if self._is_numbered():  # so a probe needs no registry and no credentials
-                if ready.dataset != self._source:
-                    return other_source
-                names = await session.open_names(options, Engine(session.gate), None)
-                asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
-            else:
-                subset = await session.open_subset(self._source, options)
-                if not _is_source_of(ready, subset.source):
-                    return other_source
-                asked = (await subset.request()).fingerprint
-                # One file or a glob, as SOURCE, is a selection in itself.
-                is_exact = is_exact or bool(subset.source.file or subset.selection.include)
-        if is_exact and standing.request != asked:
-            return "holds another selection than is asked for"
-        if self._table is None:
-            is_whole = not ready.shard and (ready.files or 0) + ready.missing < (
-                standing.limit or 0
-            )
-            if standing.limit and not is_whole:
-                return "holds only a --take or --sample of it. For that, leave out --for"
-            return None
-        allowance = Allowance.parse(self._table.get("allow_missing", 0), "allow_missing")
-        if not allowance.covers(ready.missing, ready.missing + (ready.files or 0)):
-            return "lacks more names than the config allows"
+            if table and table.get("mode") == "restore":
+                url = (await session.open_store(Address(self._source))).url
+                return _other_checkpoint(ready, url, table.get("name"))
+            if other := await self._other_request(session, ready, found.request):
+                return other
+        names = (ready.files or 0) + ready.missing
+        if table:
+            allowance = Allowance.parse(table.get("allow_missing", 0), "allow_missing")
+            if not allowance.covers(ready.missing, names):
+                return "lacks more names than the config allows"
+        elif found.limit and (ready.shard or names >= found.limit):
+            return "holds only a --take or --sample of it. For that, leave out --for"
         return None
 
-    async def _other_checkpoint(self, ready: Ready, name: str | None) -> str | None:
-        """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
-        from stager.sources.session import Session
+    async def _other_request(
+        self, session: "Session", ready: Ready, held: str | None
+    ) -> str | None:
+        from stager.engine.engine import Engine
+        from stager.sources.subset import fingerprint
 
-        async with Session(self._connection) as session:
-            url = (await session.open_store(Address(self._source))).url
-        folder = re.escape(quote(name)) + "(~[0-9]+)?" if name else "[^/]+"
-        if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
-            return None
-        return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
+        options, is_exact = self._selection_for(ready), self.table is not None
+        other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
+        if self._is_numbered():  # so a probe needs no registry and no credentials
+            if ready.dataset != self._source:
+                return other_source
+            names = await session.open_names(options, Engine(session.gate), None)
+            asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
+        else:
+            subset = await session.open_subset(self._source, options)
+            if not _is_source_of(ready, subset.source):
+                return other_source
+            asked = (await subset.request()).fingerprint
+            # One file or a glob, as SOURCE, is a selection in itself.
+            is_exact = is_exact or bool(subset.source.file or subset.selection.include)
+        return "holds another selection than is asked for" if is_exact and held != asked else None
 
     def _is_numbered(self) -> bool:
         if not is_reference(self._source, self._connection.registry):
@@ -330,9 +318,9 @@ class Expectation:
 
     def _selection_for(self, ready: Ready) -> Options:
         """Any shard will do where none is asked for, or only the hook can tell which is meant."""
-        if self._table is None:
+        if self.table is None:
             return Options(SelectionOptions, {"shard": ready.shard})
-        given = only(SelectionOptions, self._table)
+        given = only(SelectionOptions, self.table)
         options = Options(SelectionOptions, given)
         if options.shard == "auto":
             try:
@@ -348,74 +336,70 @@ def _is_source_of(ready: Ready, source: Source) -> bool:
     return ready.digest == source.digest and source.dataset in (None, ready.dataset)
 
 
-class Awaited(NamedTuple):
-    dest: str
-    wanted: Expectation | None
-
-
-def targets_of(places: Sequence[Place], options: Options) -> list[Awaited]:
-    """Each of `places` is a folder, or the config of a hook."""
-    given = {k: v for k, v in only(ConnectionOptions, vars(options)).items() if v is not None}
-    wanted = None if options.for_source is None else Expectation(options.for_source, given)
-    targets = []
-    for place in places:
-        path = local_path(place, "DEST must be a local folder, or the config of a hook.")
-        if not os.path.isfile(path) and (os.path.isdir(path) or not path.endswith(".toml")):
-            targets.append(Awaited(path, wanted))
-        elif wanted:
-            raise UsageError("A config says what each folder is to hold. Leave out --for.")
-        else:
-            config = read_config(path)
-            targets += [
-                Awaited(table["dest"], Expectation(table["source"], config.settings | given, table))
-                for table in config.datasets
-            ]
-    if not targets:
-        raise UsageError("Give a folder to wait for, or the config of a hook.")
-    return targets
+def _other_checkpoint(ready: Ready, url: str, name: str | None) -> str | None:
+    """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
+    folder = re.escape(quote(name)) + "(~[0-9]+)?" if name else "[^/]+"
+    if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
+        return None
+    return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
 
 
 class _Waiter:
-    def __init__(self, target: Awaited) -> None:
-        self.watch = Watch(
-            target.dest, all_shards=not (target.wanted and target.wanted.is_of_config)
-        )
-        self._switch = Watch(home_of(target.dest), all_shards=False)
+    def __init__(self, dest: str, expected: Expectation | None) -> None:
+        self.watch = Watch(dest, all_shards=not (expected and expected.table))
         self.difference: str | None = None
-        self._wanted = target.wanted
-        self._judged: object = None
+        self._switch = Watch(home_of(dest), all_shards=False)
+        self._expected = expected
+        self._compared: Readiness | None = None
 
     async def look(self, timeout: float | None) -> Ready | None:
-        ready = await in_thread(self.watch.look, monotonic())
-        if ready is None or self._wanted is None:
-            self.difference = self._judged = None
+        ready = await in_thread(self.watch.look, time.monotonic())
+        if ready is None or self._expected is None:
+            self.difference = self._compared = None
             return ready
         # Storage is asked only when the folder has changed, since many nodes may be waiting.
-        if (held := (ready, self.watch.standing)) != self._judged:
+        if (found := self.watch.latest) != self._compared:
             async with deadline(timeout or None):
-                self.difference, self._judged = await self._wanted.difference(*held), held
+                self.difference, self._compared = await self._expected.difference(found), found
             if self.difference and timeout != 0:
                 log.warning("Waiting, since %s %s.", ready.dest, self.difference)
         if self.difference:  # a run with --switch that fails leaves the old content ready
-            await in_thread(self._switch.look, monotonic())
+            await in_thread(self._switch.look, time.monotonic())
         return None if self.difference else ready
 
 
-async def wait_until_ready(targets: Sequence[Awaited], timeout: float | None) -> Ready:
-    """All must be ready at one look."""
-    waiters = list(map(_Waiter, targets))
-    ends_at = monotonic() + (math.inf if timeout is None else timeout)
+def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:
+    given = {k: v for k, v in only(ConnectionOptions, vars(options)).items() if v is not None}
+    expected = None if options.for_source is None else Expectation(options.for_source, given)
+    for place in places:
+        path = local_path(place, "DEST must be a local folder, or the config of a hook.")
+        if not os.path.isfile(path) and (os.path.isdir(path) or not path.endswith(".toml")):
+            yield _Waiter(path, expected)
+        elif expected:
+            raise UsageError("A config says what each folder is to hold. Leave out --for.")
+        else:
+            config = read_config(path)
+            connection = config.settings | given
+            for table in config.datasets:
+                yield _Waiter(table["dest"], Expectation(table["source"], connection, table))
+
+
+async def wait_until_ready(places: Sequence[Place], options: Options) -> Ready:
+    """Each of `places` is a folder or a hook's config. All must be ready at the same time."""
+    if not (waiters := list(_waiters(places, options))):
+        raise UsageError("Give a folder to wait for, or the config of a hook.")
+    timeout = options.timeout
+    ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
-        began = monotonic()
+        began = time.monotonic()
         found = [await waiter.look(timeout) for waiter in waiters]
         if len(ready := [one for one in found if one]) == len(waiters):
             return replace(ready[0], datasets=ready)
-        if (left := ends_at - monotonic()) <= 0:
+        if (now := time.monotonic()) >= ends_at:
             late = waiters[found.index(None)]
             after = f" after {timeout:g} s" if timeout else ""
             why = f": it {late.difference}" if late.difference else ""
             message = f"{late.watch.dest} is not ready{after}{why}."
-            raise late.watch.trouble or UnavailableError(message)
-        await asyncio.sleep(
-            min(left, max(_POLL_SECONDS, monotonic() - began))
-        )  # a look may be long
+            raise late.watch.latest.error or UnavailableError(message)
+        # Checking every file may be slow, and should take at most half of the time.
+        await asyncio.sleep(min(ends_at - now, max(_POLL_SECONDS, now - began)))

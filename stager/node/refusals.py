@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from stager.destination.folder import LOCK, home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
-from stager.node.ranks import Turn
+from stager.node.ranks import SharedRun
 from stager.reading.fuse.status import hold_mount
 from stager.threads import in_thread
 from stager.units import MIB
@@ -45,12 +45,12 @@ async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
 
 
 async def _fail_in(dest: str, error: StagerError) -> None:
-    turn = Turn(dest, arguments="")
+    run = SharedRun(dest, arguments="")
     try:
         async with asyncio.timeout(_LOCK_SECONDS):
-            await turn.take()
+            await run.lock()
     finally:
-        turn.finish(None, error)
+        run.finish(None, error)
 
 
 def dests_of_download(source: object, dest: object, *, dry_run: bool) -> list[object]:

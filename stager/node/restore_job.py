@@ -45,7 +45,7 @@ class RestoreJob(DownloadJob):
             raise UsageError(f"{self._dest} is a folder of --switch. Restore into another one.")
 
     async def attempt(self, session: Session) -> Report:
-        if self.turn.adopted:
+        if self.run.adopted:
             return await super().attempt(session)
         self._records = records = await Records.open(session, self._source)
         if found := await records.choose(self._wanted.name, if_any=self._wanted.if_any):
@@ -53,7 +53,7 @@ class RestoreJob(DownloadJob):
             report = await super().attempt(session)
             self.report = RestoreReport(**vars(report), name=self._checkpoint.name)
         else:
-            folder = self.turn.folder
+            folder = self.run.folder
             self.report = RestoreReport(source=records.store.url, dest=folder.path)
             with folder.writing():
                 markers.write_ready(folder, self.report, Totals(), "", None)
@@ -74,11 +74,11 @@ class RestoreJob(DownloadJob):
         return PinnedSubset(source, records.engine, store, base, selection, manifest, names)
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
-        aside = await set_others_aside(self._records, self.turn.folder, self._files)
+        aside = await set_others_aside(self._records, self.run.folder, self._files)
         try:
             report = await super()._stage(work, replica)
             if not report.failed:
-                await drop_stored(self._records, self.turn.folder, aside)
+                await drop_stored(self._records, self.run.folder, aside)
         finally:
             if unsaved := sum(not was_staged for was_staged in aside.values()):
                 log.warning(

@@ -14,7 +14,7 @@ from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
-from stager.node.ranks import Status, Turn
+from stager.node.ranks import SharedRun
 from stager.options import Options
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
@@ -32,7 +32,7 @@ from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished
-from stager.staging.report import Tally, Totals
+from stager.staging.report import Totals
 from stager.staging.run import Scope
 from stager.threads import in_thread, iterate_in_thread
 
@@ -45,21 +45,21 @@ CANNOT_CONTINUE = (
 class Work(NamedTuple):
     subset: Subset
     request: Requested
-    terms: Scope
+    scope: Scope
 
 
 class Retry:
-    """For the caller whose turn it is."""
+    """Use it only while the folder is locked."""
 
-    def __init__(self, turn: Turn, folder: Folder, work: Work) -> None:
+    def __init__(self, run: SharedRun, folder: Folder, work: Work) -> None:
         self._folder = folder
-        self._previous = turn.previous
+        self._previous = run.previous
         self._work = work
         self._listed: set[str] | None = None  # the list's names, if each is of a failure
         self._failures = markers.read_failures(folder)
         self._first = markers.read_unfinished(folder)
-        if turn.marker and not self._failures:
-            self._first = _from_marker(turn.marker, work.subset.source)
+        if run.marker and not self._failures:
+            self._first = _from_marker(run.marker, work.subset.source)
 
     def is_meant(self, options: Options) -> bool:
         """Whether the list is of some of the request's failures, as they are or as they were.
@@ -108,13 +108,12 @@ class Retry:
 
     async def work(self, session: Session, source: Place, options: Options) -> Work | None:
         """What finishes the first request, or None if that can no longer be told."""
-        subset, request, terms = self._work
-        first = await in_thread(self._first_request)
+        (subset, request, scope), first = self._work, self._first
         if first is None or not _is_from(first, subset.source):
             return None
         _refuse_other_selection(first, request, options)
-        terms = replace(terms, selection=first.selection)
-        if first.staged is not None:
+        scope = replace(scope, selection=first.selection)
+        if await in_thread(self._lacks_only_failures, first):
             listed = self._listed or {failure.path for failure in self._failures}
             again = [failure for failure in self._failures if failure.path in listed]
             unlisted = tuple(failure for failure in self._failures if failure.path not in listed)
@@ -125,15 +124,15 @@ class Retry:
             request = replace(
                 request, fingerprint=first.request, shard=first.shard, names_unconfirmed=False
             )
-            return Work(subset, request, replace(terms, earlier=first.staged, unlisted=unlisted))
+            return Work(subset, request, replace(scope, earlier=first.staged, unlisted=unlisted))
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):
             if (selection := selection_from(first.selection)) is not None:
                 subset = await session.open_subset(source, options.replace(**vars(selection)))
                 subset.source = request.source
                 if (request := await subset.request()).fingerprint == first.request:
-                    inputs = (*terms.inputs, *local_inputs([selection.files]))
-                    return Work(subset, request, replace(terms, inputs=inputs))
+                    inputs = (*scope.inputs, *local_inputs([selection.files]))
+                    return Work(subset, request, replace(scope, inputs=inputs))
         return None
 
     def _has_only_failures(self, path: str) -> bool:
@@ -144,28 +143,22 @@ class Retry:
         with open(path, "rb") as file:
             return set(file.read().splitlines()) <= set(own.splitlines())
 
-    def _first_request(self) -> Unfinished | None:
-        """Its `staged` is None unless the failures are all that it lacks."""
-        failed = {failure.path for failure in self._failures}
-        others, whole = Tally(digesting=True), True
+    def _lacks_only_failures(self, first: Unfinished) -> bool:
+        """Whether all other files of the first request are still there."""
+        if first.staged is None or first.staged.files + len(self._failures) != first.files:
+            return False
+        failed, found = {failure.path for failure in self._failures}, 0
         for record in read_only_records(self._folder):
             if not (record.leftover or record.is_labels or record.path in failed):
-                whole = whole and record.trust != UNTRUSTED and is_unchanged(self._folder, record)
-                others.skip([record])
-        first = self._first or _from_status(self._previous, others)
-        if first is None or first.staged is None:
-            return first
-        accounted = first.staged.files + len(self._failures) == first.files
-        if whole and accounted and others.staged >= first.staged.files:
-            return first
-        return first._replace(staged=None)
+                if record.trust == UNTRUSTED or not is_unchanged(self._folder, record):
+                    return False
+                found += 1
+        return found >= first.staged.files
 
 
 def _refuse_other_selection(first: Unfinished, request: Requested, options: Options) -> None:
     """A retry finishes the first request, so it may repeat that one's flags but not add any."""
-    if first.selection is None:  # an early release did not record them
-        return
-    given, had = recorded_selection(options), first.selection | {"shard": first.shard}
+    given, had = recorded_selection(options), (first.selection or {}) | {"shard": first.shard}
     if "shard" in given:
         given["shard"] = request.shard
     for name in (item.name for item in fields(Selection)):
@@ -177,25 +170,8 @@ def _refuse_other_selection(first: Unfinished, request: Requested, options: Opti
             )
 
 
-def _from_status(status: Status | None, others: Tally) -> Unfinished | None:
-    """A folder of the first release holds only its run's report, and the records of its files."""
-    if status is None or status.error or not status.request or not (told := status.report):
-        return None
-    if status.state != "failed" or told.get("files") != others.staged + told.get("failed", 0):
-        return None
-    return Unfinished(
-        request=status.request.partition("-")[0],
-        source=told["source"],
-        digest=told["digest"],
-        shard=told["shard"],
-        selection=None,
-        files=told["files"],
-        staged=others.totals(leftovers=0),
-    )
-
-
 def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
-    """A request that lacks nothing."""
+    """The request of a ready folder, which has no failures left."""
     try:
         digest = "0" if source.manifest else marker["digest"]
         staged = Totals(marker["files"], marker["bytes"], digest, marker["leftovers"])

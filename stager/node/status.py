@@ -1,4 +1,8 @@
-"""Prometheus gauges, for `stager status` and for a hook's file."""
+"""What runs on this node and how it fares: `stager status`, and a hook's status files.
+
+Downloads, uploads and mounts are all described as a `Job`, from which the Prometheus gauges come.
+Nothing here makes a request to storage.
+"""
 
 import asyncio
 import contextlib
@@ -11,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,41 +24,78 @@ from stager.engine.activity import Job, transfers
 from stager.errors import StagerError, UsageError
 from stager.files import atomic_write
 from stager.formats import Result
-from stager.node.readiness import Standing, look
+from stager.node.config import STATUS_FILES
+from stager.node.ranks import error_of
+from stager.node.readiness import Readiness, readiness_of
 from stager.progress import log
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.status import MountStatus, read_status
 from stager.staging.report import Report
 from stager.threads import in_thread
 
+VERSION = 1
+WRITE_SECONDS = 5.0
+CHECK_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+_MONITOR = "import pickle, sys; files, last = pickle.load(sys.stdin.buffer); files.monitor(last)"
+# How each of a hook's files starts. A power cut may leave one empty, or filled with zeros.
+_OWN_START = re.compile(rb'\{"version": \d+, "updated_at": |# HELP stager_|\0*\Z')
+
 Gauges = dict[str, float | None]
 
-_MEANINGS = {
-    "ready": "Whether the dataset is ready.",
-    "running": "Whether it is being worked on.",
-    "dead": "Whether its process was killed.",
-    "exit_code": "How its run ended.",
-    "files": "Files staged, skipped or failed.",
-    "files_left": "Files still to do.",
-    "transferred_bytes": "Bytes that the run transferred.",
-    "bytes_per_second": "The rate of the last seconds.",
-    "failed_files": "Files that failed.",
-    "missing_files": "Names that do not exist, and are allowed not to.",
-    "requests": "Requests that the run made.",
-    "requests_in_flight": "Requests under way.",
-    "throttled_requests": "Requests throttled.",
-    "throttled_ratio": "The share of requests that were throttled.",
-    "stuck_seconds": "For how long the slowest request or read has been held up.",
-    "duration_seconds": "How long the run took.",
-    "cache_hits": "Reads of a mount that did not wait for storage.",
-    "cache_misses": "Reads of a mount that waited for storage.",
-    "filled_files": "Files that a mount's fill has dealt with.",
-    "unreadable_files": "Files that a mount failed to read.",
-    "updated_timestamp_seconds": "When this was written.",
+# Each gauge's meaning, and the attribute of a `Job` or a `MountStatus` that holds it, if one does.
+_GAUGES = {
+    "ready": ("Whether the dataset is ready.", ""),
+    "running": ("Whether it is being worked on.", ""),
+    "dead": ("Whether its process was killed.", ""),
+    "exit_code": ("How its run ended.", ""),
+    "files": ("Files staged, skipped or failed.", "job.files"),
+    "files_left": ("Files still to do.", "job.files_left"),
+    "transferred_bytes": ("Bytes that the run transferred.", "job.bytes"),
+    "bytes_per_second": ("The rate of the last seconds.", "job.bytes_per_second"),
+    "failed_files": ("Files that failed.", "job.failed"),
+    "missing_files": ("Names that do not exist, and are allowed not to.", ""),
+    "requests": ("Requests that the run made.", "job.requests"),
+    "requests_in_flight": ("Requests under way.", "job.in_flight"),
+    "throttled_requests": ("Requests throttled.", "job.throttled"),
+    "throttled_ratio": ("The share of requests that were throttled.", "job.throttled_share"),
+    "stuck_seconds": ("How long the slowest request or read has waited.", "job.stuck_seconds"),
+    "duration_seconds": ("How long the run took.", ""),
+    "cache_hits": ("Reads of a mount that did not wait for storage.", "mount.hits"),
+    "cache_misses": ("Reads of a mount that waited for storage.", "mount.misses"),
+    "filled_files": ("Files that a mount's fill has dealt with.", "mount.filled"),
+    "unreadable_files": ("Files that a mount failed to read.", "mount.failed"),
+    "updated_timestamp_seconds": ("When this was written.", ""),
 }
 
 
-def job_of_mount(dest: str, health: str, mount: MountStatus | None) -> Job:
+def _gauges(job: Job, mount: MountStatus | None) -> Gauges:
+    gauges: Gauges = {"updated_timestamp_seconds": round(time.time())}
+    for name, (_, origin) in _GAUGES.items():
+        kind, _, attribute = origin.partition(".")
+        if holder := {"job": job, "mount": mount}.get(kind):
+            gauges[name] = getattr(holder, attribute)
+    return gauges
+
+
+def _prometheus_text(series: Mapping[str, Gauges]) -> str:
+    """`series` has the gauges for each set of labels."""
+    lines = []
+    for name, (meaning, _) in _GAUGES.items():
+        lines += [f"# HELP stager_{name} {meaning}\n", f"# TYPE stager_{name} gauge\n"]
+        for labels, gauges in series.items():
+            if (value := gauges.get(name)) is not None:
+                lines.append(f"stager_{name}{{{labels}}} {value}\n")
+    return "".join(lines)
+
+
+def _labels(dest: str, mode: str) -> str:
+    dest = dest.encode(errors="replace").decode()
+    dest = dest.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    return f'dest="{dest}",mode="{mode}"'
+
+
+def _job_of_mount(dest: str, health: str, mount: MountStatus | None) -> Job:
     if mount is None:
         return Job(mode="mount", dest=dest, state=health)
     return Job(
@@ -75,49 +116,6 @@ def job_of_mount(dest: str, health: str, mount: MountStatus | None) -> Job:
         stuck_seconds=mount.waited_seconds if mount.is_stalled else 0,
         updated_at=time.time(),
     )
-
-
-def gauges_of(job: Job, mount: MountStatus | None) -> Gauges:
-    gauges: Gauges = {
-        "running": int(job.state != "dead"),
-        "dead": int(job.state == "dead"),
-        "files": job.files,
-        "files_left": job.files_left,
-        "transferred_bytes": job.bytes,
-        "bytes_per_second": job.bytes_per_second,
-        "failed_files": job.failed,
-        "requests": job.requests,
-        "requests_in_flight": job.in_flight,
-        "throttled_requests": job.throttled,
-        "throttled_ratio": job.throttled_share,
-        "stuck_seconds": job.stuck_seconds,
-        "updated_timestamp_seconds": round(time.time()),
-    }
-    if mount:
-        gauges |= {"cache_hits": mount.hits, "cache_misses": mount.misses}
-        gauges |= {"filled_files": mount.filled, "unreadable_files": mount.failed}
-    return gauges
-
-
-def exposition(rows: Iterable[tuple[Mapping[str, object], Gauges]]) -> str:
-    """Each row has labels and values. Of rows with equal labels only the last may be shown."""
-    series = {",".join(map(_label, labels.items())): gauges for labels, gauges in rows}
-    lines = []
-    for name, meaning in _MEANINGS.items():
-        lines += [f"# HELP stager_{name} {meaning}\n", f"# TYPE stager_{name} gauge\n"]
-        for labels, gauges in series.items():
-            if (value := gauges.get(name)) is not None:
-                lines.append(f"stager_{name}{{{labels}}} {value}\n")
-    return "".join(lines)
-
-
-def _label(pair: tuple[str, object]) -> str:
-    text = str(pair[1]).encode(errors="replace").decode()
-    text = text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
-    return f'{pair[0]}="{text}"'
-
-
-_ANSWER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -143,13 +141,12 @@ class NodeStatus(Result):
 
     def as_prometheus(self) -> str:
         """The label `pid` tells apart the ranks that ask for one folder."""
-        return exposition(
-            (
-                {"dest": job.dest, "mode": job.mode, "pid": job.pid or 0},
-                gauges_of(job, self.mount_of(job)),
-            )
-            for job in self.jobs
-        )
+        series = {}
+        for job in self.jobs:
+            state = {"running": int(job.state != "dead"), "dead": int(job.state == "dead")}
+            labels = f'{_labels(job.dest, job.mode)},pid="{job.pid or 0}"'
+            series[labels] = _gauges(job, self.mount_of(job)) | state
+        return _prometheus_text(series)
 
 
 async def node_status(cache_dir: str) -> NodeStatus:
@@ -159,28 +156,22 @@ async def node_status(cache_dir: str) -> NodeStatus:
     caches = [await in_thread(describe, cache_dir)]
     others = {mount.status.cache_dir for mount in mounts if mount.status} - {cache_dir}
     for folder in sorted(filter(None, others)):
-        if (report := await in_thread(_describe_if_possible, folder)) and report.limit:
-            caches.append(report)
+        with contextlib.suppress(StagerError, OSError):  # another user's, or another container's
+            if (report := await in_thread(describe, folder)).limit:
+                caches.append(report)
     jobs = await in_thread(transfers)
-    jobs += [job_of_mount(mount.mountpoint, mount.health, mount.status) for mount in mounts]
+    jobs += [_job_of_mount(mount.mountpoint, mount.health, mount.status) for mount in mounts]
     return NodeStatus(jobs, list(mounts), caches)
-
-
-def _describe_if_possible(cache_dir: str) -> CacheReport | None:
-    try:
-        return describe(cache_dir)
-    except (StagerError, OSError):  # it may be another user's, or lie in another container
-        return None
 
 
 async def _health_of(mountpoint: str) -> MountHealth:
     try:
-        return await asyncio.wait_for(in_thread(_ask, mountpoint), _ANSWER_SECONDS)
+        return await asyncio.wait_for(in_thread(_ask_mount, mountpoint), _ANSWER_SECONDS)
     except TimeoutError:
         return MountHealth(mountpoint, "unresponsive")
 
 
-def _ask(mountpoint: str) -> MountHealth:
+def _ask_mount(mountpoint: str) -> MountHealth:
     if (status := read_status(mountpoint)) is None:
         try:
             os.listdir(mountpoint)
@@ -195,17 +186,11 @@ def _ask(mountpoint: str) -> MountHealth:
     return MountHealth(mountpoint, "ok" if status.confirmed else "confirming", status)
 
 
-VERSION = 1
-
-# How each file starts. A power cut may leave one empty, or filled with zeros.
-_OWN_START = re.compile(rb'\{"version": \d+, "updated_at": |# HELP stager_|\0*\Z')
-
-
 @dataclass(frozen=True, kw_only=True)
 class DatasetOutcome(Result):
     dest: str
     mode: str
-    state: str = "running"  # then "ready", "failed" or "stopped"
+    state: str = "running"  # then "ready", "failed" or "stopped"; or "checked", by --check
     exit_code: int | None = None
     error: str | None = None  # what ended it; files that failed are in the report
     files: int = 0  # dealt with so far
@@ -218,6 +203,17 @@ class DatasetOutcome(Result):
     def as_dict(self) -> dict[str, Any]:
         """Without `job`, which differs between ranks that share an outcome."""
         return {key: value for key, value in super().as_dict().items() if key != "job"}
+
+    def gauges(self) -> Gauges:
+        """Those that `stager status` gives, and how the hook judges the dataset."""
+        job = self.job or _job_of_mount(self.dest, self.state, self.mount)
+        gauges = _gauges(replace(job, files=self.files, bytes=self.bytes), self.mount)
+        gauges |= {"ready": int(self.state == "ready"), "running": int(self.state == "running")}
+        gauges |= {"exit_code": self.exit_code, "missing_files": self.missing}
+        if report := self.report:  # which may be another rank's
+            gauges |= {"failed_files": report.failed, "duration_seconds": report.seconds}
+            gauges |= {"requests": report.requests, "throttled_requests": report.throttled}
+        return gauges
 
 
 @dataclass(frozen=True)
@@ -232,7 +228,8 @@ class HookReport(Result):
     def exit_code(self) -> int:
         """That of the first dataset that ended in an error; else 1 if some files failed."""
         ended = (dataset.exit_code for dataset in self.datasets if dataset.error)
-        return next(ended, None) or int(not self.ready)
+        is_fine = all(dataset.state in ("ready", "checked") for dataset in self.datasets)
+        return next(ended, None) or int(not is_fine)
 
     def as_dict(self) -> dict[str, Any]:
         running = any(dataset.state == "running" for dataset in self.datasets)
@@ -242,27 +239,38 @@ class HookReport(Result):
             "datasets": [dataset.as_dict() for dataset in self.datasets],
         }
 
+    def as_error(self) -> StagerError | None:
+        """One error for all the datasets that ended in one, with the first one's exit code."""
+        if not (lines := [f"{each.dest}: {each.error}" for each in self.datasets if each.error]):
+            return None
+        error = error_of(self.exit_code, "\n".join(lines))
+        error.report = self
+        return error
 
-def _gauges(dataset: DatasetOutcome) -> Gauges:
-    """Those that `stager status` gives, and how the hook judges the dataset."""
-    job = dataset.job or job_of_mount(dataset.dest, dataset.state, dataset.mount)
-    gauges = gauges_of(job, dataset.mount) | {
-        "ready": int(dataset.state == "ready"),
-        "running": int(dataset.state == "running"),
-        "dead": None,
-        "exit_code": dataset.exit_code,
-        "files": dataset.files,
-        "transferred_bytes": dataset.bytes,
-        "missing_files": dataset.missing,
-    }
-    if report := dataset.report:  # which may be another rank's
-        gauges |= {"failed_files": report.failed, "duration_seconds": report.seconds}
-        gauges |= {"requests": report.requests, "throttled_requests": report.throttled}
-    return gauges
+
+def rechecked(dataset: DatasetOutcome) -> DatasetOutcome:
+    """A dataset that was ready, as it is now. It blocks."""
+    if dataset.state != "ready":
+        return dataset
+    try:
+        found = readiness_of(dataset.dest)
+    except StagerError as error:
+        found = Readiness(error=error)
+    if mount := _live_mount(dataset):
+        dataset = replace(dataset, mount=mount, bytes=mount.fetched_bytes)
+    if found.ready:
+        return dataset
+    if now := found.error:
+        return replace(dataset, state="failed", exit_code=now.exit_code, error=str(now))
+    return replace(dataset, state="running" if found.is_under_way else "stopped", exit_code=None)
+
+
+def _live_mount(dataset: DatasetOutcome) -> MountStatus | None:
+    return read_status(dataset.dest) if dataset.mode == "mount" else None
 
 
 def refuse_foreign_files(settings: Mapping[str, Any]) -> None:
-    for key in ("status_file", "prometheus_file"):
+    for key in STATUS_FILES:
         with contextlib.suppress(OSError):  # writing it will say what is wrong
             if key in settings and _is_foreign(settings[key]):
                 raise UsageError(
@@ -281,29 +289,62 @@ def _is_foreign(path: str) -> bool:
 
 
 class StatusFiles:
-    """Those that the config asks for. Trouble with one is told once, and stops nothing."""
+    """Those that a config asks for. If one cannot be written, that is only a warning."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._json = settings.get("status_file")
-        self._prometheus = settings.get("prometheus_file")
+        self._paths = {key: settings[key] for key in STATUS_FILES if key in settings}
         self._unwritable: set[str] = set()
         self._written: tuple[int, int] | None = None
 
     def write(self, report: HookReport) -> None:
-        if self._json:
+        if path := self._paths.get("status_file"):
             stamp = {"version": VERSION, "updated_at": time.time()}
-            self._replace(self._json, json.dumps(stamp | report.as_dict()) + "\n")
-        if self._prometheus:
-            rows = (({"dest": d.dest, "mode": d.mode}, _gauges(d)) for d in report.datasets)
-            self._replace(self._prometheus, exposition(rows))
+            self._replace(path, json.dumps(stamp | report.as_dict()) + "\n")
+        if path := self._paths.get("prometheus_file"):
+            series = {_labels(each.dest, each.mode): each.gauges() for each in report.datasets}
+            self._replace(path, _prometheus_text(series))
         self._written = self._stamp()
 
-    def is_latest(self) -> bool:
-        """Whether there are files, and nobody else has written or removed them since `write`."""
-        return self._written is not None and self._stamp() == self._written
+    def follow_mounts(self, report: HookReport) -> None:
+        """After the last `write`, start a process that keeps the files true while a mount lives.
+
+        The hook itself ends, and a mount that is killed could not say so.
+        """
+        if self._written is None or not any(map(_live_mount, report.datasets)):
+            return
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _MONITOR],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            assert process.stdin is not None
+            with process.stdin:
+                pickle.dump((self, report), process.stdin)
+        except OSError as error:
+            log.warning("The status files will not follow the mounts: %s.", error.strerror)
+            return
+        threading.Thread(target=process.wait, name="stager", daemon=True).start()  # no zombie
+
+    def monitor(self, report: HookReport) -> None:
+        """It ends once no mount is left, or once someone else has written or removed the files."""
+        written, written_at, is_mounted = report, time.monotonic(), True
+        while is_mounted:
+            time.sleep(CHECK_SECONDS)
+            is_mounted = any(map(_live_mount, report.datasets))
+            current = HookReport(list(map(rechecked, report.datasets)))
+            if self._written is None or self._stamp() != self._written:
+                return
+            if current != written or time.monotonic() - written_at >= WRITE_SECONDS:
+                self.write(current)
+                written, written_at = current, time.monotonic()
 
     def _stamp(self) -> tuple[int, int] | None:
-        for path in filter(None, (self._json, self._prometheus)):
+        for path in self._paths.values():
             with contextlib.suppress(OSError):
                 status = os.stat(path)
                 return status.st_ino, status.st_mtime_ns
@@ -320,68 +361,3 @@ class StatusFiles:
             if path not in self._unwritable:
                 self._unwritable.add(path)
                 log.warning("Cannot write %s: %s.", path, error.strerror)
-
-
-_LOOK_SECONDS = 1.0
-_WRITE_SECONDS = 5.0
-
-
-def start_monitor(files: StatusFiles, report: HookReport) -> None:
-    """Call it once `files` has been written for the last time."""
-    if not files.is_latest() or not any(map(_is_mounted, report.datasets)):
-        return
-    try:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            cwd="/",
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        assert process.stdin is not None
-        with process.stdin:
-            pickle.dump((files, report), process.stdin)
-    except OSError as error:
-        log.warning("The status files will not follow the mounts: %s.", error.strerror)
-        return
-    threading.Thread(target=process.wait, name="stager", daemon=True).start()  # leaves no zombie
-
-
-def _is_mounted(dataset: DatasetOutcome) -> bool:
-    return dataset.mode == "mount" and read_status(dataset.dest) is not None
-
-
-def as_it_stands(dataset: DatasetOutcome) -> DatasetOutcome:
-    if dataset.state != "ready":
-        return dataset
-    try:
-        standing = look(dataset.dest)
-    except StagerError as error:
-        standing = Standing(trouble=error)
-    mount = read_status(dataset.dest) if dataset.mode == "mount" else None
-    dataset = replace(dataset, mount=mount, bytes=mount.fetched_bytes if mount else dataset.bytes)
-    if standing.ready:
-        return dataset
-    if error_now := standing.trouble:
-        return replace(dataset, state="failed", exit_code=error_now.exit_code, error=str(error_now))
-    return replace(dataset, state="running" if standing.is_under_way else "stopped", exit_code=None)
-
-
-def _follow(files: StatusFiles, report: HookReport) -> None:
-    written, written_at = report, time.monotonic()
-    is_mounted = True
-    while is_mounted:
-        time.sleep(_LOOK_SECONDS)
-        is_mounted = any(map(_is_mounted, report.datasets))
-        current = HookReport(list(map(as_it_stands, report.datasets)))
-        if not files.is_latest():
-            return
-        if current != written or time.monotonic() - written_at >= _WRITE_SECONDS:
-            files.write(current)
-            written, written_at = current, time.monotonic()
-
-
-if __name__ == "__main__":
-    _follow(*pickle.load(sys.stdin.buffer))

@@ -189,7 +189,7 @@ def test_require_mount_keeps_data_off_the_os_disk(photos, dest, write_config):
     with pytest.raises(library.DiskError, match="No volume is mounted"):
         library.wait(dest, timeout=0)
     with pytest.raises(library.DiskError, match="on the OS disk"):
-        hook.require_mount("/no such folder/photos", True)
+        hook.require_mount({"mode": "download", "dest": "/no such/photos", "require_mount": True})
 
 
 @pytest.mark.parametrize("volume", [True, "/dev/shm"])

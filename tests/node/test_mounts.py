@@ -110,3 +110,25 @@ def test_a_folder_is_no_missing_name(photos, mounted, tmp_path, write_config):
     mounted["files"] = write_list(tmp_path / "l.txt", [max(BLOBS), "cam0"])
     with pytest.raises(library.StagerError, match="1 of its names"):
         library.hook(write_config(mounted | {"allow_missing": 1}))
+
+
+@pytest.mark.parametrize("fill", ["off", "bound"])
+def test_wait_ends_if_the_hook_that_replaces_a_mount_is_killed(
+    stager, photos, dest, mounted, write_config, fill
+):
+    library.hook(write_config(mounted | {"fill": fill == "bound"}))
+    wait_until(lambda: read_status(dest).fill == fill)
+    stall = photos.fail(on="list", stall=True)
+    config = write_config(mounted | {"include": "cam1/"})
+    hook = stager.start("hook", config)
+    wait_until(lambda: stall.hits and read_status(dest).hold)
+    with pytest.raises(library.UnavailableError, match="not ready"):
+        library.wait(dest, timeout=0)
+    hook.kill_group()
+    hook.wait()
+    with pytest.raises(library.StagerError, match="was stopped"):
+        library.wait(dest, timeout=0)
+    assert tree(dest) == BLOBS
+    photos.clear_faults()
+    library.hook(config)
+    assert library.wait(config, timeout=0).files == 6

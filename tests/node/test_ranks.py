@@ -2,9 +2,9 @@
 
 import pytest
 
-from stager.node.ranks import Caller, Status, is_shared
+from stager.node.ranks import Caller, RunStatus, is_shared
 
-RUN = Status("ready", 0, exit_code=0, boot="this", began=10, ended=20, launch="job", rank="0")
+RUN = RunStatus("ready", 0, exit_code=0, boot="this", began=10, ended=20, launch="job", rank="0")
 BEFORE, DURING, AFTER = 5, 15, 25  # when the caller asked
 
 SUCCESS = {}

@@ -99,7 +99,7 @@ def test_a_run_under_way_is_waited_for_and_a_dead_one_is_not(stager, photos, des
     watch = Watch(dest)
     assert watch.look(0) is watch.look(1000) is None
     worker.kill_group()
-    wait_until(lambda: watch.look(1000) or watch.trouble)
+    wait_until(lambda: watch.look(1000) or watch.latest.error)
     with pytest.raises(library.StagerError, match="was stopped"):
         watch.look(1000 + GRACE_SECONDS)
 

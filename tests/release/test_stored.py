@@ -74,9 +74,9 @@ def test_a_failed_folder_is_not_ready_and_its_failures_serve_as_a_list():
         stager.wait("failed", timeout=0)
     with source_of("failed") as (sim, url):
         sim.put(f"pairs/{ABSENT}", b"late")
-        again = stager.download(
-            url, "failed", files="failed/.stager-failures.jsonl", **keywords(sim)
-        )
-        assert (again.files, again.downloaded) == (1, 1)
+        failures = "failed/.stager-failures.jsonl"
+        with pytest.raises(stager.StagerError, match="Run the first command again") as told:
+            stager.download(url, "failed", files=failures, prune=True, **keywords(sim))
+        assert (told.value.report.files, told.value.report.downloaded) == (1, 1)
         assert stager.download(url, "failed", files=[*NAMES, ABSENT], **keywords(sim)).skipped == 4
         assert tree("failed") == blobs(sim) | {ABSENT: b"late"}
