@@ -49,8 +49,8 @@ test-lowest: $(AZURITE)
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python --resolution $(RESOLUTION) --editable .
 	$(LOWEST)/uv pip install --quiet --python $(LOWEST)/python hypothesis pytest pytest-timeout
 	scripts/isolated $(LOWEST)/pytest -k 'not hugging_face' tests/publishing/test_upload.py tests/publishing/test_writers.py \
-		tests/publishing/test_publish.py tests/storage/test_adlfs.py tests/storage/test_credentials.py \
-		tests/storage/test_first_contact.py $(ARGS)
+		tests/publishing/test_publish.py tests/storage/test_chained.py tests/storage/test_credentials.py \
+		tests/storage/test_entra.py $(ARGS)
 
 # Not isolated, since it is meant to reach Azure.
 test-azure: .venv/.dev

@@ -1,6 +1,5 @@
 """A download's part in replication, from meeting the other nodes to leaving them."""
 
-import hashlib
 import importlib.util
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -20,7 +19,7 @@ from stager.progress import log
 from stager.selection.scratch import Spool, scratch_error
 from stager.sources.listing import Batches
 from stager.sources.registry import Reference
-from stager.sources.request import EntryStream
+from stager.sources.request import EntryStream, request_hash
 from stager.sources.subset import Subset
 from stager.threads import in_thread, iterate_in_thread
 
@@ -115,13 +114,10 @@ async def replicating(
 
 async def _key(typed: str, subset: Subset) -> tuple[str, bool]:
     """A hash of the request, and whether it covers the names. It cannot cover a pipe's."""
-    source, names = subset.source, None
-    if subset.names is not None:
-        names = await in_thread(subset.names.fingerprint)
-        if names != await in_thread(subset.names.fingerprint):  # a pipe's or a generator's
-            names = ""
+    source = subset.source
+    names = await in_thread(subset.names.fingerprint) if subset.names else None
     what = typed if source.dataset else (source.url, source.digest)
-    return hashlib.sha256(ascii((what, subset.selection, names)).encode()).hexdigest(), names != ""
+    return request_hash(what, subset.selection, names), names != ""
 
 
 def _is_other_version(theirs: str | None, own: str | None) -> bool:

@@ -53,8 +53,8 @@ class NameList(abc.ABC):
         return None
 
     def fingerprint(self) -> str:
-        """Equal for equal lists. Random for one that can be read only once."""
-        return os.urandom(16).hex()
+        """Equal for equal lists. Empty for one that can be read only once."""
+        return ""
 
     async def without_repeats(self, batches: Batches) -> Batches:
         """The first entry of each name. `batches` are what became of this list's entries."""
@@ -136,16 +136,18 @@ class ListedNames(NameList):
 
     def fingerprint(self) -> str:
         digests = list(map(self._digest, self._parts))
-        return (
-            digests[0] if len(digests) == 1 else hashlib.sha256(repr(digests).encode()).hexdigest()
-        )
+        if not all(digests):
+            return ""
+        if len(digests) == 1:
+            return digests[0]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
 
     def _digest(self, part: Part) -> str:
         digest = hashlib.sha256(self._query.fingerprint().encode())
         try:
             with part.open() as stream:
                 if (size := _size(stream)) is None:
-                    return super().fingerprint()
+                    return ""
                 for offset in range(0, size, 1 << 20):
                     digest.update(os.pread(stream.fileno(), 1 << 20, offset))
         except OSError as error:
@@ -176,7 +178,7 @@ class GivenNames(NameList):
 
     def fingerprint(self) -> str:
         if not isinstance(self._names, Sized):
-            return super().fingerprint()
+            return ""
         digest = hashlib.sha256()
         if self._query != Query():
             digest.update(self._query.fingerprint().encode())

@@ -1,5 +1,6 @@
 """What was asked for, as plain values that can be recorded, and the stream of its entries."""
 
+import hashlib
 import io
 import json
 import os
@@ -88,6 +89,11 @@ class EntryStream:
     def expected(self) -> int | None:
         """Exact once `complete`, and until then an estimate where one can be made."""
         return self.count if self.complete else self._estimate(self.count)
+
+
+def request_hash(*parts: object) -> str:
+    """Ready markers store it, so the text of the parts must not change between releases."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def recorded_selection(options: Options) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The three kinds of subset: all under a prefix, named in a list, or pinned in a manifest."""
 
 import abc
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import aclosing, closing
@@ -21,7 +20,7 @@ from stager.selection.shards import Deal, Shares, is_scattered, storage_order
 from stager.sources.failures import NO_MATCH
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList, PickedNames
-from stager.sources.request import EntryStream, Requested, Source
+from stager.sources.request import EntryStream, Requested, Source, request_hash
 from stager.sources.staged import StagedFolders
 from stager.storage.base import Store
 from stager.threads import in_thread, iterate_in_thread
@@ -34,8 +33,9 @@ async def fingerprint(
     """Equal when the same files of the same source are asked for."""
     if selection.nodes > 1 and _is_found_by_listing(digest, names):
         selection = replace(selection, stable_shards=True)
-    parts = url, selection, digest, await in_thread(names.fingerprint) if names else None
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    # A list that can be read only once equals no other.
+    listed = (await in_thread(names.fingerprint) or os.urandom(16).hex()) if names else None
+    return request_hash(url, selection, digest, listed)
 
 
 def moving_name_error(name: str, now: str | None = None) -> UsageError:
