@@ -1,4 +1,4 @@
-"""Which attempt a node's files belong to, and whether an attempt is still running.
+"""Which attempt a node's files belong to, whether one is still running, and deleting old ones.
 
 The nodes of a job do not talk, so each decides alone. It joins the name's latest attempt only if
 nothing says that the attempt is of an earlier run. In doubt it begins another.
@@ -12,7 +12,17 @@ from collections.abc import AsyncIterator, Mapping
 
 from stager.errors import StagerError, UnavailableError
 from stager.files import boot_id
-from stager.publishing.checkpoints import HEADER, Attempt, Claim, Header, Records, encode
+from stager.progress import log
+from stager.publishing.checkpoints import (
+    HEADER,
+    Attempt,
+    Claim,
+    DamagedError,
+    Header,
+    Records,
+    encode,
+    together,
+)
 from stager.selection.shards import Shard
 from stager.storage.base import RequestError, Writer
 from stager.threads import cancel_and_wait
@@ -144,3 +154,45 @@ async def is_running(records: Records, attempt: Attempt) -> bool:
         elif is_recent and (machine != here or os.path.exists(f"/proc/{pid}")):
             return True
     return False
+
+
+async def keep_newest(records: Records, writer: Writer, count: int, saved: Attempt) -> list[str]:
+    """`saved` has just become whole. Returns the names of the checkpoints that were deleted."""
+    older: list[Attempt] = []
+    whole = 0
+    async for attempt, _ in records.whole():
+        if (whole := whole + 1) == count:
+            older = [each for each in records.newest_first() if each.completed < attempt.completed]
+            break
+    abandoned = [
+        attempt
+        for attempt in records.attempts
+        if not attempt.is_complete
+        and attempt.header.began < saved.header.began
+        and not await is_running(records, attempt)
+    ]
+    for attempt in [*reversed(older), *abandoned]:
+        await _delete(records, writer, attempt)
+    return [attempt.name for attempt in reversed(older)]
+
+
+async def _delete(records: Records, writer: Writer, attempt: Attempt) -> None:
+    """The records go last and the header last of all, so that the next `--keep` can finish this."""
+    stored = await records.blobs_in(attempt.header.folder)
+    header = (await records.blobs_in(attempt.prefix.rstrip("/"))).get(HEADER)
+    if header is None or header not in attempt.blobs:
+        return  # another node has deleted it, and the folder may be a new save's by now
+    try:
+        pinned = {entry.path: entry.md5 for entry in await records.pinned(attempt)}
+    except DamagedError as error:
+        log.warning("Not deleting %s. %s", records.url_of(attempt), error)
+        return
+    claimed = await records.claimed(attempt)
+    # Somebody may have added a blob to the folder, or replaced one, and that is theirs.
+    files = [
+        blob
+        for name, blob in stored.items()
+        if (name, blob.size) in claimed and pinned.get(name, blob.md5) == blob.md5
+    ]
+    for blobs in (files, set(attempt.blobs) - {header}, [header]):
+        await together(writer.delete(blob.path, blob.etag) for blob in blobs)

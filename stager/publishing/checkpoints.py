@@ -23,15 +23,14 @@ from stager.files import Place
 from stager.formats import Result, refuse_newer
 from stager.options import place_text
 from stager.progress import log
+from stager.publishing.uploader import require_blob_url
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
-from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.listing import Lister
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
-from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
 
 T = TypeVar("T")
 
@@ -113,12 +112,7 @@ class Records:
 
     @classmethod
     async def open(cls, session: Session, url: Place) -> Self:
-        text = place_text(url, "URL")
-        if scheme_of(text) not in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
-            raise UsageError(
-                f"{redact(text)!r} is not in Blob storage. Write the checkpoints' URL as "
-                "az://CONTAINER/PREFIX or https://ACCOUNT.blob.core.windows.net/CONTAINER/PREFIX."
-            )
+        require_blob_url(text := place_text(url, "URL"))
         records = cls(Engine(session.gate), await session.open_store(Address(text)))
         await records.refresh()
         return records

@@ -1,19 +1,19 @@
-"""What changed between two versions or manifests."""
+"""`datasets diff`: the files and labels that differ between two versions or manifests."""
 
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, product
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 from stager.engine.engine import Engine
 from stager.errors import UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.lists import Labels, ListBase, Part, Query, cell_text, read_lists
+from stager.lists import Labels, Part, Query, cell_text, read_lists
 from stager.options import place_text
 from stager.progress import log
 from stager.selection.entry import Entry
@@ -26,6 +26,8 @@ from stager.sources.remote_files import copy_blob
 from stager.sources.session import MANIFEST_SUFFIX, Session
 from stager.storage.urls import redact
 from stager.threads import in_thread
+
+_COLUMNS_TRIED = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,50 +46,74 @@ class Difference(Result):
     label_changes: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
 
 
-class Side(NamedTuple):
+class _Side(NamedTuple):
     title: str
     manifest: Manifest
-    version: Version | None  # None for a manifest by itself
+    version: Version | None = None  # None for a manifest by itself
+    labels: LabelsFile | None = None
 
-    @property
-    def labels(self) -> LabelsFile | None:
-        return self.version.record.labels if self.version else None
+    def entries(self) -> Iterator[Entry]:
+        return chain.from_iterable(self.manifest.select(Selection()))
 
 
-def compare(old: Side, new: Side, lists: "tuple[KeptList, KeptList] | None") -> Difference:
-    """`lists` are the two labels files, if both sides have one and they differ."""
-    remaining = {entry.path: entry for entry in _entries(old.manifest)}
+class _Table(NamedTuple):
+    headings: dict[str, None]
+    rows: dict[str, list[str]]  # by name; as JSON, which takes far less memory than a dict
+
+
+async def compare_datasets(session: Session, old: Place, new: Place) -> Difference:
+    engine = Engine(session.gate)
+    before = await _open_side(session, engine, place_text(old, "OLD"))
+    after = await _open_side(session, engine, place_text(new, "NEW"))
+    difference, in_both = await in_thread(_compare_files, before, after)
+    if not (before.labels and after.labels and difference.labels_changed):
+        return difference
+    was, now = [await _read_labels(session, engine, side, in_both) for side in (before, after)]
+    if was is None or now is None:
+        log.warning("The labels cannot be compared: no column of one list names the files.")
+        return difference
+    changes = await in_thread(_compare_labels, was, now)
+    return replace(difference, relabelled=list(changes), label_changes=changes)
+
+
+async def _open_side(session: Session, engine: Engine, text: str) -> _Side:
+    # A dataset's name has no slash.
+    if ("/" in text or text.endswith(MANIFEST_SUFFIX)) and not text.endswith("/labels"):
+        if manifest := await session.open_manifest(text, engine):
+            return _Side(redact(text), manifest)
+        await session.open_file(text, engine)  # which says what is wrong with the path
+    catalog = await session.open_catalog(engine)
+    version = await catalog.find(Reference.parse(text))
+    manifest = await session.open_manifest_of(catalog, version)
+    return _Side(str(version), manifest, version, version.record.labels)
+
+
+def _compare_files(old: _Side, new: _Side) -> tuple[Difference, set[str]]:
+    """Also returns the names that both have."""
     same_source = old.manifest.info.source == new.manifest.info.source
     both_kept = False
     if old.version and new.version:
         same_source = old.version.record.source == new.version.record.source
         both_kept = old.version.record.keeps_bytes and new.version.record.keeps_bytes
-    in_both = set(remaining) if lists else set()
-    added, changed, unchanged = [], [], 0
-    for entry in _entries(new.manifest):
-        earlier = remaining.pop(entry.path, None)
-        if earlier is None:
+    remaining = {entry.path: entry for entry in old.entries()}
+    added, changed, in_both = [], [], set()
+    for entry in new.entries():
+        if (earlier := remaining.pop(entry.path, None)) is None:
             added.append(entry.path)
-        elif _is_same(earlier, entry, same_source, both_kept):
-            unchanged += 1
-        else:
+            continue
+        in_both.add(earlier.path)
+        if not _is_same(earlier, entry, same_source, both_kept):
             changed.append(entry.path)
-    changes = relabelled(*lists, in_both - remaining.keys()) if lists else {}
-    return Difference(
+    difference = Difference(
         old=old.title,
         new=new.title,
         added=sorted(added),
         removed=sorted(remaining),
         changed=sorted(changed),
-        unchanged=unchanged,
+        unchanged=len(in_both) - len(changed),
         labels_changed=bool(old.version and new.version) and old.labels != new.labels,
-        relabelled=list(changes),
-        label_changes=changes,
     )
-
-
-def _entries(manifest: Manifest) -> Iterator[Entry]:
-    return chain.from_iterable(manifest.select(Selection()))
+    return difference, in_both
 
 
 def _is_same(old: Entry, new: Entry, same_source: bool, both_kept: bool) -> bool:
@@ -100,113 +126,69 @@ def _is_same(old: Entry, new: Entry, same_source: bool, both_kept: bool) -> bool
     return same_source and (old.etag, old.blob) == (new.etag, new.blob)
 
 
-_COLUMNS_TRIED = 12
+async def _read_labels(
+    session: Session, engine: Engine, side: _Side, names: set[str]
+) -> _Table | None:
+    """The rows of `names`, or None if no way of reading the list finds them all."""
+    version, labels = side.version, side.labels
+    assert version is not None and labels is not None
+    base = session.list_base(side.manifest.info.source, version.record.source)
 
+    def read(file: BinaryIO, query: Query) -> _Table:
+        table = _Table({}, defaultdict(list))
 
-class KeptList(NamedTuple):
-    record: LabelsFile
-    file: BinaryIO
-    base: ListBase
+        def take(entry: Entry, cells: dict[str, object]) -> None:
+            if entry.path in names:
+                table.headings.update(dict.fromkeys(cells))
+                table.rows[entry.path].append(json.dumps({k: _text(v) for k, v in cells.items()}))
 
+        file.seek(0)
+        part = Part(labels.name, lambda: nullcontext(file))
+        for _ in read_lists([part], base, query, labels=Labels(None, take)):
+            pass
+        return table
 
-class _Table(NamedTuple):
-    headings: list[str]
-    rows: dict[str, list[str]]  # by name; as JSON, which takes far less memory than a dict
-
-
-def relabelled(old: KeptList, new: KeptList, names: Set[str]) -> dict[str, dict[str, Any]]:
-    """For each of `names` whose labels differ, the old and new value of each column that does."""
-    before, after = _read(old, names), _read(new, names)
-    if before is None or after is None:
-        log.warning("The labels cannot be compared: no column of one list names the files.")
-        return {}
-    shared = [heading for heading in after.headings if heading in before.headings]
-    changes = {}
-    for name in sorted(names):
-        if before.rows[name] == after.rows[name]:
-            continue
-        was, now = _cells(before.rows[name], shared), _cells(after.rows[name], shared)
-        if was != now:
-            # Rows can also swap cells among themselves, and then every column is shown.
-            columns = [i for i in range(len(shared)) if _column(was, i) != _column(now, i)]
-            changes[name] = {
-                shared[i]: {"old": _column(was, i), "new": _column(now, i)}
-                for i in columns or range(len(shared))
-            }
-    return changes
-
-
-def _cells(rows: list[str], headings: list[str]) -> list[list[str]]:
-    return sorted([row.get(heading, "") for heading in headings] for row in map(json.loads, rows))
-
-
-def _column(rows: list[list[str]], index: int) -> str | list[str]:
-    return rows[0][index] if len(rows) == 1 else sorted(row[index] for row in rows)
-
-
-def _read(kept: KeptList, names: Set[str]) -> _Table | None:
-    # An older stager read text that was not UTF-8 as Windows-1252, and recorded no encoding.
-    for query, encoding in product(_queries(kept.record), ("", "windows-1252")):
-        with suppress(UsageError):
-            table = _read_with(kept, replace(query, encoding=query.encoding or encoding), names)
-            if len(table.rows) == len(names):
-                return table
+    with tempfile.TemporaryFile() as copy:
+        path = registry.objects_folder(version.name) + registry.object_name(labels.sha256)
+        await copy_blob(engine, (await session.open_catalog(engine)).store, path, copy)
+        for query in _queries(labels):
+            with suppress(UsageError):
+                table = await in_thread(read, copy, query)
+                if len(table.rows) == len(names):
+                    return table
     return None
 
 
-def _queries(record: LabelsFile) -> Iterator[Query]:
-    with suppress(UsageError, TypeError):
-        yield Query.of(**record.flags)
-    # An older stager did not record its `--column`.
-    yield from (Query.of(str(number)) for number in range(1, _COLUMNS_TRIED + 1))
-
-
-def _read_with(kept: KeptList, query: Query, names: Set[str]) -> _Table:
-    headings: dict[str, None] = {}
-    rows: dict[str, list[str]] = defaultdict(list)
-
-    def take(entry: Entry, cells: dict[str, object]) -> None:
-        if entry.path in names:
-            headings.update(dict.fromkeys(cells))
-            rows[entry.path].append(json.dumps({key: _text(cell) for key, cell in cells.items()}))
-
-    kept.file.seek(0)
-    part = Part(kept.record.name, lambda: nullcontext(kept.file))
-    for _ in read_lists([part], kept.base, query, labels=Labels(None, take)):
-        pass
-    return _Table(list(headings), rows)
+def _queries(labels: LabelsFile) -> Iterator[Query]:
+    """An older record lacks its --column, and its list may be in Windows-1252 without saying so."""
+    for flags in (labels.flags, *({"column": str(n)} for n in range(1, _COLUMNS_TRIED + 1))):
+        with suppress(UsageError, TypeError):
+            yield (query := Query.of(**flags))
+            yield replace(query, encoding=query.encoding or "windows-1252")
 
 
 def _text(cell: object) -> str:
     return ", ".join(map(cell_text, cell)) if isinstance(cell, list) else cell_text(cell)
 
 
-async def compare_datasets(session: Session, old: Place, new: Place) -> Difference:
-    engine = Engine(session.gate)
-    before = await _open_side(session, engine, place_text(old, "OLD"))
-    after = await _open_side(session, engine, place_text(new, "NEW"))
-    lists = None
-    if before.labels and after.labels and before.labels != after.labels:
-        lists = await _open_list(session, engine, before), await _open_list(session, engine, after)
-    return await in_thread(compare, before, after, lists)
+def _compare_labels(before: _Table, after: _Table) -> dict[str, dict[str, Any]]:
+    """For each name whose labels differ, the old and new value of each column that does."""
+    shared = [heading for heading in after.headings if heading in before.headings]
 
+    def cells(rows: list[str]) -> list[list[str]]:
+        return sorted([row.get(heading, "") for heading in shared] for row in map(json.loads, rows))
 
-async def _open_side(session: Session, engine: Engine, text: str) -> Side:
-    # A dataset's name has no slash.
-    if ("/" in text or text.endswith(MANIFEST_SUFFIX)) and not text.endswith("/labels"):
-        if manifest := await session.open_manifest(text, engine):
-            return Side(redact(text), manifest, None)
-        await session.open_file(text, engine)  # which says what is wrong with the path
-    reference = Reference.parse(text)
-    catalog = await session.open_catalog(engine)
-    version = await catalog.find(reference)
-    return Side(str(version), await session.open_manifest_of(catalog, version), version)
+    def column(rows: list[list[str]], index: int) -> str | list[str]:
+        return rows[0][index] if len(rows) == 1 else sorted(row[index] for row in rows)
 
-
-async def _open_list(session: Session, engine: Engine, side: Side) -> KeptList:
-    assert side.version is not None and side.labels is not None
-    catalog, copy = await session.open_catalog(engine), tempfile.TemporaryFile()  # noqa: SIM115
-    name = registry.objects_folder(side.version.name) + registry.object_name(side.labels.sha256)
-    await copy_blob(engine, catalog.store, name, session.enter_context(copy))
-    base = session.list_base(side.manifest.info.source, side.version.record.source)
-    return KeptList(side.labels, copy, base)
+    changes = {}
+    for name in sorted(name for name, rows in after.rows.items() if rows != before.rows[name]):
+        was, now = cells(before.rows[name]), cells(after.rows[name])
+        if was != now:
+            columns = {
+                heading: {"old": column(was, i), "new": column(now, i)}
+                for i, heading in enumerate(shared)
+            }
+            differing = {key: each for key, each in columns.items() if each["old"] != each["new"]}
+            changes[name] = differing or columns  # rows may only have swapped cells
+    return changes

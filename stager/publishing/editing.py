@@ -8,7 +8,7 @@ from stager.formats import Result
 from stager.sources import registry
 from stager.sources.catalog import Catalog, DatasetVersion
 from stager.sources.registry import Reference
-from stager.storage.base import RequestError, Writer
+from stager.storage.base import Writer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +41,8 @@ async def delete_version(catalog: Catalog, writer: Writer | None, dataset: str) 
         )
     if writer is not None:
         path = registry.record_path(version.name, version.number)
-        try:
+        with catalog.ending("write", path):
             await writer.replace(path, registry.encode_deleted(version.name))
-        except RequestError as error:
-            raise error.ending(f"write {catalog.store.url}{path}") from None
     return Deletion(**vars(catalog.describe(version)), dry_run=writer is None)
 
 
@@ -63,8 +61,7 @@ async def move_alias(
     moved = Alias(
         alias=f"{name}:{alias}", dataset=None, previous=f"{name}:{number}" if number else None
     )
-    path = registry.alias_path(name, alias)
-    try:
+    with catalog.ending("write", path := registry.alias_path(name, alias)):
         if not remove:
             version = await catalog.find(reference)
             await writer.replace(path, registry.encode_alias(version.number))
@@ -72,6 +69,4 @@ async def move_alias(
         if number is None:
             raise UsageError(f"There is no alias {moved.alias}.")
         await writer.delete(path, None)
-    except RequestError as error:
-        raise error.ending(f"write {catalog.store.url}{path}") from None
     return moved

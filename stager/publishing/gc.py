@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from stager.engine.scheduler import Scheduler
 from stager.errors import UsageError
 from stager.formats import Result
 from stager.progress import Progress
@@ -18,8 +17,7 @@ from stager.selection.scratch import Deduper
 from stager.sources import registry
 from stager.sources.catalog import Catalog, Version, fetch_manifest
 from stager.sources.failures import Failure
-from stager.sources.listing import Lister
-from stager.storage.base import Cause, Page, RequestError, Writer
+from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
 _PER_NOTICE = 10_000
@@ -64,7 +62,7 @@ class Collector:
         self._spent: list[Entry] = []  # publishers' notices that no longer count
         self._garbage: list[Entry] | None = None
         self._recent: list[Entry] = []
-        self._unfinished: list[Entry] = []
+        self._unfinished = 0
         self._deleted: list[Entry] = []
         self._failures: list[Failure] = []
 
@@ -98,8 +96,8 @@ class Collector:
             return
         records = store.local_path + registry.VERSIONS.rstrip("/")
         hidden = [records] if os.path.islink(records) and not os.path.isdir(records) else []
-        async for batch in Lister(self._catalog.engine, store).in_order(registry.VERSIONS):
-            hidden += [store.local_path + entry.path for entry in batch if entry.problem]
+        async for page in self._catalog.pages(registry.VERSIONS):
+            hidden += [store.local_path + entry.path for entry in page.entries if entry.problem]
         if hidden:
             raise UsageError(
                 f"gc has stopped, since versions may lie behind {hidden[0]}, a link that it "
@@ -119,16 +117,14 @@ class Collector:
                     still_there |= condemned & {(blob.path, blob.etag) for blob in batch}
                     ours = [blob for blob in batch if _is_ours(blob.path) and blob.etag]
                     for blob in await in_thread(needed.feed, ours):
-                        spared = self._spared_for_age(blob, page)
-                        (garbage if spared is None else spared).append(blob)
+                        age = notices.age_of(blob, page)
+                        if folder == _INCOMING and age < notices.INTENT_SECONDS:
+                            self._unfinished += 1  # a publisher may be writing it
+                        elif self._older_than and age < self._older_than:
+                            self._recent.append(blob)
+                        else:
+                            garbage.append(blob)
         return garbage, still_there
-
-    def _spared_for_age(self, blob: Entry, page: Page) -> list[Entry] | None:
-        """The list in which it is counted, if it is too young to go."""
-        age = notices.age_of(blob, page)
-        if blob.path.startswith(_INCOMING) and age < notices.INTENT_SECONDS:
-            return self._unfinished  # a publisher may be writing it
-        return self._recent if self._older_than and age < self._older_than else None
 
     async def _new_needs(self) -> AsyncIterator[list[str]]:
         """What running publishers need, and the versions that have not been read yet.
@@ -142,7 +138,7 @@ class Collector:
                 continue
             record = registry.decode(data, catalog.store.url + entry.path)
             coming = Version(entry.path.split("/")[-2], 0, record)
-            if await self._exists(coming.manifest_path):  # if not, its publisher will start again
+            if await catalog.properties(coming.manifest_path):  # if not, its publisher starts again
                 async for names in self._needs_of(coming):
                     yield names
         numbers = await catalog.numbers()
@@ -158,15 +154,6 @@ class Collector:
                     f"gc has stopped, since it cannot tell what {version} needs. {error} "
                     f"To give that version up: stager datasets delete {version}"
                 ) from None
-
-    async def _exists(self, path: str) -> bool:
-        try:
-            await self._catalog.engine.call(self._catalog.store.properties, path)
-        except RequestError as error:
-            if error.cause is Cause.NOT_FOUND:
-                return False
-            raise error.ending(f"read {self._catalog.store.url}{path}") from None
-        return True
 
     async def _needs_of(self, version: Version) -> AsyncIterator[list[str]]:
         with tempfile.TemporaryFile() as scratch:
@@ -191,7 +178,7 @@ class Collector:
                 self._failures.append(Failure(blob.path, None, error.cause.value, error.detail))
 
         doomed = [blob for blob in blobs if blob.path not in spared]
-        await Scheduler(catalog.engine, delete).run(iterate_in_thread(iter([doomed])))
+        await catalog.for_each(delete, doomed)
         # A delete that got no answer may yet happen. One that storage refused will not.
         if all(failure.cause == Cause.REJECTED for failure in self._failures[failed_before:]):
             await notices.withdraw(writer, notice)
@@ -208,7 +195,7 @@ class Collector:
             bytes=sum(blob.size or 0 for blob in self._deleted),
             recent=len(self._recent),
             recent_bytes=sum(blob.size or 0 for blob in self._recent),
-            unfinished=len(self._unfinished),
+            unfinished=self._unfinished,
             kept_by=kept_by if self._deleted else None,
             failed=len(self._failures),
             seconds=round(time.time() - self._started, 3),

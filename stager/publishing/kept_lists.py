@@ -17,7 +17,8 @@ from stager.lists import Part, Query
 from stager.selection.entry import path_problem
 from stager.sources.name_lists import closed_part
 from stager.sources.registry import LabelsFile
-from stager.storage.content import Content, hash_file
+from stager.storage.content import Content
+from stager.storage.open_files import hash_file
 from stager.storage.urls import scheme_of
 from stager.units import GIB, MIB
 

@@ -3,10 +3,8 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, aclosing
 from typing import NamedTuple, Protocol
 
 from stager.engine.jobs import Job, join_neighbours
@@ -14,6 +12,7 @@ from stager.engine.reads import read_entry, read_job, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UsageError
 from stager.lists import ListBase
+from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.selection.entry import Entry, name_bytes
 from stager.selection.scratch import Spool
 from stager.selection.selection import Selection
@@ -21,43 +20,25 @@ from stager.sources.name_lists import NameList
 from stager.sources.pinning import Pinning
 from stager.sources.subset import NamedSubset, Subset
 from stager.storage.base import Cause, RequestError
-from stager.storage.content import (
-    BLOCK_SIZE,
-    Content,
-    Hashes,
-    HeldContent,
-    block_size,
-    changed,
-    hash_file,
-    md5_of,
-    read_file,
-    state_of,
-)
-from stager.storage.known_hashes import Known, KnownHashes
-from stager.storage.open_files import is_log
-from stager.storage.stamps import Stamp
-from stager.threads import cancel_and_wait, in_thread
+from stager.storage.content import BLOCK_SIZE, Content, block_count, block_span, changed, md5_of
+from stager.storage.open_files import FileState, Stamp, hash_file, is_log, opened, read_exactly
+from stager.threads import in_thread
 
 
 class Loaded(NamedTuple):
-    """A file that has been read: `data` if it is to be packed, and otherwise `content`."""
-
+    stamp: str  # changes whenever the file does
     md5: str
-    stamp: str | None  # changes whenever the file does
-    data: bytes = b""
-    content: Content | None = None
+    content: Content | bytes  # bytes for a file that is to be packed
 
 
 class Loader(Protocol):
-    def close(self) -> None: ...
+    is_local: bool
 
-    async def with_known_md5(self, entries: list[Entry]) -> list[Entry]:
-        """The entries, with an MD5 wherever that is known without reading."""
+    def recall(self, entry: Entry) -> tuple[str, str | None, str | None]:
+        """A file's stamp, and its MD5 and SHA-256 if they are known without reading. It blocks."""
 
-    def stamp_without_reading(self, entry: Entry) -> str | None:
-        """Its stamp, if an equal one from an earlier run shows that it has not changed."""
-
-    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> list[Loaded]: ...
+    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> dict[str, Loaded]:
+        """Read the files, and return them by path. `packs` says which are to be packed."""
 
     async def look_again(self, stamped: Spool) -> None:
         """Raise if a file no longer has the stamp that stands as its `etag`.
@@ -67,121 +48,98 @@ class Loader(Protocol):
         """
 
 
-def loader_for(subset: Subset, rehash: bool) -> Loader:
-    if subset.source.local_path and subset.manifest is None:
-        return _FolderLoader(subset.source.local_path, rehash)
+def open_loader(stack: AsyncExitStack, subset: Subset, *, rehash: bool) -> Loader:
+    if (root := subset.source.local_path) and subset.manifest is None:
+        return _FolderLoader(root, stack.enter_context(KnownHashes(root, rehash=rehash)))
     return _StoreLoader(subset)
 
 
-@dataclass(frozen=True, slots=True)
-class _RememberedContent(Content):
-    """Hashed by an earlier run. It is read only if the dataset turns out to lack it."""
-
-    known_sha256: str
-
-    @property
-    def sha256(self) -> str:
-        return self.known_sha256
-
-    async def ready(self) -> Content:
-        content = await asyncio.to_thread(hash_file, self.path)
-        if content.sha256 != self.known_sha256:
-            raise UsageError(f"{changed(self.path)} If nothing did, add --rehash.")
-        return content
-
-
 class _FolderLoader:
-    def __init__(self, root: str, rehash: bool) -> None:
+    is_local = True
+
+    def __init__(self, root: str, hashes: KnownHashes) -> None:
         self._root = root
-        self._hashes = KnownHashes(root, trusted=not rehash)
+        self._hashes = hashes
 
-    def close(self) -> None:
-        self._hashes.close()
+    def recall(self, entry: Entry) -> tuple[str, str | None, str | None]:
+        stamp = self._stamp(entry)
+        md5, sha256 = self._hashes.recall(entry.path, stamp) or (None, None)
+        return str(stamp), md5, sha256
 
-    async def with_known_md5(self, entries: list[Entry]) -> list[Entry]:
-        def recall(entry: Entry) -> Entry:
-            stamp = self._stamp(entry.path)
-            known = self._hashes.recall(entry.path, stamp)
-            return entry._replace(md5=known.md5, etag=str(stamp)) if known else entry
-
-        return await in_thread(lambda: list(map(recall, entries)))
-
-    def stamp_without_reading(self, entry: Entry) -> str | None:
-        return entry.etag if entry.md5 else None  # as `with_known_md5` has left it
-
-    def _stamp(self, name: str) -> Stamp:
+    def _stamp(self, entry: Entry) -> Stamp:
         try:
-            return Stamp.of(os.stat(self._root + name))
+            return Stamp.of(os.stat(self._root + entry.path))
         except OSError:
-            raise changed(self._root + name) from None
+            raise changed(self._root + entry.path) from None
 
-    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> list[Loaded]:
-        return await in_thread(lambda: [self._load_one(entry, packs(entry)) for entry in entries])
+    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> dict[str, Loaded]:
+        return await in_thread(lambda: {e.path: self._load(e, packs(e)) for e in entries})
 
-    def _load_one(self, entry: Entry, packed: bool) -> Loaded:
-        path, stamp = self._root + entry.path, self._stamp(entry.path)
-        known = None if packed else self._hashes.recall(entry.path, stamp)
-        if known and known.sha256:
-            remembered = _RememberedContent(path, stamp.size, known.md5, [], known.sha256)
-            return Loaded(known.md5, str(stamp), content=remembered)
-        _, has_writer, is_tracked = state_of(path)
-        if has_writer and not is_log(entry.path):
-            raise UsageError(
-                f"{path} is open for writing, so it may be half written, and no version was made. "
-                "Publish again once it is closed, or leave it out with --exclude."
-            )
-        if packed:
-            data = read_file(path, entry.size or 0)
-            loaded = Loaded(md5_of(data), str(stamp), data)
+    def _load(self, entry: Entry, packed: bool) -> Loaded:
+        path = self._root + entry.path
+        try:
+            with opened(path) as fd:
+                stamp, has_writer, is_tracked = FileState.of(fd)
+                if has_writer and not is_log(entry.path):
+                    raise UsageError(
+                        f"{path} is open for writing, so it may be half written, and no version "
+                        "was made. Publish again once it is closed, or leave it out with --exclude."
+                    )
+                if packed and stamp.size != entry.size:
+                    raise changed(path)
+                content = read_exactly(fd, 0, stamp.size) if packed else hash_file(path)
+        except RequestError as error:
+            if error.cause is Cause.UNREADABLE:
+                raise UsageError(f"{path}: {error}") from None
+            raise changed(path) from None
+        if isinstance(content, bytes):
+            hashes = Hashes(md5_of(content))
         else:
-            content = hash_file(path)
-            loaded = Loaded(content.md5, str(stamp), content=content)
+            hashes = Hashes(content.md5, content.sha256)
         # A file that changed meanwhile has another stamp, and so will never match this one.
         if is_tracked:
-            sha256 = loaded.content.sha256 if loaded.content else None
-            self._hashes.remember(entry.path, stamp, Known(loaded.md5, sha256))
-        return loaded
+            self._hashes.remember(entry.path, stamp, hashes)
+        return Loaded(str(stamp), hashes.md5, content)
 
     async def look_again(self, stamped: Spool) -> None:
         def look() -> None:
             for entry in stamped.entries():
-                if str(self._stamp(entry.path)) != entry.etag:
+                if str(self._stamp(entry)) != entry.etag:
                     raise changed(self._root + entry.path)
 
         await in_thread(look)
 
 
 class _StoreLoader:
+    is_local = False
+
     def __init__(self, subset: Subset) -> None:
         self._subset = subset
         self._engine = subset.engine
         self._store = subset.store
 
-    def close(self) -> None:
-        pass
-
-    async def with_known_md5(self, entries: list[Entry]) -> list[Entry]:
+    def recall(self, entry: Entry) -> tuple[str, str | None, str | None]:
         # Storage does not check a blob's MD5, so it may be stale. Without an ETag it is a hash
         # that a publisher took.
-        return [entry._replace(md5=None) if entry.etag else entry for entry in entries]
+        return self._stamp(entry), None if entry.etag else entry.md5, None
 
-    def stamp_without_reading(self, entry: Entry) -> str | None:
+    def _stamp(self, entry: Entry) -> str:
         version = f"{self._store.url}{entry.blob_name} {entry.offset} {entry.etag or entry.md5}"
         return hashlib.blake2b(name_bytes(version), digest_size=12).hexdigest()
 
-    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> list[Loaded]:
+    async def load(self, entries: list[Entry], packs: Callable[[Entry], bool]) -> dict[str, Loaded]:
         small = [entry for entry in entries if (entry.size or 0) <= BLOCK_SIZE]
         fetched = await self._fetch_small(small)
 
         def hold(entry: Entry) -> Loaded:
-            data, stamp = fetched[entry.path], self.stamp_without_reading(entry)
             if packs(entry):
-                return Loaded(md5_of(data), stamp, data)
-            content = HeldContent.of(self._store.url + entry.path, [data])
-            return Loaded(content.md5, stamp, content=content)
+                return Loaded(self._stamp(entry), md5_of(fetched[entry.path]), fetched[entry.path])
+            content = Content(self._store.url + entry.path)
+            content.add(fetched[entry.path])
+            return Loaded(self._stamp(entry), content.md5, content)
 
-        loaded = await in_thread(lambda: {entry.path: hold(entry) for entry in small})
-        return [loaded.get(entry.path) or await self._hash_large(entry) for entry in entries]
+        held = await in_thread(lambda: {entry.path: hold(entry) for entry in small})
+        return {e.path: held.get(e.path) or await self._hash_large(e) for e in entries}
 
     async def _fetch_small(self, entries: list[Entry]) -> dict[str, bytes]:
         engine, store, fetched = self._engine, self._store, {}
@@ -210,33 +168,24 @@ class _StoreLoader:
 
     async def _hash_large(self, entry: Entry) -> Loaded:
         """It is stored under its hash, so it is read once to find that, and again if it is new."""
-        size, hashes = entry.size or 0, Hashes()
-        fetch = partial(self._fetch_block, entry)
-        count = -(-size // block_size(size))
-        coming = asyncio.ensure_future(fetch(0))
-        try:
-            for number in range(1, count + 1):
-                block = await coming
-                if number < count:
-                    coming = asyncio.ensure_future(fetch(number))
-                await in_thread(hashes.add_block, [block])
-        finally:
-            await cancel_and_wait(coming)
-        label = self._store.url + entry.path
-        if hashes.size != size or entry.md5 not in (None, hashes.md5):
-            raise StagerError(f"{label} does not match its stored MD5, so no version was made.")
-        loop = asyncio.get_running_loop()
-        content = _RemoteContent(label, size, hashes.md5, hashes.marks, fetch, loop)
-        return Loaded(content.md5, self.stamp_without_reading(entry), content=content)
 
-    async def _fetch_block(self, entry: Entry, number: int) -> bytes:
-        size = entry.size or 0
-        start = number * block_size(size)
-        try:
-            length = min(block_size(size), size - start)
-            return await read_entry(self._engine, self._store, entry, start, length)
-        except RequestError as error:
-            raise self._ending(entry, error) from None
+        async def read(offset: int, length: int) -> bytes:
+            try:
+                return await read_entry(self._engine, self._store, entry, offset, length)
+            except RequestError as error:
+                raise self._ending(entry, error) from None
+
+        size, content = entry.size or 0, Content(self._store.url + entry.path, read)
+        block = await read(*block_span(size, 0))
+        for index in range(1, block_count(size)):
+            hashing = in_thread(content.add, block)
+            block, _ = await asyncio.gather(read(*block_span(size, index)), hashing)
+        await in_thread(content.add, block)
+        if content.size != size or entry.md5 not in (None, content.md5):
+            raise StagerError(
+                f"{content.label} does not match its stored MD5, so no version was made."
+            )
+        return Loaded(self._stamp(entry), content.md5, content)
 
     def _ending(self, entry: Entry, error: RequestError) -> StagerError:
         label = self._store.url + entry.path
@@ -258,7 +207,7 @@ class _StoreLoader:
         async with aclosing(Pinning(again).outcomes()) as batches:
             async for batch in batches:
                 for now, then in zip(batch, earlier, strict=False):
-                    if self.stamp_without_reading(now) != then.etag:
+                    if self._stamp(now) != then.etag:
                         raise changed(self._store.url + then.path)
 
 
@@ -272,15 +221,3 @@ class _SpooledNames(NameList):
 
     def fingerprint(self) -> str:
         return ""
-
-
-@dataclass(frozen=True, slots=True)
-class _RemoteContent(Content):
-    fetch: Callable[[int], Awaitable[bytes]]
-    loop: asyncio.AbstractEventLoop
-
-    async def load_block(self, index: int) -> bytes:
-        return await in_thread(self.checked, index, await self.fetch(index))
-
-    def read_block(self, index: int) -> bytes:
-        return asyncio.run_coroutine_threadsafe(self.load_block(index), self.loop).result()

@@ -1,7 +1,15 @@
-"""Finding the files to send. Everything here blocks."""
+"""The local files that an upload sends, and their order. Everything here blocks.
+
+A small file waits for the larger ones that were written before it. A trainer writes its shards and
+then a pointer to them, such as `latest`, and whoever finds the pointer must find the shards too.
+"""
 
 import functools
+import heapq
 import os
+import posixpath
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,8 +19,16 @@ from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
 from stager.sources.staged import is_staged, unfinished_files
 from stager.storage.base import Cause, RequestError
-from stager.storage.stamps import Stamp
+from stager.storage.content import BLOCK_SIZE
+from stager.storage.open_files import Stamp, is_log
 from stager.storage.walking import Walked, unreadable, walk
+from stager.units import MIB
+
+_NEVER_WAITS = 256 * MIB
+_MUCH_LARGER = 16  # times
+_COMPARED = 100  # unsent files with each small one, which keeps a pass with many failures quick
+_LONGEST_NAME = 255
+_POINTER = re.compile(r"latest|latest.*\.(txt|json)|\.metadata")
 
 
 class LocalFile(NamedTuple):
@@ -24,7 +40,7 @@ class LocalFile(NamedTuple):
 class Finder:
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
-        self._path = path
+        self.path = path
         self._name = name
         self._follow_links = options.follow_links
         include = options.include or ["*"]
@@ -34,12 +50,12 @@ class Finder:
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
         """The selected files, and the selected names that cannot be sent."""
-        files, problems = [], {}
+        files, problems, root = [], {}, os.path.join(self.path, "")
         for name, found in self._walk():
-            path = self._path if self._name else os.path.join(self._path, name)
+            path = self.path if self._name else root + name
             if isinstance(found, RequestError):
                 # The files behind a link back into the folder are found anyway.
-                is_loop = found.cause is Cause.FOLDER and is_within(path, self._path)
+                is_loop = found.cause is Cause.FOLDER and is_within(path, root)
                 bare = name.removesuffix("/")
                 if not is_loop and self._is_wanted(name) and not self._excluded(bare):
                     problems[bare or "./"] = found
@@ -49,40 +65,13 @@ class Finder:
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
                 else:
                     files.append(LocalFile(name, path, Stamp.of(found)))
-        return (files if self._name else self._beside_downloads(files, problems)), problems
-
-    def _beside_downloads(
-        self, files: list[LocalFile], problems: dict[str, RequestError]
-    ) -> list[LocalFile]:
-        """Leave out downloads' state files, and report each download that is sent only in part.
-
-        Its files are whole, so they go all the same, as do the results that lie among them.
-        """
-
-        @functools.cache
-        def staged_around(folder: str) -> str | None:
-            if is_staged(folder):
-                return folder
-            return staged_around(folder.rpartition("/")[0]) if folder else None
-
-        root, kept = os.path.realpath(self._path).rstrip("/"), []
-        unfinished = functools.cache(unfinished_files)
-        for file in files:
-            path = f"{root}/{file.name}"
-            if (top := staged_around(path.rpartition("/")[0])) is not None:
-                name = path[len(top) + 1 :]
-                if name.startswith(RESERVED_PREFIX):
-                    continue
-                if name in unfinished(top):
-                    problems[top[len(root) + 1 :] or "./"] = _not_ready(top)
-            kept.append(file)
-        return kept
+        return (files if self._name else self._check_downloads(files, problems)), problems
 
     def _walk(self) -> Iterable[Walked]:
         if self._name is None:
-            return walk(self._path, self._is_wanted, follow_links=self._follow_links)
+            return walk(self.path, self._is_wanted, follow_links=self._follow_links)
         try:
-            return [(self._name, os.stat(self._path))]
+            return [(self._name, os.stat(self.path))]
         except OSError as error:
             return [(self._name, unreadable(error))]
 
@@ -94,13 +83,36 @@ class Finder:
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
 
+    def _check_downloads(
+        self, files: list[LocalFile], problems: dict[str, RequestError]
+    ) -> list[LocalFile]:
+        """Leave out the state files of downloads, and report each download that is not ready.
 
-def _not_ready(top: str) -> RequestError:
-    return RequestError(
-        Cause.REJECTED,
-        f"{top} is not ready: its last download has not finished, so files may be lacking. Run the "
-        "download again, or leave its files out with --exclude.",
-    )
+        Its files are whole, so they go all the same, as do the results that lie among them.
+        """
+
+        @functools.cache
+        def download_around(folder: str) -> str | None:
+            if is_staged(folder):
+                return folder
+            return download_around(folder.rpartition("/")[0]) if folder else None
+
+        root, kept = os.path.realpath(self.path).rstrip("/"), []
+        unfinished = functools.cache(unfinished_files)
+        for file in files:
+            path = f"{root}/{file.name}"
+            if (top := download_around(path.rpartition("/")[0])) is not None:
+                name = path[len(top) + 1 :]
+                if name.startswith(RESERVED_PREFIX):
+                    continue
+                if name in unfinished(top):
+                    problems[top[len(root) + 1 :] or "./"] = RequestError(
+                        Cause.REJECTED,
+                        f"{top} is not ready: its last download has not finished, so files may be "
+                        "lacking. Run the download again, or leave its files out with --exclude.",
+                    )
+            kept.append(file)
+        return kept
 
 
 def name_problem(name: str) -> str | None:
@@ -109,3 +121,69 @@ def name_problem(name: str) -> str | None:
     if not name.isprintable() and any(c < " " or "\x7f" <= c <= "\x9f" for c in name):
         return "the name holds a control character"
     return None if name.isascii() and len(name) < 256 else path_problem(name)
+
+
+def in_waves(files: list[LocalFile]) -> list[list[LocalFile]]:
+    """Each wave is sent at once, when the one before it has ended.
+
+    Sizes count only by their power of two, so that a million files make a few waves.
+    """
+    waves: defaultdict[int, list[LocalFile]] = defaultdict(list)
+    first_free = [0] * (_NEVER_WAITS.bit_length() + 1)  # the wave, for each power of two
+    for file in sorted(files, key=lambda file: (file.stamp.modified_ns, -file.stamp.size)):
+        power = min(file.stamp.size, _NEVER_WAITS).bit_length()
+        wave = first_free[power]
+        waves[wave].append(file)
+        for smaller in reversed(range(power)):
+            if first_free[smaller] > wave:
+                break
+            first_free[smaller] = wave + 1
+    # Within a wave small files go first, so that they do not queue behind a checkpoint.
+    return [
+        sorted(waves[wave], key=lambda file: (file.stamp.size > BLOCK_SIZE, file.name))
+        for wave in sorted(waves)
+    ]
+
+
+class Unsent:
+    """Files that storage lacks, in whole or in part. Pointers to them stay behind.
+
+    Any small file above one that has failed may be its pointer. Elsewhere, and for a file that is
+    open, as some are for a whole run, only one that looks like a pointer waits.
+    """
+
+    def __init__(self, failed: list[LocalFile], still_open: list[LocalFile]) -> None:
+        shards = (file for file in failed + still_open if not is_log(file.name))
+        self._largest = heapq.nlargest(_COMPARED, shards, lambda file: file.stamp.size)
+        self._below: defaultdict[str, list[LocalFile]] = defaultdict(list)  # by folder
+        for file in failed:
+            folder = file.name
+            while folder:
+                folder = posixpath.dirname(folder)
+                self._below[folder].append(file)
+
+    def holding_back(self, file: LocalFile, data: bytes | None) -> LocalFile | None:
+        """A larger one that was written before `file`. Only a small file has `data`."""
+        if data is None:
+            return None
+        size, modified_ns = file.stamp[:2]
+        least = _MUCH_LARGER * max(size, _MUCH_LARGER)
+        for other in self._below.get(posixpath.dirname(file.name), ()):
+            if other.stamp.size > least and other.stamp.modified_ns <= modified_ns:
+                return other
+        for other in self._largest:
+            is_earlier = other.stamp.size > size and other.stamp.modified_ns <= modified_ns
+            if is_earlier and _points_to(file.name, data, other.name):
+                return other
+        return None
+
+
+def _points_to(name: str, data: bytes, other: str) -> bool:
+    """By its name, as an empty marker above `other`, or by naming `other` or one of its folders."""
+    if _POINTER.fullmatch(posixpath.basename(name)):
+        return True
+    if not data:
+        return other.startswith(name[: name.rfind("/") + 1])
+    *folders, last = os.fsencode(other).split(b"/")
+    named = data[-_LONGEST_NAME:].rstrip(b"/\r\n ").rpartition(b"/")[2]
+    return named in (*folders, last) or (b"." in last and last in data[:MIB])

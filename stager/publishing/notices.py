@@ -27,7 +27,6 @@ from stager.selection.scratch import Deduper
 from stager.selection.selection import Selection
 from stager.sources import registry
 from stager.sources.catalog import Catalog
-from stager.sources.listing import Lister
 from stager.sources.registry import Record
 from stager.storage.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
@@ -102,10 +101,8 @@ async def condemned(catalog: Catalog) -> Condemned:
 
 async def post(catalog: Catalog, writer: Writer, folder: str, data: bytes) -> str:
     path = f"{folder}{os.urandom(16).hex()}.json"
-    try:
+    with catalog.ending("write", path):
         await writer.create(path, data)  # if the name is taken, it is by an attempt of our own
-    except RequestError as error:
-        raise error.ending(f"write {catalog.store.url}{path}") from None
     return path
 
 
@@ -154,8 +151,8 @@ async def _check(catalog: Catalog, name: str, record: Record, manifest: Manifest
         async for names in iterate_in_thread(needs):
             for folder in {"/".join(path.split("/")[:2]) + "/" for path in names} - listed:
                 listed.add(folder)
-                async for batch in Lister(catalog.engine, catalog.store).in_order(folder):
-                    there = [Entry(e.path) for e in batch if (e.path, e.etag) not in doomed]
+                async for page in catalog.pages(folder):
+                    there = [e for e in page.entries if (e.path, e.etag) not in doomed]
                     await in_thread(safe.feed, there)
             if lacking := await in_thread(safe.feed, list(map(Entry, names))):
                 raise SweptError(lacking[0].path)

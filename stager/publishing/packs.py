@@ -1,4 +1,4 @@
-"""Putting small files into packs, and finding those that a dataset's packs hold already.
+"""Putting small files into packs, which are plain tars.
 
 Beside each pack lies an index of its members. A publisher reads them all, so it reuses the packs of
 earlier versions, and of a run that was killed before it made one.
@@ -7,17 +7,13 @@ earlier versions, and of a run that was killed before it made one.
 import contextlib
 import json
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from stager.engine.jobs import estimate_runs
 from stager.selection import tar_format
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import field_fault, pack_fault
-from stager.selection.scratch import EntryTable
-from stager.sources import registry
-from stager.storage.content import BLOCK_SIZE, HeldContent
+from stager.storage.content import BLOCK_SIZE, Content
 from stager.units import MIB
 
 PACK_SIZE = 32 * MIB
@@ -50,21 +46,13 @@ def would_pack(entry: Entry) -> bool:
     return entry.offset is None and (entry.size or 0) <= LARGEST_PACKED
 
 
-class Pack(NamedTuple):
-    name: str  # under the objects folder
-    content: HeldContent
-    member_index: bytes
-    files: int
-    size: int  # of the files
-
-
 class OpenPack:
     """A tar being filled, in blocks that are ready to upload."""
 
     def __init__(self) -> None:
         self.members: list[Entry] = []
         self._size = 0
-        self._blocks: list[bytes] = []
+        self._content = Content("a pack")
         self._pieces: list[bytes] = []  # of the last block
 
     def has_room_for(self, path: str, size: int) -> bool:
@@ -87,23 +75,18 @@ class OpenPack:
         return entry
 
     def _write(self, data: bytes) -> None:
-        room = (len(self._blocks) + 1) * BLOCK_SIZE - self._size
+        room = self._content.size + BLOCK_SIZE - self._size
         self._size += len(data)
         if len(data) > room:
-            self._blocks.append(b"".join([*self._pieces, data[:room]]))
+            self._content.add(b"".join([*self._pieces, data[:room]]))
             self._pieces, data = [], data[room:]
         self._pieces.append(data)
 
-    def close(self) -> Pack:
+    def close(self) -> tuple[Content, bytes]:
+        """The tar, and its index."""
         self._write(tar_format.END)
-        content = HeldContent.of("a pack", [*self._blocks, b"".join(self._pieces)])
-        return Pack(
-            registry.pack_name(content.sha256),
-            content,
-            encode_index(self.members, content.size, content.md5),
-            len(self.members),
-            sum(entry.size or 0 for entry in self.members),
-        )
+        self._content.add(b"".join(self._pieces))
+        return self._content, encode_index(self.members, self._content.size, self._content.md5)
 
 
 def encode_index(members: list[Entry], size: int, md5: str) -> bytes:
@@ -144,29 +127,3 @@ def _compact(value: object) -> bytes:
 def _sample_of(path: str) -> tuple[str, str]:
     folder, _, name = path.rpartition("/")
     return folder, name.partition(".")[0]
-
-
-class StoredMembers:
-    """The members of a dataset's packs, by path. Add them all, then `seal`. It blocks.
-
-    A member's `etag` is its stamp: what its source said of its version when it was packed.
-    """
-
-    def __init__(self) -> None:
-        self._table = EntryTable()
-
-    def add(self, members: list[Entry]) -> None:
-        self._table.put(members)
-
-    def seal(self) -> None:
-        self._table.index()
-
-    def look_up(self, paths: Iterable[str]) -> dict[str, list[Entry]]:
-        """Each path's members, in an order that is the same in every run."""
-        found: defaultdict[str, list[Entry]] = defaultdict(list)
-        for member in sorted(self._table.with_paths(paths), key=lambda member: member.blob_name):
-            found[member.path].append(member)
-        return found
-
-    def close(self) -> None:
-        self._table.close()

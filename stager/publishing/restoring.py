@@ -1,23 +1,25 @@
-"""Clearing DEST of other checkpoints' files.
+"""Clearing DEST for a restore, and the traces that restores and saves leave on a node.
 
-They are all set aside first, so that a restore which ends half-way leaves no mix. One is deleted
-only once a restore has succeeded, and only if it came from storage or storage has its bytes. A
-name that no checkpoint has is the user's, and is not touched.
+The files of other checkpoints are all set aside first, so that a restore which ends half-way leaves
+no mix. One is deleted only once a restore has succeeded, and only if it came from storage or
+storage has its bytes. A name that no checkpoint has is the user's, and is not touched.
 """
 
 import contextlib
-import hashlib
+import json
 import os
 from collections import defaultdict
+from contextlib import closing, suppress
+from pathlib import Path
 
-from stager.destination.folder import Folder
+from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
-from stager.publishing.checkpoints import Records, together
-from stager.publishing.traces import saved_from
+from stager.publishing.checkpoints import RECORDS, Records, together
+from stager.publishing.known_hashes import KnownHashes
 from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
-from stager.storage.content import encode_md5
+from stager.storage.content import md5_of_chunks
 from stager.threads import in_thread
 
 
@@ -72,14 +74,31 @@ async def drop_stored(records: Records, folder: Folder, aside: dict[str, bool]) 
             with contextlib.suppress(OSError):
                 status = folder.status(name)
                 stored = md5s[status.st_size] if status else ()
-                if aside.get(name) or (stored and _md5(folder, name) in stored):
+                if aside.get(name) or (stored and md5_of_chunks(folder.chunks(name)) in stored):
                     folder.remove(name)
                     aside.pop(name, None)
 
     await in_thread(drop)
 
 
-def _md5(folder: Folder, name: str) -> str:
-    with open(folder.open(name, os.O_RDONLY), "rb") as file:
-        digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-    return encode_md5(digest.digest())
+def saved_from(path: str) -> KnownHashes:
+    """The files that were saved from a folder. Storage forgets them when `--keep` deletes them."""
+    return KnownHashes(f"{path}/{RECORDS}")
+
+
+def restored_into(path: str) -> set[str]:
+    """The files that are still as a restore of all nodes' files left them."""
+    with closing(Folder(path, create=False)) as folder:
+        records = read_only_records(folder)
+        return {each.path for each in records if not each.share and is_unchanged(folder, each)}
+
+
+def restore_times(path: str, url: str) -> list[float]:
+    """When this folder, and those beside it, were last restored from `url`."""
+    times = []
+    with suppress(OSError):
+        for folder in Path(path).parent.iterdir():
+            with suppress(OSError, ValueError, LookupError, TypeError):
+                if json.loads((folder / READY).read_bytes())["source"][: len(url)] == url:
+                    times.append(os.stat(folder / READY).st_mtime)
+    return times

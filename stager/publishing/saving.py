@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, time
-from typing import TYPE_CHECKING, Unpack, cast
+from typing import Unpack
 
 from stager.blocking import run
 from stager.engine.activity import Activity
@@ -19,7 +19,7 @@ from stager.formats import Result
 from stager.launchers import detect_shard
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
-from stager.publishing import attempts, traces
+from stager.publishing import attempts, restoring
 from stager.publishing.checkpoints import (
     RECORDS,
     Attempt,
@@ -28,21 +28,21 @@ from stager.publishing.checkpoints import (
     Records,
     together,
 )
-from stager.publishing.cut_short import is_cut_short
-from stager.publishing.deleting import keep_newest
+from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.uploader import Pass, Target
+from stager.publishing.snapshots import is_cut_short
+from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
 from stager.selection.shards import Shard
 from stager.sources.session import Session
-from stager.storage.base import RequestError, Store
-from stager.storage.known_hashes import Known, KnownHashes
-from stager.storage.open_files import FileState
+from stager.storage.base import RequestError
+from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
-if TYPE_CHECKING:
-    from stager.storage.blob_writer import BlobWriter
+_saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
+# Python would wait for the saver only after it has closed the thread pools that a save needs.
+threading._register_atexit(_saver.shutdown)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +97,9 @@ class LocalCheckpoint(Finder):
         self.files = [file for file in self.files if file.name not in names]
 
     def note_saved(self, entries: list[Entry]) -> None:
-        with traces.saved_from(self.path) as saved:
+        with restoring.saved_from(self.path) as saved:
             for file, entry in zip(self.files, entries, strict=True):
-                saved.remember(file.name, file.stamp, Known(entry.md5 or ""))
+                saved.remember(file.name, file.stamp, Hashes(entry.md5 or ""))
 
     def not_saved(self, name: str, why: str) -> StagerError:
         return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
@@ -112,11 +112,11 @@ class LocalCheckpoint(Finder):
 
 
 def _why_unfinished(file: LocalFile) -> str | None:
-    with suppress(OSError), open(file.path, "rb") as opened:  # the upload says why it cannot read
-        if FileState.of(opened.fileno()).has_writer:
+    with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
+        if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
         # A rank that has nothing to write leaves an empty file.
-        if file.stamp.size and is_cut_short(file.name, opened.fileno(), file.stamp.size):
+        if file.stamp.size and is_cut_short(file.name, fd, file.stamp.size):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 
@@ -150,7 +150,8 @@ class _Save:
         started, options, name = monotonic(), self._options, self._local.name
         self._session = session
         self._records = records = await Records.open(session, url)
-        self._writer = self._open_writer(records.store)
+        self._writer = records.store.open_writer(records.engine.call)
+        session.push_async_callback(self._writer.close)
         activity = Activity("upload", self._local.path, records.store.url + name, self.progress)
         session.enter_context(activity).engine = records.engine
         await self._leave_out_other_nodes_files()
@@ -164,7 +165,7 @@ class _Save:
             await records.checked_files(attempt)
         if attempt.is_complete and options.keep:
             try:
-                deleted = await keep_newest(records, self._writer, options.keep, attempt)
+                deleted = await attempts.keep_newest(records, self._writer, options.keep, attempt)
             except RequestError as error:
                 raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
         return SaveReport(
@@ -184,7 +185,7 @@ class _Save:
         newest = next((each for each in records.newest_first() if each.header.nodes == nodes), None)
         if nodes == 1 or newest is None:
             return
-        if restored := await in_thread(traces.restored_into, self._local.path):
+        if restored := await in_thread(restoring.restored_into, self._local.path):
             claims = await together(records.claim(newest, each) for each in range(nodes))
             names = [set(claim.files if claim else ()) for claim in claims]
             self._local.leave_out(restored & set().union(*names) - names[node])
@@ -214,7 +215,7 @@ class _Save:
         written = max((file.stamp.modified_ns / 1e9 for file in local.files), default=time())
         since = 0.0
         if self._shard.count > 1 and not self._options.attempt:
-            restores = await in_thread(traces.restore_times, local.path, records.store.url)
+            restores = await in_thread(restoring.restore_times, local.path, records.store.url)
             since = attempts.earliest_start(written, restores)
         attempt = await attempts.join(
             records, writer, local.name, self._shard, self._job, since, self._claim
@@ -244,29 +245,16 @@ class _Save:
         local, session = self._local, self._session
         store = self._records.store.subfolder(f"{attempt.header.folder}/")
         session.push_async_callback(store.close)
-        hashes = KnownHashes(local.path, trusted=not self._options.rehash)
-        session.callback(hashes.close)
-        writer = None if dry_run else self._open_writer(store)
-        target = Target(self._records.engine, store, writer, hashes)
-        self._pass = upload = Pass(target, local)
+        uploader = Uploader(session, self._records.engine, store, local, self._options)
+        self._pass = upload = Pass(uploader, dry_run=dry_run)
         await upload.run()
         await in_thread(local.find)
         for failure in upload.failures:
             raise local.not_saved(failure.path, failure.detail)
-        self._sent += writer.sent if writer else 0
-        blobs = {file.name: target.in_storage[file.name][0] for file in local.files}
+        self._sent += uploader.writer.sent
+        blobs = {file.name: uploader.in_storage[file.name].blob for file in local.files}
         files = [Entry(name, blob.size, md5=blob.md5) for name, blob in blobs.items()]
         return files, len(upload.uploaded)
-
-    def _open_writer(self, store: Store) -> "BlobWriter":
-        writer = cast("BlobWriter", store.open_writer(self._records.engine.call))
-        self._session.push_async_callback(writer.close)
-        return writer
-
-
-_saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
-# Python would wait for the saver only after it has closed the thread pools that a save needs.
-threading._register_atexit(_saver.shutdown)  # type: ignore[attr-defined]
 
 
 def save_checkpoint_in_background(

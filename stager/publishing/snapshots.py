@@ -1,80 +1,102 @@
-"""Reading a file as it was at one moment, while others may be writing it.
+"""Reading a file as it was at one moment, and deciding whether it may replace its blob.
 
 A file that is open for writing, or that grows meanwhile, is unfinished. It may be half of a
 checkpoint, so it replaces its blob only if it starts with all of that blob's bytes, or is named
-like a log. A checkpoint that is seen to be cut short replaces nothing.
+like a log. The same goes for a checkpoint whose bytes show that it is cut short.
 """
 
 import asyncio
-import contextlib
 import hashlib
+import json
 import os
+import time
 from collections.abc import Iterator
 
-from stager.publishing.cut_short import is_cut_short
+from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
-from stager.storage.content import BLOCK_SIZE, Block, block_size, encode_md5, md5_of, read_range
-from stager.storage.open_files import FileState, is_log
-from stager.storage.stamps import Stamp
-from stager.storage.walking import unreadable
-from stager.units import KIB
+from stager.storage.content import BLOCK_SIZE, block_span, encode_md5, md5_of, md5_of_chunks
+from stager.storage.open_files import (
+    FileState,
+    Stamp,
+    changing,
+    is_log,
+    is_seen_open,
+    opened,
+    read_exactly,
+)
+from stager.units import KIB, MIB
 
 _CHUNK = 512 * KIB
+# Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
+_QUIET_SECONDS = 5
+_QUIET_SECONDS_IF_SHRUNK = 600
+_ONE_WRITE = 4096  # bytes that a program's buffer writes together
+_ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
+_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+_ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
+_LONGEST_HEADER = 100 * MIB
 
 
 class Snapshot:
-    """The first `size` bytes of a file. A small file's are held. Its plain methods block."""
+    """The first `size` bytes of a file, as a `Payload`. Its plain methods block."""
 
     def __init__(self, file: LocalFile, blob: Properties | None, *, is_growing: bool) -> None:
+        self.file = file
         self.blob = blob  # the one that it would replace
-        self.md5 = ""  # of a large file, once it has been sent
-        self.data: bytes | None = None
-        self.is_log = is_log(file.name)
-        self._path = file.path
-        self._sent: Check | None = None
-        with self._opened() as fd:
-            self.stamp, self.has_writer, self.is_tracked = FileState.of(fd)
-            self.size = self.stamp.size
-            self.is_unfinished = bool(is_growing or self.has_writer)
-            self.is_cut_short = is_cut_short(file.name, fd, self.size)
-            self._note(file.stamp, self.stamp)
-            if self.size <= BLOCK_SIZE:
-                self.data = self._read(fd, 0, self.size)
+        self.md5 = ""  # of a large file, once it has been compared or sent
+        self.is_stored = False
+        with opened(file.path) as fd:
+            self.size = os.fstat(fd).st_size
+            self.data = read_exactly(fd, 0, self.size) if self.size <= BLOCK_SIZE else None
+            self.stamp, self._has_writer, self.is_tracked = FileState.of(fd)
+            self.is_unfinished = bool(is_growing or self._has_writer)
+            self._note_change(file.stamp, self.stamp)
+            self._is_cut_short = is_cut_short(file.name, fd, self.size)
+            if self.data is None:
+                self._in_order = asyncio.Lock()
+            # Equal bytes before and after the look for a writer are those of that moment.
+            elif self.data == read_exactly(fd, 0, self.size):
                 self.md5 = md5_of(self.data)
-        if self.data is not None and (self.is_unfinished or not self.is_tracked):
-            self._look_again()
+            else:
+                raise changing()
 
-    def md5_on_disk(self, length: int) -> str:
-        """Of the first `length` bytes."""
-        digest = hashlib.md5(usedforsecurity=False)
-        for chunk in self._chunks(length):
-            digest.update(chunk)
-        return encode_md5(digest.digest())
+    def compare(self, known: KnownHashes) -> None:
+        """Set `is_stored` if the blob has the same bytes."""
+        blob = self.blob
+        if blob is None or not blob.md5 or blob.size != self.size:
+            return
+        if self.data is None and (hashes := known.recall(self.file.name, self.stamp)):
+            self.md5 = hashes.md5
+        elif self.data is None:
+            self.md5 = md5_of_chunks(self._chunks(self.size))
+            self.remember(known)
+        self.is_stored = self.md5 == blob.md5
+        if self.is_stored and self.size > _ONE_WRITE:
+            self._look_among_processes()
 
-    def _chunks(self, length: int) -> Iterator[bytes]:
-        with self._opened() as fd:
-            for offset in range(0, length, _CHUNK):
-                yield self._read(fd, offset, min(_CHUNK, length - offset))
+    def remember(self, known: KnownHashes) -> None:
+        if self.is_tracked:
+            known.remember(self.file.name, self.stamp, Hashes(self.md5))
 
     def extends_blob(self) -> bool:
         if self.blob is None or self.blob.size >= self.size:
             return False
         if self.data is not None:
             return md5_of(self.data[: self.blob.size]) == self.blob.md5
-        return self.md5_on_disk(self.blob.size) == self.blob.md5
-
-    def check_may_replace(self) -> None:
-        if self.is_cut_short and self.is_unfinished:
-            raise changing()
-        if self.blob is not None and self._may_be_torn and not self.extends_blob():
-            raise self.refusal()
+        return md5_of_chunks(self._chunks(self.blob.size)) == self.blob.md5
 
     @property
     def _may_be_torn(self) -> bool:
-        return self.is_cut_short or (self.is_unfinished and not self.is_log)
+        return self._is_cut_short or (self.is_unfinished and not is_log(self.file.name))
+
+    def check_may_replace(self) -> None:
+        if self._is_cut_short and self.is_unfinished:
+            raise changing()
+        if self.blob is not None and self._may_be_torn and not self.extends_blob():
+            raise self.refusal()
 
     @property
     def may_replace(self) -> bool:
@@ -82,7 +104,7 @@ class Snapshot:
         return self.blob is not None or not self._may_be_torn
 
     def refusal(self) -> RequestError:
-        if self.is_cut_short:
+        if self._is_cut_short:
             why = "It is cut short, so its writer has not finished or was killed. Write it again"
         elif self.blob is None:
             why = (
@@ -96,54 +118,75 @@ class Snapshot:
             )
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
-    def confirm(self) -> None:
-        """Fail as `CHANGED` unless the bytes that were read as `md5` are fit to be stored."""
-        self._look_again()
+    def wait_for_unseen_writer(self) -> None:
+        """If the kernel cannot tell whether the file is open, go by its age and by /proc."""
+        if self._has_writer is not None or self.is_unfinished or is_log(self.file.name):
+            return
+        age = time.time() - self.stamp.modified_ns / 1e9
+        before = self.blob.size if self.blob else 0
+        has_shrunk = before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
+        if has_shrunk and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
+            raise RequestError(
+                Cause.CHANGED,
+                "It is much shorter than its blob, and may still be open for writing: that cannot "
+                "be seen for another user's file, or on this filesystem. Upload again once it has "
+                f"been unchanged for {_QUIET_SECONDS_IF_SHRUNK // 60} minutes, or delete the blob.",
+            )
+        if abs(age) < _QUIET_SECONDS:
+            time.sleep(_QUIET_SECONDS - max(age, 0))
+            if self.data is not None:  # a large file is confirmed once its blocks are sent
+                self._look_again()
+        if self.blob is not None or self.size > _ONE_WRITE:
+            self._look_among_processes()
         self.check_may_replace()
 
-    def _look_again(self) -> None:
-        with self._opened() as fd:
-            now = FileState.of(fd)
-        self.is_unfinished |= bool(now.has_writer)
-        self._note(self.stamp, now.stamp)
-        if (self.is_unfinished or not self.is_tracked) and not self._reads_the_same():
-            raise changing()
+    def _look_among_processes(self) -> None:
+        if self._has_writer is None and is_seen_open(self.file.path):
+            self.is_unfinished, self.is_tracked = True, False
 
-    def _reads_the_same(self) -> bool:
-        if self._sent is None:
-            return self.md5_on_disk(self.size) == self.md5
-        return matches(self._chunks(self.size), crc32=self._sent.crc32)  # a tenth of MD5's cost
+    async def block(self, index: int) -> tuple[str, bytes]:
+        async with self._in_order:
+            return await asyncio.to_thread(self._next_block, index)
 
-    async def block(self, index: int) -> Block:
-        if self.data is not None:
-            return Block.holding(self.md5, self.data)
-        return await asyncio.to_thread(self._next_block, index)
-
-    def _next_block(self, index: int) -> Block:
+    def _next_block(self, index: int) -> tuple[str, bytes]:
         if index == 0:
             self._digest, self._sent = hashlib.md5(usedforsecurity=False), Check()
-        assert self._sent is not None
-        step = block_size(self.size)
-        with self._opened() as fd:
-            data = self._read(fd, index * step, min(step, self.size - index * step))
+        with opened(self.file.path) as fd:
+            data = self._read(fd, *block_span(self.size, index))
         self._digest.update(data)
         self._sent.update(data)
-        return Block.holding(self._digest.hexdigest(), data)
+        return self._digest.hexdigest(), data
 
-    async def confirmed_md5(self) -> str:
-        if self.data is None:
-            self.md5 = encode_md5(self._digest.digest())
-            await asyncio.to_thread(self.confirm)
-        return self.md5
+    async def confirm(self) -> None:
+        self.md5 = encode_md5(self._digest.digest())
+        await asyncio.to_thread(self._look_again)
+        await asyncio.to_thread(self.check_may_replace)
+
+    def _look_again(self) -> None:
+        """Fail as `CHANGED` unless the file still starts with the bytes that were read."""
+        with opened(self.file.path) as fd:
+            now = FileState.of(fd)
+        self.is_unfinished |= bool(now.has_writer)
+        self._note_change(self.stamp, now.stamp)
+        if self.is_tracked and not self.is_unfinished:
+            return
+        # For a large file, a CRC costs a tenth of an MD5.
+        sums = (None, self._sent.crc32) if self.data is None else (self.md5, None)
+        if not matches(self._chunks(self.size), *sums):
+            raise changing()
+
+    def _chunks(self, length: int) -> Iterator[bytes]:
+        with opened(self.file.path) as fd:
+            for offset in range(0, length, _CHUNK):
+                yield self._read(fd, offset, min(_CHUNK, length - offset))
 
     def _read(self, fd: int, offset: int, length: int) -> bytes:
-        data = read_range(fd, offset, length)
-        self._note(self.stamp, Stamp.of(os.fstat(fd)))
-        if len(data) != length:
-            raise changing()
+        data = read_exactly(fd, offset, length)
+        self._note_change(self.stamp, Stamp.of(os.fstat(fd)))
         return data
 
-    def _note(self, earlier: Stamp, now: Stamp) -> None:
+    def _note_change(self, earlier: Stamp, now: Stamp) -> None:
+        """Growth makes the file unfinished. Any other change fails it."""
         if now == earlier:
             return
         # An append sets the time before the size, so a log may not have grown yet.
@@ -151,21 +194,28 @@ class Snapshot:
             raise changing()
         self.is_unfinished, self.is_tracked = True, False
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[int]:
-        try:
-            fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
-            try:
-                yield fd
-            finally:
-                os.close(fd)
-        except (FileNotFoundError, NotADirectoryError):
-            raise RequestError(Cause.NOT_FOUND, "It is gone, or a link to nothing.") from None
-        except OSError as error:
-            raise unreadable(error) from None
+
+def is_cut_short(name: str, fd: int, size: int) -> bool:
+    """No lease shows a writer that was killed, but the usual checkpoint formats say where they end.
+
+    `torch.save` and NumPy write a zip, and a safetensors file starts with its layout.
+    """
+    if name.endswith(".safetensors"):
+        return size == 0 or size < _safetensors_size(fd)
+    if name.endswith(_ZIPS) and _ZIP_START.startswith(os.pread(fd, len(_ZIP_START), 0)):
+        return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
+    return False
 
 
-def changing() -> RequestError:
-    return RequestError(
-        Cause.CHANGED, "It is still being written. Upload again once its writer has closed it."
-    )
+def _safetensors_size(fd: int) -> int:
+    """The least that its header promises, or 0 if it has none."""
+    start = os.pread(fd, 9, 0)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or length > _LONGEST_HEADER:
+        return 0
+    try:
+        header = json.loads(os.pread(fd, length, 8))
+        ends = [each["data_offsets"][1] for key, each in header.items() if key != "__metadata__"]
+        return 8 + length + int(max(ends, default=0))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return 8 + length

@@ -1,84 +1,99 @@
-"""One pass over the local files: find what is new or changed, and send it."""
+"""Sending the new and changed files of a folder, for `upload` and `checkpoint save`."""
 
 import asyncio
+import functools
+import mimetypes
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TypeVar, cast
 
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
-from stager.errors import CredentialError
+from stager.errors import CredentialError, UsageError
+from stager.options import Options
 from stager.progress import Progress, log
-from stager.publishing.content_types import content_type
-from stager.publishing.local_files import Finder, LocalFile
-from stager.publishing.ordering import Unsent, in_waves
-from stager.publishing.snapshots import Snapshot, changing
+from stager.publishing.known_hashes import KnownHashes
+from stager.publishing.local_files import Finder, LocalFile, Unsent, in_waves
+from stager.publishing.snapshots import Snapshot
+from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
 from stager.sources.listing import look_up
+from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
+from stager.storage.blob_writer import BlobWriter
 from stager.storage.body import Properties
 from stager.storage.content import BLOCK_SIZE
-from stager.storage.known_hashes import Known, KnownHashes
-from stager.storage.open_files import is_seen_open
-from stager.storage.stamps import Stamp
+from stager.storage.open_files import Stamp, changing, is_log
+from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
 from stager.threads import Budget, in_thread, usable_cores
 from stager.units import MIB
 
-if TYPE_CHECKING:
-    from stager.storage.blob_writer import BlobWriter
+T = TypeVar("T")
 
 _ROUNDS = 3  # how often a pass tries a file that keeps changing
-_GROUP_FILES = 200
-_GROUP_BYTES = 8 * MIB
+_GROUP_FILES = 500
+_GROUP_BYTES = 4 * MIB
 _READ_AHEAD = 128 * MIB
-_REFUSALS = 16
-# Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
-_QUIET_SECONDS = 5
-_QUIET_SECONDS_IF_SHRUNK = 600
-_ONE_WRITE = 4096  # bytes that a program's buffer writes together
+_MOST_REFUSALS = 16  # in a row, after which the credential is taken to be at fault
+_MORE_TYPES = {
+    ".gz": "application/gzip",  # never a Content-Encoding, which would have clients unpack it
+    ".jsonl": "application/jsonl",
+    ".log": "text/plain",
+    ".md": "text/markdown",
+    ".parquet": "application/vnd.apache.parquet",
+    ".toml": "application/toml",
+    ".webp": "image/webp",
+    ".yaml": "application/yaml",
+    ".yml": "application/yaml",
+}
 
-_Job = tuple[LocalFile, Snapshot | RequestError | None]  # a large file is opened in its turn
+_Job = tuple[LocalFile, Snapshot | RequestError | None]  # a large file is opened only when it goes
 
 
-@dataclass
-class Target:
-    """Where the files go, and what earlier passes have learnt about it."""
+class Uploaded(NamedTuple):
+    blob: Properties
+    stamp: Stamp  # of the file when it was read
+    is_tracked: bool  # every write changes that stamp
 
-    engine: Engine
-    store: Store
-    writer: "BlobWriter | None"  # None in a dry run
-    hashes: KnownHashes
-    # For each name: its blob, the file's stamp then, and whether every write changes that stamp.
-    in_storage: dict[str, tuple[Properties, Stamp, bool]] = field(default_factory=dict)
+
+class Uploader:
+    """Where a folder's files go, and which of them earlier passes have found or put there."""
+
+    def __init__(
+        self, session: Session, engine: Engine, store: Store, finder: Finder, options: Options
+    ) -> None:
+        self.engine, self.store, self.finder = engine, store, finder
+        self.writer = cast("BlobWriter", store.open_writer(engine.call))
+        session.push_async_callback(self.writer.close)
+        self.hashes = session.enter_context(KnownHashes(finder.path, rehash=options.rehash))
+        self.in_storage: dict[str, Uploaded] = {}
 
     async def forget_changed_blobs(self) -> bool:
         """Look at storage again. Say whether any blob has since been deleted or replaced."""
         found = await look_up(self.engine, self.store, self.in_storage, list_first=True)
-        changed = [
-            name
-            for name, (sent, _, _) in self.in_storage.items()
-            if (blob := found.get(name, sent)) is None
-            or (blob.size, blob.md5) != (sent.size, sent.md5)
-        ]
-        for name in changed:
-            del self.in_storage[name]
-        return bool(changed)
+        count = len(self.in_storage)
+        for name, now in found.items():
+            sent = self.in_storage[name].blob
+            if now is None or (now.size, now.md5) != (sent.size, sent.md5):
+                del self.in_storage[name]
+        return len(self.in_storage) < count
 
 
 class Pass:
-    def __init__(self, target: Target, finder: Finder) -> None:
+    """One look at the folder, and the sending of what is new or changed."""
+
+    def __init__(self, uploader: Uploader, *, dry_run: bool) -> None:
         self.files: int | None = None
         self.skipped: set[str] = set()
         self.uploaded: dict[str, int] = {}  # with their sizes
         self.met_a_writer = False  # a file is still changing, or went away, perhaps to a new name
-        self._target = target
-        self._finder = finder
+        self._uploader = uploader
+        self._dry_run = dry_run
         self._errors: dict[str, RequestError] = {}
         self._tried: dict[str, LocalFile] = {}
-        self._first_seen: dict[str, Stamp] | None = None
+        self._first_seen: Collection[str] = ()
         self._growing: set[str] = set()
         self._open: dict[str, LocalFile] = {}  # in storage as far as they go
         self._blobs: dict[str, Properties | None] = {}
@@ -87,27 +102,22 @@ class Pass:
         # Each is hashed on one core. More at once would only make all of them finish late.
         self._large_files = asyncio.Semaphore(min(usable_cores() + 1, 8))
         self._bytes_wanted = 0
-        self._sent_before, self._reused_before = self._sent_and_reused()
-        self._refusals = 0  # in a row
-        self._refusal = ""
+        self._sent_before, self._reused_before = uploader.writer.sent, uploader.writer.reused
+        self._refusals: list[str] = []  # since the last success
 
     @property
     def failures(self) -> list[Failure]:
         return [Failure(name, None, e.cause.value, e.detail) for name, e in self._errors.items()]
 
-    def _sent_and_reused(self) -> tuple[int, int]:
-        writer = self._target.writer
-        return (writer.sent, writer.reused) if writer else (0, 0)
-
     def progress(self) -> Progress:
-        sent, reused = self._sent_and_reused()
+        writer = self._uploader.writer
         return Progress(
             files=len(self.uploaded) + len(self.skipped) + len(self._errors),
             total_files=self.files,
-            bytes=sent - self._sent_before,
-            total_bytes=self._bytes_wanted - (reused - self._reused_before) or None,
+            bytes=writer.sent - self._sent_before,
+            total_bytes=self._bytes_wanted - (writer.reused - self._reused_before) or None,
             failed=len(self._errors),
-            state="throttled" if self._target.engine.is_throttled else "running",
+            state="throttled" if self._uploader.engine.is_throttled else "running",
         )
 
     async def run(self) -> None:
@@ -118,27 +128,26 @@ class Pass:
         else:
             self.met_a_writer = True
         if self._refusals and not self.uploaded:
-            raise CredentialError(self._refusal)
+            raise CredentialError(self._refusals[0])
 
     async def _find(self) -> list[LocalFile]:
         """The files to send now. If any has only just changed, a second look shows what it does.
 
-        A file that is newer than the last look stays behind, unless it is growing like a log: it
-        could point to files that the look came too early for.
+        A file that changed between the two looks stays behind, unless it is growing like a log:
+        it could point to files that the first look came too early for.
         """
-        began = time.time()
-        files, problems = await in_thread(self._finder.find)
+        find, began = self._uploader.finder.find, time.time()
+        files, problems = await in_thread(find)
         earlier = {file.name: file.stamp for file in files}
         self._first_seen = self._first_seen or earlier
         if wait := max((file.stamp.seconds_to_settle(began) for file in files), default=0):
             await asyncio.sleep(wait)
             began = time.time()
-            files, problems = await in_thread(self._finder.find)
+            files, problems = await in_thread(find)
         errors, self._errors = self._errors, problems
         pending, self._growing = [], set()
         for file in files:
-            name, stamp = file.name, file.stamp
-            _, stored_as, is_tracked = self._target.in_storage.get(name, (None, None, False))
+            name, _, stamp = file
             if stamp != earlier.get(name) and stamp.seconds_to_settle(began):
                 self.met_a_writer = True
                 if name in earlier and stamp.grew_from(earlier[name]):
@@ -148,126 +157,116 @@ class Pass:
                     self._not_sent(file, changing())
             elif self._tried.get(name) == file:
                 # A large file would be read again only to find what was found before.
-                is_small = stamp.size <= BLOCK_SIZE
-                if is_small and name in errors and errors[name].cause is Cause.CHANGED:
+                if name in errors and errors[name].cause is Cause.CHANGED and _is_small(file):
                     pending.append(file)
                 elif name in errors:
                     self._errors[name] = errors[name]
-            elif stamp != stored_as or not is_tracked:
+            elif not self._is_unchanged(file) or not self._uploader.in_storage[name].is_tracked:
                 pending.append(file)
             elif name not in self.uploaded:
                 self.skipped.add(name)
         self.files = len({*self.skipped, *self.uploaded, *self._errors, *(f.name for f in pending)})
         return pending
 
+    def _is_unchanged(self, file: LocalFile) -> bool:
+        earlier = self._uploader.in_storage.get(file.name)
+        return earlier is not None and earlier.stamp == file.stamp
+
     async def _send_all(self, files: list[LocalFile]) -> None:
-        engine, known = self._target.engine, self._target.in_storage
+        uploader, known = self._uploader, self._uploader.in_storage
         self._tried |= {file.name: file for file in files}
         self._bytes_wanted += sum(file.stamp.size for file in files)
         # A credential may not be allowed to look, so what was sent earlier stands in.
-        self._blobs = {file.name: known[file.name][0] for file in files if file.name in known}
-        changed = {f.name for f in files if f.name not in known or known[f.name][1] != f.stamp}
-        self._blobs |= await look_up(engine, self._target.store, changed, list_first=True)
+        self._blobs = {file.name: known[file.name].blob for file in files if file.name in known}
+        changed = {file.name for file in files if not self._is_unchanged(file)}
+        self._blobs |= await look_up(uploader.engine, uploader.store, changed, list_first=True)
         for wave in await in_thread(in_waves, files):
             failed = [self._tried[name] for name in self._errors if name in self._tried]
             self._unsent = Unsent(failed, list(self._open.values()))
             async with aclosing(self._jobs(wave)) as jobs:
-                await Scheduler(engine, self._handle).run(jobs)
+                await Scheduler(uploader.engine, self._handle).run(jobs)
 
     async def _jobs(self, files: list[LocalFile]) -> AsyncGenerator[list[_Job], None]:
-        """Small files are read in groups: a trip to a thread costs more than reading one."""
-        for group in _groups(files):
+        def read(group: list[LocalFile]) -> list[_Job]:
+            return [(file, self._prepare(file) if _is_small(file) else None) for file in group]
+
+        for group in in_groups(files, _bytes_held):
             await self._memory.take(sum(map(_bytes_held, group)))
-            yield await in_thread(list, map(self._read_if_small, group))
+            yield await in_thread(read, group)
 
-    def _read_if_small(self, file: LocalFile) -> _Job:
+    def _prepare(self, file: LocalFile) -> Snapshot | RequestError:
+        """All the blocking work before a file is sent, or the reason why it may not be."""
         try:
-            return file, self._snapshot(file) if file.stamp.size <= BLOCK_SIZE else None
+            blob = self._blobs.get(file.name)
+            snapshot = Snapshot(file, blob, is_growing=file.name in self._growing)
+            snapshot.compare(self._uploader.hashes)
+            if not snapshot.is_stored:
+                snapshot.check_may_replace()
+                self._hold_back_pointer(snapshot)
+                snapshot.wait_for_unseen_writer()
         except RequestError as error:
-            return file, error
+            return error
+        return snapshot
 
-    def _snapshot(self, file: LocalFile) -> Snapshot:
-        return Snapshot(file, self._blobs.get(file.name), is_growing=file.name in self._growing)
+    def _hold_back_pointer(self, snapshot: Snapshot) -> None:
+        file, blob, data = snapshot.file, snapshot.blob, snapshot.data
+        if data is None or not (other := self._unsent.holding_back(file, data)):
+            return
+        has_gained_lines = blob and data.endswith(b"\n", 0, blob.size) and snapshot.extends_blob()
+        if snapshot.is_unfinished or is_log(file.name) or has_gained_lines:  # it is no pointer
+            return
+        error = self._errors.get(other.name)
+        raise RequestError(
+            error.cause if error else Cause.CHANGED,
+            f"It waits for {other.name!r}, which was written before it and is "
+            + ("not uploaded." if error else "still open. Upload again once that is closed."),
+        )
 
     async def _handle(self, job: _Job) -> None:
-        file, read = job
+        file, prepared = job
         try:
-            if isinstance(read, RequestError):
-                raise read
-            if read is not None:
-                await self._send(file, read)
+            if prepared is not None:
+                await self._send(prepared)
             else:
                 async with self._large_files:
-                    await self._send(file, await asyncio.to_thread(self._snapshot, file))
+                    await self._send(await in_thread(self._prepare, file))
         except RequestError as error:
             self._bytes_wanted -= file.stamp.size
             self._not_sent(file, error)
         finally:
             self._memory.give_back(_bytes_held(file))
 
-    async def _send(self, file: LocalFile, snapshot: Snapshot) -> None:
-        name, target = file.name, self._target
-        if await self._is_stored(name, snapshot):
-            if snapshot.size > _ONE_WRITE:
-                await _look_for_writer(file, snapshot)
-            self._bytes_wanted -= file.stamp.size
+    async def _send(self, snapshot: Snapshot | RequestError) -> None:
+        if isinstance(snapshot, RequestError):
+            raise snapshot
+        uploader, name = self._uploader, snapshot.file.name
+        if snapshot.is_stored:
+            self._bytes_wanted -= snapshot.file.stamp.size
             if name not in self.uploaded:
                 self.skipped.add(name)
         else:
-            await self._check(file, snapshot)
-            if target.writer is not None:
-                await _upload(target.writer, name, snapshot)
-                if snapshot.data is None:
-                    await asyncio.to_thread(self._remember, name, snapshot)
-                self._refusals = 0
-                self.met_a_writer |= snapshot.is_unfinished
+            if not self._dry_run:
+                await self._upload(name, snapshot)
             self.skipped.discard(name)
             self.uploaded[name] = snapshot.size
         self._open.pop(name, None)
         if snapshot.is_unfinished:
-            self._open[name] = file
+            self._open[name] = snapshot.file
         blob = Properties(snapshot.size, "", snapshot.md5)
-        target.in_storage[name] = blob, snapshot.stamp, snapshot.is_tracked
+        uploader.in_storage[name] = Uploaded(blob, snapshot.stamp, snapshot.is_tracked)
 
-    async def _is_stored(self, name: str, snapshot: Snapshot) -> bool:
-        blob = snapshot.blob
-        if blob is None or not blob.md5 or blob.size != snapshot.size:
-            return False
+    async def _upload(self, name: str, snapshot: Snapshot) -> None:
+        replace, kind = snapshot.may_replace, _content_type(os.path.splitext(name)[1])
+        try:
+            await self._uploader.writer.upload(name, snapshot, replace=replace, content_type=kind)
+        except RequestError as error:
+            if error.cause is Cause.CHANGED and not replace:
+                raise snapshot.refusal() from None
+            raise
         if snapshot.data is None:
-            await asyncio.to_thread(self._hash_large, name, snapshot)
-        return snapshot.md5 == blob.md5
-
-    def _hash_large(self, name: str, snapshot: Snapshot) -> None:
-        if known := self._target.hashes.recall(name, snapshot.stamp):
-            snapshot.md5 = known.md5
-        else:
-            snapshot.md5 = snapshot.md5_on_disk(snapshot.size)
-            self._remember(name, snapshot)
-
-    def _remember(self, name: str, snapshot: Snapshot) -> None:
-        if snapshot.is_tracked:
-            self._target.hashes.remember(name, snapshot.stamp, Known(snapshot.md5))
-
-    async def _check(self, file: LocalFile, snapshot: Snapshot) -> None:
-        """Raise unless the file may be sent now."""
-        if snapshot.is_unfinished or snapshot.is_cut_short:
-            await asyncio.to_thread(snapshot.check_may_replace)
-        if snapshot.is_unfinished or snapshot.is_log:
-            return
-        other = self._unsent.holding_back(file, snapshot.data)
-        if other and not _has_gained_lines(snapshot):
-            error = self._errors.get(other.name)
-            raise RequestError(
-                error.cause if error else Cause.CHANGED,
-                f"It waits for {other.name!r}, which was written before it and is "
-                + ("not uploaded." if error else "still open. Upload again once that is closed."),
-            )
-        if snapshot.has_writer is None:
-            await _wait_until_quiet(snapshot)
-            if snapshot.blob is not None or snapshot.size > _ONE_WRITE:
-                await _look_for_writer(file, snapshot)
-            if snapshot.is_unfinished:
-                await asyncio.to_thread(snapshot.check_may_replace)
+            await asyncio.to_thread(snapshot.remember, self._uploader.hashes)
+        self._refusals.clear()
+        self.met_a_writer |= snapshot.is_unfinished
 
     def _not_sent(self, file: LocalFile, error: RequestError) -> None:
         self.skipped.discard(file.name)
@@ -278,62 +277,45 @@ class Pass:
             return
         self._errors[file.name] = error
         if error.cause is Cause.FORBIDDEN:
-            self._refusals += 1
-            self._refusal = self._refusal or error.detail
-            if self._refusals >= _REFUSALS:
-                raise CredentialError(self._refusal)
+            self._refusals.append(error.detail)
+            if len(self._refusals) >= _MOST_REFUSALS:
+                raise CredentialError(self._refusals[0])
 
 
-async def _upload(writer: "BlobWriter", name: str, snapshot: Snapshot) -> None:
-    replace, kind = snapshot.may_replace, content_type(name)
-    try:
-        await writer.upload(name, snapshot, replace=replace, content_type=kind, reuse_blob=True)
-    except RequestError as error:
-        if error.cause is Cause.CHANGED and not replace:
-            raise snapshot.refusal() from None
-        raise
-
-
-def _has_gained_lines(snapshot: Snapshot) -> bool:
-    """If so it is a log, and no pointer."""
-    blob, data = snapshot.blob, snapshot.data
-    return bool(blob and data and data.endswith(b"\n", 0, blob.size) and snapshot.extends_blob())
-
-
-async def _look_for_writer(file: LocalFile, snapshot: Snapshot) -> None:
-    if snapshot.has_writer is None and await asyncio.to_thread(is_seen_open, file.path):
-        snapshot.is_unfinished, snapshot.is_tracked = True, False
-
-
-async def _wait_until_quiet(snapshot: Snapshot) -> None:
-    """For a file of which the kernel cannot tell whether it is open."""
-    age = time.time() - snapshot.stamp.modified_ns / 1e9
-    before = snapshot.blob.size if snapshot.blob else 0
-    has_shrunk = before - snapshot.size > (max(_ONE_WRITE, before // 10) if snapshot.size else 0)
-    if has_shrunk and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
-        raise RequestError(
-            Cause.CHANGED,
-            "It is much shorter than its blob, and may still be open for writing: that cannot be "
-            "seen for another user's file, or on this filesystem. Upload again once it has been "
-            f"unchanged for {_QUIET_SECONDS_IF_SHRUNK // 60} minutes, or delete the blob.",
+def require_blob_url(url: str) -> None:
+    if scheme_of(url) not in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
+        raise UsageError(
+            f"{redact(url)!r} is not in Blob storage. Write the URL as az://CONTAINER/PREFIX or "
+            "https://ACCOUNT.blob.core.windows.net/CONTAINER/PREFIX."
         )
-    if abs(age) < _QUIET_SECONDS:
-        await asyncio.sleep(_QUIET_SECONDS - max(age, 0))
-        if snapshot.data is not None:  # a large file is confirmed once its blocks are sent
-            await asyncio.to_thread(snapshot.confirm)
+
+
+def _is_small(file: LocalFile) -> bool:
+    return file.stamp.size <= BLOCK_SIZE
 
 
 def _bytes_held(file: LocalFile) -> int:
     return file.stamp.size if file.stamp.size <= BLOCK_SIZE else 0
 
 
-def _groups(files: list[LocalFile]) -> Iterator[list[LocalFile]]:
+def in_groups(files: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Enough files to be worth a trip to a thread, and few enough to hold in memory."""
     group, size = [], 0
     for file in files:
         group.append(file)
-        size += _bytes_held(file)
+        size += size_of(file)
         if len(group) == _GROUP_FILES or size >= _GROUP_BYTES:
             yield group
             group, size = [], 0
     if group:
         yield group
+
+
+def _content_type(extension: str) -> str:
+    return _content_types().get(extension.lower(), "application/octet-stream")
+
+
+@functools.cache
+def _content_types() -> dict[str, str]:
+    """Python's own table and not the machine's, so that every node agrees."""
+    return mimetypes.MimeTypes().types_map[True] | _MORE_TYPES

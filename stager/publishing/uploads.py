@@ -1,11 +1,10 @@
-"""An upload from start to end: one pass, or a pass every so often and a last one."""
+"""`upload`: one pass, or a pass every so often and a last one."""
 
 import asyncio
 import os
 import posixpath
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import TYPE_CHECKING, cast
 
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
@@ -15,19 +14,14 @@ from stager.formats import Result
 from stager.options import Options, place_text
 from stager.progress import Progress, log, reporting
 from stager.publishing.local_files import Finder
-from stager.publishing.uploader import Pass, Target
-from stager.sources.azureml.urls import DATASTORE_SCHEMES
+from stager.publishing.uploader import Pass, Uploader, require_blob_url
 from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name
 from stager.sources.request import Address
 from stager.sources.session import Session
-from stager.storage.known_hashes import KnownHashes
-from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
+from stager.storage.urls import redact
 from stager.threads import deadline
 from stager.units import format_size, plural
-
-if TYPE_CHECKING:
-    from stager.storage.blob_writer import BlobWriter
 
 _STOP_POLL_SECONDS = 0.05
 _GRACE_SECONDS = 15.0  # half of the notice that a spot node gets
@@ -56,35 +50,28 @@ class UploadReport(Result):
 
 async def upload_files(source: Place, url: Place, options: Options) -> UploadReport:
     path, target = place_text(source, "FOLDER"), place_text(url, "URL")
-    _check(path, target, options)
+    if not os.path.isdir(path) and not os.path.isfile(path):
+        raise UsageError(
+            f"{redact(path)!r} is not a local folder or file. That comes first, then the URL."
+        )
+    require_blob_url(target)
+    if options.dry_run and options.every:
+        raise UsageError("--dry-run looks once, and --every keeps sending. Give either.")
     name = None if os.path.isdir(path) else os.path.basename(path)
     if name and (split := split_name(target)) and _names_a_file(split.rest, name):
         target, name = split
+    finder = Finder(os.path.abspath(path), name, options)
     async with deadline(options.timeout), Session(options) as session:
-        upload = _Upload(os.path.abspath(path), name, options)
-        await upload.open(session, target)
+        engine, store = Engine(session.gate), await session.open_store(Address(target))
+        upload = _Upload(Uploader(session, engine, store, finder, options), options)
         try:
-            with Activity("upload", os.path.abspath(path), target, upload.progress) as activity:
-                activity.engine = upload.engine
+            with Activity("upload", finder.path, target, upload.progress) as activity:
+                activity.engine = engine
                 await upload.run()
         except StagerError as error:
             error.report = upload.report()
             raise
         return upload.report()
-
-
-def _check(path: str, url: str, options: Options) -> None:
-    if not os.path.isdir(path) and not os.path.isfile(path):
-        raise UsageError(
-            f"{redact(path)!r} is not a local folder or file. That comes first, then the URL."
-        )
-    if scheme_of(url) not in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):
-        raise UsageError(
-            f"{redact(url)!r} is not in Blob storage. Write it as az://CONTAINER/PREFIX or "
-            "https://ACCOUNT.blob.core.windows.net/CONTAINER/PREFIX."
-        )
-    if options.dry_run and options.every:
-        raise UsageError("--dry-run looks once, and --every keeps sending. Give either.")
 
 
 def _names_a_file(last_part: str, name: str) -> bool:
@@ -94,40 +81,28 @@ def _names_a_file(last_part: str, name: str) -> bool:
 
 
 class _Upload:
-    def __init__(self, path: str, name: str | None, options: Options) -> None:
-        """`name` is the blob's, if `path` is one file."""
-        self._path = path
+    def __init__(self, uploader: Uploader, options: Options) -> None:
+        self._uploader = uploader
         self._options = options
-        self._finder = Finder(path, name, options)
-        self._names: dict[str, None] = {}
+        self._latest = Pass(uploader, dry_run=options.dry_run)
+        self._names: set[str] = set()
         self._passes = self._uploaded = 0
         self._started = monotonic()
 
-    async def open(self, session: Session, url: str) -> None:
-        engine, store = Engine(session.gate), await session.open_store(Address(url))
-        self.engine = engine
-        hashes = KnownHashes(self._path, trusted=not self._options.rehash)
-        session.callback(hashes.close)
-        writer = None
-        if not self._options.dry_run:
-            writer = cast("BlobWriter", store.open_writer(engine.call))
-            session.push_async_callback(writer.close)
-        self._target = Target(engine, store, writer, hashes)
-
     def progress(self) -> Progress:
-        return self._latest.progress() if self._passes else Progress()
+        return self._latest.progress()
 
     async def run(self) -> None:
         options = self._options
         while options.every and not self._is_stopped():
             due = monotonic() + options.every
-            await self._pass_among_many()
+            await self._pass_that_may_fail()
             while monotonic() < due and not self._is_stopped():
                 await asyncio.sleep(_STOP_POLL_SECONDS)
         gives_up_at = monotonic() + (_GRACE_SECONDS if options.every else 0)
         await self._pass()
         # Only now, so that the newest files do not wait for a long listing.
-        if self._passes > 1 and await self._target.forget_changed_blobs():
+        if self._passes > 1 and await self._uploader.forget_changed_blobs():
             await self._pass()
         # The signal that stops us may also have told the trainer to save a last checkpoint.
         while self._latest.met_a_writer and monotonic() < gives_up_at:
@@ -135,18 +110,19 @@ class _Upload:
             await self._pass()
         if not self._latest.files and not options.every:
             raise UsageError(
-                f"Found no files to upload in {self._path}. Check any --include and --exclude."
+                f"Found no files to upload in {self._uploader.finder.path}. "
+                "Check any --include and --exclude."
             )
 
     def _is_stopped(self) -> bool:
         return self._options.stop is not None and bool(self._options.stop.is_set())
 
-    async def _pass_among_many(self) -> None:
+    async def _pass_that_may_fail(self) -> None:
         """Trouble that may pass does not end the upload. A credential that never worked does."""
         try:
             await self._pass()
         except (UnavailableError, CredentialError) as error:
-            if isinstance(error, CredentialError) and not self._target.in_storage:
+            if isinstance(error, CredentialError) and not self._uploader.in_storage:
                 raise
             log.warning("The next pass will try again. %s", error)
         if failures := self._latest.failures:
@@ -155,31 +131,31 @@ class _Upload:
 
     async def _pass(self) -> None:
         self._passes += 1
-        self._latest = latest = Pass(self._target, self._finder)
+        self._latest = latest = Pass(self._uploader, dry_run=self._options.dry_run)
         try:
             async with reporting(self._options.progress, latest.progress):
                 await latest.run()
         finally:
             self._uploaded += len(latest.uploaded)
-            self._names |= dict.fromkeys(latest.uploaded)
+            self._names.update(latest.uploaded)
         size = format_size(sum(latest.uploaded.values()))
         log.info("Pass %d: %s (%s).", self._passes, plural(len(latest.uploaded), "new file"), size)
 
     def report(self) -> UploadReport:
-        latest, target = self._latest, self._target
+        latest, uploader, dry_run = self._latest, self._uploader, self._options.dry_run
         return UploadReport(
-            source=self._path,
-            url=target.store.url,
-            dry_run=target.writer is None,
+            source=uploader.finder.path,
+            url=uploader.store.url,
+            dry_run=dry_run,
             files=latest.files or 0,
             uploaded=self._uploaded,
             skipped=len(latest.skipped),
             failed=len(latest.failures),
-            bytes=target.writer.sent if target.writer else sum(latest.uploaded.values()),
+            bytes=sum(latest.uploaded.values()) if dry_run else uploader.writer.sent,
             passes=self._passes,
             seconds=round(monotonic() - self._started, 3),
-            requests=target.engine.requests,
-            throttled=target.engine.throttled,
+            requests=uploader.engine.requests,
+            throttled=uploader.engine.throttled,
             names=sorted(self._names),
             failures=in_list_order(latest.failures),
         )

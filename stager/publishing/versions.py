@@ -1,31 +1,34 @@
-"""A version as users see it, and what they may write about one."""
+"""Making a version: `publish` stores its files, and `register` pins them where they are.
+
+Data is written first, then the manifest, and then the record that makes both visible.
+"""
 
 import contextlib
 import os
 import re
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
+from collections.abc import Awaitable, Callable, Mapping, Sized
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
-from stager.errors import DiskError, StagerError, UsageError
+from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within
 from stager.lists import Part, Query
 from stager.options import ListFiles, Options
 from stager.progress import Progress, log, reporting
 from stager.publishing.kept_lists import HOLDS_SECRET, SECRET, keep_lists
-from stager.publishing.notices import SweptError, condemned
+from stager.publishing.loading import open_loader
+from stager.publishing.notices import SweptError, condemned, shielded
+from stager.publishing.objects import Objects
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
+from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
-from stager.sources.catalog import Catalog, DatasetVersion, Version
+from stager.sources.catalog import DatasetVersion, Version
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
@@ -33,7 +36,8 @@ from stager.sources.registry import LabelsFile, Record
 from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
 from stager.storage.base import Cause
-from stager.storage.content import Content, hash_file
+from stager.storage.content import Content
+from stager.storage.open_files import hash_file
 from stager.storage.urls import scheme_of
 from stager.storage.walking import LEADS_OUT, first_outside
 from stager.threads import deadline, in_thread
@@ -42,6 +46,8 @@ from stager.units import plural
 _MAX_DESCRIPTION = 10_000
 _MAX_TAGS = 50
 _MAX_TAG = 256  # of a key, and of a value
+_EXAMPLES = 5
+_STARTS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +78,6 @@ def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
     return dict(tags)
 
 
-def checked_description(description: str) -> str:
-    _check_text(description, "The description", _MAX_DESCRIPTION)
-    return description
-
-
 def _check_text(text: object, what: str, most: int) -> None:
     if not isinstance(text, str) or len(text) > most:
         raise UsageError(f"{what} must be text of at most {most:,} characters.")
@@ -84,32 +85,42 @@ def _check_text(text: object, what: str, most: int) -> None:
         raise UsageError(f"{what} holds a SAS or a key, which every reader would see. Take it out.")
 
 
-if TYPE_CHECKING:
-    from stager.sources.azureml.workspaces import AssetRecorder
-
-_EXAMPLES = 5
-_STARTS = 3
-
-
 async def publish_source(source: Place, name: str, options: Options) -> Publication:
-    return await _outlasting_gc(partial(_publish, source, name, options), options)
+    return await _make(_publish, source, name, options)
 
 
 async def register_source(source: Place, name: str, options: Options) -> Publication:
-    return await _outlasting_gc(partial(_register, source, name, options), options)
+    return await _make(_register, source, name, options)
 
 
-async def _outlasting_gc(
-    make: Callable[[], Awaitable[Publication]], options: Options
+async def _make(
+    fill: Callable[["_Draft", Place], Awaitable[Publication]],
+    source: Place,
+    name: str,
+    options: Options,
 ) -> Publication:
-    """Another start stores only what a gc has taken meanwhile."""
+    """If a gc takes content meanwhile, another start stores only that."""
+
+    async def start() -> Publication:
+        draft = _Draft(name, options)
+        async with reporting(options.progress, draft.progress), Session(options) as session:
+            await draft.open(session)
+            try:
+                draft.scratch = session.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
+                return await fill(draft, source)
+            except OSError as error:
+                raise DiskError(
+                    f"Cannot use a temporary file: {error.strerror}. "
+                    "Set TMPDIR to a folder with room."
+                ) from None
+
     async with deadline(options.timeout):
         for _ in range(_STARTS - 1 if _can_be_read_again(options.files) else 0):
             try:
-                return await make()
+                return await start()
             except SweptError:
                 log.info("A gc has taken some of the content, so that is stored again.")
-        return await make()
+        return await start()
 
 
 def _can_be_read_again(files: object) -> bool:
@@ -120,46 +131,49 @@ def _can_be_read_again(files: object) -> bool:
     return files is None or isinstance(files, Sized)
 
 
-async def _publish(source: Place, name: str, options: Options) -> Publication:
-    draft = _Draft(name, options)
-    # The source has a pacer of its own, or uploads that wait for its bytes could take every slot.
-    async with draft.opened(), Session(options) as reading:
-        if options.onto is not None:
-            draft.base = await Base.open(draft.session, draft.catalog, name, options.onto)
-        base = draft.base
-        activity = Activity("upload", source, name, draft.publisher.progress)
-        draft.session.enter_context(activity).engine = draft.catalog.engine
-        subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
-        store, objects = draft.catalog.store, registry.objects_folder(name)
-        folder = subset.source.local_place
-        if (
-            folder
-            and store.local_path
-            and not subset.manifest
-            and is_within(store.local_path, folder)
-        ):
-            raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
-        if subset.staged:
-            subset.staged.allows_deletions = True
-        if isinstance(subset, ListedSubset):
-            subset.by_name = True
-        pinning = Pinning(subset, partial=base is not None)
-        pinned = _all_pinned(subset, pinning, options.follow_links, base)
-        pack = options.pack or bool(base and base.version.record.packed)
-        with open(draft.manifest_path, "wb") as out:
-            manifest = ManifestWriter(out, store.url + objects)
-            await draft.publisher.store_files(
-                subset, pinned, manifest, pack=pack, rehash=options.rehash
+async def _publish(draft: "_Draft", source: Place) -> Publication:
+    session, options, store, base = draft.session, draft.options, draft.catalog.store, None
+    if options.onto is not None:
+        base = await Base.open(session, draft.catalog, draft.name, options.onto)
+    activity = Activity("upload", source, draft.name, draft.progress)
+    session.enter_context(activity).engine = draft.catalog.engine
+    # The source has a pacer of its own, so that --max-bandwidth holds for each direction.
+    reading = await session.enter_async_context(Session(options))
+    subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
+    folder, registry_folder = subset.source.local_place, store.local_path
+    if folder and registry_folder and not subset.manifest and is_within(registry_folder, folder):
+        raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
+    if subset.staged:
+        subset.staged.allows_deletions = True
+    if isinstance(subset, ListedSubset):
+        subset.by_name = True
+    pinning = Pinning(subset, partial=base is not None)
+    pack = options.pack or bool(base and base.version.record.packed)
+    loader = open_loader(session, subset, rehash=options.rehash)
+    await draft.objects.survey(packs=pack, rehash=options.rehash)
+    draft.work = publisher = session.enter_context(Publisher(draft.objects, loader, pack=pack))
+    with open(draft.manifest_path, "wb") as out:
+        manifest = ManifestWriter(out, store.url + draft.objects.prefix)
+        await publisher.store(_all_pinned(subset, pinning, options.follow_links, base), manifest)
+        info = manifest.finish()
+    if not (selected := info.files + len(pinning.failures)):
+        raise UsageError("The selection is empty, so there is nothing to publish.")
+    if base:
+        info = await in_thread(base.add_to, draft.manifest_path)
+        if selected < info.files and draft.labels and base.version.record.labels:
+            raise UsageError(
+                f"The list would replace {base.version}/labels, but does not name every file. Give "
+                f"the whole list: files that {base.version} has need not be in SOURCE. Or keep the "
+                "old list, and choose the files with --include."
             )
-            info = manifest.finish()
-        if not (selected := info.files + len(pinning.failures)):
-            raise UsageError("The selection is empty, so there is nothing to publish.")
-        if base:
-            info = await in_thread(base.add_to, draft.manifest_path)
-            if selected < info.files:
-                draft.refuse_partial_list(base.version)
-        draft.refuse_signed_list(subset)
-        return await draft.finish(info, objects, None if folder else subset.engine)
+    made = await draft.finish(subset, info, draft.objects.prefix, base.version if base else None)
+    return replace(
+        made,
+        uploaded=publisher.uploaded,
+        uploaded_bytes=publisher.uploaded_bytes,
+        requests=made.requests + (0 if folder else subset.engine.requests),
+        throttled=made.throttled + subset.engine.throttled,
+    )
 
 
 async def _all_pinned(
@@ -191,145 +205,160 @@ async def _all_pinned(
             yield batch
 
 
-async def _register(source: Place, name: str, options: Options) -> Publication:
-    draft = _Draft(name, options)
-    async with draft.opened():
-        subset = await draft.session.open_subset(
-            source, options, draft.catalog.engine, keep_list=draft.keep_list
-        )
-        pinning = Pinning(subset, options.allow_missing)
-        draft.progress = pinning.progress
-        with open(draft.manifest_path, "wb") as out:
-            info = await pinning.write(out)
-        failures, missing = pinning.failed_and_missing()
-        if failures:
-            raise _incomplete(failures)
-        if not info.files:
-            raise UsageError("The selection is empty, so there is nothing to register.")
-        draft.refuse_signed_list(subset)
-        made = await draft.finish(info, _address(draft, os.fspath(source), subset))
-        return replace(made, missing=len(missing), missing_names=missing)
+async def _register(draft: "_Draft", source: Place) -> Publication:
+    session, options, catalog = draft.session, draft.options, draft.catalog
+    subset = await session.open_subset(source, options, catalog.engine, keep_list=draft.keep_list)
+    draft.work = pinning = Pinning(subset, options.allow_missing)
+    with open(draft.manifest_path, "wb") as out:
+        info = await pinning.write(out)
+    failures, missing = pinning.failed_and_missing()
+    if failures:
+        raise _incomplete(failures)
+    if not info.files:
+        raise UsageError("The selection is empty, so there is nothing to register.")
+    address = subset.store.url
+    if scheme_of(text := os.fspath(source)) in DATASTORE_SCHEMES and subset.manifest is None:
+        address = session.workspaces().in_full(text)  # so that the datastore's secret serves
+    elif registry.is_objects_folder(relative := address.removeprefix(catalog.store.url)):
+        address = relative
+    made = await draft.finish(subset, info, address, None)
+    return replace(made, missing=len(missing), missing_names=missing)
 
 
 class _Draft:
-    """A version on its way: what `publish` and `register` do alike, before and after."""
+    """A version that is being made: the steps that `publish` and `register` share."""
 
-    session: Session
-    catalog: Catalog
-    publisher: Publisher
-    scratch: str
+    scratch: str  # a temporary folder
 
     def __init__(self, name: str, options: Options) -> None:
-        self.progress: Callable[[], Progress] = Progress
-        self.base: Base | None = None
-        self._name = name
+        self.name, self.options = name, options
+        self.work: Publisher | Pinning | None = None
+        self.labels: tuple[LabelsFile, Content] | None = None
         self._tags = checked_tags(options.tags)
-        self._options = options
-        self._description = checked_description(options.description)
-        self._assets: AssetRecorder | None = None
-        self._labels: tuple[LabelsFile, Content] | None = None
+        _check_text(options.description, "The description", _MAX_DESCRIPTION)
         self._started = monotonic()
+
+    def progress(self) -> Progress:
+        return self.work.progress() if self.work else Progress()
 
     @property
     def manifest_path(self) -> str:
         return f"{self.scratch}/manifest"
 
-    def refuse_signed_list(self, subset: Subset) -> None:
-        """For a list such as Parquet, whose bytes do not show a SAS until it has been read."""
-        if self._labels and subset.account and subset.account.has_sas:
-            raise UsageError(HOLDS_SECRET)
+    async def open(self, session: Session) -> None:
+        self.session = session
+        self.catalog = catalog = await session.open_catalog(Engine(session.gate))
+        await catalog.check_name(self.name)
+        # Before any work: the registry can be read, and is not of a newer layout.
+        await catalog.latest(self.name)
+        self._assets = None
+        if self.options.azureml:
+            if "." in self.name:
+                raise UsageError("An AzureML asset's name may hold no dot. Choose another.")
+            from stager.sources.azureml.workspaces import AssetRecorder
 
-    def refuse_partial_list(self, base: Version) -> None:
-        if self._labels and base.record.labels:
-            raise UsageError(
-                f"The list would replace {base}/labels, but does not name every file. Give the "
-                f"whole list: files that {base} has need not be in SOURCE. Or keep the old list, "
-                "and choose the files with --include."
-            )
-
-    @contextlib.asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
-        options = self._options
-        async with (
-            reporting(options.progress, lambda: self.progress()),
-            Session(options) as session,
-        ):
-            self.session = session
-            self.catalog = catalog = await session.open_catalog(Engine(session.gate))
-            await catalog.check_name(self._name)
-            # Before any work: the registry can be read, and is not of a newer layout.
-            await catalog.latest(self._name)
-            if options.azureml:
-                if "." in self._name:
-                    raise UsageError("An AzureML asset's name may hold no dot. Choose another.")
-                from stager.sources.azureml.workspaces import AssetRecorder
-
-                self._assets = await AssetRecorder.open(
-                    session.workspaces(), session.registry, catalog.store.url
-                )
-            writer = catalog.store.open_writer(catalog.engine.call)
-            session.push_async_callback(writer.close)
-            self.publisher = Publisher(catalog, writer, self._name, await condemned(catalog))
-            self.progress = self.publisher.progress
-            try:
-                self.scratch = session.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
-                yield
-            except OSError as error:
-                raise DiskError(
-                    f"Cannot use a temporary file: {error.strerror}. "
-                    "Set TMPDIR to a folder with room."
-                ) from None
+            workspaces = session.workspaces()
+            self._assets = await AssetRecorder.open(workspaces, session.registry, catalog.store.url)
+        writer = catalog.store.open_writer(catalog.engine.call)
+        session.push_async_callback(writer.close)
+        objects = Objects(catalog, writer, self.name, await condemned(catalog))
+        self.objects = session.enter_context(objects)
 
     async def keep_list(self, parts: list[Part], query: Query) -> list[Part]:
-        self._labels, copies = await in_thread(keep_lists, parts, query, self.scratch)
+        self.labels, copies = await in_thread(keep_lists, parts, query, self.scratch)
         return copies
 
     async def finish(
-        self, info: ManifestInfo, source: str, reading: Engine | None = None
+        self, subset: Subset, info: ManifestInfo, source: str, base: Version | None
     ) -> Publication:
-        """The requests of `reading` are counted beside those to the registry."""
-        base = self.base.version if self.base else None
-        kept = base.record.labels if base else None
-        if self._labels is not None:
-            kept, content = self._labels
-            await self.publisher.store_object(content)
+        """`source` is where a reader of the version is to find its files."""
+        objects, engine, description = self.objects, self.catalog.engine, self.options.description
+        labels = base.record.labels if base else None
+        if self.labels is not None:
+            # The bytes of a list such as Parquet do not show a SAS until it has been read.
+            if subset.account and subset.account.has_sas:
+                raise UsageError(HOLDS_SECRET)
+            labels, content = self.labels
+            await objects.store(objects.prefix + registry.object_name(labels.sha256), content)
         manifest = await in_thread(hash_file, self.manifest_path)
         record = Record(
-            created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
-            description=self._description,
+            created=registry.now(),
+            description=description,
             tags=self._tags,
             source=source,
             manifest=manifest.sha256,
             digest=info.digest,
             files=info.files,
             bytes=info.bytes,
-            labels=kept,
+            labels=labels,
             packed=info.packed,
         )
-        version, new = await self.publisher.commit(record, manifest, base)
+        version, new = await self._commit(record, manifest, base)
         notes = version.record.description, version.record.tags
-        if (self._description or self._tags) and notes != (self._description, self._tags):
+        if (description or self._tags) and notes != (description, self._tags):
             log.warning("%s keeps the description and tags that it was made with.", version)
-        engines = [self.catalog.engine, *filter(None, [reading])]
         return Publication(
             **vars(self.catalog.describe(version)),
             asset=await self._assets.record(version) if self._assets else None,
             new=new,
-            uploaded=self.publisher.uploaded,
-            uploaded_bytes=self.publisher.uploaded_bytes,
+            uploaded=0,
+            uploaded_bytes=0,
             seconds=round(monotonic() - self._started, 3),
-            requests=sum(engine.requests for engine in engines),
-            throttled=sum(engine.throttled for engine in engines),
+            requests=engine.requests,
+            throttled=engine.throttled,
         )
 
+    async def _commit(
+        self, record: Record, manifest: Content, base: Version | None
+    ) -> tuple[Version, bool]:
+        """The next version, or the latest if it has the same content; and whether it is new.
 
-def _address(draft: _Draft, source: str, subset: Subset) -> str:
-    """Where a reader of the version is to find its files."""
-    if scheme_of(source) in DATASTORE_SCHEMES and subset.manifest is None:
-        return draft.session.workspaces().in_full(source)  # so that the datastore's secret serves
-    url = subset.store.url
-    relative = url.removeprefix(draft.catalog.store.url)
-    return relative if registry.is_objects_folder(relative) else url
+        No other version may lie between `base` and the new one, which would lack its files.
+        """
+        catalog, name, writer = self.catalog, self.name, self.objects.writer
+        numbers = (await catalog.numbers(name)).get(name, [])
+        latest = await catalog.newest_of(name, numbers)
+        path = registry.manifest_path(name, manifest.sha256)
+        if latest is not None and latest.record.has_content_of(record):
+            if latest.manifest_path == path:
+                there = await catalog.properties(path)
+                if there is None or there.archived or there.md5 != manifest.md5:
+                    await self.objects.store(path, manifest)
+            return latest, False
+        if base and latest and latest.number > base.number:
+            raise _overtaken(base, latest)
+        await self.objects.store(path, manifest)
+        with open(self.manifest_path, "rb") as file:
+            async with shielded(catalog, writer, name, record, Manifest(file, self.manifest_path)):
+                version, is_new = await self._take_number(record, max(numbers, default=0), base)
+        if base and not version.record.has_content_of(record):
+            raise _overtaken(base, version)
+        return version, is_new
+
+    async def _take_number(
+        self, record: Record, number: int, base: Version | None
+    ) -> tuple[Version, bool]:
+        """The first that is free after `number`. With a `base`, it stops at another's version."""
+        catalog, name = self.catalog, self.name
+        while True:
+            number += 1
+            with catalog.ending("write", path := registry.record_path(name, number)):
+                if await self.objects.writer.create(path, registry.encode(record)):
+                    return Version(name, number, record), True
+            # Another publisher took the number; or this one did, and the answer was lost.
+            taken = await catalog.read(name, number)
+            if taken is None:
+                raise UnavailableError(f"Cannot make or read {catalog.store.url}{path}. Try again.")
+            if taken.record.has_content_of(record) or (base and not taken.record.deleted):
+                return taken, taken.record == record
+
+
+def _overtaken(base: Version, newer: Version) -> StagerError:
+    return StagerError(
+        f"No version was made, because {newer} came after {base}, and its changes would be lost. "
+        f"Run the command again with --onto {newer}; nothing is sent twice. To undo those changes "
+        f"instead, first run `stager publish {base} {base.name}`."
+    )
 
 
 def _incomplete(failures: list[Failure]) -> StagerError:

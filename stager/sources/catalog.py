@@ -1,10 +1,12 @@
 """Finding versions in a registry, and opening their manifests."""
 
 import io
-from collections.abc import AsyncIterator, Iterable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
 from stager.engine.engine import Engine
 from stager.engine.reads import read_range
@@ -16,10 +18,13 @@ from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.sources import registry
 from stager.sources.listing import Lister
-from stager.sources.registry import Record, Reference, bad_name, is_name
+from stager.sources.registry import ALIAS, ALIASES, NAME, NUMBER, VERSIONS, Record, Reference
 from stager.sources.remote_files import copy_blob
 from stager.storage.base import Cause, Page, RequestError, Store
+from stager.storage.body import Properties
 from stager.threads import iterate_in_thread
+
+T = TypeVar("T")
 
 _MOST_LISTED = 20
 
@@ -63,33 +68,49 @@ class Catalog:
         self.engine = engine
         self.store = store
 
+    @contextmanager
+    def ending(self, verb: str, path: str, *, unless: Cause | None = None) -> Iterator[None]:
+        """A request that fails in the block ends the command, or with `unless` only the block."""
+        try:
+            yield
+        except RequestError as error:
+            if error.cause is not unless:
+                raise error.ending(f"{verb} {self.store.url}{path}") from None
+
+    async def for_each(self, handle: Callable[[T], Awaitable[None]], items: list[T]) -> None:
+        await Scheduler(self.engine, handle).run(iterate_in_thread(iter([items])))
+
     async def pages(self, prefix: str) -> AsyncIterator[Page]:
         """A listing, with the times and tiers of its blobs."""
-        try:
+        with self.ending("list", prefix):
             async for page in Lister(self.engine, self.store).pages(prefix):
                 yield page
-        except RequestError as error:
-            raise error.ending(f"list {self.store.url}{prefix}") from None
+
+    async def _find_all(self, folder: str, name: str | None, stem: str) -> list[tuple[str, str]]:
+        """The dataset and the stem of each file in `folder`, of one dataset or of all."""
+        pattern, found = re.compile(rf"{folder}({NAME})/({stem})\.json"), []
+        async for page in self.pages(folder + (f"{name}/" if name else "")):
+            matches = (pattern.fullmatch(entry.path) for entry in page.entries)
+            found += [(match[1], match[2]) for match in matches if match]
+        return found
 
     async def numbers(self, name: str | None = None) -> dict[str, list[int]]:
         """The version numbers, rising, of one dataset or of all."""
         found: dict[str, list[int]] = {}
-        prefix = registry.VERSIONS + (f"{name}/" if name else "")
-        async for batch in Lister(self.engine, self.store).in_order(prefix):
-            for parsed in filter(None, (registry.parse_record_path(entry.path) for entry in batch)):
-                found.setdefault(parsed[0], []).append(parsed[1])
+        for dataset, number in await self._find_all(VERSIONS, name, NUMBER):
+            found.setdefault(dataset, []).append(int(number))
         return {name: sorted(found[name]) for name in sorted(found)}
 
+    async def properties(self, path: str) -> Properties | None:
+        with self.ending("read", path, unless=Cause.NOT_FOUND):
+            return await self.engine.call(self.store.properties, path)
+        return None
+
     async def _read_small(self, path: str) -> bytes | None:
-        try:
-            data, _ = await read_range(
-                self.engine, self.store, Entry(path), 0, registry.MAX_RECORD_BYTES, urgent=True
-            )
-        except RequestError as error:
-            if error.cause is Cause.NOT_FOUND:
-                return None
-            raise error.ending(f"read {self.store.url}{path}") from None
-        return data
+        with self.ending("read", path, unless=Cause.NOT_FOUND):
+            most = registry.MAX_RECORD_BYTES
+            return (await read_range(self.engine, self.store, Entry(path), 0, most, urgent=True))[0]
+        return None
 
     async def read(self, name: str, number: int) -> Version | None:
         """Its record may be that of a deleted version."""
@@ -105,7 +126,7 @@ class Catalog:
         async def read(key: tuple[str, int]) -> None:
             versions[key] = await self.read(*key)
 
-        await Scheduler(self.engine, read).run(iterate_in_thread(iter([keys])))
+        await self.for_each(read, keys)
         return [found for key in keys if (found := versions[key]) and not found.record.deleted]
 
     async def latest(self, name: str) -> Version | None:
@@ -126,11 +147,9 @@ class Catalog:
     async def aliases(self, name: str | None) -> dict[tuple[str, int], list[str]]:
         """Those of one dataset or of all, by the name and number that they stand for."""
         found: dict[tuple[str, int], list[str]] = {}
-        prefix = registry.ALIASES + (f"{name}/" if name else "")
-        async for batch in Lister(self.engine, self.store).in_order(prefix):
-            for dataset, alias in filter(None, (registry.parse_alias_path(e.path) for e in batch)):
-                if number := await self.aliased(dataset, alias):
-                    found.setdefault((dataset, number), []).append(alias)
+        for dataset, alias in await self._find_all(ALIASES, name, ALIAS):
+            if number := await self.aliased(dataset, alias):
+                found.setdefault((dataset, number), []).append(alias)
         return found
 
     async def find(self, reference: Reference) -> Version:
@@ -140,8 +159,8 @@ class Catalog:
         version = None
         if wanted == "latest":
             version = await self.latest(name)
-        elif parsed := registry.parse_record_path(f"{registry.VERSIONS}{name}/{wanted}.json"):
-            version = await self.read(*parsed)
+        elif re.fullmatch(NUMBER, wanted):
+            version = await self.read(name, int(wanted))
         elif registry.is_alias(wanted) and (number := await self.aliased(name, wanted)):
             version = await self.read(name, number)
         if version is None:
@@ -164,23 +183,26 @@ class Catalog:
         )
 
     async def check_name(self, name: str) -> None:
-        if not is_name(name):
-            raise bad_name(name, self._holdings(str(name), await self._numbers_if_allowed()))
+        if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+            raise UsageError(
+                f"{str(name).partition('?')[0][:110]!r} cannot name a dataset. Use up to 100 "
+                "letters, digits, dots, - and _, with a letter or digit first and no dot last; "
+                "stager numbers the versions itself. "
+                + self._what_exists(str(name), await self._numbers_if_allowed())
+            )
 
     async def _missing(self, name: str, wanted: str) -> UsageError:
         numbers = await self._numbers_if_allowed()
         if numbers and name in numbers:
-            left = [
-                each.number for each in await self.read_many([(name, n) for n in numbers[name]])
-            ]
-            if not left:
+            if not (left := await self.read_many([(name, n) for n in numbers[name]])):
                 return UsageError(f"Every version of {name} has been deleted.")
             return UsageError(
                 f"{name} has no version {wanted.partition('?')[0][:40]!r}. It has "
-                f"{_some(map(str, reversed(left)))}; the newest is also {name}:latest."
+                f"{_some(str(each.number) for each in reversed(left))}; "
+                f"the newest is also {name}:latest."
             )
         what = f"dataset {name}" if numbers is not None else f"{name}:{wanted[:40]}"
-        return UsageError(f"There is no {what}. {self._holdings(name, numbers)}")
+        return UsageError(f"There is no {what}. {self._what_exists(name, numbers)}")
 
     async def _numbers_if_allowed(self) -> dict[str, list[int]] | None:
         try:
@@ -188,7 +210,7 @@ class Catalog:
         except CredentialError:
             return None
 
-    def _holdings(self, name: str, numbers: dict[str, list[int]] | None) -> str:
+    def _what_exists(self, name: str, numbers: dict[str, list[int]] | None) -> str:
         registry = f"The registry {self.store.url}"
         if numbers is None:
             return f"{registry} may not be listed with this credential."

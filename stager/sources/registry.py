@@ -3,8 +3,8 @@
 import json
 import os
 import re
+import time
 from dataclasses import asdict, dataclass, field, fields
-from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from stager.errors import UsageError
@@ -55,39 +55,16 @@ def is_reference(text: str, registry: object = None) -> bool:
     return bool(well_formed or has_registry) and not os.path.exists(text)
 
 
-def is_name(name: object) -> bool:
-    return isinstance(name, str) and re.fullmatch(NAME, name) is not None
-
-
 def is_alias(alias: object) -> bool:
     return isinstance(alias, str) and alias != "latest" and re.fullmatch(ALIAS, alias) is not None
-
-
-def bad_name(name: object, more: str = "") -> UsageError:
-    shown = repr(str(name).partition("?")[0][:110])
-    return UsageError(
-        f"{shown} cannot name a dataset. Use up to 100 letters, digits, dots, - and _, with a "
-        f"letter or digit first and no dot last; stager numbers the versions itself. "
-        f"{more}".rstrip()
-    )
 
 
 def record_path(name: str, number: int) -> str:
     return f"{VERSIONS}{name}/{number}.json"
 
 
-def parse_record_path(path: str) -> tuple[str, int] | None:
-    match = re.fullmatch(rf"{VERSIONS}({NAME})/({NUMBER})\.json", path)
-    return (match[1], int(match[2])) if match else None
-
-
 def alias_path(name: str, alias: str) -> str:
     return f"{ALIASES}{name}/{alias}.json"
-
-
-def parse_alias_path(path: str) -> tuple[str, str] | None:
-    match = re.fullmatch(rf"{ALIASES}({NAME})/({ALIAS})\.json", path)
-    return (match[1], match[2]) if match else None
 
 
 def manifest_path(name: str, sha256: str) -> str:
@@ -155,6 +132,10 @@ class Record:
         return (self.digest, self.source, self.labels) == (other.digest, other.source, other.labels)
 
 
+def now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
 def encode(record: Record) -> bytes:
     values = asdict(record)
     layout = 2 if values.pop("packed") else 1
@@ -165,9 +146,9 @@ def encode(record: Record) -> bytes:
 
 def encode_deleted(name: str) -> bytes:
     """The record of a version with no files, which keeps its number from being used again."""
-    now, nothing = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"), "0" * 64
+    nothing = "0" * 64
     record = Record(
-        created=now,
+        created=now(),
         description="",
         tags={},
         source=objects_folder(name),

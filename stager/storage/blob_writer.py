@@ -1,21 +1,28 @@
-"""Writing to Blob storage, for `upload` and the registry. The engine paces and retries it."""
+"""Writing to Blob storage, for uploads, checkpoints and the registry.
+
+The engine paces and retries each request. A name that is taken fails as `CHANGED`.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Awaitable
+from urllib.parse import quote
 
 from stager.storage.base import Call, Cause, RequestError, Store
-from stager.storage.blob_uploads import BlobUploads
-from stager.storage.content import BLOCK_SIZE, Block, Body, Content, block_size, md5_of
-from stager.storage.refusals import BlocksGoneError, OverwriteRefusedError
+from stager.storage.blob_rest import VERSION, condition
+from stager.storage.client import Client
+from stager.storage.connection import Reply
+from stager.storage.content import Content, Payload, block_count, block_span, md5_of
+from stager.storage.refusals import BlocksGoneError, OverwriteRefusedError, classify
+from stager.storage.replies import MAX_LISTING_BYTES, unexpected
 from stager.storage.signers import Signer
 from stager.storage.urls import Location
-from stager.threads import Budget, cancel_and_wait
+from stager.threads import Budget, task_group
 from stager.units import MIB
 
-T = TypeVar("T")
-
-_MEMORY = 192 * MIB
+_METHODS = {"GET": ("read", 200), "PUT": ("write", 201), "DELETE": ("delete", 202)}
+_BLOCKS_IN_MEMORY = 192 * MIB
 _COMMITS = 3
 _ID_LENGTH = 32
 _SHORTEST_ID = 16  # with less of the hash, two blocks could share an id
@@ -26,35 +33,33 @@ class BlobWriter:
         self.sent = 0
         self.reused = 0  # bytes of the blocks that storage already had
         self.soft_deleted = False
-        self._engine_call = call
+        self._call = call
         self._store = store
-        self._uploads = BlobUploads(location)
-        self._memory = Budget(_MEMORY)
+        self._root = location.url.removeprefix(location.endpoint.origin)
+        self._client = Client(location.endpoint)
+        self._memory = Budget(_BLOCKS_IN_MEMORY)
 
     async def upload(
-        self,
-        name: str,
-        body: Body,
-        *,
-        replace: bool,
-        content_type: str | None = None,
-        reuse_blob: bool = False,
+        self, name: str, payload: Payload, *, replace: bool, content_type: str | None = None
     ) -> None:
-        """Send `body` whole if it is small, and otherwise in blocks that a later run can reuse.
-
-        Without `replace`, a name that is taken fails as `CHANGED`. With `reuse_blob`, the blocks
-        of the blob that is being replaced are reused too.
-        """
-        if body.size <= BLOCK_SIZE:
-            await self._put_whole(name, body, replace, content_type)
+        """In one request if it is small, and otherwise in blocks that a later run can reuse."""
+        if payload.data is not None:
+            await self._put(name, payload.data, payload.md5, replace, content_type)
+            self.sent += payload.size
             return
         for commits_left in reversed(range(_COMMITS)):
-            ids = await self._put_blocks(name, body, *await self._stored_blocks(name, reuse_blob))
-            md5 = await body.confirmed_md5()
+            # The registry replaces a blob only if it is damaged or doomed, and reuses none of it.
+            stored, id_length = await self._stored_blocks(name, not isinstance(payload, Content))
+            ids = await self._put_blocks(name, payload, stored, id_length)
+            await payload.confirm()
+            blocks = "".join(f"<Latest>{_encoded(block_id)}</Latest>" for block_id in ids)
+            body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
+            headers = "content-type: application/xml\r\n"
+            headers += _blob_headers(payload.md5, replace, content_type)
             try:
-                await self._call(self._uploads.commit, name, ids, md5, replace, content_type)
+                await self._request("PUT", name, "comp=blocklist", headers, body.encode())
                 return
-            except BlocksGoneError:
+            except BlocksGoneError:  # a delete or another's commit has dropped them
                 if not commits_left:
                     raise
 
@@ -66,7 +71,7 @@ class BlobWriter:
             if not _is_taken(error) and error.cause not in (Cause.REJECTED, Cause.ARCHIVED):
                 raise
             try:
-                there = await self._engine_call(self._store.properties, name)
+                there = await self._call(self._store.properties, name)
             except RequestError:
                 raise error from None
             if afresh or there.archived or (there.size, there.md5) != (content.size, content.md5):
@@ -74,7 +79,7 @@ class BlobWriter:
 
     async def create(self, name: str, data: bytes) -> bool:
         try:
-            await self._call(self._uploads.put, name, data, md5_of(data), False)
+            await self._put(name, data, md5_of(data), replace=False)
         except RequestError as error:
             if _is_taken(error):
                 return False
@@ -82,48 +87,64 @@ class BlobWriter:
         return True
 
     async def replace(self, name: str, data: bytes) -> None:
-        await self._call(self._uploads.put, name, data, md5_of(data), True)
+        await self._put(name, data, md5_of(data), replace=True)
 
     async def delete(self, name: str, etag: str | None) -> bool:
+        headers = condition("if-match", etag) if etag else ""
         try:
-            is_permanent = await self._call(self._uploads.delete, name, etag)
+            reply = await self._request("DELETE", name, "", headers)
         except RequestError as error:
             if error.cause in (Cause.CHANGED, Cause.NOT_FOUND):
                 return False
             raise
-        self.soft_deleted |= not is_permanent
+        self.soft_deleted |= reply.headers.get(b"x-ms-delete-type-permanent") == b"false"
         return True
 
-    async def _put_whole(
-        self, name: str, body: Body, replace: bool, content_type: str | None
-    ) -> None:
-        block, md5 = await body.block(0), await body.confirmed_md5()
+    async def close(self) -> None:
+        await self._client.close()
 
-        # The attempt loads the bytes itself: the pacer widens only while all its slots are taken.
-        async def attempt(signer: Signer) -> None:
-            await self._uploads.put(signer, name, await block.load(), md5, replace, content_type)
+    def _put(
+        self, name: str, data: bytes, md5: str, replace: bool, content_type: str | None = None
+    ) -> Awaitable[Reply]:
+        headers = f"x-ms-blob-type: BlockBlob\r\ncontent-md5: {md5}\r\n"
+        headers += _blob_headers(md5, replace, content_type)
+        return self._request("PUT", name, "", headers, data)
 
-        await self._memory.take(body.size)
-        try:
-            await self._call(attempt, size=body.size)
-        finally:
-            self._memory.give_back(body.size)
-        self.sent += body.size
+    async def _put_blocks(
+        self, name: str, payload: Payload, stored: set[str], id_length: int
+    ) -> list[str]:
+        ids = [""] * block_count(payload.size)
+
+        async def put_block(index: int) -> None:
+            digest, data = await payload.block(index)
+            ids[index] = digest[:id_length].ljust(id_length, "-")
+            if ids[index] in stored:
+                self.reused += len(data)
+                return
+            query, headers = f"comp=block&blockid={quote(_encoded(ids[index]), safe='')}", ""
+            if not self._store.url.startswith("https:"):  # TLS already guards the bytes
+                headers = f"content-md5: {await asyncio.to_thread(md5_of, data)}\r\n"
+            await self._request("PUT", name, query, headers, data)
+            self.sent += len(data)
+
+        _, block_size = block_span(payload.size, 0)
+        async with task_group() as tasks:
+            for index in range(len(ids)):
+                await self._memory.take(block_size)
+                task = tasks.create_task(put_block(index))
+                task.add_done_callback(lambda _: self._memory.give_back(block_size))
+        return ids
 
     async def _stored_blocks(self, name: str, committed_too: bool) -> tuple[set[str], int]:
-        """Their ids, and the length that new ids need: storage allows a blob only one.
+        """The ids that a commit may use, and the length that new ones need.
 
-        Another tool's ids are in the way for a week after it was cut short.
+        Storage allows one length for a blob, so another tool's ids are in the way for a week after
+        its upload was cut short.
         """
-        try:
-            stored = await self._call(self._uploads.blocks, name, committed_too)
-        except RequestError as error:
-            if error.cause is not Cause.FORBIDDEN:  # a credential may allow writing alone
-                raise
-            stored = set()
+        stored = await self._block_ids(name, "all" if committed_too else "uncommitted")
         if all(len(block_id) == _ID_LENGTH for block_id in stored):
             return stored, _ID_LENGTH
-        waiting = await self._call(self._uploads.blocks, name, False)
+        waiting = await self._block_ids(name, "uncommitted")
         length = len(next(iter(waiting or stored)))
         if length >= _SHORTEST_ID:
             return stored, length
@@ -135,52 +156,51 @@ class BlobWriter:
             )
         return stored, _ID_LENGTH
 
-    async def _put_blocks(
-        self, name: str, body: Body, stored: set[str], id_length: int
-    ) -> list[str]:
-        ids: list[str] = []
-        sending: set[asyncio.Task[None]] = set()
-        step = block_size(body.size)
+    async def _block_ids(self, name: str, kind: str) -> set[str]:
         try:
-            for index, offset in enumerate(range(0, body.size, step)):
-                length, task = min(step, body.size - offset), None
-                await self._memory.take(step)
-                try:
-                    block = await body.block(index)
-                    ids.append(block.digest[:id_length].ljust(id_length, "-"))
-                    if ids[-1] in stored:
-                        self.reused += length
-                    else:
-                        task = asyncio.create_task(self._put_block(name, ids[-1], block, length))
-                        task.add_done_callback(lambda _: self._memory.give_back(step))
-                        sending.add(task)
-                finally:
-                    if task is None:
-                        self._memory.give_back(step)
-                for ended in [task for task in sending if task.done()]:
-                    sending.remove(ended)
-                    ended.result()
-            await asyncio.gather(*sending)
-        finally:
-            await cancel_and_wait(*sending)
-        return ids
+            reply = await self._request("GET", name, f"comp=blocklist&blocklisttype={kind}", "")
+            found = re.findall(rb"<Name>([^<]*)</Name>", reply.content)
+            return {b64decode(block_id).decode("latin-1") for block_id in found}
+        except RequestError as error:
+            if error.cause in (Cause.NOT_FOUND, Cause.FORBIDDEN):  # it may be allowed only to write
+                return set()
+            raise
+        except ValueError:
+            raise unexpected("a block list that cannot be read") from None
 
-    async def _put_block(self, name: str, block_id: str, block: Block, length: int) -> None:
-        async def attempt(signer: Signer) -> None:
-            data, md5 = await block.load(), None
-            if not self._store.url.startswith("https:"):  # TLS already guards the bytes
-                md5 = await asyncio.to_thread(md5_of, data)
-            await self._uploads.put_block(signer, name, block_id, data, md5)
+    def _request(
+        self, method: str, name: str, query: str, headers: str, body: bytes = b""
+    ) -> Awaitable[Reply]:
+        if body:  # a length of zero is signed as no length
+            headers += f"content-length: {len(body)}\r\n"
+        arguments = name, method, query, VERSION + headers, body
+        return self._call(self._store.signed, self._send, *arguments, size=len(body))
 
-        await self._call(attempt, size=length)
-        self.sent += length
+    async def _send(
+        self, signer: Signer, name: str, method: str, query: str, headers: str, body: bytes
+    ) -> Reply:
+        """One attempt."""
+        target, headers = signer.sign(method, self._root + quote(name), query, headers)
+        reply = await self._client.request(
+            method, target, headers, body, most=MAX_LISTING_BYTES, slow="comp=blocklist" in query
+        )
+        action, success = _METHODS[method]
+        if reply.status == success:
+            return reply
+        if reply.headers.get(b"x-ms-error-code") == b"Md5Mismatch":
+            raise RequestError(Cause.CHECKSUM, "The bytes were damaged on their way to storage.")
+        raise classify(reply.status, reply.headers, bytes(reply.content), signer, action)
 
-    async def _call(self, attempt: Callable[..., Awaitable[T]], *args: Any, size: int = 0) -> T:
-        result: T = await self._engine_call(self._store.signed, attempt, *args, size=size)
-        return result
 
-    async def close(self) -> None:
-        await self._uploads.close()
+def _blob_headers(md5: str, replace: bool, content_type: str | None) -> str:
+    headers = f"x-ms-blob-content-md5: {md5}\r\n"
+    if content_type:
+        headers += f"x-ms-blob-content-type: {content_type}\r\n"
+    return headers if replace else headers + "if-none-match: *\r\n"
+
+
+def _encoded(block_id: str) -> str:
+    return b64encode(block_id.encode()).decode()
 
 
 def _is_taken(error: RequestError) -> bool:

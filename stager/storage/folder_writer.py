@@ -1,4 +1,4 @@
-"""Writing to a local folder."""
+"""Writing to a registry in a local folder."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,11 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from stager.errors import DiskError, UsageError
+from stager.errors import DiskError
 from stager.files import atomic_write
-from stager.storage.content import Content, hash_file
+from stager.storage.base import RequestError
+from stager.storage.content import Content, block_count
+from stager.storage.open_files import hash_file
 from stager.threads import in_thread
 
 _INCOMING = "incoming/"
@@ -22,14 +24,27 @@ class FolderWriter:
         self.sent = 0
         self._etag_of = etag_of
         self._root = root
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._threads = asyncio.Semaphore(_AT_ONCE)
         self._closed = False
         self._unflushed: set[str] = set()  # folders with new names in them
         self._partial: set[str] = set()  # the temporary files that threads are writing
 
     async def keep(self, name: str, content: Content, *, afresh: bool = False) -> None:
-        async with self._turns:
-            await in_thread(self._keep, name, content, afresh)
+        loop = asyncio.get_running_loop()
+
+        def read_block(index: int) -> bytes:
+            return asyncio.run_coroutine_threadsafe(content.block(index), loop).result()[1]
+
+        def write() -> None:
+            with contextlib.suppress(RequestError):  # it is not there, or cannot be read
+                if not afresh and hash_file(self._root + name).sha256 == content.sha256:
+                    return
+            blocks = content.held or map(read_block, range(block_count(content.size)))
+            with self._reported():
+                self._write(name, blocks, replace=True)
+
+        async with self._threads:
+            await in_thread(write)
 
     async def create(self, name: str, data: bytes) -> bool:
         return await asyncio.to_thread(self._create, name, data)
@@ -59,13 +74,6 @@ class FolderWriter:
             os.rename(self._root + aside, self._root + name)  # it was stored afresh just now
         return False
 
-    def _keep(self, name: str, content: Content, afresh: bool) -> None:
-        with contextlib.suppress(UsageError):  # it is not there, or cannot be read
-            if not afresh and hash_file(self._root + name).sha256 == content.sha256:
-                return
-        with self._reported():
-            self._write(name, map(content.read_block, range(content.blocks)), replace=True)
-
     def _create(self, name: str, data: bytes) -> bool:
         with self._reported():
             try:
@@ -81,7 +89,8 @@ class FolderWriter:
                         "take the same number. Keep the registry elsewhere."
                     ) from None
                 raise
-            _flush(os.path.dirname(self._root + name))
+            self._unflushed.add(os.path.dirname(self._root + name))
+            self._flush_folders()
         return True
 
     def _write(self, name: str, blocks: Iterable[bytes], *, replace: bool) -> None:
@@ -114,7 +123,11 @@ class FolderWriter:
 
     def _flush_folders(self) -> None:
         while self._unflushed:
-            _flush(self._unflushed.pop())
+            fd = os.open(self._unflushed.pop(), os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
 
     async def close(self) -> None:
         """The process may end before its other threads have cleared up after themselves."""
@@ -122,11 +135,3 @@ class FolderWriter:
         for path in list(self._partial):
             with contextlib.suppress(OSError):
                 os.unlink(path)
-
-
-def _flush(folder: str) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -1,5 +1,12 @@
-"""Whether a local file is open for writing, and whether its stamp will show the next write."""
+"""Reading local files that other programs may be writing. Everything here blocks.
 
+A file's stamp (size, times and inode) tells whether it has changed, without reading it. Times come
+from a clock that moves in ticks, so two writes within one tick leave the same stamp. A stamp
+therefore proves something only if it was already older than a tick when the reading began. The
+change time is part of it because no program can set that back, as `cp -p` does with the other.
+"""
+
+import asyncio
 import contextlib
 import fcntl
 import functools
@@ -9,20 +16,52 @@ import re
 import signal
 import stat
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from stager.storage.stamps import Stamp
+from stager.storage.base import Cause, RequestError
+from stager.storage.content import BLOCK_SIZE, Content, block_count, block_span, changed
+from stager.storage.walking import unreadable
 
+_SECOND = 10**9
+_FINE_TICK = 0.25  # far above the kernel's, so that a writer's short pauses are waited out too
+_COARSE_TICK = 2.25  # for filesystems that keep whole seconds, or even ones
 # A write through a mapping sets no time on these.
 _IN_MEMORY = ("tmpfs", "ramfs", "hugetlbfs")
 # These refuse a lease whenever their server has granted none, with or without a writer.
 _LEASED_BY_SERVER = ("nfs", "nfs4", "cifs", "smb3")
 # A lease on these says nothing about other machines.
 _CLUSTERED = ("lustre", "gpfs", "beegfs")
-_LOG = re.compile(
+
+# A log is of use as far as it goes. Only its name tells it from half of a table.
+is_log = re.compile(
     r"\.(log|out|err|wandb)$|\.tfevents\."
     r"|(^|[/_.-])(log|stdout|stderr|metrics|progress)(\.(txt|csv|jsonl))?$"
-)
+).search
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+    device: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(
+            status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
+        )
+
+    def grew_from(self, earlier: "Stamp") -> bool:
+        return self.inode == earlier.inode and self.size > earlier.size
+
+    def seconds_to_settle(self, now: float) -> float:
+        """How long from `now` until a write must show in the stamp. Zero if it already would."""
+        tick = _FINE_TICK if self.changed_ns % _SECOND else _COARSE_TICK
+        age = now - self.changed_ns / _SECOND
+        # A file server's clock may run ahead of ours. A tick from now is then soon enough.
+        return 0 if age >= tick else min(tick, tick - age)
 
 
 class FileState(NamedTuple):
@@ -32,7 +71,6 @@ class FileState(NamedTuple):
 
     @classmethod
     def of(cls, fd: int) -> "FileState":
-        """`fd` is open for reading only. It blocks."""
         stamp = Stamp.of(os.fstat(fd))
         filesystem = _filesystem(stamp.device)
         writer = _has_writer(fd, filesystem)
@@ -40,8 +78,8 @@ class FileState(NamedTuple):
             # Only the first write to a mapped page sets the time. After a flush, the next does.
             with contextlib.suppress(OSError):
                 os.fdatasync(fd)
-        is_tracked = not (writer or filesystem in _IN_MEMORY or stamp.seconds_to_settle())
-        return cls(stamp, writer, is_tracked)
+        untracked = writer or filesystem in _IN_MEMORY or stamp.seconds_to_settle(time.time())
+        return cls(stamp, writer, not untracked)
 
 
 def _has_writer(fd: int, filesystem: str) -> bool | None:
@@ -60,9 +98,14 @@ def _has_writer(fd: int, filesystem: str) -> bool | None:
     return None if filesystem in _CLUSTERED else False
 
 
-def is_log(name: str) -> bool:
-    """A log is of use as far as it goes. Only its name tells it from half of a table."""
-    return bool(_LOG.search(name))
+@functools.cache
+def _filesystem(device: int) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        for line in mounts:
+            if line.split()[2] == number:
+                return line.partition(" - ")[2].split()[0]
+    return ""
 
 
 def is_seen_open(path: str) -> bool:
@@ -81,11 +124,52 @@ def _open_for_writing(second: int) -> set[str]:
     return paths
 
 
-@functools.cache
-def _filesystem(device: int) -> str:
-    number = f"{os.major(device)}:{os.minor(device)}"
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        for line in mounts:
-            if line.split()[2] == number:
-                return line.partition(" - ")[2].split()[0]
-    return ""
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[int]:
+    """Whatever goes wrong with the file is raised as a `RequestError`."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+    except (FileNotFoundError, NotADirectoryError):
+        raise RequestError(Cause.NOT_FOUND, "It is gone, or a link to nothing.") from None
+    except OSError as error:
+        raise unreadable(error) from None
+
+
+def read_exactly(fd: int, offset: int, length: int) -> bytes:
+    data = b""
+    while len(data) < length:
+        if not (more := os.pread(fd, length - len(data), offset + len(data))):
+            raise changing()
+        data += more
+    return data
+
+
+def changing() -> RequestError:
+    return RequestError(
+        Cause.CHANGED, "It is still being written. Upload again once its writer has closed it."
+    )
+
+
+def hash_file(path: str) -> Content:
+    """A file of one block is held in memory. A larger one is read again when it is stored."""
+
+    def read(offset: int, length: int) -> bytes:
+        with opened(path) as fd:
+            return read_exactly(fd, offset, length)
+
+    async def read_again(offset: int, length: int) -> bytes:
+        try:
+            return await asyncio.to_thread(read, offset, length)
+        except RequestError:
+            raise changed(path) from None
+
+    with opened(path) as fd:
+        size = os.fstat(fd).st_size
+        content = Content(path, read_again if size > BLOCK_SIZE else None)
+        for index in range(block_count(size)):
+            content.add(read_exactly(fd, *block_span(size, index)))
+    return content

@@ -26,46 +26,40 @@ def walk(
     It starts at `folder`, and goes into the folders that `enters` allows. Links that stay inside
     `root` are always followed. Pipes, devices and stager's own files are left out.
     """
-    return _walk(root, folder, enters, follow_links, (os.path.realpath(root),))
 
-
-def _walk(
-    root: str,
-    folder: str,
-    enters: Callable[[str], bool],
-    follow_links: bool,
-    above: tuple[str, ...],
-) -> Iterator[Walked]:
-    path = os.path.join(root, folder)
-    above = (*above, os.path.realpath(path))
-    try:
-        children = [(_name(folder, child), child) for child in os.scandir(path)]
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except OSError as error:
-        yield folder, unreadable(error)
-        return
-    for name, child in sorted(children, key=lambda pair: pair[0]):
-        if name.startswith(RESERVED_PREFIX):
-            continue
+    def walk_from(folder: str, above: tuple[str, ...]) -> Iterator[Walked]:
+        path = os.path.join(root, folder)
         try:
-            status = child.stat()
+            children = {_name(folder, child): child for child in os.scandir(path)}
+        except (FileNotFoundError, NotADirectoryError):
+            return
         except OSError as error:
-            if child.is_symlink() and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                yield name, RequestError(Cause.NOT_FOUND, "It is a link to nothing.")
-            elif not isinstance(error, FileNotFoundError):
-                yield name, unreadable(error)
-            continue
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-            continue
-        if child.is_symlink() and not follow_links and not is_within(child.path, root):
-            yield name, RequestError(Cause.REJECTED, LEADS_OUT)
-        elif child.is_symlink() and any(is_within(each, child.path) for each in above):
-            yield name, RequestError(Cause.FOLDER, "It is a link to a folder that holds it.")
-        else:
-            yield name, status
-            if name.endswith("/") and enters(name):
-                yield from _walk(root, name, enters, follow_links, above)
+            yield folder, unreadable(error)
+            return
+        for name in sorted(children):
+            if name.startswith(RESERVED_PREFIX):
+                continue
+            child = children[name]
+            try:
+                status = child.stat()
+            except OSError as error:
+                if child.is_symlink() and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    yield name, RequestError(Cause.NOT_FOUND, "It is a link to nothing.")
+                elif not isinstance(error, FileNotFoundError):
+                    yield name, unreadable(error)
+                continue
+            if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+                continue
+            if child.is_symlink() and not follow_links and not is_within(child.path, root):
+                yield name, RequestError(Cause.REJECTED, LEADS_OUT)
+            elif child.is_symlink() and any(is_within(each, child.path) for each in (*above, path)):
+                yield name, RequestError(Cause.FOLDER, "It is a link to a folder that holds it.")
+            else:
+                yield name, status
+                if name.endswith("/") and enters(name):
+                    yield from walk_from(name, (*above, path))
+
+    return walk_from(folder, (root,))
 
 
 def _name(folder: str, child: os.DirEntry[str]) -> str:

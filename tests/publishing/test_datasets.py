@@ -119,7 +119,7 @@ def test_only_writing_loads_the_sdk_and_only_versions_load_the_registry(
         import sys, stager
         def loaded(*parts): return [m for m in sys.modules if any(p in m for p in parts)]
         stager.download(sys.argv[1], "plain")
-        assert not loaded("registry.catalog", "azureml.rest", "workspaces")
+        assert not loaded("sources.catalog", "azureml.rest", "workspaces")
         stager.download("photos:latest", "version")
         assert not loaded("azure.")
     """

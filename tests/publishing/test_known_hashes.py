@@ -7,7 +7,7 @@ import time
 import pytest
 
 import stager as library
-from stager.storage import stamps
+from stager.storage import open_files
 from stager.storage.content import BLOCK_SIZE
 
 
@@ -22,7 +22,7 @@ def opened(monkeypatch, tmp_path):
         return usual(path, *args, **options)
 
     monkeypatch.setattr(os, "open", noting)
-    monkeypatch.setattr(stamps, "_FINE_TICK", 0.02)
+    monkeypatch.setattr(open_files, "_FINE_TICK", 0.02)
     return names
 
 
@@ -51,9 +51,9 @@ def test_a_file_that_could_be_rewritten_within_its_tick_is_not_remembered(
     write, opened, monkeypatch
 ):
     folder = write({"a": b"1"})
-    frozen = stamps.Stamp.of((folder / "a").stat())
-    monkeypatch.setattr(stamps.Stamp, "of", lambda _: frozen)
-    monkeypatch.setattr(stamps, "_FINE_TICK", 3600)
+    frozen = open_files.Stamp.of((folder / "a").stat())
+    monkeypatch.setattr(open_files.Stamp, "of", lambda _: frozen)
+    monkeypatch.setattr(open_files, "_FINE_TICK", 3600)
     publish(folder)
     write({"a": b"2"})
     assert publish(folder).version == 2

@@ -14,7 +14,7 @@ import pytest
 
 import stager as library
 from stager.publishing import uploads
-from stager.storage import stamps
+from stager.storage import open_files
 from stager.storage.content import BLOCK_SIZE
 from tests.harness import wait_until
 
@@ -24,7 +24,7 @@ LARGE = random.Random(0).randbytes(2 * BLOCK_SIZE + 5)
 
 @pytest.fixture(autouse=True)
 def _short_ticks(monkeypatch):
-    monkeypatch.setattr(stamps, "_FINE_TICK", 0.02)
+    monkeypatch.setattr(open_files, "_FINE_TICK", 0.02)
 
 
 @pytest.fixture
