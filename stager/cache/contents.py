@@ -212,7 +212,7 @@ class Cache:
                 os.pwrite(record, bytes(_SLOT.size), number * _SLOT.size)
         return None
 
-    def put_blocks(self, key: Key, first: int, blocks: Sequence[bytes]) -> bool:
+    def put_blocks(self, key: Key, first: int, blocks: Sequence[Bytes]) -> bool:
         """Whether the cache holds them now."""
         if self.has(key):
             return True
@@ -228,7 +228,7 @@ class Cache:
             return True
         return False
 
-    def _write_blocks(self, name: str, first: int, blocks: Sequence[bytes]) -> int:
+    def _write_blocks(self, name: str, first: int, blocks: Sequence[Bytes]) -> int:
         """Returns by how much the disk's use has grown, at most."""
         space, grown = self.space, 0
         slots = self._slots(name, range(first, first + len(blocks)))

@@ -1,8 +1,9 @@
-"""Random access to a selection, without downloading it first. It knows nothing of FUSE.
+"""Random access to a selection without downloading it first, for mounts and Python readers.
 
-`opening` is the way in.
+    opening -> index                      the files, in flat buffers that processes share
+            -> reader -> ahead            decides what to fetch before it is asked for
+                      -> blocks, checks   fetch it, keep it, and compare it with its checksum
 
-An `Index` needs no event loop. Forked processes share it, and others map the file that
-`Index.save` writes. A `Reader` and its `Cache` belong to one process and one loop: make new
-ones after a fork. Any number of processes may use one cache folder at once.
+An `Index` needs no event loop. A `Reader` belongs to one process and one loop: make a new one after
+a fork. Any number of processes may use one cache folder at once.
 """

@@ -6,14 +6,12 @@ from stager.errors import UsageError
 from stager.files import Place
 from stager.options import Options
 from stager.progress import reporting
-from stager.reading.index import Index
-from stager.reading.indexing import build_index
+from stager.reading.index import Index, build_index
 from stager.reading.reader import Reader
 from stager.sources.failures import Failure, in_list_order, unusable
 from stager.sources.pinning import Pinning
 from stager.sources.request import Source
 from stager.sources.session import Session
-from stager.storage.base import Store
 from stager.threads import in_thread
 from stager.units import Allowance
 
@@ -43,8 +41,7 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
             index = await build_index(
                 pinning.batches(),
                 lambda entry: clashes.append(unusable(entry)),
-                by_name=subset.is_listed,
-                modified=subset.lister.modified if subset.is_listed else None,
+                subset.lister.modified if subset.is_listed else None,
             )
     failures = in_list_order(pinning.failures + clashes)
     if failures and not len(index):
@@ -55,32 +52,14 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
     return index, failures, subset.source
 
 
-async def open_reader(
-    session: Session,
-    engine: Engine,
-    store: Store,
-    index: Index,
-    options: Options,
-    *,
-    guess: bool,
-    run: int | None = None,
-) -> Reader:
-    """The session closes it. With `guess`, it looks for an order in the reads.
-
-    Processes that serve one mount give the same `run`: a `time.time_ns()` from its start.
-    """
-    cache = await in_thread(Cache, cache_dir_of(options), options.cache_size, run)
-    cache.space.settle()
-    session.callback(cache.close)
-    reader = Reader(index, engine, store, cache, checksum=options.checksum, guess=guess)
-    session.push_async_callback(reader.aclose)
-    return reader
-
-
 async def reopen(
     source: Source, index: Index, options: Options, *, guess: bool, run: int | None = None
 ) -> tuple[Reader, Session]:
-    """A reader of an index that another process may have built. Close the session after use."""
+    """A reader of an index that another process may have built. Close the session after use.
+
+    With `guess`, it looks for an order in the reads. Processes that serve one mount give the same
+    `run` in the cache.
+    """
     session = Session(options)
     try:
         store = await session.open_store(source.address)
@@ -89,8 +68,12 @@ async def reopen(
                 f"The source was {source.url} when it was opened, and is {store.url} in this "
                 "process. Give every process the same account settings."
             )
+        cache = await in_thread(Cache, cache_dir_of(options), options.cache_size, run)
+        cache.space.settle()
+        session.callback(cache.close)
         engine = reading_engine(session, options)
-        reader = await open_reader(session, engine, store, index, options, guess=guess, run=run)
+        reader = Reader(index, engine, store, cache, checksum=options.checksum, guess=guess)
+        session.push_async_callback(reader.aclose)
         return reader, session
     except BaseException:
         await session.aclose()

@@ -2,7 +2,10 @@
 
 import pytest
 
-from stager.reading.ahead import GivenOrder, Order, Run
+from stager.reading.ahead import Flight, GivenOrder, Order, ReadAhead, Run
+from stager.reading.index import Part, join
+from stager.selection.entry import Entry
+from stager.units import KIB, MIB
 
 NOTHING = range(0)
 BLOCK = 10
@@ -120,7 +123,10 @@ ACROSS_FILES = {
 
 
 def check(order, most, rows):
-    fetched = [(position, list(order.opened(position, most))) for position, _ in rows]
+    def opened(position):
+        return list(order.extend(stream, most)) if (stream := order.follow(position)) else []
+
+    fetched = [(position, opened(position)) for position, _ in rows]
     assert fetched == [(position, list(ahead)) for position, ahead in rows]
 
 
@@ -162,3 +168,41 @@ def test_a_given_order(positions, first, rows):
 def test_a_given_order_joined_in_the_middle_needs_one_step_as_proof():
     order = GivenOrder(range(FILES), FILES)
     check(order, 100, [*unproven(500), (501, range(502, 534))])
+
+
+def filled_after(reads):
+    """How many files an epoch's fill may fetch after these reads."""
+    index = join([Part.of([Entry(f"{number:05}", 100) for number in range(10_000)])])
+    ahead, filled = ReadAhead(index, MIB, True, lambda _: True), 0
+    ahead.start_fill(range(len(index)), on_demand=True)
+    for position in reads:
+        ahead.opened(position, 100)
+    while wanted := ahead.next():
+        if wanted.is_fill:
+            filled += 1
+            ahead.filling(100)
+            ahead.flight.ended(100, 0, 0, arrived=True)
+    return filled
+
+
+@pytest.mark.parametrize(("files", "filled"), [(10, 0), (32, 0), (33, 16), (42, 160)])
+def test_a_fill_grows_with_the_files_that_are_read_past_a_glance(files, filled):
+    assert filled_after([*range(0, 100 * files, 100)] * 2) == filled
+
+
+def test_files_that_are_read_in_order_set_off_no_fill():
+    assert filled_after(range(100)) == 0
+
+
+@pytest.mark.parametrize("rate", [12 * MIB, 1000 * MIB])
+def test_the_queue_on_a_link_settles_near_half_a_second(rate):
+    flight, queue, now = Flight(), [], 0.0
+    while now < 5:
+        while flight.has_room:
+            queue.append((flight.request_size, now))
+            flight.started(flight.request_size)
+        size, started = queue.pop(0)
+        now += size / rate
+        flight.ended(size, started, now, arrived=True)
+    assert 0.25 < sum(size for size, _ in queue) / rate < 0.7
+    assert flight.request_size == (512 * KIB if rate < 100 * MIB else 4 * MIB)

@@ -120,3 +120,12 @@ def test_workers_fetch_whole_runs_for_each_other(sim, registry, write, cache_siz
     assert {name: data for batch in loader for data, name in batch} == files
     assert sim.stats.get < 900
     assert sim.stats.bytes_sent < 1.5 * 3000 * (4096 + 512)  # as they lie in the tar
+
+
+def test_a_dataset_s_shuffled_epoch_takes_a_request_for_many_files(sim, packed):
+    dataset = Dataset(packed, labels=str)
+    sim.reset_stats()
+    order = random.Random(0).sample(range(len(dataset)), len(dataset))
+    assert {name: data for data, name in map(dataset.__getitem__, order)} == FILES
+    assert sim.stats.get < 50
+    assert sim.stats.bytes_sent < 1.05 * 600 * 16 * KIB

@@ -10,7 +10,7 @@ import pytest
 from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE
 from stager.options import Options, SourceOptions
-from stager.reading.indexing import build_index
+from stager.reading.index import build_index
 from stager.reading.reader import Reader
 from stager.simulator import GeneratedBlobs
 from stager.sources.session import Session
@@ -26,14 +26,15 @@ def reading(sim, cache):
         options = Options(SourceOptions, options)
         async with Session(options) as session:
             dataset = await session.open_subset(sim.url(), options)
-            index = await build_index(dataset.entries().batches(), by_name=dataset.is_listed)
+            modified = dataset.lister.modified if dataset.is_listed else None
+            index = await build_index(dataset.entries().batches(), modified=modified)
             blocks = session.enter_context(contextlib.closing(Cache(cache, cache_size)))
             blocks.space.tidy()
             reader = Reader(index, dataset.engine, dataset.store, blocks, memory=memory)
             session.push_async_callback(reader.aclose)
             sim.reset_stats()
             result = await work(reader)
-            await until(lambda: not any(fetch.blocks for fetch in reader.blocks.running))
+            await until(lambda: not any(fetch.data for fetch in reader.blocks.running))
             return result
 
     def start(work, cache_size=None, memory=64 * MIB, **options):
@@ -129,7 +130,7 @@ def test_a_waiting_reader_goes_before_prefetches_even_its_own(sim, reading):
 
     async def overtake(reader):
         reader.prefetch(range(50))
-        await asyncio.sleep(0)  # they are now queued behind the limit
+        await asyncio.sleep(0.01)  # they are now queued behind the limit
         await asyncio.gather(reader.read(6), reader.read(90))
 
     reading(overtake, max_requests=10, files=blobs.names())

@@ -1,13 +1,21 @@
-"""Getting a connection to the kernel: as root by `mount`, and otherwise through `fusermount3`."""
+"""Seeing that a folder can take a mount, and getting a connection to the kernel there.
+
+Root calls `mount` itself, and other users go through `fusermount3`.
+"""
 
 import contextlib
+import errno
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 from stager.cache.keys import BLOCK_SIZE
-from stager.errors import CredentialError, UsageError
+from stager.errors import CredentialError, DiskError, UsageError
+from stager.progress import log
 from stager.reading.fuse import mount_table, protocol
+from stager.reading.fuse.status import MountStatus, read_status
+from stager.selection.entry import RESERVED_PREFIX
 from stager.units import KIB
 
 _DEVICE = "/dev/fuse"
@@ -31,6 +39,47 @@ def require_fuse() -> None:
         ) from None
 
 
+def prepare_folder(mountpoint: str) -> MountStatus | None:
+    """Return the live mount there, or see that the folder can take one. May wait for a mount.
+
+    A dead mount stays, since its errors are safer for readers than an empty folder.
+    """
+    if any(layer.is_deleted for layer in mount_table.own_layers(mountpoint)):
+        log.warning("Clearing the mount at %s, whose cache was deleted.", mountpoint)
+        mount_table.detach(mountpoint)
+    if mount_table.own_layers(mountpoint):
+        if status := read_status(mountpoint):
+            return status
+        if not _is_dead(mountpoint):
+            raise UsageError(
+                f"{mountpoint} is in use by another mount. Run `stager unmount` on it."
+            )
+        return None
+    try:
+        os.makedirs(mountpoint, exist_ok=True)
+        with os.scandir(mountpoint) as found:
+            other = next((f.name for f in found if not f.name.startswith(RESERVED_PREFIX)), None)
+    except (FileExistsError, NotADirectoryError):
+        raise UsageError(f"{mountpoint} is not a folder. Choose another MOUNTPOINT.") from None
+    except OSError as error:
+        raise DiskError(
+            f"Cannot use {mountpoint}: {error.strerror}. Choose another MOUNTPOINT."
+        ) from None
+    if other is not None:
+        raise UsageError(
+            f"{mountpoint} is not empty, and a mount would hide {other!r}. Choose an empty folder."
+        )
+    return None
+
+
+def _is_dead(mountpoint: str) -> bool:
+    try:
+        os.statvfs(mountpoint)
+    except OSError as error:
+        return error.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    return False
+
+
 def attach(mountpoint: str, *, allow_other: bool) -> int:
     """Mount, and return the device. Whoever uses the mount point now waits for an answer on it.
 
@@ -50,7 +99,10 @@ def attach(mountpoint: str, *, allow_other: bool) -> int:
         mount_table.detach(mountpoint)  # fusermount3 cannot cover a dead one
         device = _ask_fusermount(mountpoint, options)
     protocol.greet(device, BLOCK_SIZE)
-    _widen_reads(mountpoint)  # after the greeting, which can only narrow them
+    # Only root may let the kernel read more than 128 KiB ahead. The greeting can only lower that.
+    for layer in mount_table.own_layers(mountpoint)[:1]:
+        with contextlib.suppress(OSError):
+            Path(f"/sys/class/bdi/{layer.number}/read_ahead_kb").write_text(str(BLOCK_SIZE // KIB))
     return device
 
 
@@ -83,11 +135,3 @@ def _ask_fusermount(mountpoint: str, options: str) -> int:
 
 def _refused(mountpoint: str, complaint: str, fix: str) -> CredentialError:
     return CredentialError(f"Cannot mount {mountpoint}: {complaint}. {fix} {_INSTEAD}")
-
-
-def _widen_reads(mountpoint: str) -> None:
-    """Only root may let the kernel read more than 128 KiB ahead."""
-    for layer in mount_table.own_layers(mountpoint)[:1]:
-        setting = f"/sys/class/bdi/{layer.number}/read_ahead_kb"
-        with contextlib.suppress(OSError), open(setting, "w") as file:
-            file.write(str(BLOCK_SIZE // KIB))

@@ -114,12 +114,15 @@ async def _launch(request: MountRequest) -> tuple[subprocess.Popen[bytes], Mount
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
-            module, arguments = (
+            argv = [
+                "-P",
+                "-m",
                 "stager.reading.fuse.process",
-                map(str, (theirs.fileno(), os.getpid())),
-            )
+                str(theirs.fileno()),
+                str(os.getpid()),
+            ]
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *arguments],
+                [sys.executable, *argv],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=(theirs.fileno(), *inherited_files(request)),
                 stdout=subprocess.DEVNULL,
@@ -138,11 +141,8 @@ async def _launch(request: MountRequest) -> tuple[subprocess.Popen[bytes], Mount
 def inherited_files(request: MountRequest) -> list[int]:
     """Open files named as in `--files <(command)`."""
     files = request.options.files
-    places = (
-        request.source,
-        *(files if isinstance(files, ListFiles) else [files]),
-        request.options.order,
-    )
+    lists = files if isinstance(files, ListFiles) else [files]
+    places = request.source, *lists, request.options.order
     texts = (os.fspath(place) for place in places if isinstance(place, str | os.PathLike))
     matches = (re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", text) for text in texts)
     return [int(m[1]) for m in matches if m and int(m[1]) > 2 and os.path.exists(m[0])]

@@ -5,13 +5,11 @@ the mount point to the kernel may make it ask the mount's own processes, which m
 from a thread.
 """
 
-import contextlib
 import errno
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from stager.cache.space import VIEW
@@ -93,24 +91,8 @@ def mount_fuse(mountpoint: str, options: str) -> None:
     call_libc("mount", *place, b"fuse", flags, options.encode())
 
 
-@contextlib.contextmanager
-def mounted_briefly(filesystem: str) -> Iterator[str]:
-    """One of the kernel's own filesystems, in a scratch folder."""
-    scratch = tempfile.mkdtemp(prefix=".stager-")
-    try:
-        call_libc(
-            "mount", b"none", os.fsencode(scratch), filesystem.encode(), _NOSUID | _NODEV, None
-        )
-        try:
-            yield scratch
-        finally:
-            call_libc("umount2", os.fsencode(scratch), _DETACH)
-    finally:
-        os.rmdir(scratch)
-
-
-def bind_read_only(folder: str, mountpoint: str) -> None:
-    """By way of a scratch folder, so that the mount point is never writable."""
+def bind_read_only(folder: str, mountpoint: str | None) -> None:
+    """By way of a scratch folder, so that the mount point is never writable. None only tries."""
     flags = _REMOUNT | _BIND | _RDONLY | _NOSUID | _NODEV
     scratch = os.fsencode(tempfile.mkdtemp(prefix=".stager-bind-", dir=os.path.dirname(folder)))
     try:
@@ -120,7 +102,8 @@ def bind_read_only(folder: str, mountpoint: str) -> None:
                 call_libc("mount", None, scratch, None, flags, None)
             except PermissionError:  # in a user namespace, the cache's `noexec` is locked on
                 call_libc("mount", None, scratch, None, flags | _NOEXEC, None)
-            call_libc("mount", scratch, os.fsencode(mountpoint), None, _BIND, None)
+            if mountpoint is not None:
+                call_libc("mount", scratch, os.fsencode(mountpoint), None, _BIND, None)
         finally:
             call_libc("umount2", scratch, _DETACH)
     finally:

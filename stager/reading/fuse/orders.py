@@ -30,14 +30,6 @@ def send_order(status: MountStatus, paths: Iterable[str]) -> None:
         file.write(json.dumps({"version": VERSION, "paths": list(paths)}).encode())
 
 
-def receive_order(order_file: str) -> list[str]:
-    with open(order_file, "rb") as file:
-        order = json.load(file)
-    refuse_newer("It", order["version"], VERSION)
-    paths: list[str] = order["paths"]
-    return paths
-
-
 def _state(path: str) -> tuple[int, int, int] | None:
     try:
         status = os.stat(path)
@@ -91,7 +83,10 @@ class Orders:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _read_sent(self, path: str) -> Sequence[int]:
-        return self._positions(receive_order(path))
+        with open(path, "rb") as file:
+            order = json.load(file)
+        refuse_newer("It", order["version"], VERSION)
+        return self._positions(order["paths"])
 
     def _locate(self, names: NameList, base: ListBase) -> Sequence[int]:
         batches = (item for item in names.read(base) if not isinstance(item, Pattern))

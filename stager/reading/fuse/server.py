@@ -9,32 +9,38 @@ import mmap
 import os
 from time import monotonic
 
+from stager.cache.contents import Cache
+from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
 from stager.formats import MOUNT_ATTRIBUTE
 from stager.progress import log
-from stager.reading.cached import CachedFiles
 from stager.reading.fuse import protocol
 from stager.reading.fuse.protocol import ARGUMENTS, HEADER, LOOKUP, RANGE, READ, reply
-from stager.reading.fuse.shared import OPENED, RECORD, Shared, claim_pages
-from stager.reading.fuse.supervisor import Unmounted
+from stager.reading.fuse.shared import LOGGED_READS, RECORD, Shared, claim_pages
+from stager.storage.body import Bytes
 
-_FETCHING_SECONDS = 10.0  # after a fetch, for which the fetchers are told of hits too
+_MOST_BEGUN = 32  # small files or blocks
+
+
+class Unmounted(Exception):
+    """The filesystem is gone, and its last file is closed."""
 
 
 class Server:
-    def __init__(self, shared: Shared, number: int, cached: CachedFiles) -> None:
+    def __init__(self, shared: Shared, number: int, cache: Cache, url: str, checksum: bool) -> None:
         """The supervisor makes it, so that the request in hand outlives the process."""
         self._shared = shared
         self._device = shared.device
         self._inodes = shared.inodes
         self._counters = shared.servers[number]
-        self._cached = cached
+        self._cache = cache
+        self._url = url
+        self._checksum = checksum
         self._request = mmap.mmap(-1, protocol.REQUEST_ROOM)
+        # The cache checks a small file or a block as a whole, and it may be read in several parts.
+        self._begun: dict[tuple[Key, int], bytes] = {}
 
     def run(self) -> None:
-        """Until the filesystem is unmounted and its last file is closed.
-
-        It begins with its predecessor's last request. The kernel ignores a second answer.
-        """
+        """It begins with its predecessor's last request. The kernel ignores a second answer."""
         device, request, counters = self._device, self._request, self._counters
         lookup, buffers = self._inodes.lookup, [request]
         claim_pages(request)
@@ -64,18 +70,37 @@ class Server:
         if shared.corrupt[position]:
             return reply(self._device, unique, error=errno.EIO)
         offset, size = RANGE.unpack_from(self._request)
-        owner = None
-        if (data := self._cached.read(position, offset, size)) is None:
-            self._pass_to(owner := shared.assign(position))
+        if not offset:
+            count = shared.state.reads
+            shared.read_log[count % LOGGED_READS], shared.state.reads = position, count + 1
+        if (pieces := self._cached(position, offset, size)) is None:
+            self._pass_to(shared.assign(position))
         else:
             self._counters.hits += 1
-            reply(self._device, unique, data)
-        # To fetch ahead, each fetcher must see the whole order of reading, except in a warm epoch.
-        if not offset and monotonic() - shared.state.fetched_at < _FETCHING_SECONDS:
-            notice = HEADER.pack(RECORD, OPENED, 0, inode).ljust(RECORD, b"\0")
-            for number in range(shared.state.fetchers):
-                if number != owner and not shared.fetchers[number].is_full:
-                    os.write(shared.queues[number].input, notice)
+            reply(self._device, unique, *pieces)
+
+    def _cached(self, position: int, offset: int, length: int) -> list[Bytes] | None:
+        """None unless the cache holds the file whole, and so has compared it with its checksum."""
+        entry, cache, begun = self._shared.index[position], self._cache, self._begun
+        if not (size := entry.size):
+            return None
+        key, end = key_of(self._url, entry, self._checksum), min(size, offset + length)
+        if end - offset == size <= SMALL_FILE:
+            return None if (whole := cache.get(key)) is None else [whole]
+        if size > SMALL_FILE and not cache.has(key):
+            return None
+        pieces, unit = list[Bytes](), size if size <= SMALL_FILE else BLOCK_SIZE
+        for start in range(offset - offset % unit, end, unit):
+            if (data := begun.pop((key, start), None)) is None:
+                data = cache.get(key) if unit == size else cache.get_block(key, start // unit)
+            if data is None:
+                return None
+            if end < start + len(data):
+                begun[key, start] = data
+                if len(begun) > _MOST_BEGUN:
+                    del begun[next(iter(begun))]
+            pieces.append(memoryview(data)[max(0, offset - start) : end - start])
+        return pieces
 
     def _answer_other(self, length: int, opcode: int, unique: int, inode: int) -> None:
         device, request, state = self._device, self._request, self._shared.state

@@ -1,54 +1,46 @@
-"""Prepares a mount, and supervises it in this process."""
+"""A mount from start to end: its index, a look at storage, mounting, and clearing up."""
 
 import asyncio
 import contextlib
-import ctypes
+import hashlib
 import os
-import pickle
-import select
-import socket
-from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
-
-import uvloop
+from itertools import islice
+from multiprocessing import get_context
 
 from stager.blocking import run
 from stager.cache.contents import Cache
 from stager.engine.reads import probe
-from stager.errors import DiskError, StagerError, UnavailableError, UsageError
+from stager.errors import DiskError, UnavailableError, UsageError
+from stager.files import is_within, wait_for_lock
 from stager.progress import log
-from stager.reading.cached import CachedFiles
-from stager.reading.fuse import kernel, mount_point, mount_table
-from stager.reading.fuse.fetcher import PUBLISH_SECONDS
-from stager.reading.fuse.large_index import build_in_parallel
+from stager.reading.fuse import kernel, mount_table
+from stager.reading.fuse.fetcher import Prepared
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
-from stager.reading.fuse.running import Prepared, mount_identity, run_fetcher
-from stager.reading.fuse.server import Server
-from stager.reading.fuse.shared import Shared
 from stager.reading.fuse.status import HOLD, MountStatus, release_hold
-from stager.reading.fuse.supervisor import TICK_SECONDS, Job, Pool, wait_for_change
-from stager.reading.index import Index
-from stager.reading.indexing import build_index, finish_index, warn_left_out
+from stager.reading.fuse.supervisor import follow_parent, supervise
+from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, are_plainly_safe
+from stager.selection.manifest_file import Manifest
+from stager.selection.selection import Selection
 from stager.sources.failures import unusable
 from stager.sources.first_failures import likely_mistake
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
 from stager.storage.shared_secrets import SharedSecrets
-from stager.threads import in_thread
-from stager.units import MIB, Allowance
+from stager.threads import in_thread, usable_cores
+from stager.units import Allowance
 
-_PINNED_SECONDS = 2.0
-_NAMES = 200
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_STARTING_TICK_SECONDS = 0.005
-_LONGEST_NEWS = 1 << 17
+_LARGE_MANIFEST = 100_000  # files
+_MOST_WORKERS = 6  # this process, which inflates and hashes a manifest, keeps no more busy
+
+_manifest: Manifest  # in such a worker
 
 
 def serve(
@@ -66,7 +58,6 @@ def serve(
     if options.sas_file:
         options = options.replace(sas_file=os.path.abspath(os.path.expanduser(options.sas_file)))
     request = replace(request, options=options)
-    _keep_freed_memory()
     if isinstance(prepared := run(_prepare(request)), MountStatus):
         return on_ready(release_hold(prepared))
     cache = Cache(options.cache_dir, options.cache_size)
@@ -76,60 +67,13 @@ def serve(
             return on_ready(release_hold(device))
         covered = mount_table.own_layers(request.mountpoint)[1:]
         before_forking(request)
-        _supervise(prepared, Shared(device, prepared.index), cache, on_ready)
+        supervise(prepared, device, cache, on_ready)
     finally:
         layers = mount_table.own_layers(request.mountpoint)
         if mount_table.process_of(layers) == os.getpid() or (covered and layers == covered):
             mount_table.detach(request.mountpoint)
             with contextlib.suppress(OSError):
                 os.unlink(request.own_file(".order"))
-
-
-def _keep_freed_memory() -> None:
-    """glibc would return each large buffer to the kernel, and fault in pages for the next."""
-    with contextlib.suppress(AttributeError):  # another libc
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
-
-
-def _supervise(
-    prepared: Prepared, shared: Shared, cache: Cache, on_ready: Callable[[MountStatus], None]
-) -> None:
-    url, checksum = prepared.request.source.url, prepared.mount.options.checksum
-    news, reporter = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-    is_up = False
-
-    def announce(outcome: MountStatus | StagerError) -> None:
-        if not is_up:
-            reporter.send(pickle.dumps(outcome))
-
-    def fetch(number: int) -> None:
-        work = run_fetcher(prepared, shared, number, cache.space.run, announce)
-        uvloop.new_event_loop().run_until_complete(work)
-
-    def server_job(number: int) -> Job:
-        return Server(shared, number, CachedFiles(prepared.index, cache, url, checksum)).run
-
-    servers = Pool(server_job, shared.servers, TICK_SECONDS)
-    fetchers = Pool(lambda number: partial(fetch, number), shared.fetchers, 2 * PUBLISH_SECONDS)
-    try:
-        while True:
-            if not (fetchers.tend() and servers.tend()):
-                return
-            if is_up:
-                wait_for_change()
-                servers.grow_if_busy()
-                if shared.state.may_add_fetchers:
-                    fetchers.grow_if_busy()
-            elif select.select([news], [], [], _STARTING_TICK_SECONDS)[0]:
-                if isinstance(outcome := pickle.loads(news.recv(_LONGEST_NEWS)), StagerError):
-                    raise outcome
-                is_up = True
-                on_ready(outcome)
-    finally:
-        fetchers.stop()  # first, since a fill that is being bound needs the servers' answers
-        servers.stop()
-        os.close(shared.device)  # or unmounting could wait for an answer
 
 
 async def _prepare(request: MountRequest) -> Prepared | MountStatus:
@@ -140,17 +84,22 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         left_out[unusable(entry).cause] += 1
         warn_left_out(entry)
 
-    mount_point.refuse_inside(request.mountpoint, options.cache_dir, "The cache")
-    await in_thread(mount_point.prepare, request.mountpoint)
+    def refuse_inside(path: str | None, what: str) -> None:
+        """A process that reads its own mount waits for itself."""
+        if path and is_within(path, request.mountpoint):
+            raise UsageError(f"{what} is inside MOUNTPOINT. Choose a place outside it.")
+
+    refuse_inside(options.cache_dir, "The cache")
+    await in_thread(kernel.prepare_folder, request.mountpoint)
     kernel.require_fuse()
     async with Session(options) as session:
-        subset = await session.open_subset(
-            request.source, options, reading_engine(session, options)
-        )
-        if subset.source.local_path:
-            mount_point.refuse_inside(request.mountpoint, subset.source.local_path, "SOURCE")
+        engine = reading_engine(session, options)
+        subset = await session.open_subset(request.source, options, engine)
+        refuse_inside(subset.source.local_path, "SOURCE")
         wanted = await subset.request()
-        if found := await in_thread(_already_there, request, mount_identity(wanted, options)):
+        asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
+        identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
+        if found := await in_thread(_already_there, request, identity):
             return found
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
@@ -158,7 +107,7 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    return Prepared(request, wanted, index, left_out, orders)
+    return Prepared(request, wanted, identity, index, left_out, orders)
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -173,20 +122,52 @@ def _make_own_folder(request: MountRequest) -> None:
 
 
 async def _index_of(subset: Subset, leave_out: Callable[[Entry], None]) -> Index:
-    with contextlib.suppress(OSError, BrokenExecutor):  # no room for more processes
-        if builder := await in_thread(build_in_parallel, subset):
-            return await finish_index(builder, leave_out)
+    manifest, selection = subset.manifest, subset.selection
+    is_whole = not subset.names and selection == Selection(seed=selection.seed)
+    if manifest and is_whole and manifest.info.files >= _LARGE_MANIFEST:
+        # The first two mean that there is no room for more processes.
+        with contextlib.suppress(OSError, BrokenExecutor, _OddName):
+            return await in_thread(join, _parts_in_parallel(manifest), leave_out)
     modified = subset.lister.modified if subset.is_listed else None
-    batches = subset.entries().batches()
-    return await build_index(batches, leave_out, by_name=subset.is_listed, modified=modified)
+    return await build_index(subset.entries().batches(), leave_out, modified)
+
+
+class _OddName(Exception):
+    """It may have to be left out, so the manifest must be read entry by entry."""
+
+
+def _parts_in_parallel(manifest: Manifest) -> Iterator[Part]:
+    global _manifest
+    _manifest, lines, workers = manifest, manifest.lines(), min(usable_cores(), _MOST_WORKERS)
+    pending: deque[Future[list[Part]]] = deque()
+    with ProcessPoolExecutor(workers, get_context("fork"), follow_parent) as pool:
+        while texts := list(islice(lines, 10)):  # each is a slice, or a MiB of one
+            pending.append(pool.submit(_parts_of, texts))
+            if len(pending) > 4 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+
+def _parts_of(texts: list[bytes]) -> list[Part]:
+    parts = []
+    for columns in map(_manifest.columns, texts):
+        paths, blobs = columns[0], set(columns[5]) - {None}
+        if not are_plainly_safe([*paths, *blobs]):
+            raise _OddName
+        parts.append(Part(columns))
+    return parts
 
 
 async def _attach(prepared: Prepared) -> int | MountStatus:
     request = prepared.mount
-    identity = mount_identity(prepared.request, request.options)
-    async with mount_point.turn_at(request.mountpoint):
-        found = _already_there(request, identity, clear=True)
-        if found:
+    with contextlib.ExitStack() as held:
+        # So that of processes that start together, one mounts and the others see it.
+        with contextlib.suppress(OSError):  # not every folder can be read, or locked
+            parent = os.open(os.path.dirname(request.mountpoint), os.O_RDONLY)
+            held.callback(os.close, parent)
+            await wait_for_lock(parent)
+        if found := _already_there(request, prepared.identity, clear=True):
             return found
         if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
@@ -199,7 +180,7 @@ def _already_there(
     request: MountRequest, identity: str, *, clear: bool = False
 ) -> MountStatus | None:
     """With `clear`, a mount that is to be replaced is taken away."""
-    found = mount_point.prepare(request.mountpoint)
+    found = kernel.prepare_folder(request.mountpoint)
     if found is None or (found.request == identity and request.lifetime == "daemon"):
         return found
     if not request.replace:
@@ -220,7 +201,7 @@ async def _check_storage(subset: Subset, index: Index, allowance: Allowance) -> 
         await _check_names(subset, index, allowance)
         return
     try:  # a manifest can be listed, and its cached blocks read, while storage is down
-        async with asyncio.timeout(_PINNED_SECONDS):
+        async with asyncio.timeout(2):
             await _try(subset, index, 0)
     except (TimeoutError, UnavailableError):
         log.warning("Storage has not answered yet. %s", subset.engine.last_error)
@@ -240,7 +221,7 @@ async def _try(subset: Subset, index: Index, position: int) -> bool:
 async def _check_names(subset: Subset, index: Index, allowance: Allowance) -> None:
     if await _try(subset, index, 0) or subset.names is None:
         return
-    first = range(min(_NAMES, len(index)))
+    first = range(min(200, len(index)))
     for start in first[1::20]:
         if any(
             await asyncio.gather(*(_try(subset, index, at) for at in first[start : start + 20]))

@@ -5,42 +5,34 @@ import ctypes
 import fcntl
 import mmap
 import os
+from typing import TypeVar
 
-from stager.reading.checks import block_counts
-from stager.reading.fuse.inodes import Inodes
-from stager.reading.fuse.protocol import WAITING_READS
+from stager.reading.ahead import LARGEST_REQUEST
+from stager.reading.checks import shared_numbers
+from stager.reading.fuse.protocol import WAITING_READS, Inodes
 from stager.reading.index import Index
 from stager.threads import usable_cores
 from stager.units import MIB
 
 RECORD = 64  # bytes: as much of a request as a fetcher needs
-OPENED = 0xFFFF  # an opcode of our own: a file is being read, and no reply is due
-_SLOTS = 4 * WAITING_READS
+LOGGED_READS = 1 << 14
+# The status has the sum of each over all fetchers. The first few go on from a predecessor's.
+TOTALS = "hits", "misses", "fetched_bytes", "requests", "throttled"
+GAUGES = "bytes_per_second", "in_flight", "failed", "waiting"
 _TAKEN_AT_ONCE = 32
 _MOST_SERVERS, _MOST_FETCHERS = 16, 8
-_STRIPE = 4 * MIB  # of packed files that one fetcher takes, since neighbours share their requests
+
+T = TypeVar("T", bound=ctypes.Structure)
 
 
 class Counters(ctypes.Structure):
     """One process's. Only it writes them."""
 
     _fields_ = (
+        *((name, ctypes.c_int64) for name in TOTALS + GAUGES),
         ("busy_seconds", ctypes.c_double),
-        ("hits", ctypes.c_int64),
-        ("misses", ctypes.c_int64),
-        ("fetched_bytes", ctypes.c_int64),
-        ("bytes_per_second", ctypes.c_int64),
-        ("requests", ctypes.c_int64),
-        ("throttled", ctypes.c_int64),
-        ("in_flight", ctypes.c_int64),
-        ("failed", ctypes.c_int64),
-        ("waiting", ctypes.c_int64),
         ("waited_seconds", ctypes.c_double),
         ("waiting_for", ctypes.c_char * 456),
-        (
-            "is_full",
-            ctypes.c_bool,
-        ),  # all this fetcher's files are cached, and none was missed since
     )
 
 
@@ -50,7 +42,12 @@ class State(ctypes.Structure):
         ("total_bytes", ctypes.c_int64),  # 0 until every name is confirmed
         ("may_add_fetchers", ctypes.c_bool),
         ("fetched_at", ctypes.c_double),  # when storage was last needed, on the monotonic clock
+        ("reads", ctypes.c_int64),  # that have been put in the `read_log`
     )
+
+
+def _shared(kind: type[T]) -> T:
+    return kind.from_buffer(mmap.mmap(-1, ctypes.sizeof(kind)))
 
 
 def claim_pages(memory: mmap.mmap) -> None:
@@ -71,7 +68,7 @@ class Queue:
         os.set_blocking(self.output, False)
         with contextlib.suppress(OSError):  # a user's pipes may be limited
             fcntl.fcntl(self.input, fcntl.F_SETPIPE_SZ, MIB)
-        self._memory = mmap.mmap(-1, _SLOTS * RECORD)
+        self._memory = mmap.mmap(-1, 4 * WAITING_READS * RECORD)
         self.free: list[memoryview] = []
 
     def take_over(self) -> list[memoryview]:
@@ -101,18 +98,21 @@ class Shared:
         self.device = device
         self.index = index
         self.inodes = Inodes(index)
-        self.state = State.from_buffer(mmap.mmap(-1, ctypes.sizeof(State)))
-        self.state.fetchers = 1
-        self.state.total_bytes = index.total_bytes() or 0
+        self.state = _shared(State)
+        self.state.fetchers, self.state.total_bytes = 1, index.total_bytes() or 0
         self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum
-        self.served = block_counts(len(index))  # so that no kill spares a file its checksum
+        self.served = shared_numbers(len(index))  # so that no kill spares a file its checksum
+        # A ring of the files last read, so that each fetcher sees the whole order of reading.
+        # It needs no lock: an entry that two servers both write costs only a little reading ahead.
+        self.read_log = shared_numbers(LOGGED_READS)
         self._owners = mmap.mmap(-1, len(index) + 1)  # a fetcher's number plus 1, once a read waits
         cores = usable_cores()
-        self.servers = _counters(min(cores, _MOST_SERVERS))
-        self.fetchers = _counters(min(cores, _MOST_FETCHERS))
+        self.servers = [_shared(Counters) for _ in range(min(cores, _MOST_SERVERS))]
+        self.fetchers = [_shared(Counters) for _ in range(min(cores, _MOST_FETCHERS))]
         self.queues = [Queue() for _ in self.fetchers]
-        packed_bytes = self.state.total_bytes if index.has_packs else 0
-        self._stripe = max(1, _STRIPE * len(index) // packed_bytes) if packed_bytes else 1
+        self._stripe = 1  # files in a row that one fetcher takes
+        if index.has_packs and self.state.total_bytes:  # neighbours share their requests
+            self._stripe = max(1, LARGEST_REQUEST * len(index) // self.state.total_bytes)
 
     def fetcher_of(self, position: int) -> int:
         """Each file has one, which alone fetches it, and so sees all the reads that wait for it."""
@@ -126,7 +126,3 @@ class Shared:
         number = self.fetcher_of(position)
         self._owners[position] = number + 1
         return number
-
-
-def _counters(count: int) -> list[Counters]:
-    return [Counters.from_buffer(mmap.mmap(-1, ctypes.sizeof(Counters))) for _ in range(count)]

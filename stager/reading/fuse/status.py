@@ -14,6 +14,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from stager.errors import StagerError
+from stager.files import atomic_write
 from stager.formats import MOUNT_ATTRIBUTE, Result, refuse_newer
 from stager.reading.fuse import mount_table
 
@@ -82,12 +83,7 @@ def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
         return None
     refuse_newer(f"The mount at {mountpoint}", label["version"], VERSION)
     label |= {"mountpoint": mountpoint, "pid": mount_table.process_of(layers)}  # a copy is shared
-    try:
-        return MountStatus(
-            **{f.name: label[f.name] for f in fields(MountStatus) if f.name in label}
-        )
-    except TypeError:  # it lacks some
-        return None
+    return MountStatus(**{f.name: label[f.name] for f in fields(MountStatus) if f.name in label})
 
 
 def read_hold(path: str) -> dict[str, Any] | None:
@@ -119,9 +115,8 @@ def _write_hold(status: MountStatus, note: dict[str, Any] | None) -> None:
     with contextlib.suppress(OSError):
         if os.lstat(mounts).st_uid != os.geteuid():  # another user's mount is theirs to judge
             return
-        with open(temporary := f"{path}.{os.urandom(4).hex()}", "x") as file:
-            json.dump(note, file)
-        os.replace(temporary, path)
+        with atomic_write(path, flush=False) as file:
+            file.write(json.dumps(note).encode())
     with contextlib.suppress(OSError):
         for layer in mount_table.own_layers(status.mountpoint):
             if layer.is_copy:  # its status is an attribute of the folder in the cache

@@ -1,58 +1,109 @@
 """Forks a mount's processes, replaces those that die, and adds more while they are busy."""
 
+import contextlib
+import ctypes
 import gc
 import os
+import pickle
+import select
 import signal
+import socket
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
-from stager.progress import log
-from stager.reading.fuse.mount_table import call_libc
-from stager.reading.fuse.shared import Counters
+import uvloop
 
-TICK_SECONDS = 0.1
+from stager.cache.contents import Cache
+from stager.errors import StagerError
+from stager.progress import log
+from stager.reading.fuse.fetcher import PUBLISH_SECONDS, Prepared, run_fetcher
+from stager.reading.fuse.mount_table import call_libc
+from stager.reading.fuse.server import Server, Unmounted
+from stager.reading.fuse.shared import Counters, Shared
+from stager.reading.fuse.status import MountStatus
+from stager.units import MIB
+
+_TICK_SECONDS = 0.1
 _BUSY = 0.6  # the share of their time above which a pool's processes are too few
 _REST_SECONDS = 1.0  # before a process that failed by itself is started again
 _EXIT_SECONDS = 2.0
-_SET_PARENT_DEATH_SIGNAL = 1
 _UNMOUNTED = 100  # an exit code
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Job = Callable[[], object]
 
 
-class Pool:
+def supervise(
+    prepared: Prepared, device: int, cache: Cache, on_ready: Callable[[MountStatus], None]
+) -> None:
+    """Returns once the mount is gone."""
+    url, checksum = prepared.request.source.url, prepared.mount.options.checksum
+    shared = Shared(device, prepared.index)
+    news, reporter = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    is_up = False
+
+    def announce(outcome: MountStatus | StagerError) -> None:
+        if not is_up:
+            reporter.send(pickle.dumps(outcome))
+
+    def fetch(number: int) -> None:
+        work = run_fetcher(prepared, shared, number, cache.space.run, announce)
+        uvloop.new_event_loop().run_until_complete(work)
+
+    # glibc would return each large buffer to the kernel, and fault in pages for the next.
+    with contextlib.suppress(AttributeError):  # another libc
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
+    servers = _Pool(
+        lambda n: Server(shared, n, cache, url, checksum).run, shared.servers, _TICK_SECONDS
+    )
+    fetchers = _Pool(lambda n: partial(fetch, n), shared.fetchers, 2 * PUBLISH_SECONDS)
+    try:
+        while fetchers.tend() and servers.tend():
+            if is_up:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+                signal.sigtimedwait([signal.SIGCHLD], _TICK_SECONDS)
+                servers.grow_if_busy()
+                if shared.state.may_add_fetchers:
+                    fetchers.grow_if_busy()
+            elif select.select([news], [], [], _TICK_SECONDS)[0]:
+                if isinstance(outcome := pickle.loads(news.recv(MIB)), StagerError):
+                    raise outcome
+                is_up = True
+                on_ready(outcome)
+    finally:
+        fetchers.stop()  # first, since a fill that is being bound needs the servers' answers
+        servers.stop()
+        os.close(device)  # or unmounting could wait for an answer
+
+
+class _Pool:
     """Processes of one kind, each of which has a number, and keeps it through restarts."""
 
     def __init__(
         self, job_for: Callable[[int], Job], counters: Sequence[Counters], sample_seconds: float
     ) -> None:
         """There are never more processes than `counters`, which are compared this often."""
-        self._sample_seconds = sample_seconds
         self._job_for = job_for
         self._counters = counters
-        self._jobs: list[Job] = []
+        self._sample_seconds = sample_seconds
+        self._jobs = [job_for(0)]
         self._running: dict[int, int] = {}  # numbers, by process id
-        self._due: dict[int, float] = {}  # when to start, by number
+        self._due = {0: 0.0}  # when to start, by number
         self._sampled_at, self._busy = time.monotonic(), 0.0
-        self._add()
-        signal.signal(
-            signal.SIGCHLD, signal.SIG_DFL
-        )  # if it is ignored, no child can be waited for
-
-    def __len__(self) -> int:
-        return len(self._jobs)
-
-    def _add(self) -> None:
-        self._due[len(self)] = 0
-        self._jobs.append(self._job_for(len(self)))
 
     def grow_if_busy(self) -> None:
         now, busy = time.monotonic(), sum(counters.busy_seconds for counters in self._counters)
         if (elapsed := now - self._sampled_at) < self._sample_seconds:
             return
-        if busy - self._busy > _BUSY * elapsed * len(self) and len(self) < len(self._counters):
-            self._add()
+        size = len(self._jobs)
+        if busy - self._busy > _BUSY * elapsed * size and size < len(self._counters):
+            self._jobs.append(self._job_for(size))
+            self._due[size] = now
         self._sampled_at, self._busy = now, busy
 
     def tend(self) -> bool:
@@ -98,19 +149,16 @@ class Pool:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class Unmounted(Exception):
-    """A job raises it to end the mount. A job that merely returns is started again."""
-
-
 def follow_parent() -> None:
     """Make a forked process end with its parent, and leave a terminal's signals to that."""
-    call_libc("prctl", _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+    call_libc("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _be_child(job: Job, parent: int) -> NoReturn:
+    """A job that returns is started again."""
     code = 1
     try:
         follow_parent()  # once all have died, readers get errors and do not wait for ever
@@ -123,9 +171,3 @@ def _be_child(job: Job, parent: int) -> NoReturn:
         log.exception("A process of the mount failed unexpectedly.")
     finally:
         os._exit(code)
-
-
-def wait_for_change() -> None:
-    """Sleep for a tick, but no longer than until a child ends."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    signal.sigtimedwait([signal.SIGCHLD], TICK_SECONDS)
