@@ -313,6 +313,10 @@ class Folder:
     def _flush_each(self, files: list[Stamp]) -> bool:
         """False if one of them does not have its final name yet, or has been replaced."""
         stamps = {stamp[0]: stamp[1:] for stamp in files}
+        for path in stamps:  # so that the disk writes them all at once
+            with contextlib.suppress(OSError, ValueError):
+                start_writeback(fd := self.open(path, os.O_RDONLY), 0, 0)
+                os.close(fd)
         for path in [*stamps, *{parent for file in stamps for parent in parents(file)}, "."]:
             try:
                 fd = self.open(path, os.O_RDONLY)

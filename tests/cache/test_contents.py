@@ -140,15 +140,18 @@ def test_the_files_of_a_running_reader_are_spared(sim, cache, tmp_path):
 
 @pytest.mark.parametrize("options", [{"cache_dir": False}, {"cache_size": 0}, {"cache_size": "0"}])
 def test_nothing_is_kept_on_disk_if_so_asked(sim, tmp_path, monkeypatch, options):
+    def kept():  # a download that takes a while leaves the empty folder that `status` reads
+        return [path for path in home.glob("*/**/*") if path.is_file() or "jobs" not in path.parts]
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path / "caches"))
     sim.put_all(files := SMALL | {"large": LARGE})
     reader = StagerFileSystem(sim.url(), **options)
     assert {name: reader.cat(name) for name in files} == files
     library.download(sim.url(), tmp_path / "dest", progress=False, **options)
-    assert not home.exists()
+    assert not kept()
     with library.mount(sim.url(), **options) as folder:
         assert tree(folder) == files
-    assert not home.exists()
+    assert not kept()
 
 
 def test_downloads_side_by_side_and_a_kill_leave_it_sound_and_small(sim, cache, tmp_path):
