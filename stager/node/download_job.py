@@ -16,11 +16,11 @@ from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
 from stager.node.ranks import RunStatus, SharedRun
 from stager.node.refusals import dests_of_download, recording_refusal
-from stager.node.retries import CANNOT_CONTINUE, Retry, Work
+from stager.node.retries import Retry, Work
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
-from stager.sources.request import local_inputs, recorded_selection
+from stager.sources.request import Requested, local_inputs, recorded_selection
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from stager.peers.group import Connect
     from stager.peers.joining import Replica
 
-_RECHECK_WAIT_SECONDS = 5.0
+_LATE_RANK_WAIT_SECONDS = 5.0
 
 
 async def stage(
@@ -84,6 +84,7 @@ async def run_job(job: "DownloadJob", session: Session, options: Options) -> Rep
 
 
 async def rehearse(source: Place, dest: Place, options: Options) -> Report:
+    """`--dry-run`."""
     from stager.staging.preview import preview
 
     path = _checked_dest(source, dest, options)
@@ -101,6 +102,16 @@ def arguments_key(source: Place, options: Options) -> str:
     kinds = (str, int, tuple, os.PathLike)
     words = [f"{key}={item}" for key, item in given.items() if isinstance(item, kinds)]
     return hashlib.sha256(ascii([redact(word) for word in words]).encode()).hexdigest()
+
+
+def _request_key(request: Requested, options: Options) -> str:
+    """Equal for runs that would have the same outcome.
+
+    It has the version's name, since two versions may have the same files and a report names one.
+    """
+    allowed = tuple(options.allow_missing) if options.allow_missing else ""
+    flags = f"{options.prune:d}{options.checksum:d}{allowed}"
+    return f"{request.fingerprint}-{flags}{request.source.dataset or ''}"
 
 
 class DownloadJob:
@@ -122,14 +133,14 @@ class DownloadJob:
         is_version = isinstance(source, str) and is_reference(source, options.registry)
         labels = is_version and Reference.parse(str(source)).labels
         key = arguments_key(source, options)
-        # A run without the flag must not change what readers take to be steady, either.
+        # A folder that has switched once always does, since readers count on its not changing.
         self._switch = Switch(self._dest) if options.switch or is_switched(self._dest) else None
         if self._switch:
             self.run = SharedRun(self._switch.home, key, content=self._dest)
             options = options.replace(prune=options.prune or (options.switch and not unpinned))
         else:
             self.run = SharedRun(self._dest, key, labels=labels)
-        with contextlib.suppress(UsageError):  # the attempt meets the same
+        with contextlib.suppress(UsageError):  # the attempt will report it
             shard = selection_of(options).shard
             self.run.share = share_of(shard and str(shard), is_automatic=options.shard == "auto")
         self._inputs = [*_inputs(source, options), config]
@@ -152,8 +163,8 @@ class DownloadJob:
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        # Neither the timeout nor a signal undoes a run that is over, and the timeout is no error.
-        is_excused = self._only_serves and isinstance(error, UnavailableError)
+        # A node that only serves others is ready: it stays so, and a timeout is then no error.
+        is_harmless = self._only_serves and isinstance(error, UnavailableError)
         if self._only_serves:
             error = None
         if isinstance(error, StagerError):
@@ -169,7 +180,7 @@ class DownloadJob:
         finally:
             self.run.finish(self.report.as_dict() if self.report else None, error)
             self.activity.__exit__()
-        return is_excused
+        return is_harmless
 
     @property
     def _folder(self) -> Folder:
@@ -192,7 +203,7 @@ class DownloadJob:
             subset = await self._open_subset(session, options.replace(files=None))
             work = Work(subset, await subset.request(), Scope())
             retry = await in_thread(Retry, run, run.folder, work)
-            if rest := await retry.work(session, self._source, options):
+            if rest := await retry.remaining(session, self._source, options):
                 if adopted := run.claim(rest.request.fingerprint):
                     return self._adopt(adopted, rest.request.base)
                 return await self._stage(rest)
@@ -201,14 +212,12 @@ class DownloadJob:
             subset.source = replace(subset.source, dataset=self._version)
         _check_overlap(subset, self._dest)
         request = await subset.request()
-        # Two versions may have the same files, and the report names one.
-        claim = f"{request.fingerprint}-{options.prune:d}{options.checksum:d}"
-        if options.allow_missing:
-            claim += str(tuple(options.allow_missing))
-        if adopted := run.claim(
-            claim + (request.source.dataset or ""), undoes_others=options.prune
-        ):
+        if adopted := run.claim(_request_key(request, options), undoes_others=options.prune):
             return self._adopt(adopted, request.base)
+        return await self._stage_or_retry(session, subset, request)
+
+    async def _stage_or_retry(self, session: Session, subset: Subset, request: Requested) -> Report:
+        run, options = self.run, self._options
         inputs = tuple(local_inputs([*self._inputs, subset.source.local_place]))
         is_beside = run.is_beside
         if switch := self._switch:
@@ -218,19 +227,23 @@ class DownloadJob:
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
         work = Work(subset, request, scope)
         retry = await in_thread(Retry, run, self._folder, work)
-        if is_beside or not await in_thread(retry.is_meant, options):
+        if is_beside or not await in_thread(retry.is_retry, options):
             return await self._stage_with_others(session, work)
         if switch:  # a retry cannot tell which files of the old content to leave out
             raise UsageError(
                 "A folder that switches is not finished from a list of failures. Run the first "
                 "command again; it skips what is already there."
             )
-        if rest := await retry.work(session, self._source, options):
+        if rest := await retry.remaining(session, self._source, options):
             return await self._stage(rest)
         report = await self._stage(work._replace(scope=replace(scope, beside=True)))
         if report.failed:
             return report
-        raise StagerError(CANNOT_CONTINUE.format(dest=run.folder.path))
+        raise StagerError(
+            f"The listed files are staged, but {run.folder.path} is not ready: the request that "
+            "they belong to cannot be finished from this list. Run the first command again; it "
+            "skips what is already there."
+        )
 
     def _retries_no_failures(self) -> bool:
         """Whether the list is the failures file of a ready folder, which therefore has none."""
@@ -257,7 +270,7 @@ class DownloadJob:
 
         options, wait = self._options, self._options.replicate_wait
         if self.run.repeats_launch:  # this may be a late rank, whom no other node expects
-            wait = min(wait, _RECHECK_WAIT_SECONDS)
+            wait = min(wait, _LATE_RANK_WAIT_SECONDS)
         if options.timeout is not None:  # an absent node must leave time to download without it
             wait = min(wait, options.timeout / 2)
         typed = str(self._source)

@@ -36,11 +36,6 @@ from stager.staging.report import Totals
 from stager.staging.run import Scope
 from stager.threads import in_thread, iterate_in_thread
 
-CANNOT_CONTINUE = (
-    "The listed files are staged, but {dest} is not ready: the request that they belong to cannot "
-    "be finished from this list. Run the first command again; it skips what is already there."
-)
-
 
 class Work(NamedTuple):
     subset: Subset
@@ -61,31 +56,31 @@ class Retry:
         if run.marker and not self._failures:
             self._first = _from_marker(run.marker, work.subset.source)
 
-    def is_meant(self, options: Options) -> bool:
-        """Whether the list is of some of the request's failures, as they are or as they were.
+    def is_retry(self, options: Options) -> bool:
+        """Whether the list holds failures of the folder's request, now or from an earlier run.
 
-        Taken for a request of its own, it would make the folder ready with a few files, and prune
-        all the others.
+        If such a list were taken for a new request, a few files would make the folder ready, and
+        --prune would remove all the others.
         """
         (subset, request, _), first = self._work, self._first
         if subset.names is None:
             return False
         lists = list(filter(os.path.isfile, local_inputs([options.files])))
         failed = {failure.path for failure in self._failures}
-        if any(map(self._has_only_failures, lists)):
+        if any(map(self._has_only_failures, lists)):  # the failures file, or lines of it
             self._listed = self._names_if(failed.__contains__)
             return True
-        if first is not None and first.request == request.fingerprint:
+        if first is not None and first.request == request.fingerprint:  # the first command again
             return False
         if first is None or not _is_from(first, subset.source):
-            return any(map(_is_of_failures, lists)) and self._holds_unlisted()
+            return any(map(_has_failures_format, lists)) and self._holds_unlisted()
         if self._is_repeated():
             return True
-        if any(map(_is_of_failures, lists)):
+        if any(map(_has_failures_format, lists)):  # an old copy: some may have landed since
             return bool(self._names_if(lambda name: name in failed or self._folder.status(name)))
         if failed:
             self._listed = self._names_if(failed.__contains__)
-        # All of the names of a request in which all failed are a request in themselves.
+        # Plain names. If all of the first request failed, they may as well be a new one.
         return bool(self._listed) and len(failed) < first.files
 
     def _holds_unlisted(self) -> bool:
@@ -94,7 +89,7 @@ class Retry:
         return any(record.path not in listed for record in held)
 
     def _is_repeated(self) -> bool:
-        """Whether the last run staged files for this list, and yet left the request in place."""
+        """Whether the last run had this same list, and took it for a retry."""
         previous = self._previous
         if previous is None or previous.report is None:
             return False
@@ -106,7 +101,7 @@ class Retry:
         subset.names = peeked = _Peeked(subset.names, subset.base)
         return peeked.names_if(is_known)
 
-    async def work(self, session: Session, source: Place, options: Options) -> Work | None:
+    async def remaining(self, session: Session, source: Place, options: Options) -> Work | None:
         """What finishes the first request, or None if that can no longer be told."""
         (subset, request, scope), first = self._work, self._first
         if first is None or not _is_from(first, subset.source):
@@ -188,8 +183,7 @@ def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
         return None
 
 
-def _is_of_failures(path: str) -> bool:
-    """Whether a list begins as a file of failures does."""
+def _has_failures_format(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return {"version", *Failure._fields} <= set(json.loads(file.readline(1 << 16)).keys())
