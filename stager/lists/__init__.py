@@ -1,7 +1,7 @@
 """Reads the lists of names that people keep, as a stream of entries.
 
-`reader` tells a file's format. Each format gives a table (`rows`), in which `columns` finds the
-names. `naming` then accounts for every row, and fills in the names that `query` asks for.
+`reader` tells a file's format. Each format gives a table of `rows`, in which `columns` finds the
+names. `naming` then builds the names that `query` asks for, and accounts for every row.
 """
 
 from stager.lists.names import ListBase, Pattern

@@ -1,13 +1,20 @@
-"""Which column of a table holds the names, judged by its heading and its first cells."""
+"""Where a table's header is, and which column holds the names, judged by its first rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
 
 from stager.errors import UsageError
+from stager.lists import limits
 from stager.lists.content import ENCODING_ADVICE, UNDECODED
-from stager.lists.names import ListBase, shown, to_entry
-from stager.lists.query import position
-from stager.lists.rows import Column
+from stager.lists.names import ListBase, check_decoded, shown, to_entry
+from stager.lists.query import Query, position
+from stager.lists.rows import Block, Column, Path, Skipped, Table, cell_text, dotted, is_blank
+
+Row = tuple[int, list[str]]  # its number and its cells
+NO_HEADER: Row = (0, [])
+STARS = " In a path, * takes every value of an object, and *~ every key."
 
 # Patterns are compiled on first use: a plain list needs few of them.
 _WORD = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
@@ -22,13 +29,13 @@ _MEDIA_WORDS = (
     r"|names?|full ?name|key|location|src|(url|uri) [a-z]+"
 )
 # Headings that mean the row's own file. `mask_path` is not among them.
-_OWN_PATH = (
+_OWN_FILE = (
     r"((file|blob|image|img|audio|video|object|rel|relative|full|abs|absolute) ?)*"
-    r"(path|url|uri|key)|full ?name|location"
+    r"(path|url|uri|key)|(file|full) ?name|file|location"
 )
 _MAIN = r"(image|img|photo|picture|video|audio)( id| name| path)?"
 _COMPANION = r"\b(mask|depth|seg|segmentation|label|annotation|thumbnail|conditioning)s?\b"
-_OWN_NAME = r"(file|blob|image|img|audio|video|base|f)? ?(name|file|file ?name)?"
+_OTHER_HEADINGS = r"(?i)id|index|name|labels?|class|category|size|split|date|width|height|caption"
 _EXTENSION = r"[^@]\.([A-Za-z][A-Za-z0-9]{0,10}|7z|3gp)(\?\S*)?$"
 DATA_EXTENSION = (
     r"\.(?i:jpe?g|png|gif|bmp|tiff?|webp|heic|exr|dng|dcm|nii|svs|mp[34]|avi|mov|mkv|webm|wav"
@@ -37,14 +44,13 @@ DATA_EXTENSION = (
 )
 _DATA_FILE = DATA_EXTENSION + r"(\?\S*)?$"
 _NESTED = r"[^\W\d_][^/\\]*[/\\]|[/\\][^/\\]*[^\W\d_]"  # a slash and a letter: not a date
+_MAX_TITLE_ROWS = 30
 _TAIL = 300  # of a cell is enough to judge it; a SAS is shorter
 
 
 def key(column: Column) -> str:
-    """A nested column is judged by the last part of its heading that is not a `*`."""
-    if says_path(column.heading):
-        return column.heading
-    return column.heading.removesuffix(".*").rpartition(".")[2]
+    """A nested column is judged by the last part of its heading."""
+    return column.heading if says_path(column.heading) else column.heading.rpartition(".")[2]
 
 
 def _words(heading: str) -> str:
@@ -77,12 +83,8 @@ def are_alike(cell: str, other: str) -> bool:
     cell, other = cell.strip()[-_TAIL:], other.strip()[-_TAIL:]
     if has_extension(cell):
         return has_extension(other) and cell.rpartition(".")[2] == other.rpartition(".")[2]
-    shape = _shape(cell)
-    return "0" in shape and "a" in shape and shape == _shape(other)
-
-
-def _shape(cell: str) -> str:
-    return re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", cell))
+    mine, theirs = (re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", one)) for one in (cell, other))
+    return "0" in mine and "a" in mine and mine == theirs
 
 
 def _found(pattern: str, cell: str) -> bool:
@@ -114,69 +116,22 @@ def asked_for(columns: Sequence[Column], name: str) -> Column | None:
 
 def choose(columns: Sequence[Column], base: ListBase) -> Column:
     """The one column that can hold the names."""
-    if len(columns) == 1:
-        return columns[0]
-    found = candidates(columns, base)
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        raise refusal("no column of names is clear", columns)
-    every = " A * in a path stands for every key." if "." in found[0].heading else ""
-    raise UsageError(
-        "several columns could hold the names. Choose one with --column, by heading or number, "
-        f"repeat it to take several, or join them with --name: {describe(columns, found)}.{every}"
-    )
-
-
-def refusal(trouble: str, columns: Sequence[Column]) -> UsageError:
-    starts = (text for column in columns for text in (column.heading, *column.cells[:1]))
-    if any(UNDECODED in text for text in starts):
-        trouble = f"its first row does not decode. {ENCODING_ADVICE} As read, {trouble}"
-    return UsageError(
-        f"{trouble}. Choose one with --column, by heading or number, or build names with "
-        f"--name: {describe(columns, columns)}."
-    )
-
-
-def describe(columns: Sequence[Column], chosen: Sequence[Column]) -> str:
-    parts = []
-    for column in chosen[:40]:
-        example = next(filter(None, column.cells), "")
-        words = [
-            str(columns.index(column) + 1),
-            column.heading and shown(column.heading),
-            example and f"(such as {shown(example)})",
-        ]
-        parts.append(" ".join(filter(None, words)))
-    if len(chosen) > len(parts):
-        parts.append(f"and {len(chosen) - len(parts)} more")
-    return ", ".join(parts)
-
-
-def candidates(columns: Sequence[Column], base: ListBase) -> list[Column]:
-    """The columns with the best kind of evidence, less those that say nothing of their own."""
-    found = evident(columns) or _possible(columns)
+    filled = [column for column in columns if any(column.cells)]
+    found = evident(columns) or [
+        column
+        for column in filled
+        if suggests_path(key(column)) or holds_files(column.cells) or _mostly(_NESTED, column.cells)
+    ]
+    found = found or (filled if len(filled) == 1 else list(columns) if len(columns) == 1 else [])
     if len(found) == 1 and re.search(_COMPANION, _subject(found[0])):
-        # The images themselves may be given by identifiers, or be blank so far.
-        mains = [column for column in columns if re.fullmatch(_MAIN, _subject(column))]
-        return [*mains, *found]
-    if not 1 < len(found) <= 40:
-        return found
-    found = [column for column in found if not is_elsewhere(column, base)] or found
-    names = [[to_entry(cell, 0, base).path for cell in column.cells] for column in found]
-    # Of columns that agree, an identifier is the least sure to go on naming the files.
-    for column, mine in sorted(zip(found, names, strict=True), key=lambda pair: is_id(pair[0])):
-        others = zip(found, names, strict=True)
-        if all(
-            theirs == mine or _stands_for(other, theirs, column, mine) for other, theirs in others
-        ):
-            return [column]
-    return found
-
-
-def _subject(column: Column) -> str:
-    """Hugging Face keeps the name of a `mask` in `mask.path`."""
-    return _words(column.heading.removesuffix(".path").rpartition(".")[2])
+        # Beside masks, the images themselves may be given by identifiers, or be blank so far.
+        found = [*(column for column in columns if re.fullmatch(_MAIN, _subject(column))), *found]
+    elif len(found) > 1:
+        found = distinct(found, base)
+    if len(found) != 1:
+        trouble = "several columns could hold the names" if found else "no column of names is clear"
+        raise refusal(trouble, columns, found)
+    return found[0]
 
 
 def evident(columns: Sequence[Column]) -> list[Column]:
@@ -194,14 +149,25 @@ def evident(columns: Sequence[Column]) -> list[Column]:
     return [column for column in columns if says_path(key(column)) or column in found]
 
 
-def _possible(columns: Sequence[Column]) -> list[Column]:
-    filled = [column for column in columns if any(column.cells)]
-    found = [
-        column
-        for column in filled
-        if suggests_path(key(column)) or holds_files(column.cells) or _mostly(_NESTED, column.cells)
-    ]
-    return found or (filled if len(filled) == 1 else [])
+def distinct(columns: Sequence[Column], base: ListBase) -> list[Column]:
+    """Leaves out mirrors, and columns that only repeat or identify another's files."""
+    found = [column for column in columns if not is_elsewhere(column, base)] or list(columns)
+    if any(re.fullmatch(_OWN_FILE, _words(key(column))) and any(column.cells) for column in found):
+        found = [column for column in found if not is_id(column)]
+    if len(found) <= 40:
+        names = [[to_entry(cell, 0, base).path for cell in column.cells] for column in found]
+        # Of columns that agree, an identifier is the least sure to go on naming the files.
+        for column, mine in sorted(zip(found, names, strict=True), key=lambda pair: is_id(pair[0])):
+            ends = [name.rpartition("/")[2] for name in mine]
+            is_own = re.fullmatch(_OWN_FILE, _words(key(column)))
+            if all(theirs == mine or (is_own and theirs == ends) for theirs in names):
+                return [column]
+    return found
+
+
+def _subject(column: Column) -> str:
+    """Hugging Face keeps the name of a `mask` in `mask.path`."""
+    return _words(column.heading.removesuffix(".path").rpartition(".")[2])
 
 
 def is_elsewhere(column: Column, base: ListBase) -> bool:
@@ -216,13 +182,132 @@ def is_id(column: Column) -> bool:
     return re.fullmatch(r"(file |image |img |audio |video )?id", _words(key(column))) is not None
 
 
-def _stands_for(other: Column, theirs: list[str], column: Column, mine: list[str]) -> bool:
-    """Whether `other` is only the identifier, or the last segment, of the file in `column`."""
-    words, own = _words(key(other)), _words(key(column))
-    if not words or not any(column.cells):
-        return False
-    is_path = re.fullmatch(_OWN_PATH, own) is not None
-    if is_id(other):
-        return is_path or own in ("file", "file name", "filename")
-    is_pair = is_path and re.fullmatch(_OWN_NAME, words) is not None
-    return is_pair and theirs == [name.rpartition("/")[2] for name in mine]
+def refusal(trouble: str, columns: Sequence[Column], offered: Sequence[Column] = ()) -> UsageError:
+    starts = (text for column in columns for text in (column.heading, *column.cells[:1]))
+    if not offered and any(UNDECODED in text for text in starts):
+        trouble = f"its first row does not decode. {ENCODING_ADVICE} As read, {trouble}"
+    offered, parts = offered or columns, []
+    for column in offered[:40]:
+        example = next(filter(None, column.cells), "")
+        heading = f" {shown(column.heading)}" if column.heading else ""
+        such_as = f" (such as {shown(example)})" if example else ""
+        parts.append(f"{columns.index(column) + 1}{heading}{such_as}")
+    more = f", and {len(offered) - 40} more" if len(offered) > 40 else ""
+    stars = STARS if any(isinstance(step, str) for c in offered for step in c.path) else ""
+    return UsageError(
+        f"{trouble}. Choose one with --column, by heading or number, repeat it to take several, "
+        f"or build names with --name: {', '.join(parts)}{more}.{stars}"
+    )
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    widths = [len(cells) for _, cells in rows]
+    return max(dict.fromkeys(widths), key=widths.count, default=0)
+
+
+def columns_of(headings: Sequence[str], rows: Sequence[Row]) -> list[Column]:
+    """A few rows that are too wide add no column."""
+    width = max(len(headings), sorted(len(cells) for _, cells in rows)[len(rows) * 4 // 5])
+    limits.check_columns(width)
+    cells = list(zip_longest(*(cells[:width] for _, cells in rows), fillvalue=""))
+    pairs = zip_longest(headings, cells, fillvalue="")
+    return [Column(heading, (index,), each) for index, (heading, each) in enumerate(pairs)]
+
+
+def find_header(sample: Sequence[Row], query: Query) -> Row:
+    """The row above the first file that has a heading which was asked for, or which is known."""
+    is_wide = any(_filled(cells) > 1 for _, cells in sample)
+    top: list[Row] = []
+    files: list[int] = []
+    for number, cells in sample[: _MAX_TITLE_ROWS + 1]:
+        if any(same_heading(cell, name) for name in query.headings() for cell in cells):
+            return number, cells
+        if not any(map(is_data_file, cells)):
+            top.append((number, cells))
+        elif not (is_wide and _filled(cells) == 1 and " " in "".join(cells)):  # "From labels.csv"
+            files = [index for index, cell in enumerate(cells) if is_data_file(cell)]
+            break
+    if not (files and is_wide):  # then only a narrower row is sure to be a title
+        end = next((index for index, row in enumerate(top) if _filled(row[1]) > 1), 0)
+        starts = [cells[0] for _, cells in top[end : end + 2]]
+        top = top[: end if len(starts) == 2 and _are_rows(*starts) else end + 1]
+    known = (row for row in top if _reads_as_header(row[1], files))
+    return max(known, key=lambda row: (_filled(row[1]), row[0]), default=NO_HEADER)
+
+
+def _are_rows(first: str, second: str) -> bool:
+    """Whether two rows begin alike, as `a001,photo` and `a002,sketch` do."""
+    are_words = first != second and suggests_path(first) and suggests_path(second)
+    return are_words or are_alike(first, second) or (first.isdigit() and second.isdigit())
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _reads_as_header(cells: Sequence[str], files: Sequence[int]) -> bool:
+    """`image` may be a label, unless it stands above the `files`."""
+    above = [cell for index, cell in enumerate(cells) if index in files] if files else cells
+    usual = [re.fullmatch(_OTHER_HEADINGS, cell) for cell in cells]
+    is_usual = len(cells) > 1 and (any(usual) if files else all(usual))
+    return is_usual or any(map(says_path, cells)) or any(map(suggests_path, above))
+
+
+def locate_header(sample: Sequence[Row], query: Query, base: ListBase) -> Row:
+    """Also refuses a first row in unknown words, which might be a file such as LICENSE."""
+    header = find_header(sample, query)
+    if header != NO_HEADER or query.templates() or not sample:
+        return header
+    chosen = choose(columns_of([], sample), base)
+    is_file = list(map(has_extension, chosen.cells))
+    above = is_file.index(True) - 1 if any(is_file) else -1
+    name, below = chosen.cells[above], chosen.cells[above + 1 :]
+    if 0 <= above < _MAX_TITLE_ROWS and name and "/" not in name and holds_files(below):
+        check_decoded(name, sample[above][0])
+        raise UsageError(
+            f"row {sample[above][0]} could be a header or a file's name. Add --column "
+            f"{shown(name)} if it is a header, or --column {dotted(chosen.path)} if it is a name."
+        )
+    return NO_HEADER
+
+
+class CellTable(Table):
+    """Rows of cells below a header, from text or a sheet."""
+
+    def __init__(self, sample: Sequence[Row], header: Row, blocks: Iterable[Block]) -> None:
+        """`sample` has the first rows that are not blank, and `blocks` has every row."""
+        self._top, self._headings = header
+        body = [row for row in sample if row[0] > self._top]
+        super().__init__(columns_of(self._headings, body) if body else [], blocks)
+        self._width = len(self._headings) or usual_width(body)
+
+    def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
+        top, name = self._top, int(wanted[0][0])
+        for numbers, rows in self._blocks:
+            limits.check_columns(widest := max(map(len, rows), default=0))
+            if rows and (numbers[0] <= top or widest > self._width or self._headings in rows):
+                pairs = zip(numbers, rows, strict=True)
+                kept = {n: row for n, row in pairs if n > top or (n < top and not is_blank(row))}
+                numbers, rows = list(kept), [self._checked(n, kept[n], name) for n in kept]
+            yield numbers, rows
+
+    def _checked(self, number: int, row: list[Any], index: int) -> object:
+        """The row, or what stands for it. Its name is at `index`."""
+        if number < self._top:
+            return Skipped("above the header")
+        if row == self._headings:  # files that were joined repeat the header
+            return []
+        if len(row) <= max(width := self._width, index):
+            return row
+        cells = list(map(cell_text, row))
+        name, problem = cells[index], ""
+        # An unquoted delimiter in a caption is harmless, but not one in or before the name.
+        if self._headings and any(cells[width:]) and not has_extension(name):
+            problem = "the row has more cells than the header; is a name not quoted?"
+        # A file without a last line end runs its last cell into the first cell of the next file.
+        if index < width > 1 and len(cells) >= 2 * width - 1:
+            end = (second := cells[index + width - 1])[-len(name) :]
+            is_twin = are_alike(name, end) and name[0] == end[0]
+            if is_twin or is_data_file(second) or cells[width:] == self._headings[1:]:
+                problem = "the row seems to be two rows joined; give each list its own --files"
+        return Skipped(problem, is_failure=True) if problem else row

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from stager.errors import UsageError
 from stager.lists import limits
-from stager.lists.columns import asked_for, key
-from stager.lists.names import ListBase, relative, shown
+from stager.lists.columns import key
+from stager.lists.names import ListBase, shown
 from stager.lists.query import Query
 from stager.lists.rows import Column, Path, Skipped, cell_at, cell_text
 
@@ -106,91 +106,53 @@ def folder_flags(columns: Sequence[Column]) -> list[Path]:
     return [column.path for column in columns if key(column).lower() in _FOLDER_FLAGS]
 
 
-_STATE_FIELDS = {"hdi_isfolder", "deleted", "snapshot", "versionid", "iscurrentversion"}
-# As a report spells them. PowerShell's listings have `LastModified` and `Length`.
-_TELLING_FIELDS = {"creation-time", "last-modified", "content-length", "content-md5"}
-_TELLING_FIELDS |= {"hdi_isfolder", "iscurrentversion"}
-_REPORT_FIELDS = {"name", "etag", "blobtype", "accesstier", *_STATE_FIELDS}
-_CONTAINER = r"[a-z0-9$][a-z0-9-]{2,62}/"
+_STATE_FIELDS = ("hdi_isfolder", "deleted", "snapshot", "versionid", "iscurrentversion")
+# As only a report spells them. PowerShell's listings have `LastModified` and `Length`.
+_REPORT_FIELDS = {"creation-time", "last-modified", "content-length", "content-md5"}
+_REPORT_FIELDS |= {"hdi_isfolder", "iscurrentversion"}
 
 
 class StoredNames(NamedTuple):
     """Names that a program took from storage: those of an inventory report or a failures file."""
 
     column: Column
-    root: str = ""  # a report's names begin with the container
-    states: dict[str, Path] | None = None  # a report lists more than the live files
-    has_others: bool = False  # whether rows outside SOURCE are to be expected
+    root: str  # a report's names begin with the container
+    states: dict[str, Path]  # the columns that tell whether a report's blob is live
 
-    def plain_name(self, name: str, row: object) -> str:
-        """The name under SOURCE of a live file, if people would write it the same way, or ""."""
-        rest = name[len(self.root) :] if name.startswith(self.root) else ""
-        return rest if relative(rest) == rest and not self.skipped(row) else ""
-
-    def skipped(self, row: object) -> Skipped | None:
+    def checked(self, row: object) -> object:
+        """A report's row, or what stands for it if it is no live file under SOURCE."""
         name = cell_text(cell_at(row, self.column.path))
-        if self.has_others and name and (name == self.root or not name.startswith(self.root)):
+        if name and (name == self.root or not name.startswith(self.root)):
             return Skipped("outside SOURCE in an inventory report")
-        state = {
-            field: cell_text(cell_at(row, path)).lower()
-            for field, path in (self.states or {}).items()
-        }
-        return None if _is_live(state) else Skipped("deleted or old in an inventory report")
+        state = {field: cell_text(cell_at(row, p)).lower() for field, p in self.states.items()}
+        # An old version's IsCurrentVersion may be empty, as is that of a blob without versions.
+        version, current = state.get("versionid"), state.get("iscurrentversion", "true")
+        is_old = current == "false" if version is None else version and current != "true"
+        if is_old or state.get("deleted") == "true" or state.get("snapshot"):
+            return Skipped("deleted or old in an inventory report")
+        return row
 
 
 def stored_names(columns: Sequence[Column], query: Query, base: ListBase) -> StoredNames | None:
-    headings = {column.heading: column for column in columns}
-    if headings.keys() >= _FAILURE_KEYS and not query.templates():
-        return StoredNames(headings["path"])
-    return _inventory(columns, query, base)
-
-
-def _inventory(columns: Sequence[Column], query: Query, base: ListBase) -> StoredNames | None:
-    """A report leaves rows out, so a table is taken for one only if headings and names agree."""
     fields = {column.heading.strip().lower(): column for column in columns}
-    if "name" not in fields or len(fields) < 2 or query.names or query.strip_prefix:
-        return None
+    if fields.keys() >= _FAILURE_KEYS and not query.templates():
+        return StoredNames(fields["path"], "", {})
     root = f"{base.container}/{base.prefix}" if base.container else base.prefix
-    names = [name for name in fields["name"].cells if name]
-    ours = [name for name in names if base.container and name.startswith(base.container + "/")]
-    if not all("/" in name for name in names if name != base.container):
+    signs = len(_REPORT_FIELDS & fields.keys())
+    if not (root and signs and "name" in fields) or query.names or query.strip_prefix:
         return None
-    telling = len(_TELLING_FIELDS & fields.keys())
-    states = [field for field in fields if field in _STATE_FIELDS]
-    has_states = telling > 0 and len(states) > 1  # for deletion and versions, as a report has
-    under = [name for name in ours if name.startswith(root)]
-    if query.columns:
-        # `--column Name` says that these are the names, so no guess may leave one out.
-        if [asked_for(columns, name) for name in query.columns] != [fields["name"]]:
-            return None
-        is_report = telling > 0 and bool(under) and (has_states or bool(base.prefix))
-        if is_report and not has_states and len(under) < len(names):
-            raise _two_readings(under[0], root, "Leave out --column")
-    elif not telling:
-        is_report = fields.keys() <= _REPORT_FIELDS and 0 < len(ours) == len(names)
-    elif 0 < len(ours) < len(names) and telling == 1 and not (base.prefix or has_states):
-        raise _two_readings(ours[0], root, f"Keep only {root}'s rows and add --strip-prefix {root}")
-    else:
-        # A report covers the account, so its first rows may all be in other containers.
-        in_containers = sum(bool(re.match(_CONTAINER, name)) for name in names)
-        is_report = bool(ours) or (bool(root) and 2 * in_containers > len(names))
-    if not is_report:
+    names = [name for name in fields["name"].cells if name and name != base.container]
+    states = {field: fields[field].path for field in _STATE_FIELDS if field in fields}
+    is_sure = len(states) > 1
+    # A report leaves rows out, so only a sure one overrules `--column Name`.
+    is_meant = is_sure and [column.lower() for column in query.columns] == ["name"]
+    if (query.columns and not is_meant) or not all("/" in name for name in names):
         return None
-    paths = {field: fields[field].path for field in states}
-    return StoredNames(fields["name"], root, paths, has_others=has_states or not query.columns)
-
-
-def _two_readings(name: str, root: str, for_report: str) -> UsageError:
-    return UsageError(
-        f"{shown(name)} could be {shown(name[len(root) :])} in a Blob Inventory report, or a name "
-        f"under SOURCE. {for_report} for the first; for the second, use --name '{{Name}}'."
-    )
-
-
-def _is_live(state: dict[str, str]) -> bool:
-    if state.get("deleted") == "true" or state.get("snapshot"):
-        return False
-    if "versionid" not in state:
-        return state.get("iscurrentversion") != "false"
-    # An old version's IsCurrentVersion may be empty, as is that of a blob without versions.
-    return not state["versionid"] or state.get("iscurrentversion", "true") == "true"
+    ours = [name for name in names if name.startswith(root)]
+    if 0 < len(ours) < len(names) and signs == 1 and not (base.prefix or is_sure):
+        raise UsageError(
+            f"{shown(ours[0])} could be {shown(ours[0][len(root) :])} in a Blob Inventory report, "
+            f"or a name under SOURCE. Keep only {root}'s rows and add --strip-prefix {root} for "
+            "the first; for the second, use --name '{Name}'."
+        )
+    return StoredNames(fields["name"], root, states)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from stager.errors import UsageError
@@ -21,8 +21,8 @@ _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feed
 _SECRET = r"(?is)(\?|\bsig=|AccountKey=).*"
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
+NO_NAME = "the row has no name"
 OUTSIDE = "the URL is outside SOURCE; if SOURCE has a copy, take its start off with --strip-prefix"
-TOO_LONG = f"the name is longer than {limits.MAX_NAME:,} characters"
 _FOLDERS_IN_MEMORY = 20_000
 
 
@@ -76,7 +76,7 @@ def relative(name: str) -> str:
     return _LEAD.sub("", name, count=1) if name.startswith(("/", "./")) else name
 
 
-def unnamed(row: int, problem: str = "the row has no name") -> Entry:
+def unnamed(row: int, problem: str = NO_NAME) -> Entry:
     """Stands for a row that gives no usable name, so that it is reported."""
     return Entry(f"(row {row})", row=row, problem=problem)
 
@@ -84,11 +84,14 @@ def unnamed(row: int, problem: str = "the row has no name") -> Entry:
 def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Entry:
     """`exact` is for names that a program took from storage, where `/a` is not `a`."""
     if len(name) > limits.MAX_NAME:
-        return unnamed(row, TOO_LONG)
+        return unnamed(row, f"the name is longer than {limits.MAX_NAME:,} characters")
     if not _is_unicode(name):
         return unnamed(row, f"the name {shown(name)} is not valid Unicode")
-    if base.strip_prefix and not exact and (rest := _stripped(name, base.strip_prefix)):
-        name = rest
+    if base.strip_prefix and not exact:
+        folder = relative(base.strip_prefix).rstrip("/") + "/"
+        if (whole := relative(name)).startswith(folder) and (rest := whole[len(folder) :]):
+            is_url = folder.startswith(("http://", "https://"))
+            name = unquote(rest.partition("?")[0]) if is_url else rest
     if URL.match(name):
         return _located(name, row, base)
     if "?sig=" in name or "&sig=" in name:
@@ -115,19 +118,9 @@ def plain_entries(names: Sequence[str], rows: Sequence[int], base: ListBase) -> 
         names = list(map(relative, names))
         if not all(map(str.strip, names)) or any(name[-1] == "/" for name in names):
             return None
-    given: dict[str, Iterable[Any]] = {"path": names, "row": rows}
-    fields = zip(*(given.get(name, repeat(None)) for name in Entry._fields), strict=False)
+    fields = (names if f == "path" else rows if f == "row" else repeat(None) for f in Entry._fields)
     # Entry's own constructor is Python code, and would double the cost of a name.
-    return list(map(tuple.__new__, repeat(Entry), fields))
-
-
-def _stripped(name: str, prefix: str) -> str | None:
-    """What follows the folder `prefix`, or None for a name that does not begin with it."""
-    name, folder = relative(name), relative(prefix).rstrip("/") + "/"
-    if not name.startswith(folder):
-        return None
-    rest = name[len(folder) :]
-    return unquote(rest.partition("?")[0]) if folder.startswith(("http://", "https://")) else rest
+    return list(map(tuple.__new__, repeat(Entry), zip(*fields, strict=False)))
 
 
 def _located(url: str, row: int, base: ListBase) -> Entry:

@@ -6,25 +6,28 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from heapq import merge
 from itertools import chain, compress, islice
 from operator import attrgetter, itemgetter, not_
 from typing import Any, NamedTuple
 
+from stager.errors import UsageError
 from stager.lists import columns, limits, listings
 from stager.lists.content import UNDECODED
 from stager.lists.names import (
+    NO_NAME,
     Folders,
     ListBase,
     check_decoded,
     plain_entries,
+    relative,
     shown,
     to_entry,
     unnamed,
 )
-from stager.lists.query import Condition, Query, Template
+from stager.lists.query import Field, Query, Template
 from stager.lists.rows import (
     Block,
     Column,
@@ -34,6 +37,7 @@ from stager.lists.rows import (
     Taken,
     cell_at,
     cell_text,
+    dotted,
     is_blank,
     walk,
 )
@@ -41,7 +45,6 @@ from stager.selection.entry import Entry
 
 FOLDERS = "folders"
 _WHERE = "by --where"
-_ABSENT: Path = (UNDECODED,)  # under which no row has a cell
 _QUOTED = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "\"'")
 
 
@@ -88,6 +91,7 @@ class Reading:
     """What the lists of one request share."""
 
     base: ListBase
+    query: Query
     account: Account
     labels: Labels | None = None
     several: bool = False  # lists, so that a row's number is not enough to find it
@@ -96,99 +100,115 @@ class Reading:
     hint: str = ""  # why there may be no names
     folders: Folders = field(default_factory=Folders)
 
+    def __post_init__(self) -> None:
+        if self.query.strip_prefix:
+            self.base = replace(self.base, strip_prefix=self.query.strip_prefix)
+
 
 class Namer:
-    def __init__(self, table: Table, query: Query, reading: Reading, label: str) -> None:
+    def __init__(self, table: Table, reading: Reading, label: str) -> None:
         self._table, self._reading, self._label = table, reading, label
-        self._account, self._base = reading.account, reading.base
-        self._conditions = [(self._find(c.column), c) for c in query.conditions()]
-        self._folder_flags = listings.folder_flags(table.columns)
+        self._account, self._base, query = reading.account, reading.base, reading.query
         self._stored = listings.stored_names(table.columns, query, self._base)
-        self._is_retry = self._stored is not None and self._stored.states is None
-        self._templates = self._find_templates(query)
-        self._name_paths = [path for _, paths in self._templates for path in paths]
-        self._label_paths = self._find_labels()
-        self._nameless = "the row has no name"
-        if len(self._templates) == 1:
-            condition = shlex.quote(f"{self._templates[0][0].fields[-1].column[:100]}!=")
-            self._nameless += f"; to leave out such rows, add --where {condition}"
+        self._root = self._stored.root if self._stored else ""
+        self._is_retry = self._stored is not None and not self._root  # it is a failures file
+        self._name_paths: list[Path] = []
+        self._templates: list[tuple[Template, list[Path]]] = []
+        self._find_names(query)
+        array = table.array_of(self._name_paths[0])
+        beside = [c for c in table.columns if not array or table.array_of(c.path) == array]
+        beside = beside or [Column(dotted(array), array, ())]  # the values of an object
+        self._conditions = [(self._find(c.column), c) for c in query.conditions()]
+        self._folder_flags = listings.folder_flags(beside)
+        self._label_paths = self._find_labels(beside)
+        self._others = [*(path for path, _ in self._conditions), *self._label_paths.values()]
+        self._check_arrays()
         for column in table.columns:
             if column.path in self._name_paths and any("sig=" in cell for cell in column.cells):
                 self._account.has_sas = True
             if any(column.path == path for path, _ in self._conditions):
                 values = ", ".join(map(shown, list(dict.fromkeys(column.cells))[:8]))
                 reading.hint = f" Values are compared exactly, and the first ones are {values}."
+        if self._root:
+            reading.hint = (
+                f" It is a Blob Inventory report with no file under {self._root!r}. Check "
+                "SOURCE; if the names are relative to SOURCE, use --name '{Name}'."
+            )
 
-    def _find(self, column: str) -> Path:
+    def _find(self, column: str, beside: Path | None = None) -> Path:
         found = columns.asked_for(self._table.columns, column)
-        if (path := found.path if found else self._table.find_nested(column)) is not None:
+        beside = self._name_paths[0] if beside is None else beside
+        if (path := found.path if found else self._table.find_nested(column, beside)) is not None:
             self._reading.found.add(column)
             return path
         if self._table.sparse and self._reading.several:
             self._reading.missing.add(column)
-            return _ABSENT
+            return (*self._table.array_of(beside), UNDECODED)  # under which no row has a cell
         raise columns.refusal(f"it has no column {shown(column)}", self._table.columns)
 
-    def _find_templates(self, query: Query) -> list[tuple[Template, list[Path]]]:
-        every = self._table.columns
-        if self._stored:
-            self._reading.hint = (
-                f" It is a Blob Inventory report with no file under {self._stored.root!r}. Check "
-                "SOURCE; if the names are relative to SOURCE, add --column Name."
-            )
-            return [self._of_column(self._stored.column)]
-        if not query.templates():
-            return [self._of_column(columns.choose(every, self._base))]
+    def _find_names(self, query: Query) -> None:
+        every, base = self._table.columns, self._base
+        if self._stored or not query.templates():
+            chosen = [self._stored.column] if self._stored else self._table.default_columns(base)
+            for column in chosen or [columns.choose(every, base)]:
+                self._add_column(column)
+            return
         self._account.asked_with = "--column" if query.columns else "--name"
-        found = []
         for text, template in zip((*query.columns, *query.names), query.templates(), strict=True):
-            paths = [self._find(field.column) for field in template.fields]
+            paths: list[Path] = []
+            for each in template.fields:
+                paths.append(self._find(each.column, paths[-1] if paths else ()))
             inside = [column for column in every if column.path[: len(paths[0])] == paths[0]]
             if template.is_column and inside and paths[0] not in [c.path for c in inside]:
-                found.append(self._of_column(columns.choose(inside, self._base)))  # of an object
+                self._add_column(columns.choose(inside, base))  # of the object that was named
             else:
-                self._note(text, f"{{{text}}}" if text in query.columns else text)
-                found.append((template, paths))
-        return found
+                self._add(template, paths, text, f"{{{text}}}" if text in query.columns else text)
 
-    def _of_column(self, column: Column) -> tuple[Template, list[Path]]:
+    def _add_column(self, column: Column) -> None:
         heading = column.heading or str(self._table.columns.index(column) + 1)
-        self._note(heading, f"{{{heading}}}")
-        return Template.of_column(heading), [column.path]
+        self._add(Template((Field(heading),)), [column.path], heading, f"{{{heading}}}")
 
-    def _note(self, column: str, template: str) -> None:
+    def _add(self, template: Template, paths: list[Path], column: str, as_name: str) -> None:
+        self._templates.append((template, paths))
+        self._name_paths += paths
         if column not in self._account.columns:
             self._account.columns.append(column)
-            self._account.templates.append(template)
+            self._account.templates.append(as_name)
 
-    def _find_labels(self) -> dict[str, Path]:
+    def _check_arrays(self) -> None:
+        for _, paths in self._templates:
+            array = self._table.array_of(paths[-1])
+            for path in (*paths, *self._others) if array else ():
+                if self._table.array_of(path) != array:
+                    raise UsageError(
+                        f"{shown(dotted(path))} is not in the rows that give the names, which are "
+                        f"those of {shown(dotted(array))}. Use their columns, or write the value "
+                        "itself."
+                    )
+
+    def _find_labels(self, beside: list[Column]) -> dict[str, Path]:
         if (labels := self._reading.labels) is None:
             return {}
         if labels.column is not None:
             asked = [labels.column] if isinstance(labels.column, str) else labels.column
             return {column: self._find(column) for column in asked}
         # Beside headings, a column without one is an index, which shifts with every new row.
-        has_headings = any(column.heading for column in self._table.columns)
+        has_headings = any(column.heading for column in beside)
         return {
             column.heading or str(number): column.path
-            for number, column in enumerate(self._table.columns, 1)
+            for number, column in enumerate(beside, 1)
             if column.path not in self._name_paths and (column.heading or not has_headings)
         }
 
     def batches(self) -> Iterator[list[Entry]]:
-        states = self._stored.states if self._stored else None
-        wanted = [*self._name_paths, *(path for path, _ in self._conditions), *self._folder_flags]
-        wanted += [*self._label_paths.values(), *(states or {}).values()]
-        is_simple = len(self._templates) == 1 and not (self._is_retry or self._reading.labels)
-        for block in self._table.blocks(wanted):
-            numbers, rows = self._filtered(*block)
-            plain, numbers, rows = (
-                self._in_bulk(numbers, rows) if is_simple else ([], numbers, rows)
-            )
-            entries: Iterator[Entry] = iter(plain)
-            if rows:
-                others = self._counted(chain.from_iterable(map(self._entries, numbers, rows)))
-                entries = merge(plain, others, key=attrgetter("row"))
+        states = self._stored.states.values() if self._stored else ()
+        wanted = [*self._name_paths, *self._others, *self._folder_flags, *states]
+        for numbers, rows in self._table.blocks(wanted):
+            if self._stored and self._root:
+                rows = list(map(self._stored.checked, rows))
+            plain, numbers, rows = self._in_bulk(*self._filtered(numbers, rows))
+            others = self._counted(chain.from_iterable(map(self._entries, numbers, rows)))
+            entries = iter(merge(plain, others, key=attrgetter("row")) if rows else plain)
             while batch := list(islice(entries, limits.BATCH_ROWS)):
                 self._reading.folders.add_files(map(itemgetter(0), batch))
                 limits.check_rows(self._account.rows)
@@ -208,13 +228,14 @@ class Namer:
         self, numbers: Sequence[int], rows: Sequence[Any]
     ) -> tuple[list[Entry], Sequence[int], Sequence[Any]]:
         """Names the rows whose cells in use are plain text, and returns the others too."""
+        if len(self._templates) > 1 or self._reading.labels or self._is_retry:
+            return [], numbers, rows
         ((template, paths),) = self._templates
         cells = [_texts(rows, path) for path in paths]
-        if self._stored:
-            cells = [list(map(self._stored.plain_name, cells[0], rows))]
-        names = (
-            cells[0] if template.is_column else list(map(template.fill, zip(*cells, strict=True)))
-        )
+        if self._root:  # in a report, `/a` is not `a`
+            rests = (cell[len(self._root) :] for cell in cells[0])
+            cells = [[rest if relative(rest) == rest else "" for rest in rests]]
+        names = cells[0] if template.is_column else [*map(template.fill, zip(*cells, strict=True))]
         checks: list[Sequence[object]] = [*cells, *(_texts(rows, p) for p, _ in self._conditions)]
         checks += ([flag.lower() != "true" for flag in _texts(rows, p)] for p in self._folder_flags)
         kept, others = numbers, []
@@ -228,16 +249,11 @@ class Namer:
         return entries, list(compress(numbers, others)), list(compress(rows, others))
 
     def _entries(self, number: int, row: Any) -> Iterator[Entry]:
-        if self._stored and not isinstance(row, Skipped):
-            row = self._stored.skipped(row) or row
         if isinstance(row, Skipped):
             if row.is_failure:
                 yield unnamed(number, row.reason)
             else:
                 self._account.filtered[row.reason] += 1
-            return
-        if is_blank(row):
-            self._account.blank += 1
             return
         named, is_filtered = False, False
         for template, paths in self._templates:
@@ -256,10 +272,16 @@ class Namer:
                 elif self._reading.labels and not entry.problem:
                     self._reading.labels.take(entry, self._labels(row, taken, number))
                 yield entry
-        if not named and self._holds(row, {}, number):
-            yield unnamed(number, self._nameless)
-        elif not named:
+        if named:
+            return
+        if is_blank(row):
+            self._account.blank += 1
+        elif not self._holds(row, {}, number):
             self._account.filtered[_WHERE] += 1
+        else:
+            condition = shlex.quote(f"{self._templates[0][0].fields[-1].column[:100]}!=")
+            advice = f"; to leave out such rows, add --where {condition}"
+            yield unnamed(number, NO_NAME + (advice if len(self._templates) == 1 else ""))
 
     def _entry(self, name: str, cells: Sequence[object], number: int) -> Entry:
         for cell in cells:
@@ -267,14 +289,17 @@ class Namer:
             if not is_text and cell_text(cell):
                 return unnamed(number, f"the name is a {type(cell).__name__} value, not text")
         check_decoded(name, number)
-        if not self._stored:
-            return to_entry(name, number, self._base)
-        if not name.startswith(root := self._stored.root):
-            return unnamed(number, f"unlike those above, the name is not under {root!r}")
-        return to_entry(name[len(root) :], number, self._base, exact=True)
+        return to_entry(name[len(self._root) :], number, self._base, exact=bool(self._stored))
 
     def _holds(self, row: Any, taken: Taken, number: int) -> bool:
-        return all(_meets(row, path, c, taken, number) for path, c in self._conditions)
+        """Of several values, one must match for `=`, and none for `!=`."""
+        for path, (_, values, wanted) in self._conditions:
+            texts = [cell_text(cell) for cell, _ in walk(row, path, taken)] or [""]
+            if not all(map(str.isascii, values)):  # else no decoding would make them equal
+                check_decoded(texts, number)
+            if values.isdisjoint(texts) == wanted:
+                return False
+        return True
 
     def _labels(self, row: Any, taken: Taken, number: int) -> dict[str, object]:
         labels = {}
@@ -339,11 +364,3 @@ def _written_list(cell: object) -> Sequence[object]:
     with suppress(ValueError):
         return list(json.loads(cell))
     return [re.sub(r"\\([\\'])", r"\1", item[1:-1]) for item in re.findall(_QUOTED, cell)]
-
-
-def _meets(row: object, path: Path, condition: Condition, taken: Taken, number: int) -> bool:
-    """Of several values, one must match for `=`, and none for `!=`."""
-    texts = [cell_text(cell) for cell, _ in walk(row, path, taken)] or [""]
-    if not all(map(str.isascii, condition.values)):  # else no decoding would make them equal
-        check_decoded(texts, number)
-    return condition.values.isdisjoint(texts) != condition.wanted

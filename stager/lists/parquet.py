@@ -30,6 +30,7 @@ _ROWS_AT_A_TIME = 64
 # A page is unpacked whole, and may hold a thousand cells.
 _MAX_CELL_BYTES = 64 << 10
 _SMALL_CHUNK_BYTES = 64 << 20
+_TEXT = ("string", "large_string", "string_view")
 
 
 class ParquetTable(Table):
@@ -48,16 +49,12 @@ class ParquetTable(Table):
         }
         self._maps = any(KEYS in path for path in self._stored)
         self._heavy = self._survey_chunks(stream, list(self._stored))
-        texts = [path for path, kind in leaves if _is_text(kind) and path not in self._heavy]
-        cells: dict[Path, list[str]] = {path: [] for path in self._stored}
-        size = 0
-        for row in self._rows(texts) if texts else ():
-            for path in cells:
-                cells[path].append(first_text(row, path))
-                size += len(cells[path][-1]) + 8
-            if len(cells[texts[0]]) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
-                break
-        self.columns = [Column(dotted(p), p, cells[p]) for p in cells if metadata.num_rows]
+        texts = [path for path, kind in leaves if str(kind) in _TEXT and path not in self._heavy]
+        sample = next(self._runs(texts, limits.SAMPLE_ROWS + _ROWS_AT_A_TIME)) if texts else []
+        self.columns = [
+            Column(dotted(path), path, [first_text(row, path) for row in sample])
+            for path in (self._stored if metadata.num_rows else ())
+        ]
 
     def _survey_chunks(self, stream: IO[bytes], leaves: list[Path]) -> set[Path]:
         """The columns whose cells are too large to read. Also refuses files that were joined."""
@@ -79,7 +76,7 @@ class ParquetTable(Table):
             tail = block[-9:]
         return heavy
 
-    def find_nested(self, column: str) -> Path | None:
+    def find_nested(self, column: str, beside: Path) -> Path | None:
         shape: dict[object, Any] = {}
         for leaf in self._stored:
             inner = shape
@@ -109,7 +106,7 @@ class ParquetTable(Table):
             )
         # Only a row whose wanted cells are blank has its other cells looked at.
         light = [path for path in self._stored if path not in self._heavy]
-        whole_rows, first = enumerate(self._rows(light), 1), 1
+        whole_rows, first = enumerate(chain.from_iterable(self._runs(light)), 1), 1
         for rows in self._runs(needed):
             numbers = range(first, first + len(rows))
             for number, row in zip(numbers, rows, strict=True):
@@ -120,10 +117,7 @@ class ParquetTable(Table):
             yield numbers, rows
             first += len(rows)
 
-    def _rows(self, leaves: list[Path]) -> Iterator[Any]:
-        return chain.from_iterable(self._runs(leaves))
-
-    def _runs(self, leaves: list[Path]) -> Iterator[list[Any]]:
+    def _runs(self, leaves: list[Path], most: int = limits.BATCH_ROWS) -> Iterator[list[Any]]:
         keys = [leaf for leaf in self._stored if leaf[-1] == KEYS]
         leaves = [*leaves, *(k for k in keys if any(p[: len(k) - 1] == k[:-1] for p in leaves))]
         stored = list(dict.fromkeys(self._stored[leaf] for leaf in leaves))
@@ -132,7 +126,7 @@ class ParquetTable(Table):
         for batch in self._file.iter_batches(_ROWS_AT_A_TIME, columns=stored, use_threads=False):
             rows += map(_dicts, batch.to_pylist()) if self._maps else batch.to_pylist()
             size += batch.get_total_buffer_size()
-            if len(rows) + _ROWS_AT_A_TIME > limits.BATCH_ROWS or size > limits.BLOCK_CHARACTERS:
+            if len(rows) + _ROWS_AT_A_TIME > most or size > limits.BLOCK_CHARACTERS:
                 yield rows
                 rows, size = [], 0
         yield rows
@@ -150,10 +144,6 @@ def _leaves(kind: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield from _leaves(kind.value_type, path)
     else:
         yield path, kind
-
-
-def _is_text(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
 
 
 def _dicts(value: object) -> object:

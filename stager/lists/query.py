@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
@@ -23,7 +24,6 @@ _CONVERSIONS: dict[str, Callable[[str], str]] = {
     "nfc": partial(unicodedata.normalize, "NFC"),
     "nfd": partial(unicodedata.normalize, "NFD"),
 }
-_PADDING = r"0([1-9][0-9]?)d?"
 _EXPONENT = r"-?(\d(\.\d+)?[eE][-+]?\d{1,3}|0\.0{6}\d+)"
 
 
@@ -34,16 +34,8 @@ def position(column: str) -> int | None:
 
 class Field(NamedTuple):
     column: str
-    conversions: tuple[str, ...] = ()
+    conversions: tuple[Callable[[str], str], ...] = ()
     after: str = ""  # the template's own text up to the next field
-
-    def convert(self, text: str) -> str:
-        for name in self.conversions:
-            if name in _CONVERSIONS:
-                text = _CONVERSIONS[name](text)
-            else:
-                text = text.zfill(int(name.rstrip("d")))
-        return text
 
 
 class Template(NamedTuple):
@@ -51,10 +43,6 @@ class Template(NamedTuple):
 
     fields: tuple[Field, ...]
     before: str = ""
-
-    @classmethod
-    def of_column(cls, column: str) -> "Template":
-        return cls((Field(column),))
 
     @classmethod
     def parse(cls, text: str) -> "Template":
@@ -73,21 +61,25 @@ class Template(NamedTuple):
             if column == "" or bang:
                 raise UsageError(f"--name {shown(text)} needs a column in each {{}}. {advice}")
             if column is not None:
-                fields.append(Field(column, _conversions(spec or "")))
+                fields.append(
+                    Field(column, tuple(map(_conversion, spec.split(":") if spec else ())))
+                )
         if not fields:
             raise UsageError(f"--name {shown(text)} uses no column. {advice}")
         return cls(tuple(fields), before)
 
     @property
     def is_column(self) -> bool:
-        return self == self.of_column(self.fields[0].column)
+        return self == Template((Field(self.fields[0].column),))
 
     def fill(self, cells: Sequence[str]) -> str:
         """The name, or "" if the cells for its last segment are empty. A folder may be empty."""
         name, named = self.before, False
         for field, cell in zip(self.fields, cells, strict=True):
-            if cell.strip() and (text := field.convert(cell)):
-                name, named = name + text, True
+            if cell.strip():
+                for convert in field.conversions:
+                    cell = convert(cell)
+                name, named = name + cell, named or bool(cell)
             after = field.after
             if "/" in after and field is not self.fields[-1]:
                 named = False
@@ -95,15 +87,15 @@ class Template(NamedTuple):
         return name if named else ""
 
 
-def _conversions(spec: str) -> tuple[str, ...]:
-    names = tuple(spec.split(":")) if spec else ()
-    for name in names:
-        if name not in _CONVERSIONS and not re.fullmatch(_PADDING, name):
-            raise UsageError(
-                f"--name has no conversion {shown(name)}. Use {', '.join(_CONVERSIONS)}, "
-                "or a width such as 06 to pad with zeros."
-            )
-    return names
+def _conversion(name: str) -> Callable[[str], str]:
+    if padding := re.fullmatch(r"0([1-9][0-9]?)d?", name):
+        return methodcaller("zfill", int(padding[1]))
+    if name not in _CONVERSIONS:
+        raise UsageError(
+            f"--name has no conversion {shown(name)}. Use {', '.join(_CONVERSIONS)}, "
+            "or a width such as 06 to pad with zeros."
+        )
+    return _CONVERSIONS[name]
 
 
 class Condition(NamedTuple):
@@ -158,14 +150,15 @@ class Query:
 
     def as_keywords(self) -> dict[str, Any]:
         """The flags that were given, as `of` takes them and JSON can hold them."""
-        flags = {"column": self.columns, "name": self.names, "where": self.where}
-        keywords = {key: list(value) for key, value in flags.items()}
-        given: dict[str, Any] = keywords | {"strip_prefix": self.strip_prefix}
-        given["encoding"] = self.encoding
-        return {key: value for key, value in given.items() if value}
+        flags = {"column": [*self.columns], "name": [*self.names], "where": [*self.where]}
+        texts = {"strip_prefix": self.strip_prefix, "encoding": self.encoding}
+        return {key: value for key, value in (flags | texts).items() if value}
 
     def templates(self) -> list[Template]:
-        return [*map(Template.of_column, self.columns), *map(Template.parse, self.names)]
+        return [
+            *(Template((Field(each),)) for each in self.columns),
+            *map(Template.parse, self.names),
+        ]
 
     def conditions(self) -> list[Condition]:
         return list(map(Condition.parse, self.where))

@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import replace
 from itertools import groupby, islice
 from typing import IO, NamedTuple
 
@@ -29,7 +28,8 @@ _UNREAD = {
     b"%PDF-": f"a PDF file. {FORMATS}",
 }
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_JSON_START = r'\{"|\[+((null|\d+),)*\{?"'
+# `[2024] a.jpg` and `{guid}.jpg` are names, so a bracket alone does not make JSON.
+_JSON_START = r'\{"|\[+((null|\d+),)*\{?"|(\[\]|\{\})$'
 _MLTABLE_PATHS = r"(?m)^paths:[ \t]*(#|\[|$)"
 _MARKUP = r"(?i)\s*<(\?xml|!doctype|html)"
 # What lies beside the parts of a list: hidden files, `__MACOSX/`, Spark's `_SUCCESS`, a README.
@@ -51,14 +51,14 @@ def read_lists(
     labels: Labels | None = None,
 ) -> Found:
     """Batches of the entries that list files name, in their order. `account` is kept up to date."""
-    reading = _reading(base, query, account, labels, several=len(parts) > 1)
+    reading = Reading(base, query, account or Account(), labels, several=len(parts) > 1)
     name = ""
     try:
         for part in parts:
             label = without_secrets(part.label) if "://" in part.label else part.label
             name = "the list on standard input" if label == "-" else f"the list {label}"
             with part.open() as stream:
-                yield from filter(None, _read_file(stream, label, query, reading))
+                yield from filter(None, _read_file(stream, label, reading))
         name = "the lists" if len(parts) > 1 else name
         _check_end(reading, "it holds no names. Leave out --files to take all of SOURCE.")
         yield from reading.folders.without_files()
@@ -74,10 +74,10 @@ def read_lists(
 
 def read_given(names: Iterable[object], base: ListBase, query: Query, account: Account) -> Found:
     """`read_lists` for names that a program holds. To a query they are column 1."""
-    reading = _reading(base, query, account, None, several=False)
+    reading = Reading(base, query, account)
     with closing(reading.folders):
         table = Table([Column("", (), [])], _given_blocks(_iterate(names)))
-        yield from Namer(table, query, reading, "files").batches()
+        yield from Namer(table, reading, "files").batches()
         _check_end(reading, "files holds no names. Leave it out to take all of SOURCE.")
         yield from reading.folders.without_files()
 
@@ -86,13 +86,6 @@ def read_names(names: Iterable[object], base: ListBase) -> Iterator[list[Entry]]
     """Only the entries of `read_given`."""
     found = read_given(names, base, Query(), Account())
     return (batch for batch in found if isinstance(batch, list))
-
-
-def _reading(
-    base: ListBase, query: Query, account: Account | None, labels: Labels | None, *, several: bool
-) -> Reading:
-    base = replace(base, strip_prefix=query.strip_prefix or base.strip_prefix)
-    return Reading(base, Account() if account is None else account, labels, several)
 
 
 def _check_end(reading: Reading, empty: str) -> None:
@@ -166,72 +159,48 @@ def _suffix(name: str) -> str:
     return "" if suffix[1:].isdigit() else suffix
 
 
-def _read_file(
-    stream: IO[bytes], label: str, query: Query, reading: Reading, *, zipped: bool = False
-) -> Found:
-    with closing(Content(stream, query.encoding)) as content:
+def _read_file(stream: IO[bytes], label: str, reading: Reading, *, zipped: bool = False) -> Found:
+    with closing(Content(stream, reading.query.encoding)) as content:
         for magic, what in _UNREAD.items():
             if content.head.startswith(magic):
                 raise UsageError(f"it is {what}")
         if content.head.startswith(_PARQUET):
-            yield from _read_parquet(content, label, query, reading)
+            with _damage_refused("parquet"):
+                yield from _named(_parquet_table(content), label, reading)
         elif content.head.startswith(_ZIP):
-            yield from _read_zip(content, label, query, reading, zipped)
+            with _damage_refused("zip or xlsx"):
+                yield from _read_zip(content.file(), label, reading, zipped)
         else:
-            yield from _read_text(content, label, query, reading)
+            yield from _read_text(content, label, reading)
 
 
-def _read_table(table: Table | None, label: str, query: Query, reading: Reading) -> Found:
-    if table and (table.columns or table.sparse):  # else it has no rows
-        yield from Namer(table, query, reading, label).batches()
+def _named(table: Table, label: str, reading: Reading) -> Iterable[list[Entry]]:
+    return Namer(table, reading, label).batches() if table.columns else ()  # else it has no rows
 
 
-def _read_text(content: Content, label: str, query: Query, reading: Reading) -> Found:
+def _read_text(content: Content, label: str, reading: Reading) -> Found:
     head = "".join(islice(content.texts(), 2))  # the first may lack the end of its last line
     name, suffix = posixpath.basename(label).lower(), _suffix(label)
     if re.match(_MARKUP, head):
         raise UsageError(f"it is HTML or XML, perhaps a saved error page. {FORMATS}")
-    if suffix in _JSON_SUFFIXES or _starts_as_json(head):
-        yield from _read_json(content, head, label, query, reading)
+    if (suffix in _JSON_SUFFIXES and head.strip()) or re.match(_JSON_START, "".join(head.split())):
+        from stager.lists.json_lists import JsonTable, invalid_json_refused
+
+        with invalid_json_refused():
+            yield from _named(JsonTable(content, head, suffix), label, reading)
     elif name == "mltable" or suffix in (".yaml", ".yml") or re.search(_MLTABLE_PATHS, head):
-        yield from _read_mltable(content, query, reading)
+        yield from _read_mltable(content, reading)
     else:
         from stager.lists.text import text_table
 
-        table = text_table(content.whole_lines(last=True), suffix, query, reading.base)
-        yield from _read_table(table, label, query, reading)
+        table = text_table(content.whole_lines(last=True), suffix, reading.query, reading.base)
+        yield from _named(table, label, reading)
 
 
-def _read_json(content: Content, head: str, label: str, query: Query, reading: Reading) -> Found:
-    from ijson import JSONError
-
-    from stager.lists.json_lists import json_tables
-
-    try:
-        for table, part in json_tables(content, head, _suffix(label), query, reading.base):
-            yield from _read_table(table, label, part, reading)
-    except (JSONError, ArithmeticError) as error:
-        if not head.strip():
-            return
-        # The rest of the parser's message quotes the text, which may hold a SAS.
-        found = re.search(r"error: ([^\n\\.]{1,80})", str(error))
-        cause = found[1].replace("premature EOF", "it is cut short") if found else "a bad value"
-        raise UsageError(
-            f"it is not valid JSON ({cause}). `python -m json.tool` shows where. "
-            "Mend it or export it again."
-        ) from None
-
-
-def _starts_as_json(head: str) -> bool:
-    """`[2024] a.jpg` and `{guid}.jpg` are names, so a bracket alone does not make JSON."""
-    start = "".join(head.lstrip()[:1000].split())
-    return start in ("[]", "{}") or re.match(_JSON_START, start) is not None
-
-
-def _read_mltable(content: Content, query: Query, reading: Reading) -> Found:
+def _read_mltable(content: Content, reading: Reading) -> Found:
     from stager.lists.mltable import read_mltable
 
-    if query.used_columns() or (reading.labels and reading.labels.column):
+    if reading.query.used_columns() or (reading.labels and reading.labels.column):
         raise UsageError("an MLTable file has no columns. Leave out --column, --name and --where.")
     for _, run in groupby(read_mltable(content, reading.base), type):
         while items := list(islice(run, limits.BATCH_ROWS)):
@@ -243,27 +212,26 @@ def _read_mltable(content: Content, query: Query, reading: Reading) -> Found:
             yield from (item for item in items if isinstance(item, Pattern))
 
 
-def _read_parquet(content: Content, label: str, query: Query, reading: Reading) -> Found:
+def _parquet_table(content: Content) -> Table:
     try:
         from stager.lists.parquet import ParquetTable
     except ImportError:
         raise UsageError("reading parquet needs an extra: pip install 'stager[parquet]'") from None
-    with _damage_refused("parquet"):
-        yield from _read_table(ParquetTable(content.file()), label, query, reading)
+    return ParquetTable(content.file())
 
 
-def _read_zip(content: Content, label: str, query: Query, reading: Reading, zipped: bool) -> Found:
+def _read_zip(file: IO[bytes], label: str, reading: Reading, zipped: bool) -> Found:
     import zipfile
 
-    with _damage_refused("zip or xlsx"), zipfile.ZipFile(file := content.file()) as archive:
+    with zipfile.ZipFile(file) as archive:
         members = {member.filename: member for member in archive.infolist() if not member.is_dir()}
         if min(member.header_offset for member in archive.infolist()):
             raise UsageError(JOINED)
         if "xl/workbook.xml" in members:
             from stager.lists.xlsx import xlsx_table
 
-            table = xlsx_table(file, archive, query, reading.base)
-            yield from _read_table(table, label, query, reading)
+            table = xlsx_table(file, archive, reading.query, reading.base)
+            yield from _named(table, label, reading)
             return
         if zipped or any(member.flag_bits & 1 for member in members.values()):
             raise UsageError("it is a zip file with a password, or inside another. Unpack it.")
@@ -272,7 +240,7 @@ def _read_zip(content: Content, label: str, query: Query, reading: Reading, zipp
         for name in names:
             try:
                 with archive.open(name) as member:
-                    yield from _read_file(member, f"{label}/{name}", query, reading, zipped=True)
+                    yield from _read_file(member, f"{label}/{name}", reading, zipped=True)
             except UsageError as error:
                 raise UsageError(f"in {shown(name)}, {error}") from None
 

@@ -1,7 +1,7 @@
 """What every format is read as: numbered rows, whose cells are reached by paths.
 
-A row is text, a list of cells, or nested objects. A path is a series of keys or a cell's index,
-and arrays on the way are entered.
+A row is text, a list of cells, or nested objects. A path is a series of keys and cells' indexes.
+Other arrays on the way are entered.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,11 +10,9 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from stager.lists import limits
+from stager.lists.names import ListBase
 
-VALUES = "*"
-KEYS = "*~"
-_MAX_DEPTH = 6  # of the columns that are offered; a path that is asked for may be deeper
-
+VALUES, KEYS = "*", "*~"  # the steps that take every value, and every key, of an object
 
 Path = tuple[str | int, ...]
 # The item that was taken from each array or object, by its id. Two paths through one array see
@@ -44,31 +42,44 @@ class Table:
         self.columns, self._blocks = columns, blocks
 
     def blocks(self, wanted: Sequence[Path]) -> Iterable[Block]:
-        """Every row, blank ones included. Cells that are not wanted may be left out."""
+        """Every row, blank ones included. The first of `wanted` leads to a name."""
         return self._blocks
 
-    def find_nested(self, column: str) -> Path | None:
-        """The path that dotted text means, where it is not the heading of one of `columns`."""
+    def default_columns(self, base: ListBase) -> list[Column]:
+        """The columns of names, where the format has a rule of its own for them."""
+        return []
+
+    def find_nested(self, column: str, beside: Path) -> Path | None:
+        """The path that dotted text means. `beside` is that of the names, once they are found."""
         return None
+
+    def array_of(self, path: Path) -> Path:
+        """Which array's rows have the cell, in a document with several."""
+        return ()
 
 
 def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]:
     """Each value at the end of `path`."""
-    if path and isinstance(path[0], int):
-        value, path = value[path[0]] if path[0] < len(value) else None, path[1:]
-    while path and isinstance(value, dict) and path[0] not in (VALUES, KEYS):
-        if path[0] not in value:
-            return
-        value, path = value[path[0]], path[1:]
+    while path:
+        if isinstance(value, list) and isinstance(path[0], int):
+            value, path = value[path[0]] if path[0] < len(value) else None, path[1:]
+        elif isinstance(value, dict) and path[0] in value and path[0] not in (VALUES, KEYS):
+            value, path = value[path[0]], path[1:]
+        else:
+            break
     if isinstance(value, list):
         for index in [taken[id(value)]] if id(value) in taken else range(len(value)):
             yield from walk(value[index], path, taken | {id(value): index})
     elif not path:
         yield value, taken
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and path[0] in (VALUES, KEYS):
         for key in [taken[id(value)]] if id(value) in taken else value:
             item = key if path[0] == KEYS else value[key]
             yield from walk(item, path[1:], taken | {id(value): key})
+
+
+def values_at(value: object, path: Path) -> list[object]:
+    return [found for found, _ in walk(value, path, {})]
 
 
 def cell_at(value: Any, path: Path) -> Any:
@@ -81,19 +92,14 @@ def cell_at(value: Any, path: Path) -> Any:
     return value
 
 
-def values_at(value: object, path: Path) -> list[object]:
-    return [found for found, _ in walk(value, path, {})]
-
-
 def first_text(row: object, path: Path) -> str:
     texts = (cell for cell, _ in walk(row, path, {}) if isinstance(cell, str) and cell)
     return next(texts, "")[: limits.MAX_NAME + 1]
 
 
-def parse_path(column: str, sample: object) -> Path:
-    """The path that dotted text means. The sample tells keys that hold dots, and their case."""
+def parse_path(column: str, sample: object, path: Path = ()) -> Path:
+    """The path that dotted text means below `path`. The sample shows keys' dots and case."""
     words = column.split(".")
-    path: Path = ()
     while words:
         keys = {key for each in values_at(sample, path) if isinstance(each, dict) for key in each}
         known = {key.strip().casefold(): key for key in keys} | {key: key for key in keys}
@@ -106,27 +112,7 @@ def parse_path(column: str, sample: object) -> Path:
 
 
 def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def leaves(sample: list[object]) -> list[Path]:
-    """The paths to the plain values of the sample's rows, in the order in which they appear."""
-    found: dict[Path, None] = {}
-
-    def visit(value: object, path: Path) -> None:
-        if isinstance(value, list) and value:
-            for item in value:
-                visit(item, path)
-        elif isinstance(value, dict) and value:
-            for key, item in value.items() if len(path) < _MAX_DEPTH else ():
-                visit(item, (*path, key))
-        elif len(found) < limits.MAX_COLUMNS:
-            found[path] = None
-
-    visit(sample, ())
-    # A value that is null in one row and an object in another is no column of its own.
-    inner = {path[:end] for path in found for end in range(len(path))}
-    return [path for path in found if path not in inner or (path and first_text(sample, path))]
+    return ".".join(step if isinstance(step, str) else str(step + 1) for step in path)
 
 
 def cell_text(cell: object) -> str:

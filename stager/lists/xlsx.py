@@ -3,18 +3,18 @@
 import datetime
 import warnings
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import IO, Any
 from zipfile import ZipFile
 
 import openpyxl
 
 from stager.errors import UsageError
-from stager.lists import columns, limits, tables
+from stager.lists import columns, limits
+from stager.lists.columns import CellTable, Row, columns_of, find_header, locate_header
 from stager.lists.names import ListBase, shown
 from stager.lists.query import Query
 from stager.lists.rows import Table, cell_text
-from stager.lists.tables import Row
 
 _MAX_SHEET_ROWS = 1_048_576  # as in Excel
 _MAX_UNPACKED_BYTES = 1 << 30
@@ -26,7 +26,7 @@ _MAX_OTHER_BYTES = 32 << 20
 warnings.filterwarnings("ignore", module=r"openpyxl\.(reader|styles|worksheet\._reader)")
 
 
-def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) -> Table | None:
+def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) -> Table:
     _check_sizes(archive)
     book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     if not book.worksheets:
@@ -43,8 +43,8 @@ def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) 
         )
     for title, sample in samples.items():
         blocks = ((list(some), list(some.values())) for some in _rows(book[title]))
-        return tables.CellTable(sample, tables.locate_header(sample, query, base), blocks)
-    return None
+        return CellTable(sample, locate_header(sample, query, base), blocks)
+    return Table([])
 
 
 def _check_sizes(archive: ZipFile) -> None:
@@ -83,7 +83,7 @@ def _rows(sheet: Any) -> Iterator[dict[int, list[object]]]:
         if values:  # else the file has no such row
             some[number] = cells
             size += len(cells) + sum(map(len, map(cell_text, cells)))
-        if len(some) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
+        if len(some) == limits.BATCH_ROWS or size > limits.BLOCK_CHARACTERS:
             yield some
             some, size = {}, 0
     yield some
@@ -96,20 +96,13 @@ def _cell(value: object) -> object:
 
 
 def _sample(sheet: Any) -> list[Row]:
-    sample, size = [], 0
-    for number, cells in chain.from_iterable(map(dict.items, _rows(sheet))):
-        if cells:
-            sample.append((number, list(map(cell_text, cells))))
-            size += len(cells) + sum(map(len, sample[-1][1]))
-        if len(sample) == limits.SAMPLE_ROWS or size > limits.BLOCK_CHARACTERS:
-            break
-    return sample
+    filled = ([row for row in some.items() if row[1]] for some in _rows(sheet))
+    rows = next(filter(None, filled), [])[: limits.SAMPLE_ROWS]
+    return [(number, list(map(cell_text, cells))) for number, cells in rows]
 
 
 def _lists_files(sample: list[Row], query: Query) -> bool:
-    _, headings = tables.find_header(sample, query) or tables.NO_HEADER
+    every = columns_of(find_header(sample, query)[1], sample)
     if asked := query.headings():
-        return any(columns.same_heading(heading, name) for heading in headings for name in asked)
-    return any(map(columns.says_path, headings)) or any(
-        map(columns.holds_files, tables.by_column(sample))
-    )
+        return any(columns.asked_for(every, name) for name in asked)
+    return any(columns.says_path(c.heading) or columns.holds_files(c.cells) for c in every)

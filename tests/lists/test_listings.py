@@ -111,9 +111,7 @@ def test_a_guess_at_an_inventory_gives_way_to_the_user(monkeypatch, header):
 
 def test_with_a_column_given_a_guess_at_an_inventory_leaves_no_row_out():
     header, ours, other = "Name,Content-Length\n", "photos/v1/a.jpg,9\n", "labels/a.txt,9\n"
-    assert paths(header + ours, column="Name") == ["a.jpg"]
-    assert "--name '{Name}'" in refusal(header + ours + other, column="Name")
-    assert counts(header + ours * 300 + other, column="Name")["failed"] == 1
+    assert paths(header + ours + other, column="Name") == ["photos/v1/a.jpg", "labels/a.txt"]
 
 
 def test_a_name_without_a_container_shows_that_a_table_is_no_inventory():

@@ -192,7 +192,8 @@ PANOPTIC = COCO | {"annotations": [{"file_name": "1.png"}]}
             "1.bin 2.bin",
         ),
         ({"train": ["a.jpg"], "val": ["b.jpg"]}, {"column": "*"}, "a.jpg b.jpg"),
-        ({"a.jpg": 3, "b.jpg": 1}, {}, "a.jpg b.jpg"),
+        ({"a.jpg": 3, "b.jpg": None}, {"column": "*~"}, "a.jpg b.jpg"),
+        ({"path": {"0": "a.jpg", "1": "b.jpg"}}, {"column": "path.*"}, "a.jpg b.jpg"),
         (
             {"v1": {"set": "a"}, "v2": {"set": "b"}},
             {"name": "{*~}.mp4", "where": "set=b"},
@@ -253,8 +254,11 @@ def test_an_array_gives_the_names_that_its_items_would_give_as_lines(monkeypatch
         ([{"file_name": "0.png", "depth": "depth/0.png"}], {}, "'depth'"),
         ([{"image_id": "0.png", "mask_path": "m/0.png"}], {}, "'mask_path'"),
         ([{"image": "0a1b", "mask": "m/0.png"}], {}, "'image'"),
+        ({"a.jpg": 3}, {}, "*~ every key"),
+        ({"path": {"0": "a.jpg", "1": "b.jpg"}}, {}, "* takes every value"),
+        ({"ids": ["a", "b"]}, {}, "--name: 1 'ids'"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_two_readings_are_both_shown(document, flags, shown):
     assert shown in refusal(json.dumps(document), **flags)
@@ -302,6 +306,13 @@ def test_labels_come_from_the_row_of_each_name():
         "b.jpg": {"site": 1, "shots.tags": None},
         "c.jpg": {"site": 2, "shots.tags": ["x", "y"]},
     }
+
+
+def test_the_values_of_an_object_are_the_labels_of_its_keys():
+    found = {}
+    labels = Labels(None, lambda entry, cells: found.update({entry.path: cells}))
+    read_all({"-": '{"a.jpg": 3, "b.jpg": 1}'}, labels=labels, column="*~")
+    assert found == {"a.jpg": {"*": 3}, "b.jpg": {"*": 1}}
 
 
 def test_a_fingerprint_covers_every_flag():

@@ -27,7 +27,8 @@ FILLER = "".join(f"filler/{i:030}.jpg,cat\n" for i in range(4000))
         'note,path\n"two\nlines, ""quoted""",a.jpg\n"5" nail,"b,c.jpg"\n',
         'path,label\na.jpg,cat\npath,label\n"b,c.jpg",dog\n',
         'a.jpg,image\n"b,c.jpg",image\n',
-        'Bild,Alter\na.jpg,3\n"b,c.jpg",4\n',
+        ',File Name\n0,a.jpg\n1,"b,c.jpg"\n',
+        'From labels.csv,\npath,label\na.jpg,cat\n"b,c.jpg",dog\n',
         'who,path,when\nJ.Smith,a.jpg,1/2/2024\nA.Jones,"b,c.jpg",2/2/2024\n',
         'path,filename\na.jpg,a.jpg\n"b,c.jpg","b,c.jpg"\n',
         "filename\na.jpg\nb,c.jpg\n",
@@ -47,7 +48,7 @@ def test_tables_as_people_save_them(text, label):
         ("007\nimage\n008\n", ["007", "image", "008"]),
         ("a.jpg\nimage\nb.jpg\n", ["a.jpg", "image", "b.jpg"]),
         ("image.jpg,cat\nfile.txt,dog\n", ["image.jpg", "file.txt"]),
-        ("LICENSE,0\na.jpg,0\n", ["LICENSE", "a.jpg"]),
+        ("Survey of May,\nid,image\n1,a\n2,b\n", ["a", "b"]),
         ("cat,a.jpg\ndog,b.jpg\n", ["a.jpg", "b.jpg"]),
         ('path,n\n" a.jpg ",1\n', [" a.jpg "]),
         ("filename,path\nx.jpg,cam1/x.jpg\n", ["cam1/x.jpg"]),
@@ -65,8 +66,11 @@ def test_a_first_row_that_could_be_either_is_asked_about():
     assert paths(text, "a.csv", "1") == ["Aufnahme", "a.jpg", "b.jpg"]
 
 
-def test_a_label_is_not_taken_for_a_heading():
-    assert "could be a header" in refusal("LICENSE,document\na.jpg,cat\n", "a.csv")
+@pytest.mark.parametrize(
+    "text", ["LICENSE,document\na.jpg,cat", "Bild,Alter\na.jpg,3", "LICENSE\nimage\na.jpg"]
+)
+def test_a_header_is_not_guessed(text):
+    assert "could be a header" in refusal(text, "a.csv")
 
 
 def test_a_path_column_that_starts_blank_is_not_passed_over():
