@@ -36,8 +36,9 @@ class Engine:
         self.sleeping = 0
         self.last_error = ""
         self.worker_loads: dict[object, Load] = {}
-        # The latest attempt of each unfinished request, and since when that has been failing.
-        self._open: dict[Attempt | None, float | None] = {}
+        self._attempts: set[Attempt] = set()  # in flight
+        # The latest attempt of each request that is being tried again, and when it first failed.
+        self._failing: dict[History, tuple[Attempt, float]] = {}
         self._throttled_at = -_THROTTLED_SHOWN_SECONDS
 
     @property
@@ -46,15 +47,13 @@ class Engine:
 
     def load(self) -> Load:
         """With that of the worker processes."""
-        now, active, others = monotonic(), self.gate.watchdog.attempts, self.worker_loads.values()
-        seconds, name, _ = max(others, default=Load())
-        for attempt, since in self._open.items():
-            if attempt and (since or attempt.silent_seconds):
-                is_moving = attempt in active and attempt.seen and not attempt.silent_seconds
-                held = now - since if since and not is_moving else attempt.silent_seconds
-                seconds, name = max((seconds, name), (held, attempt.name))
-        in_flight = len(active.intersection(self._open)) + sum(load.in_flight for load in others)
-        return Load(seconds, name, in_flight)
+        now, others = monotonic(), self.worker_loads.values()
+        held = [Load(attempt.silent_seconds, attempt.name) for attempt in self._attempts]
+        for attempt, since in self._failing.values():
+            if attempt not in self._attempts or attempt.silent_seconds or not attempt.seen:
+                held.append(Load(now - since, attempt.name))
+        seconds, name, _ = max([*held, *others], default=Load())
+        return Load(seconds, name, len(self._attempts) + sum(load.in_flight for load in others))
 
     def count_in(self, requests: int, throttled: int, last_error: str) -> None:
         """What a worker process has done for the same operation."""
@@ -82,7 +81,6 @@ class Engine:
         gate, policy, task = self.gate, self.policy, asyncio.current_task(self._loop)
         assert task is not None
         history: History | None = None
-        watched = failing_since = None
         try:
             while True:
                 guess = gate.pacer.typical_size if size is None else size
@@ -90,15 +88,11 @@ class Engine:
                 if not gate.try_enter(sent_at, guess):
                     sent_at = await gate.enter(guess, urgent)
                 self.requests += 1
-                self._open.pop(watched, None)
-                watched = Attempt(task.cancel, history.reissues if history else 0, sent_at, guess)
-                self._open[watched] = failing_since
-                watched.patience = policy.patience
+                watched = Attempt(task.cancel, 0, sent_at, policy.patience)
                 if history is not None:
-                    if (policy.answered_at or 0) > asked_at:  # it only waited for its turn
-                        history.since += sent_at - asked_at
-                    watched.patience -= sent_at - history.since
+                    self._continue(history, watched, asked_at)
                 current_traffic.set(watched)
+                self._attempts.add(watched)
                 gate.watch(watched)
                 try:
                     result = await attempt(*args)
@@ -107,18 +101,28 @@ class Engine:
                     was_cancelled = isinstance(error, asyncio.CancelledError)
                     if watched.hung and task.uncancel() == 0 and was_cancelled:
                         error = stalled(watched.silent_seconds)
-                    history = self._failed(watched, error, history)
-                    self._open[watched] = failing_since = failing_since or history.since
+                    history = self._failed(watched, guess, error, history)
                     if not isinstance(error, RequestError):
                         raise
                 else:
                     if watched.hung:  # it finished all the same
                         task.uncancel()
-                    self._succeeded(watched, measure(result) if measure else size or 0)
+                    self._attempts.remove(watched)
+                    now = policy.answered_at = monotonic()
+                    policy.streak = 0
+                    gate.succeeded(now, watched, guess, measure(result) if measure else size or 0)
                     return result
                 await self._rest(error, history)
         finally:
-            self._open.pop(watched, None)
+            if history is not None:
+                del self._failing[history]
+
+    def _continue(self, history: History, watched: Attempt, asked_at: float) -> None:
+        if (self.policy.answered_at or 0) > asked_at:  # it only waited for the pacer
+            history.since += watched.sent_at - asked_at
+        watched.patience -= watched.sent_at - history.since
+        watched.reissues = history.reissues
+        self._failing[history] = watched, self._failing[history][1]
 
     async def _rest(self, error: RequestError, history: History) -> None:
         delay = self.policy.delay(monotonic(), error, history, self.sleeping)
@@ -128,19 +132,13 @@ class Engine:
         finally:
             self.sleeping -= 1
 
-    def _succeeded(self, watched: Attempt, moved: int) -> None:
-        gate, policy, sent_at = self.gate, self.policy, watched.sent_at
-        now = policy.answered_at = monotonic()
-        policy.streak = 0
-        gate.watchdog.latencies.append(now - sent_at)
-        if watched.sent:
-            gate.watchdog.uploaded(watched.sent, now - sent_at)
-        gate.pacer.succeeded(now, sent_at, watched.guess, moved, watched.name)
-        gate.left(now, watched)
-
-    def _failed(self, watched: Attempt, error: BaseException, earlier: History | None) -> History:
+    def _failed(
+        self, watched: Attempt, guess: float, error: BaseException, earlier: History | None
+    ) -> History:
         now, pacer = monotonic(), self.gate.pacer
         history = earlier or History(now - watched.silent_seconds)
+        self._attempts.remove(watched)
+        self._failing.setdefault(history, (watched, history.since))
         history.reissues = watched.reissues + watched.hung
         pacer.failed()
         if isinstance(error, RequestError):
@@ -150,8 +148,6 @@ class Engine:
             if error.cause is Cause.THROTTLED:
                 self.throttled += 1
                 self._throttled_at = now
-                pacer.throttled(
-                    now, watched.sent_at, watched.guess, error, watched.name, history.is_fresh
-                )
+                pacer.throttled(now, watched.sent_at, guess, error, watched.name, history.is_fresh)
         self.gate.left(now, watched)
         return history

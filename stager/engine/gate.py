@@ -116,6 +116,14 @@ class Gate:
         if not self._ticking:
             self._tick_later()
 
+    def succeeded(self, now: float, attempt: Attempt, guess: float, moved: int) -> None:
+        """`guess` is the size that the attempt was let in with."""
+        self.watchdog.latencies.append(latency := now - attempt.sent_at)
+        if attempt.sent:
+            self.watchdog.uploaded(attempt.sent, latency)
+        self.pacer.succeeded(now, attempt.sent_at, guess, moved, attempt.name)
+        self.left(now, attempt)
+
     def left(self, now: float, attempt: Attempt) -> None:
         """Call after telling the pacer how an attempt ended."""
         self.watchdog.attempts.remove(attempt)

@@ -48,7 +48,10 @@ File = tuple[Part, Bytes]
 
 class Sink(Protocol):
     async def put(self, files: list[File]) -> list[Outcome]:
-        """Take small files, which are whole and checked. Gives an outcome for each."""
+        """Take small files, which are whole and checked. Gives an outcome for each.
+
+        Bytes that come as a `memoryview` last only for this call.
+        """
 
     async def stream(self, part: Part, body: Body, check: Check) -> None:
         """Read the part from `body` through `check`, and compare that before anyone sees it."""
@@ -170,6 +173,7 @@ class Pipeline:
         """An attempt that brings some files has succeeded, and the next one asks for the rest."""
         outcomes: list[Outcome] = []
         position = start
+        buffer = memoryview(b"")  # serves all pieces, since a fresh one has to be zeroed
         try:
             while (done := len(outcomes)) < len(run):
                 first = run[done]
@@ -183,7 +187,9 @@ class Pipeline:
                     while done < len(run) and _end(run[done]) <= limit:
                         done += 1
                     some = run[len(outcomes) : done]
-                    data = memoryview(await body.read(_end(some[-1]) - position))
+                    if len(buffer) < (size := _end(some[-1]) - position):
+                        buffer = memoryview(bytearray(size))
+                    await body.readinto(data := buffer[:size])
                     outcomes += await self._put_members(some, found, data, position)
                 position = _end(run[len(outcomes) - 1])
         except RequestError as error:

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from stager.engine.engine import Engine, Load
 from stager.engine.gate import Gate, Limits
 from stager.engine.jobs import pack_jobs, unpack_jobs
-from stager.engine.lanes import Batch, Done, Handler, Lanes
 from stager.engine.pacer import Pacer
+from stager.engine.scheduler import Batch, Done, Handler, Lanes
 from stager.storage.base import Credential, NotAuthenticatedError, Store
 from stager.storage.signers import Signer
 from stager.threads import cancel_and_wait, in_thread

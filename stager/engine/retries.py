@@ -18,7 +18,7 @@ _NOBODYS_FAULT = (Cause.THROTTLED, Cause.UNREACHABLE, Cause.CREDENTIALS)
 _PASSING = (*_NOBODYS_FAULT, Cause.SERVER_ERROR, Cause.NETWORK, Cause.STALLED)
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """One request's failures so far."""
 

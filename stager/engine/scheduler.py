@@ -1,10 +1,10 @@
-"""One flat, bounded stream of jobs, run as wide as the pacer allows."""
+"""Running one flat, bounded stream of jobs, as wide as the pacer allows."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stager.engine.engine import Engine
 from stager.storage.base import RequestError
@@ -166,3 +166,88 @@ class Scheduler(Generic[T]):
         is_busy = self._runners or self._items or self._follow_ups
         if self._fed and not is_busy and not self._finished.done():
             self._finished.set_result(None)
+
+
+Batch = tuple[int, list[Any]]  # its number, and its jobs
+
+
+class Handler(Protocol):
+    """Does a worker's jobs."""
+
+    async def handle(self, job: Any) -> Any: ...
+
+    def summarize(self, results: list[Any]) -> Any:
+        """Add up some results here, so that the parent has no work for each."""
+
+
+class Done(NamedTuple):
+    batch: int
+    places: list[int]  # of jobs in the batch
+    summary: Any
+
+
+class Lanes:
+    """Runs jobs as wide as this process's pacer allows."""
+
+    def __init__(
+        self, engine: Engine, handler: Handler, report: Callable[[list[Done]], None], delay: float
+    ) -> None:
+        """Results wait for `delay` seconds, so that many are reported together."""
+        self._engine = engine
+        self._handler = handler
+        self._report = report
+        self._delay = delay
+        self._batches: asyncio.Queue[Batch] = asyncio.Queue()
+        self._results: list[tuple[int, int, Any]] = []
+        self._unfinished = 0
+        self._due = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def width(self) -> int:
+        """How many jobs it can have under way."""
+        return self._engine.gate.pacer.window + self._engine.sleeping
+
+    def take(self, batch: Batch) -> None:
+        self._unfinished += len(batch[1])
+        self._batches.put_nowait(batch)
+
+    async def run(self) -> None:
+        """It ends only by failing."""
+        scheduler = asyncio.create_task(Scheduler(self._engine, self._do).run(self._jobs()))
+        scheduler.add_done_callback(lambda _: self._due.set())
+        try:
+            while not scheduler.done():
+                await self._due.wait()
+                self._due.clear()
+                self._send_results()
+        finally:
+            try:
+                await cancel_and_wait(scheduler)
+            finally:
+                self._send_results()  # of a run that is cut short too
+        scheduler.result()
+
+    async def _jobs(self) -> AsyncIterator[list[tuple[int, int, Any]]]:
+        while True:
+            number, jobs = await self._batches.get()
+            yield [(number, place, job) for place, job in enumerate(jobs)]
+
+    async def _do(self, item: tuple[int, int, Any]) -> None:
+        result = await self._handler.handle(item[2])
+        self._results.append((item[0], item[1], result))
+        self._unfinished -= 1
+        if self._unfinished < self._engine.gate.pacer.window:  # lanes are about to stand idle
+            self._due.set()
+        elif len(self._results) == 1:
+            self._loop.call_later(self._delay, self._due.set)
+
+    def _send_results(self) -> None:
+        by_batch: dict[int, dict[int, Any]] = defaultdict(dict)
+        for number, place, result in self._results:
+            by_batch[number][place] = result
+        self._results = []
+        summarize = self._handler.summarize
+        self._report(
+            [Done(n, list(done), summarize(list(done.values()))) for n, done in by_batch.items()]
+        )

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from stager.engine.window import THIN_STREAM
+from stager.engine.pacer import THIN_STREAM
 from stager.storage.http import Traffic
 
 TICK_SECONDS = 0.25
@@ -19,23 +19,22 @@ _MANY = 8  # silent attempts, from which a common cause is likelier than bad con
 
 
 class Attempt(Traffic):
-    __slots__ = (
-        *("cancel", "guess", "hung", "moving_seconds", "patience"),
-        *("reissues", "seen", "sent_at", "silent_seconds"),
-    )
+    """One try of a request, as the engine watches it."""
+
+    hung = False  # so it is being cancelled
+    seen = 0  # bytes, at the last tick
+    moving_seconds = silent_seconds = 0.0
 
     def __init__(
-        self, cancel: Callable[[], object], reissues: int, sent_at: float = 0, guess: float = 0
+        self,
+        cancel: Callable[[], object],
+        reissues: int,
+        sent_at: float = 0,
+        patience: float = math.inf,
     ) -> None:
-        """`guess` is the size that the pacer let it start with."""
-        self.sent_at, self.guess = sent_at, guess
-        self.name = ""
-        self.waiting = self.hung = self.in_jam = self.on_new_connection = False
-        self.sent = self.received = self.seen = 0
-        self.moving_seconds = self.silent_seconds = 0.0
-        self.cancel = cancel
-        self.reissues = reissues
-        self.patience = math.inf  # seconds of silence, after which its request's time is up
+        """After `patience` seconds of silence, its request's time is up."""
+        self.cancel, self.reissues = cancel, reissues
+        self.sent_at, self.patience = sent_at, patience
 
     @property
     def is_out_of_time(self) -> bool:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from stager.engine.engine import Engine
 from stager.engine.jobs import Job
-from stager.engine.lanes import Done, Handler, Lanes
 from stager.engine.processes import OpenHandler, Process
+from stager.engine.scheduler import Done, Handler, Lanes
 from stager.storage.base import Store
 from stager.threads import cancel_and_wait, usable_cores
 

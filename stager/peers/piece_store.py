@@ -16,9 +16,9 @@ from stager.peers.schedule import as_bits, numbers_in
 from stager.progress import log
 from stager.selection.entry import Entry
 from stager.selection.scratch import ScratchTable
-from stager.staging.assembly import Assembly
+from stager.staging.assembly import Assembly, Partial, discard_partial
 from stager.staging.fetching import Fetcher
-from stager.staging.partial import Partial, discard_partial, partial_name
+from stager.staging.landing import partial_name
 from stager.staging.plan import Task
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Body, Bytes, Properties

@@ -45,8 +45,9 @@ class Disk:
     def at_once(self, size: int, files: int, work: Callable[..., T], *args: object) -> T:
         start, sleeps = monotonic(), times_slept()
         result = work(*args)
+        took = monotonic() - start
         # A call that never slept only lost its core, and a thread would fare no better.
-        self._judge(monotonic() - start if times_slept() > sleeps else 0, size, files)
+        self._judge(took if took > _FAST_SECONDS and times_slept() > sleeps else 0, size, files)
         return result
 
     async def on_thread(self, size: int, work: Callable[..., T], *args: object) -> T:

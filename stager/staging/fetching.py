@@ -9,8 +9,8 @@ from stager.engine.pacer import Pacer
 from stager.engine.pipeline import MAX_STARTS, Part
 from stager.engine.workers import Workers
 from stager.selection.entry import Entry
-from stager.staging.assembly import Assembly
-from stager.staging.partial import Partial, discard_partial, partial_name
+from stager.staging.assembly import Assembly, Partial, discard_partial
+from stager.staging.landing import partial_name
 from stager.staging.plan import Plan, Task
 from stager.staging.report import Tally
 from stager.staging.worker import FolderWorker

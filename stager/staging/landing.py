@@ -6,17 +6,18 @@ in the journal, and renamed.
 
 import asyncio
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 from stager.cache.copying import Opened, write_all
-from stager.destination.folder import Folder, start_writeback
+from stager.destination.folder import PARTIAL, Folder, start_writeback
 from stager.destination.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
+from stager.engine.jobs import RANGE_SIZE
 from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part
 from stager.selection.entry import Entry
 from stager.staging.disk import Disk
-from stager.staging.partial import partial_name
 from stager.staging.reuse import FolderCache
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Body, Bytes
@@ -29,6 +30,11 @@ _FILES_PER_TURN = 64  # that may hold up the event loop, before the disk's speed
 _SMALL_FILE = 256 * KIB  # waits for the others that are arriving
 
 _Written = tuple[str, Fields]  # a temporary name, and the record of its file
+
+
+def partial_name(path: str) -> str:
+    """The hidden file in which a large one is put together."""
+    return PARTIAL + hashlib.blake2b(path.encode(), digest_size=16).hexdigest()
 
 
 class Rules(NamedTuple):
@@ -199,11 +205,11 @@ class Landing:
             disk.at_once(len(data), 1, output.write, data)
 
         try:
-            for start in range(0, part.length, PIECE):
-                if disk.wants_thread(size := min(PIECE, part.length - start), 1):
+            while left := part.length - check.position:
+                if disk.wants_thread(size := min(PIECE, left), 1):
                     await disk.on_thread(size, output.write, await body.read(size))
                 else:
-                    await body.feed(size, write)
+                    await body.feed(min(RANGE_SIZE, left), write)
             if part.is_whole:
                 check.compare()
                 whole = part._replace(crc32=check.crc32)

@@ -1,14 +1,15 @@
 """A Blob container as a store: the REST calls, with a credential that is kept fresh."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from stager.errors import CredentialError
-from stager.storage import attempt_log
 from stager.storage.base import (
     Call,
     Cause,
@@ -20,12 +21,31 @@ from stager.storage.base import (
     Store,
     Writer,
 )
-from stager.storage.blob_rest import BlobRest
 from stager.storage.blob_writer import BlobWriter
 from stager.storage.body import Body, Properties
+from stager.storage.checksums import matches
+from stager.storage.client import Client
+from stager.storage.connection import Reply
+from stager.storage.http import VERSION, condition
+from stager.storage.refusals import classify, parse_date
+from stager.storage.replies import (
+    MAX_LISTING_BYTES,
+    blob_body,
+    parse_listing,
+    read_properties,
+    unexpected,
+)
+from stager.storage.signers import Signer
 from stager.storage.urls import Location
+from stager.units import MIB
 
 T = TypeVar("T")
+
+_log = logging.getLogger("stager.requests")
+_SAMPLE_SECONDS = 1.0
+_told_at: dict[Cause, float] = {}
+_LONGEST_HASHED = 4 * MIB
+_needs_no_quoting = re.compile(r"[A-Za-z0-9_./~-]*").fullmatch
 
 
 class BlobStore:
@@ -36,7 +56,10 @@ class BlobStore:
         self.url = location.url
         self._location = location
         self.credential = credential
-        self._rest = BlobRest(location)
+        self._container = f"{location.endpoint.base}/{quote(location.container, safe='$')}"
+        self._root = f"{self._container}/{quote(location.prefix)}"
+        self._is_secure = location.endpoint.secure
+        self._client = Client(location.endpoint)
         self.in_worker: Callable[[Credential], Store] | None = partial(BlobStore, location)
         self.may_be_file = bool(location.split()[1])
 
@@ -57,8 +80,8 @@ class BlobStore:
             await credential.renew()
         signer = credential.signer
         try:
-            if attempt_log.log.isEnabledFor(logging.INFO):
-                return await attempt_log.logged(attempt(signer, *args), self.url, attempt, args)
+            if _log.isEnabledFor(logging.INFO):
+                return await _logged(attempt(signer, *args), self.url, attempt, args)
             return await attempt(signer, *args)
         except NotAuthenticatedError as error:
             if await credential.recover(signer, error):
@@ -73,16 +96,115 @@ class BlobStore:
             raise
 
     def open(self, read: Read) -> Coroutine[Any, Any, Body | None]:
-        return self._signed_by(self.credential, self._rest.get, (read,))
+        return self._signed_by(self.credential, self._get, (read,))
 
     async def properties(self, name: str) -> Properties:
-        return await self.signed(self._rest.properties, name)
+        return await self.signed(self._head, name)
 
     async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
         credential = self.credential.for_listing()
-        return await self._signed_by(
-            credential, self._rest.list_page, (prefix, marker, shallow, most)
-        )
+        return await self._signed_by(credential, self._list, (prefix, marker, shallow, most))
 
     async def close(self) -> None:
-        await self._rest.close()
+        await self._client.close()
+
+    async def _get(self, signer: Signer, read: Read) -> Body | None:
+        """A length of 0 asks for an empty blob, of which Azure serves no range."""
+        # TLS guards bytes on their way. Without it, storage can send a short range's checksum.
+        is_hashed = not self._is_secure and 0 < read.length <= _LONGEST_HASHED
+        target, headers = self._sign_get(signer, read, is_hashed)
+        most = read.length + MIB  # an error has a body too
+        reply = await self._client.request("GET", target, headers, most=most, streams=not is_hashed)
+        if reply.status in (200, 206):
+            md5 = reply.headers.get(b"content-md5") if is_hashed and reply.status == 206 else None
+            if md5 and not matches([reply.content], md5.decode("latin-1")):
+                raise RequestError(Cause.CHECKSUM, "The bytes were damaged on their way.")
+            return blob_body(reply, read)
+        if reply.status == 304 and read.if_none_match is not None:
+            return None
+        if reply.status == 416 and read.length:
+            if read.offset:
+                raise RequestError(Cause.CHANGED, "The blob became shorter.")
+            return await self._get(signer, read._replace(length=0))
+        raise classify(reply.status, reply.headers, bytes(reply.content), signer, "read")
+
+    def _sign_get(self, signer: Signer, read: Read, is_hashed: bool) -> tuple[str, str]:
+        name, offset, length, if_match, if_none_match, version_id = read
+        headers = VERSION
+        if length:
+            headers += f"x-ms-range: bytes={offset}-{offset + length - 1}\r\n"
+        if is_hashed:
+            headers += "x-ms-range-get-content-md5: true\r\n"
+        if if_match is not None:
+            headers += condition("if-match", if_match)
+        if if_none_match is not None:
+            headers += condition("if-none-match", if_none_match)
+        return signer.sign(
+            "GET",
+            self._root + (name if _needs_no_quoting(name) else quote(name)),
+            f"versionid={quote(version_id, safe='')}" if version_id else "",
+            headers,
+        )
+
+    async def _head(self, signer: Signer, name: str) -> Properties:
+        """An empty name asks for the blob that has the location's own path."""
+        path = self._root + quote(name) if name else self._root.removesuffix("/")
+        reply = await self._ask(signer, "HEAD", path, "", "read")
+        length = reply.headers.get(b"content-length", b"")
+        if not length.isdigit() or len(length) > 18:
+            raise unexpected("a blob of unknown length")
+        return read_properties(reply.headers, int(length), reply.headers.get(b"content-md5"))
+
+    async def _list(
+        self, signer: Signer, prefix: str, marker: str, shallow: bool, most: int
+    ) -> Page:
+        root = self._location.prefix
+        optional = {"prefix": root + prefix, "marker": marker, "delimiter": "/" if shallow else ""}
+        query = f"restype=container&comp=list&include=metadata&maxresults={most}" + "".join(
+            f"&{name}={quote(value, safe='')}" for name, value in optional.items() if value
+        )
+        reply = await self._ask(signer, "GET", self._container, query, "list")
+        page = parse_listing(reply.content, root)
+        if marker and page.marker == marker:
+            raise unexpected("a listing that does not advance")
+        return page._replace(now=parse_date(reply.headers.get(b"date", b"")))
+
+    async def _ask(self, signer: Signer, method: str, path: str, query: str, action: str) -> Reply:
+        target, headers = signer.sign(method, path, query, VERSION)
+        slow = action == "list"
+        reply = await self._client.request(
+            method, target, headers, most=MAX_LISTING_BYTES, slow=slow
+        )
+        if reply.status != 200:
+            raise classify(reply.status, reply.headers, bytes(reply.content), signer, action)
+        return reply
+
+
+async def _logged(attempt: Awaitable[T], url: str, action: Any, args: tuple[Any, ...]) -> T:
+    """Await `attempt`, which is `action` called with `args` on the store at `url`.
+
+    Every attempt is logged at DEBUG, and a sample of the failed ones at INFO. A line holds the
+    blob's address and the range. Queries and headers, where secrets travel, stay out.
+    """
+    started = monotonic()
+    try:
+        result = await attempt
+    except RequestError as error:
+        now, level = monotonic(), logging.DEBUG
+        if now - _told_at.get(error.cause, -_SAMPLE_SECONDS) >= _SAMPLE_SECONDS:
+            _told_at[error.cause], level = now, logging.INFO
+        if _log.isEnabledFor(level):
+            what = _describe(url, action, args)
+            _log.log(level, "%s: %s after %.3f s. %s", what, error.cause, now - started, error)
+        raise
+    if _log.isEnabledFor(logging.DEBUG):
+        _log.debug("%s: done in %.3f s.", _describe(url, action, args), monotonic() - started)
+    return result
+
+
+def _describe(url: str, action: Any, args: tuple[Any, ...]) -> str:
+    for read in args:
+        if isinstance(read, Read):
+            return f"get {url}{read.name}, up to {read.length:,} bytes from {read.offset:,}"
+    name = next((arg for arg in args if isinstance(arg, str)), "")
+    return f"{getattr(action, '__name__', 'request').strip('_').replace('_', ' ')} {url}{name}"

@@ -10,10 +10,10 @@ from collections.abc import Awaitable
 from urllib.parse import quote
 
 from stager.storage.base import Call, Cause, RequestError, Store
-from stager.storage.blob_rest import VERSION, condition
 from stager.storage.client import Client
 from stager.storage.connection import Reply
 from stager.storage.content import Content, Payload, block_count, block_span, md5_of
+from stager.storage.http import VERSION, condition
 from stager.storage.refusals import BlocksGoneError, OverwriteRefusedError, classify
 from stager.storage.replies import MAX_LISTING_BYTES, unexpected
 from stager.storage.signers import Signer

@@ -15,12 +15,11 @@ from stager.errors import UsageError
 from stager.storage import http
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Bytes
-from stager.storage.connection import Connection, Reply
+from stager.storage.connection import SOCKET_READ, TLS_RECORD, Connection, Reply
 from stager.storage.http import Traffic, current_traffic
 from stager.storage.urls import Endpoint
 from stager.units import KIB, MIB
 
-_TLS_RECORD = 17 * KIB  # the default buffers, 16 records each way, cost memory and are no faster
 # Requests sent back to back cost a tenth less. After larger replies, waiting would idle the link.
 _TINY_REPLY = 32 * KIB
 _NEXT_ADDRESS_SECONDS = 0.25  # for which a host's address may be silent before the next is tried
@@ -42,13 +41,11 @@ class Client:
         self._has_tried_tls = False
         self._origin = ""
         self._common = f"HTTP/1.1\r\nhost: {endpoint.authority}\r\nuser-agent: stager\r\n"
-        if (
-            self._proxy and not endpoint.secure
-        ):  # there is no tunnel, so the proxy is told each time
+        if self._proxy and not endpoint.secure:  # with no tunnel, the proxy is told each time
             self._origin = endpoint.origin
             self._common += _proxy_authorization(self._proxy)
         # Each read is parsed at once, so one buffer serves all and stays in the CPU's cache.
-        self._buffer = memoryview(bytearray(16 * _TLS_RECORD))
+        self._buffer = memoryview(bytearray(SOCKET_READ + TLS_RECORD))
         _keep_large_blocks()
         self._idle: list[Connection] = []
         self._outbox: list[tuple[Connection, bytes]] = []
@@ -194,9 +191,7 @@ def _network(name: str) -> Any:
 
     def call(*args: Any, **keywords: Any) -> Any:
         if keywords["server_hostname"]:
-            keywords.update(
-                ssl_incoming_bio_size=8 * _TLS_RECORD, ssl_outgoing_bio_size=_TLS_RECORD
-            )
+            keywords.update(ssl_incoming_bio_size=SOCKET_READ, ssl_outgoing_bio_size=TLS_RECORD)
         return getattr(aiofastnet, name)(loop, *args, **keywords)
 
     return call

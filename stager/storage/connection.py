@@ -16,8 +16,10 @@ from stager.units import KIB, MIB
 
 LONGEST_GATHERED = MIB
 _MAX_HEAD_BYTES = MIB
-# aiofastnet resumes only when the socket has more, so a reply's end must not wait in its buffer.
-_UNPAUSED_END = 256 * KIB
+TLS_RECORD = 17 * KIB
+SOCKET_READ = 15 * TLS_RECORD
+# aiofastnet resumes only when the socket has more, so a reply's end must not wait in its buffers.
+_UNPAUSED_END = SOCKET_READ + TLS_RECORD
 _READ_SIZE = 36 * KIB  # holds a small reply; the rest of a longer one bypasses the parser
 _BODY_PIECE = 256 * KIB
 _NOTHING = memoryview(b"")
@@ -30,14 +32,13 @@ class Reply:
     Their end may arrive unasked, as a new `content`.
     """
 
-    __slots__ = ("connection", "content", "headers", "missing", "status")
+    content: Bytes = b""
+    missing = 0
+    connection: "Connection | None" = None
 
     def __init__(self, status: int, headers: Headers) -> None:
         self.status = status
         self.headers = headers
-        self.content: Bytes = b""
-        self.missing = 0
-        self.connection: Connection | None = None
 
 
 class Connection(asyncio.BufferedProtocol):

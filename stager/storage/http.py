@@ -12,6 +12,7 @@ from stager.errors import UnavailableError, UsageError
 from stager.storage.base import Cause, RequestError
 from stager.storage.urls import Endpoint, is_loopback, redact, scheme_of
 
+VERSION = "x-ms-version: 2023-11-03\r\n"
 CONNECT_SECONDS = 10
 # A reply that brings fewer than STALL_BYTES in STALL_SECONDS is given up.
 STALL_SECONDS = 15
@@ -28,14 +29,11 @@ Headers = dict[bytes, bytes]  # names in lower case
 class Traffic:
     """What the transport has done for one attempt so far, by which the engine tells if it hangs."""
 
-    __slots__ = ("in_jam", "name", "on_new_connection", "received", "sent", "waiting")
-
-    def __init__(self) -> None:
-        self.name = ""  # the request's path, without its query
-        self.sent = self.received = 0  # bytes
-        self.waiting = False  # for storage, which should answer promptly; not for the disk
-        self.on_new_connection = False
-        self.in_jam = False  # set by the engine: the link is choked, so silence is to be expected
+    name = ""  # the request's path, without its query
+    sent = received = 0  # bytes
+    waiting = False  # for storage, which should answer promptly; not for the disk
+    on_new_connection = False
+    in_jam = False  # set by the engine: the link is choked, so silence is to be expected
 
 
 # The engine sets one for each attempt. Nobody reads the default.
@@ -88,6 +86,12 @@ def patience(body_bytes: int, slow: bool) -> float:
     if body_bytes:
         return _UPLOAD_STALL_SECONDS + body_bytes / _SLOWEST_UPLOAD
     return SLOW_CALL_SECONDS if slow else STALL_SECONDS
+
+
+def condition(header: str, etag: str) -> str:
+    if not etag.isprintable():
+        raise RequestError(Cause.REJECTED, "The recorded ETag is not valid. Pin the files again.")
+    return f'{header}: "{etag}"\r\n'
 
 
 def stalled(seconds: float) -> RequestError:

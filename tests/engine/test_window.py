@@ -1,4 +1,4 @@
-from stager.engine.window import EASY_SIZE, Counters, Window
+from stager.engine.pacer import EASY_SIZE, Counters, Window
 
 
 def size_after(seconds, throughput, busy, window=None):

@@ -25,9 +25,10 @@ from stager.selection.entry import Entry, mark_problems
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
 from stager.selection.shards import Shard
-from stager.staging.partial import RANGES, Partial, partial_name
-from stager.storage.base import Read, RequestError
-from stager.storage.blob_rest import BlobRest
+from stager.staging.assembly import RANGES, Partial
+from stager.staging.landing import partial_name
+from stager.storage.base import Credential, Read, RequestError
+from stager.storage.blob import BlobStore
 from stager.storage.replies import parse_listing
 from stager.storage.signers import Sas
 from stager.storage.urls import parse_location
@@ -225,11 +226,12 @@ async def _exchange(read, reply):
 
     with closing(await asyncio.get_running_loop().create_server(Server, "127.0.0.1", 0)) as server:
         port = server.sockets[0].getsockname()[1]
-        rest = BlobRest(parse_location(f"http://127.0.0.1:{port}/a/c", None))
+        location = parse_location(f"http://127.0.0.1:{port}/a/c", None)
+        store = BlobStore(location, Credential(Sas("sig=SECRET")))
         try:
             if read is None:
-                assert (await rest.properties(Sas("sig=SECRET"), "a")).size in range(1 << 63)
-            elif body := await rest.get(Sas("sig=SECRET"), read):
+                assert (await store.properties("a")).size in range(1 << 63)
+            elif body := await store.open(read):
                 found, data = body.properties, await body.read(body.length)
                 assert found.size in range(1 << 63)
                 assert len(data) == min(read.length, found.size - read.offset)
@@ -238,7 +240,7 @@ async def _exchange(read, reply):
             assert "SECRET" not in str(error) or b"SECRET" in reply
             assert 0 <= getattr(error, "retry_after", 0) <= 120
         finally:
-            await rest.close()
+            await store.close()
 
 
 def replies(data, _):

@@ -16,7 +16,7 @@ import stager as library
 from stager.destination.folder import LOCK, Folder
 from stager.destination.journal import JournalWriter
 from stager.files import try_lock
-from stager.staging.partial import partial_name
+from stager.staging.landing import partial_name
 from stager.units import KIB, MIB
 from tests.harness import tree
 from tests.harness.folders import assert_staged, failures, is_ready, key_of, pin, write_list

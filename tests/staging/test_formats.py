@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from stager.destination.folder import Folder
 from stager.destination.state import State
 from stager.errors import StagerError
-from stager.staging.partial import Partial
+from stager.staging.assembly import Partial
 from tests.harness import tree
 from tests.harness.folders import ANOTHER_BOOT, assert_staged, gets, this_boot
 

@@ -16,8 +16,7 @@ from stager.adapters.torch.tensor_memory import TensorMemory, writable
 from stager.blocking import iterate
 from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE, Job, range_size, ranges
-from stager.engine.reads import read_chunks, read_entry, read_range
-from stager.engine.slots import SlotWorker
+from stager.engine.reads import SlotWorker, read_chunks, read_entry, read_range
 from stager.engine.workers import Workers
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import Place, memory_file
