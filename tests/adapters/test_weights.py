@@ -159,8 +159,8 @@ def test_dropped_tensors_are_used_again_and_kept_ones_are_not(sim, monkeypatch):
 
 
 def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim, monkeypatch):
-    def note_copy(loader, slot):  # on the CPU, only a worker's bytes are copied
-        copy(loader, slot)
+    def note_copy(loader, slot, targets):  # on the CPU, only a worker's bytes are copied
+        copy(loader, slot, targets)
         copied.append(slot)
 
     tensors = store(sim, "m.safetensors", {str(n): noise(1, MIB, seed=n) for n in range(24)})

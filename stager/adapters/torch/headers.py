@@ -35,7 +35,7 @@ _DTYPES = {
 }
 
 
-class Stored(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tensor, or some rows of it, in its file."""
 
     start: int
@@ -45,7 +45,7 @@ class Stored(NamedTuple):
     bits: int
     dtype: str  # torch's name
 
-    def rows(self, wanted: slice) -> "Stored":
+    def rows(self, wanted: slice) -> "TensorInfo":
         """A slice of the first dimension, whose bytes lie together."""
         if not self.shape or wanted.step not in (None, 1):
             raise UsageError(
@@ -80,7 +80,7 @@ def header_end(start: bytes, size: int, file: str) -> int:
     return LENGTH_BYTES + length
 
 
-def read_header(head: bytes, size: int, file: str) -> list[Stored]:
+def read_header(head: bytes, size: int, file: str) -> list[TensorInfo]:
     """`head` is the file up to `header_end`. The tensors come in the order of their bytes."""
     try:
         described = json.loads(head[LENGTH_BYTES:].decode(), object_pairs_hook=_without_repeats)
@@ -90,7 +90,7 @@ def read_header(head: bytes, size: int, file: str) -> list[Stored]:
         raise _damaged(
             file, "its header is not a JSON object with one key for each tensor"
         ) from None
-    tensors = sorted(_stored(name, about, len(head), file) for name, about in items)
+    tensors = sorted(_tensor_info(name, about, len(head), file) for name, about in items)
     end, before = len(head), ""
     for tensor in tensors:
         if tensor.start < end and tensor.size:
@@ -108,7 +108,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _stored(name: str, about: Any, data_start: int, file: str) -> Stored:
+def _tensor_info(name: str, about: Any, data_start: int, file: str) -> TensorInfo:
     match about:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if all(
             type(number) is int and 0 <= number < 1 << 63 for number in (*shape, start, end)
@@ -118,7 +118,7 @@ def _stored(name: str, about: Any, data_start: int, file: str) -> Stored:
             bits, torch_name = _DTYPES[dtype]
             if math.prod(shape) * bits != 8 * (end - start):
                 raise _damaged(file, f"the offsets of {name!r} do not fit its shape")
-            return Stored(data_start + start, end - start, name, tuple(shape), bits, torch_name)
+            return TensorInfo(data_start + start, end - start, name, tuple(shape), bits, torch_name)
     raise _damaged(file, f"{name!r} lacks a valid dtype, shape or data_offsets")
 
 

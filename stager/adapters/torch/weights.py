@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
+import mmap
 import os
+import re
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from stager.adapters.torch.headers import Stored, header_end, read_header
-from stager.adapters.torch.tensor_memory import TensorMemory, writable
+from stager.adapters.torch.headers import TensorInfo, header_end, read_header
 from stager.blocking import iterate
 from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE, Job, range_size, ranges
@@ -29,14 +32,17 @@ from stager.sources.subset import Subset
 from stager.storage.base import RequestError
 from stager.storage.urls import redact, scheme_of
 from stager.threads import Budget, cancel_and_wait, task_group, usable_cores
-from stager.units import KIB
+from stager.units import KIB, MIB
 
 Choice = Callable[[str, tuple[int, ...]], bool | slice]
 Weight = tuple[str, torch.Tensor]
+Headers = list[tuple[Entry, list[TensorInfo]]]
 
 _FIRST_READ = 16 * KIB  # holds the header of most files
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
+_SMALLEST_POOLED = 2 * MIB  # a huge page
+_POOL_UNIT = 64 * KIB  # a whole number of pages on any machine
 
 
 def stream_weights(
@@ -63,13 +69,13 @@ async def _stream(
 ) -> AsyncGenerator[Weight, None]:
     async with Session(options) as session:
         index = os.fspath(options.files) if isinstance(options.files, str | os.PathLike) else ""
-        homes: dict[str, str] = {}
+        file_of: dict[str, str] = {}
         if index.partition("?")[0].endswith(".index.json"):
-            homes = await _read_index(session, source, index)
-            options = options.replace(files=sorted(set(homes.values())))
+            file_of = await _read_index(session, source, index)
+            options = options.replace(files=sorted(set(file_of.values())))
         subset = await session.open_subset(source, options)
         headers = await _read_headers(subset)
-        _compare_with_index(headers, homes)
+        _compare_with_index(headers, file_of)
         wanted = _choose(headers, choose)
         with contextlib.closing(_Loader(subset, device, options.processes)) as loader:
             loading = asyncio.create_task(loader.run(wanted))
@@ -91,7 +97,7 @@ async def _read_index(session: Session, source: Place, index: str) -> dict[str, 
     else:
         only_it = Options(WeightsOptions, {}).replace(files=ExactNames([Entry(index)]))
         (entry,) = await _entries(subset := await session.open_subset(source, only_it))
-        with _naming(subset, entry):
+        with _ending_on_failure(subset, entry):
             chunks = [chunk async for chunk in read_chunks(subset.engine, subset.store, entry)]
         folder, text = index[: index.rfind("/") + 1], b"".join(chunks)
     try:
@@ -100,9 +106,9 @@ async def _read_index(session: Session, source: Place, index: str) -> dict[str, 
         raise UsageError(f"{redact(index)} has no weight_map, so it is no model's index.") from None
 
 
-def _compare_with_index(files: list[tuple[Entry, list[Stored]]], homes: dict[str, str]) -> None:
+def _compare_with_index(files: Headers, file_of: dict[str, str]) -> None:
     held = {entry.path: {tensor.name for tensor in tensors} for entry, tensors in files}
-    for name, file in homes.items():
+    for name, file in file_of.items():
         if file in held and name not in held[file]:
             raise UsageError(f"{file} lacks {name!r}, so the index is another model's.")
 
@@ -113,7 +119,7 @@ async def _entries(subset: Subset) -> list[Entry]:
 
 
 @contextlib.contextmanager
-def _naming(subset: Subset, entry: Entry) -> Iterator[None]:
+def _ending_on_failure(subset: Subset, entry: Entry) -> Iterator[None]:
     """A model that lacks a file is of no use, so one failure ends the stream."""
     doing = f"read {entry.path!r} from {subset.source.dataset or subset.store.url}"
     if entry.problem:
@@ -125,7 +131,7 @@ def _naming(subset: Subset, entry: Entry) -> Iterator[None]:
         raise ending if isinstance(ending, CredentialError) else StagerError(str(ending)) from None
 
 
-async def _read_headers(subset: Subset) -> list[tuple[Entry, list[Stored]]]:
+async def _read_headers(subset: Subset) -> Headers:
     """Each entry comes pinned to the version whose header was read."""
     entries = await _entries(subset)
     if subset.names is None:  # a model's folder also holds its config and its tokenizer
@@ -136,9 +142,9 @@ async def _read_headers(subset: Subset) -> list[tuple[Entry, list[Stored]]]:
                 "as the source, and any index as `files`."
             )
 
-    async def read(entry: Entry) -> tuple[Entry, list[Stored]]:
+    async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
-        with _naming(subset, entry):
+        with _ending_on_failure(subset, entry):
             head, found = await read_range(engine, store, entry, 0, _FIRST_READ, urgent=True)
             entry = entry._replace(size=found.size, etag=found.etag)
             if (end := header_end(head, found.size, entry.path)) > len(head):
@@ -150,10 +156,8 @@ async def _read_headers(subset: Subset) -> list[tuple[Entry, list[Stored]]]:
     return [task.result() for task in reading]
 
 
-def _choose(
-    files: list[tuple[Entry, list[Stored]]], choose: Choice
-) -> list[tuple[Entry, list[Stored]]]:
-    homes: dict[str, str] = {}
+def _choose(files: Headers, choose: Choice) -> Headers:
+    file_of: dict[str, str] = {}
     chosen = []
     for entry, tensors in files:
         wanted = []
@@ -163,9 +167,9 @@ def _choose(
                 raise UsageError(f"`tensors` must give True, False or a slice, not {choice!r}.")
             if not choice:
                 continue
-            if homes.setdefault(tensor.name, entry.path) != entry.path:
+            if file_of.setdefault(tensor.name, entry.path) != entry.path:
                 raise UsageError(
-                    f"{homes[tensor.name]} and {entry.path} both hold {tensor.name!r}. Choose the "
+                    f"{file_of[tensor.name]} and {entry.path} both hold {tensor.name!r}. Choose the "
                     "files of one model with `files` or `include`."
                 )
             if not hasattr(torch, tensor.dtype):
@@ -175,9 +179,9 @@ def _choose(
     return chosen
 
 
-def _groups(tensors: list[Stored], most: int) -> Iterator[list[Stored]]:
+def _groups(tensors: list[TensorInfo], most: int) -> Iterator[list[TensorInfo]]:
     """A large tensor alone, or small ones that lie side by side and fit in one request."""
-    group: list[Stored] = []
+    group: list[TensorInfo] = []
     for tensor in tensors:
         follows = group and tensor.start == group[-1].start + group[-1].size
         if group and not (follows and tensor.start + tensor.size - group[0].start <= most):
@@ -188,13 +192,49 @@ def _groups(tensors: list[Stored], most: int) -> Iterator[list[Stored]]:
         yield group
 
 
-class _Filling(NamedTuple):
-    stored: Stored
-    data: torch.Tensor  # its bytes
+def _huge_pages(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel may have none
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
-    def between(self, start: int, end: int) -> torch.Tensor:
-        """Those of its bytes that lie in this range of the file."""
-        return self.data[max(0, start - self.stored.start) : max(0, end - self.stored.start)]
+
+class _Pool:
+    """Memory for CPU tensors, in which those that the caller has dropped make room for the next.
+
+    The kernel clears a new page before its first use, and that costs as much as decrypting it.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._pages = _huge_pages(size)
+        self._taken = bytearray(size // _POOL_UNIT)
+        self._is_closed = False
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """It takes the first gap that fits, so that few pages are ever touched."""
+        units = -(-size // _POOL_UNIT)
+        if (first := self._taken.find(bytes(units))) < 0:
+            return torch.frombuffer(_huge_pages(size), dtype=torch.uint8)
+        self._taken[first : first + units] = b"\1" * units
+        view = memoryview(self._pages)[first * _POOL_UNIT :][:size]  # the tensor keeps it alive
+        weakref.finalize(view, self._release, first, units).atexit = False
+        return torch.frombuffer(view, dtype=torch.uint8)
+
+    def _release(self, first: int, units: int) -> None:
+        self._taken[first : first + units] = bytes(units)
+        if self._is_closed:
+            self._pages.madvise(mmap.MADV_DONTNEED, first * _POOL_UNIT, units * _POOL_UNIT)
+
+    def close(self) -> None:
+        """Give the kernel back all but the tensors that the caller keeps."""
+        self._is_closed = True
+        for gap in re.finditer(b"\0+", bytes(self._taken)):
+            self._release(gap.start(), len(gap[0]))
+
+
+def _writable(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a flat tensor on the CPU, for as long as that lives."""
+    return memoryview((ctypes.c_ubyte * len(tensor)).from_address(tensor.data_ptr())).cast("B")
 
 
 class _Loader:
@@ -206,18 +246,17 @@ class _Loader:
         self.budget = Budget(slots * RANGE_SIZE)  # of tensors that the caller has not yet taken
         self._subset = subset
         self._device = device
-        self._memory = TensorMemory(device, slots * RANGE_SIZE)
+        self._pool = _Pool(slots * RANGE_SIZE)
         self._free: asyncio.LifoQueue[int] = asyncio.LifoQueue()
         for number in reversed(range(slots)):
             self._free.put_nowait(number)
-        self._pieces: dict[int, list[torch.Tensor]] = {}  # where each slot's bytes belong
+        self._targets: dict[int, Callable[[], list[torch.Tensor]]] = {}  # of each slot's bytes
         self._pinned: set[int] = set()  # the addresses of slots
         self._fd = memory_file("stager-weights")
         os.ftruncate(self._fd, slots * RANGE_SIZE)
         engine, store = subset.engine, subset.store
-        self._own = SlotWorker(
-            self._fd, engine, store, self._places if device.type == "cpu" else None
-        )
+        places = self._places if device.type == "cpu" else None
+        self._own = SlotWorker(self._fd, engine, store, places)
         in_worker = partial(SlotWorker, self._fd)
         self._workers = Workers(engine, store, self._own, in_worker, processes, [self._fd])
         self._received = 0
@@ -225,10 +264,10 @@ class _Loader:
     def close(self) -> None:
         for address in self._pinned:
             torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
-        self._memory.close()
+        self._pool.close()
         os.close(self._fd)
 
-    async def run(self, files: list[tuple[Entry, list[Stored]]]) -> None:
+    async def run(self, files: Headers) -> None:
         total, started = sum(t.size for _, tensors in files for t in tensors), monotonic()
 
         def seconds_left() -> float:
@@ -236,7 +275,7 @@ class _Loader:
 
         await self._workers.run(self._load_all(files), seconds_left)
 
-    async def _load_all(self, files: list[tuple[Entry, list[Stored]]]) -> None:
+    async def _load_all(self, files: Headers) -> None:
         pacer = self._subset.engine.gate.pacer
         async with task_group() as tasks:
             for entry, tensors in files:
@@ -244,35 +283,49 @@ class _Loader:
                     await self.budget.take(sum(tensor.size for tensor in group))
                     tasks.create_task(self._load(entry, group))
 
-    async def _load(self, entry: Entry, group: list[Stored]) -> None:
-        fillings = [_Filling(stored, self._memory.allocate(stored.size)) for stored in group]
+    async def _load(self, entry: Entry, group: list[TensorInfo]) -> None:
+        @cache  # allocated when the first bytes come, so that waiting requests hold no memory
+        def buffers() -> list[torch.Tensor]:
+            return [self._allocate(info.size) for info in group]
+
+        def targets(start: int, end: int) -> list[torch.Tensor]:
+            parts = (
+                data[max(0, start - info.start) : max(0, end - info.start)]
+                for info, data in zip(group, buffers(), strict=True)
+            )
+            return [part for part in parts if len(part)]
+
         span = group[0].start, group[-1].start + group[-1].size
         async with task_group() as tasks:
             for start, end in ranges([span], self._subset.engine.gate.pacer):
                 slot = await self._free.get()
-                pieces = (filling.between(start, end) for filling in fillings)
-                self._pieces[slot] = [piece for piece in pieces if len(piece)]
+                self._targets[slot] = partial(targets, start, end)
                 tasks.create_task(self._fetch(entry, slot, start, end))
-        for stored, data in fillings:
-            tensor = data.view(getattr(torch, stored.dtype)).view(stored.torch_shape)
-            self.arrived.put_nowait((stored.name, tensor))
+        for info, data in zip(group, buffers(), strict=True):
+            tensor = data.view(getattr(torch, info.dtype)).view(info.torch_shape)
+            self.arrived.put_nowait((info.name, tensor))
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        if self._device.type == "cpu" and size >= _SMALLEST_POOLED:
+            return self._pool.allocate(size)
+        return torch.empty(size, dtype=torch.uint8, device=self._device)
 
     async def _fetch(self, entry: Entry, slot: int, start: int, end: int) -> None:
         job = Job([entry._replace(row=slot)], start, end - start)
-        with _naming(self._subset, entry):
+        with _ending_on_failure(self._subset, entry):
             async for (outcome,) in self._workers.do([job]):
                 if isinstance(outcome, RequestError):
                     raise outcome
                 if outcome:
-                    await asyncio.to_thread(self._copy, slot)
+                    await asyncio.to_thread(self._copy, slot, self._targets[slot]())
         self._received += end - start
-        del self._pieces[slot]
+        del self._targets[slot]
         self._free.put_nowait(slot)
 
     def _places(self, slot: int) -> list[memoryview]:
-        return list(map(writable, self._pieces[slot]))
+        return list(map(_writable, self._targets[slot]()))
 
-    def _copy(self, slot: int) -> None:
+    def _copy(self, slot: int, targets: list[torch.Tensor]) -> None:
         """On a thread, so that it overlaps the fetch."""
         data = torch.frombuffer(self._own.slot(slot), dtype=torch.uint8)
         if self._device.type == "cuda" and data.data_ptr() not in self._pinned:
@@ -280,6 +333,6 @@ class _Loader:
                 cudart = torch.cuda.cudart()  # type: ignore[no-untyped-call]
                 torch.cuda.check_error(cudart.cudaHostRegister(data.data_ptr(), len(data), 0))
             self._pinned.add(data.data_ptr())
-        for piece in self._pieces[slot]:
-            piece.copy_(data[: len(piece)])
-            data = data[len(piece) :]
+        for target in targets:
+            target.copy_(data[: len(target)])
+            data = data[len(target) :]
