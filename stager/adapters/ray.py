@@ -1,11 +1,17 @@
-"""Stage a dataset on the nodes of a Ray cluster."""
+"""Stage a dataset on the nodes of a Ray cluster.
 
+Each node gets an actor. It runs the node's download, takes the other nodes' messages when they
+replicate, and keeps the autoscaler from removing the node.
+"""
+
+import contextlib
 import os
+import queue
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import stager
 from stager.blocking import run
@@ -24,13 +30,15 @@ from stager.options import (
     TimeoutOptions,
     only,
 )
-from stager.peers.group import Connect
+from stager.peers.group import Link, LinkError, Links
 from stager.progress import log
 from stager.sources.failures import Failure
 from stager.sources.registry import REGISTRY_VARIABLE, is_reference
 from stager.staging.report import Report
+from stager.storage.body import Bytes
 from stager.storage.settings import as_storage_options, read_settings
 from stager.storage.urls import BLOB_SCHEMES, parse_location, scheme_of
+from stager.threads import in_thread
 
 try:
     import ray
@@ -39,14 +47,11 @@ try:
 except ImportError:
     raise UsageError("stager.adapters.ray needs Ray. Install stager's extra `ray`.") from None
 
-from stager.adapters.ray_links import THREADS, RayNode
-
 __all__ = ["ClusterReport", "NodeReport", "download"]
 
 _POLL_SECONDS = 0.5
 _MAX_STARTS = 8
-_TINY_AMOUNT = 0.001  # of a resource
-_DEAL_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
+_SHARDING_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
 
 
 @dataclass(frozen=True)
@@ -57,13 +62,18 @@ class NodeReport:
     report: Report
 
 
+class _Actors(list[Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Actors, ()  # a copy of the report keeps no node up
+
+
 @dataclass(frozen=True)
 class ClusterReport:
     digest: str | None  # of the manifest that every node staged from
     nodes: list[NodeReport]  # in the order of their indexes
     failures: list[Failure] = field(repr=False)  # names that were not found, and files that failed
     missing_names: list[Failure] = field(default_factory=list, repr=False)  # within `allow_missing`
-    _keep_alive: "_KeepAlive | None" = field(default=None, repr=False, compare=False)
+    _actors: _Actors | None = field(default=None, repr=False, compare=False)
 
     @property
     def failed(self) -> int:
@@ -128,43 +138,14 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
             manifest = ray.put(file.read())
     shared = _connection(source, options) | only(StagingOptions, options)
     shared |= only(TimeoutOptions, options) | only(ReplicationOptions, options)
-    shared |= {key: value for key, value in options.items() if key in _DEAL_OPTIONS}
+    shared |= {key: value for key, value in options.items() if key in _SHARDING_OPTIONS}
     shared["progress"] = False
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
-    arguments = manifest, pinned.dataset, pinned.failed, dest
-    task = ray.remote(num_cpus=0, max_retries=0)(_stage_here)
-    actor: Any = ray.remote(num_cpus=0, max_concurrency=THREADS)(RayNode)  # type: ignore[call-overload]
-    actors: dict[int, Any] = {}
-
-    def start_shards(places: dict[int, Any]) -> list[Any]:
-        return [
-            task.options(scheduling_strategy=place).remote(
-                *arguments, shared | {"shard": f"{index}/{count}"}, None
-            )
-            for index, place in places.items()
-        ]
-
-    def start_replicas(places: dict[int, Any]) -> list[Any]:
-        end_actors()
-        for index, place in places.items():
-            actors[index] = actor.options(scheduling_strategy=place).remote(index, list(places))
-        return [
-            node.run.remote(actors, _stage_here, *arguments, shared) for node in actors.values()
-        ]
-
-    def end_actors() -> None:
-        while actors:
-            ray.kill(actors.popitem()[1])
-
-    start = start_replicas if replicate else start_shards
-    cluster = _Cluster(count, resource, node_timeout, start, together=replicate)
-    try:
-        reports = cluster.run()
-    finally:
-        end_actors()
+    request = _Request(manifest, pinned.dataset, pinned.failed, dest, shared, replicate)
+    reports, actors = _Cluster(request, count, resource, node_timeout).run()
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
-    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, cluster.keep_alive)
+    return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, actors)
 
 
 def _connection(source: Place, options: dict[str, Any]) -> dict[str, Any]:
@@ -187,23 +168,74 @@ def _connection(source: Place, options: dict[str, Any]) -> dict[str, Any]:
     return given | {"storage_options": storage}
 
 
-def _stage_here(
-    manifest: bytes,
-    version: str | None,
-    unpinned: int,
-    dest: Place | Callable[[], Place],
-    keywords: dict[str, Any],
-    connect: Connect | None,
-) -> Report | StagerError:
-    with tempfile.NamedTemporaryFile(prefix="stager-", suffix=".stager") as file:
-        file.write(manifest)
-        file.flush()
-        folder = dest() if callable(dest) else dest
+class _Request(NamedTuple):
+    """What every node is told."""
+
+    manifest: Any  # a reference to its bytes in the object store
+    dataset: str | None  # the registered version that the manifest was made from
+    unpinned: int  # names that the manifest lacks
+    dest: Place | Callable[[], Place]
+    keywords: dict[str, Any]
+    replicate: bool
+
+
+class _Node:
+    """The actor. It stages once, on one thread, while its other threads take messages."""
+
+    def __init__(self, me: int, count: int) -> None:
+        self._me = me
+        self._inboxes = [queue.SimpleQueue[bytes | None]() for _ in range(count)]
+        self._has_left = False
+
+    def stage(self, request: _Request, others: dict[int, Any]) -> Report | StagerError:
+        @contextlib.asynccontextmanager
+        async def connect(key: str, wait: float) -> AsyncIterator[Links]:
+            links: dict[int, Link] = {
+                node: _RayLink(self._me, others[node], self._inboxes[node]) for node in others
+            }
+            yield Links(self._me, links)
+
+        manifest, dataset, unpinned, dest, keywords, replicate = request
+        shard = None if replicate else f"{self._me}/{len(self._inboxes)}"
         try:
-            options = Options(DownloadOptions, keywords)
-            return run(stage(file.name, folder, options, version, unpinned, connect))
+            with tempfile.NamedTemporaryFile(prefix="stager-", suffix=".stager") as file:
+                file.write(ray.get(manifest))
+                file.flush()
+                options = Options(DownloadOptions, keywords | {"shard": shard})
+                folder, links = dest() if callable(dest) else dest, connect if replicate else None
+                return run(stage(file.name, folder, options, dataset, unpinned, links))
         except StagerError as error:
             return error  # raised, it would reach the caller wrapped in a traceback
+        finally:
+            self._has_left = True
+            for inbox in self._inboxes:
+                inbox.put(None)
+
+    def deliver(self, sender: int, message: bytes) -> bool:
+        if not self._has_left:
+            self._inboxes[sender].put(message)
+        return not self._has_left
+
+
+class _RayLink(NamedTuple):
+    me: int
+    actor: Any
+    inbox: queue.SimpleQueue[bytes | None]
+
+    async def send(self, parts: list[Bytes]) -> None:
+        # Ray passes plain bytes through its object store unpickled, and frees them after the call.
+        def deliver() -> Any:
+            return ray.get(self.actor.deliver.remote(self.me, b"".join(parts)))
+
+        with contextlib.suppress(ray.exceptions.RayError):
+            if await in_thread(deliver):
+                return
+        raise LinkError
+
+    async def receive(self) -> Bytes:
+        if (message := await in_thread(self.inbox.get)) is None:
+            raise LinkError
+        return message
 
 
 def _usable_nodes(resource: str | None) -> dict[str, str]:
@@ -217,121 +249,101 @@ def _usable_nodes(resource: str | None) -> dict[str, str]:
     }
 
 
-class _KeepAlive(dict[str, Any]):
-    """An actor on each node, by its id. The autoscaler removes no node that runs one."""
-
-    def hold(self, node_id: str) -> None:
-        place = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        actor: Any = ray.remote(num_cpus=0)(_IdleActor)
-        self[node_id] = actor.options(scheduling_strategy=place).remote()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _KeepAlive, ()  # a copy of the report holds nothing
-
-
-class _IdleActor:
-    pass
-
-
 @dataclass
 class _Share:
     index: int
-    unplaced_since: float
-    node_id: str | None = None
+    unplaced_since: float = field(default_factory=time.monotonic)
+    node_id: str = ""
+    actor: Any = None
     task: Any = None
     report: Report | None = None
-    earlier: Report | None = None  # of a node that runs again only to serve a replacement
     starts: int = 0
 
 
 class _Cluster:
     """Keeps every share on a live node of its own until all are staged."""
 
-    def __init__(
-        self,
-        count: int,
-        resource: str | None,
-        node_timeout: float,
-        start: Callable[[dict[int, Any]], list[Any]],
-        *,
-        together: bool,
-    ) -> None:
-        """`start` takes the place of each share to start, and returns their tasks."""
-        self._together = together
-        self._shares = [_Share(index, time.monotonic()) for index in range(count)]
+    def __init__(self, request: _Request, count: int, resource: str | None, timeout: float) -> None:
+        self._request = request
+        self._shares = [_Share(index) for index in range(count)]
         self._resource = resource
-        self._node_timeout = node_timeout
-        self._start = start
-        self._request: PlacementGroup | None = None
-        self.keep_alive = _KeepAlive()
+        self._timeout = timeout
+        self._demand: PlacementGroup | None = None
 
-    def run(self) -> list[NodeReport]:
+    def run(self) -> tuple[list[NodeReport], _Actors]:
+        shares = self._shares
         try:
             while True:
                 live = _usable_nodes(self._resource)
-                for share in self._shares:
+                for share in shares:
                     self._place(share, live)
-                self._ask_for_nodes(any(share.node_id is None for share in self._shares))
+                self._ask_for_nodes(not all(share.node_id for share in shares))
                 self._start_idle()
                 reports = [
                     NodeReport(share.index, share.node_id, live[share.node_id], share.report)
-                    for share in self._shares
-                    if share.node_id and share.report
+                    for share in shares
+                    if share.report and not share.task
                 ]
-                if len(reports) == len(self._shares):
-                    return reports
+                if len(reports) == len(shares):
+                    return reports, _Actors(share.actor for share in shares)
                 self._collect(live)
+        except BaseException:
+            for share in shares:
+                if share.actor:
+                    ray.kill(share.actor)
+            raise
         finally:
             self._ask_for_nodes(False)
-            for share in self._shares:
-                if share.task is not None:
-                    ray.cancel(share.task)
 
     def _ask_for_nodes(self, are_lacking: bool) -> None:
-        """A group that waits for a node apiece is how an autoscaler learns of the need."""
-        if are_lacking and self._request is None:
-            bundles = [{self._resource or "CPU": _TINY_AMOUNT}] * len(self._shares)
-            self._request = placement_group(bundles, strategy="STRICT_SPREAD")
-        elif not are_lacking and self._request is not None:
-            remove_placement_group(self._request)  # training may need every whole CPU and GPU
-            self._request = None
+        """An autoscaler learns of the need from a placement group that wants one node a share."""
+        if are_lacking and self._demand is None:
+            bundles = [{self._resource or "CPU": 0.001}] * len(self._shares)
+            self._demand = placement_group(bundles, strategy="STRICT_SPREAD")
+        elif not are_lacking and self._demand is not None:
+            remove_placement_group(self._demand)  # training may need every whole CPU and GPU
+            self._demand = None
 
     def _place(self, share: _Share, live: dict[str, str]) -> None:
-        now = time.monotonic()
-        if share.node_id is not None and share.node_id not in live:
-            # Also a share that was finished: its disk has gone with the node.
+        if share.node_id in live:
+            return
+        if share.node_id:  # even a finished share starts again, since its disk has gone too
             log.warning("Node %s is lost. Share %d needs another.", share.node_id, share.index)
-            share.node_id = share.task = share.report = share.earlier = None
-            share.unplaced_since, share.starts = now, 0
-        if share.node_id is None:
-            taken = {other.node_id for other in self._shares}
-            share.node_id = next((node_id for node_id in live if node_id not in taken), None)
-            if share.node_id:
-                self.keep_alive.hold(share.node_id)
-        if share.node_id is None and now - share.unplaced_since > self._node_timeout:
+            share = self._shares[share.index] = _Share(share.index)
+        taken = {other.node_id for other in self._shares}
+        share.node_id = next((node_id for node_id in live if node_id not in taken), "")
+        if share.node_id:
+            share.actor = self._new_actor(share)
+        elif time.monotonic() - share.unplaced_since > self._timeout:
             raise UnavailableError(
                 f"No node came for share {share.index} of {len(self._shares)} in "
-                f"{self._node_timeout:g} s. Add a node, or call again with fewer `nodes`."
+                f"{self._timeout:g} s. Add a node, or call again with fewer `nodes`."
             )
 
+    def _new_actor(self, share: _Share) -> Any:
+        place = NodeAffinitySchedulingStrategy(share.node_id, soft=False)
+        remote: Any = ray.remote
+        kind = remote(num_cpus=0, max_concurrency=4, scheduling_strategy=place)(_Node)
+        return kind.remote(share.index, len(self._shares))
+
     def _start_idle(self) -> None:
-        placed = [share for share in self._shares if share.node_id is not None]
-        idle = [share for share in placed if share.task is None and share.report is None]
-        if self._together and idle:
-            # A replacement waits until the others are done, and then fills from them.
+        placed = [share for share in self._shares if share.node_id]
+        idle = [share for share in placed if not (share.task or share.report)]
+        if self._request.replicate and idle:
+            # A replacement waits until the others are done. Then all run again, to fill it.
             idle = [] if any(share.task for share in placed) else placed
-        if not idle:
-            return
-        places = {
-            share.index: NodeAffinitySchedulingStrategy(str(share.node_id), soft=False)
-            for share in idle
-        }
-        for share, task in zip(idle, self._start(places), strict=True):
-            share.task, share.earlier, share.report = task, share.report or share.earlier, None
+        for share in idle:
+            if share.starts:
+                ray.kill(share.actor)
+                share.actor = self._new_actor(share)
             share.starts += 1
+        peers = idle if self._request.replicate else []
+        for share in idle:
+            others = {other.index: other.actor for other in peers if other is not share}
+            share.task = share.actor.stage.remote(self._request, others)
 
     def _collect(self, live: dict[str, str]) -> None:
-        running = {share.task: share for share in self._shares if share.task is not None}
+        running = {share.task: share for share in self._shares if share.task}
         if not running:
             time.sleep(_POLL_SECONDS)
             return
@@ -339,7 +351,7 @@ class _Cluster:
         for task in done:
             share = running[task]
             share.task = None
-            where = f"Share {share.index}, on {live[str(share.node_id)]}"
+            where = f"Share {share.index}, on {live[share.node_id]}"
             try:
                 result = ray.get(task)
             except ray.exceptions.RayTaskError:
@@ -348,11 +360,12 @@ class _Cluster:
                 if share.starts >= _MAX_STARTS:
                     raise UnavailableError(f"{where}: Ray keeps losing its task. {error}") from None
                 time.sleep(share.starts)  # Ray may not know yet that the whole node has gone
+                share.report = None
                 continue
             if isinstance(result, StagerError):
                 named = type(result)(f"{where}: {result}")
                 named.report = result.report
                 raise named
-            share.report = (
-                share.earlier if share.earlier and result.failed == share.earlier.failed else result
-            )
+            # A node that ran again only to fill a replacement keeps the report of its own work.
+            if not share.report or result.failed != share.report.failed:
+                share.report = result

@@ -169,8 +169,8 @@ def _choose(files: Headers, choose: Choice) -> Headers:
                 continue
             if file_of.setdefault(tensor.name, entry.path) != entry.path:
                 raise UsageError(
-                    f"{file_of[tensor.name]} and {entry.path} both hold {tensor.name!r}. Choose the "
-                    "files of one model with `files` or `include`."
+                    f"{file_of[tensor.name]} and {entry.path} both hold {tensor.name!r}. Choose "
+                    "the files of one model with `files` or `include`."
                 )
             if not hasattr(torch, tensor.dtype):
                 raise UsageError(f"{tensor.name!r} is a {tensor.dtype}, which needs a newer torch.")
