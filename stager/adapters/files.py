@@ -36,6 +36,7 @@ from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
 from stager.units import Allowance
 
 T = TypeVar("T")
+Outcome = bytes | BaseException
 
 # By process id. A forked child keeps its parent's loop untouched: they share one epoll instance,
 # so closing anything on it would take the parent's sockets out too.
@@ -44,7 +45,7 @@ _BOUNDS = struct.Struct("=2Q")
 
 
 class SharedFile:
-    """A file with no name, so that no end of a process leaves it behind.
+    """A file with no name, so that even a killed process leaves nothing behind.
 
     A forked process inherits it, and a spawned one is passed its descriptor. Any other pickle
     may be bound for another machine, and so carries the bytes.
@@ -80,7 +81,7 @@ def _from_bytes(content: bytes) -> SharedFile:
 
 
 class SharedList:
-    """Pickled end to end in a file. Workers would copy a list of objects just by reading it."""
+    """Values pickled in one file. A forked worker would copy a list's pages just by reading it."""
 
     def __init__(self, saved: SharedFile, count: int) -> None:
         self._saved = saved
@@ -112,12 +113,12 @@ class SharedList:
 class Secret(NamedTuple):
     """Keeps a credential out of pickles, which end up in checkpoints and on other machines.
 
-    A pickle holds only where its maker keeps the secret: an open file with no name. Linux lets the
-    same user's processes on the same machine open it, for as long as the maker runs.
+    The pickle holds only the /proc path of a nameless file that the pickling process keeps open.
+    The same user's processes on that machine can read it, for as long as that process runs.
     """
 
     path: str
-    identity: tuple[int, ...]  # another process may have the maker's id by now
+    identity: tuple[int, ...]  # of the file, since the process id may have been used again
 
     @classmethod
     def keep(cls, value: object) -> Self:
@@ -163,6 +164,12 @@ def _wait_for(work: Coroutine[Any, Any, T]) -> T:
         return future.result()
     finally:
         future.cancel()  # after an interrupt
+
+
+def or_raise(outcome: Outcome) -> bytes:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 class Span(NamedTuple):
@@ -213,45 +220,59 @@ class Files:
         options = options.replace(storage_options=None, registry=None)
         return _restore, (self._saved, source, options, self._guess, secret)
 
-    def read(self, spans: Sequence[Span], then: Iterable[int] = ()) -> list[bytes]:
+    def read(self, span: Span) -> bytes:
+        return or_raise(self.try_read([span])[0])
+
+    def try_read(self, spans: Sequence[Span], then: Iterable[int] = ()) -> list[Outcome]:
         """Fetch these together. The files at the positions in `then` follow in the background."""
-        outcomes = self.try_read(spans, then)
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
-        return [outcome for outcome in outcomes if isinstance(outcome, bytes)]
 
-    def try_read(
-        self, spans: Sequence[Span], then: Iterable[int] = ()
-    ) -> list[bytes | BaseException]:
-        """Like `read`, with its error in the place of each span that failed."""
-        return _wait_for(self._read(spans, then))
+        async def read() -> list[Outcome]:
+            reader = await self._reader()
+            if len(spans) > 1:
+                reader.expect(span.position for span in spans if span.length != 0)
+            reads = asyncio.gather(*(reader.read(*span) for span in spans), return_exceptions=True)
+            asyncio.get_running_loop().call_soon(reader.prefetch, then)  # once the reads have begun
+            return await reads
 
-    def relay(self, positions: Sequence[int]) -> bool:
-        """Start to fetch these for other processes too, if the cache can pass them on."""
+        return _wait_for(read())
+
+    def read_whole(self, positions: list[int], then: list[int]) -> dict[int, Outcome]:
+        """Like `try_read`, by position. What is in the cache is read on the calling thread."""
+        found: dict[int, Outcome] = {}
+        reader = self._open_reader()
+        if reader is not None and reader.blocks.cache_keeps_all:
+            for file in map(reader.blocks.file, positions):
+                if file.is_small and (data := reader.cache.get(file.key)) is not None:
+                    found[file.position] = data
+        rest = [position for position in positions if position not in found]
+        if rest or reader is None:
+            found.update(zip(rest, self.try_read(list(map(Span, rest)), then), strict=True))
+        elif then:
+            _background_loop().call_soon_threadsafe(reader.prefetch, then)
+        return found
+
+    def relay(self, positions: list[int], *, if_all_fit: bool) -> bool:
+        """Start to fetch these for other processes too. False if the cache is too small for it."""
 
         async def start() -> bool:
-            return (await self._reader()).relay(positions)
+            reader = await self._reader()
+            return (reader.blocks.cache_keeps_all or not if_all_fit) and reader.relay(positions)
 
+        if not positions and (reader := self._open_reader()) and reader.blocks.cache_keeps_all:
+            return True
         return _wait_for(start())
 
-    async def _read(
-        self, spans: Sequence[Span], then: Iterable[int]
-    ) -> list[bytes | BaseException]:
-        reader = await self._reader()
-        if len(spans) > 1:
-            reader.expect(span.position for span in spans if span.length != 0)
-        reads = asyncio.gather(*(reader.read(*span) for span in spans), return_exceptions=True)
-        asyncio.get_running_loop().call_soon(reader.prefetch, then)  # once the reads have begun
-        return await reads
+    def _open_reader(self) -> Reader | None:
+        opening = self._openings.get(os.getpid())
+        if opening is None or not opening.done() or opening.exception():
+            return None
+        return opening.result()[0]
 
     async def _reader(self) -> Reader:
         opening = self._openings.get(pid := os.getpid())
         if opening is None or (opening.done() and opening.exception()):
-            opening = asyncio.create_task(
-                reopen(self.source, self.index, self.options, guess=self._guess)
-            )
-            self._openings[pid] = opening
+            work = reopen(self.source, self.index, self.options, guess=self._guess)
+            opening = self._openings[pid] = asyncio.create_task(work)
         return (await asyncio.shield(opening))[0]
 
 

@@ -22,7 +22,7 @@ from urllib.parse import quote, unquote
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from stager.adapters.files import Files, Span, refuse_left_out
+from stager.adapters.files import Files, Outcome, Span, or_raise, refuse_left_out
 from stager.errors import UsageError
 from stager.files import Place
 from stager.options import ReadOptions
@@ -216,7 +216,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
     ) -> bytes:
-        return self._files.read([self._span(path, start, end)])[0]
+        return self._files.read(self._span(path, start, end))
 
     def cat_ranges(
         self,
@@ -226,7 +226,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         max_gap: int | None = None,
         on_error: str = "return",
         **_: Any,
-    ) -> list[bytes | BaseException]:
+    ) -> list[Outcome]:
         """All are fetched together. Ranges in one block share a request, whatever `max_gap` is."""
         bounds = (at if isinstance(at, Sequence) else [at] * len(paths) for at in (starts, ends))
         asked: list[Span | OSError] = []
@@ -237,14 +237,11 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 asked.append(error)
         read = iter(self._files.try_read([span for span in asked if isinstance(span, Span)]))
         outcomes = [next(read) if isinstance(span, Span) else span for span in asked]
-        for outcome in outcomes:
-            if on_error == "raise" and isinstance(outcome, BaseException):
-                raise outcome
-        return outcomes
+        return list(map(or_raise, outcomes)) if on_error == "raise" else outcomes
 
     def cat(
         self, path: str | list[str], recursive: bool = False, on_error: str = "raise", **kwargs: Any
-    ) -> bytes | dict[str, bytes | BaseException]:
+    ) -> bytes | dict[str, Outcome]:
         paths = self.expand_path(path, recursive=recursive)
         start, end = kwargs.get("start"), kwargs.get("end")
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
@@ -296,7 +293,7 @@ class _BufferedFile(AbstractBufferedFile):  # type: ignore[misc]
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         files: Files = self.fs._files
-        return files.read([Span(self.position, start, end - start)])[0]
+        return files.read(Span(self.position, start, end - start))
 
 
 def _callers() -> set[object]:

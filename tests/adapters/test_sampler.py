@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stager
 from stager.adapters.torch import Dataset, Sampler
 from stager.adapters.torch.order import Deal, Epoch
-from stager.adapters.torch.prefetch import Lookahead, OrderedIndex
+from stager.adapters.torch.prefetch import OrderedIndex, OwnBatches
 from tests.adapters.data import NAMES
 
 
@@ -36,17 +36,20 @@ def batch_at(epoch, start, size):
     return [OrderedIndex(epoch.position(turn), epoch, turn) for turn in range(start, start + size)]
 
 
+def predicted(starts, workers, size=16 << 20):
+    """What a worker starts to fetch after each of its batches of two."""
+    batches = [batch_at(alone(10_000, None), start, 2) for start in starts]
+    own = OwnBatches(batches[0], workers)
+    return [list(own.after(batch, int, lambda _: size)) for batch in batches]
+
+
 def test_a_worker_stays_a_bounded_way_ahead():
-    epoch, lookahead = alone(10_000, None), Lookahead(lambda _: 16 << 20)
-    assert lookahead.after(batch_at(epoch, 2, 2), workers=3) == [8, 9, 14, 15]
-    assert lookahead.after(batch_at(epoch, 8, 2), workers=3) == [20, 21]
-    assert len(Lookahead(lambda _: 1).after(batch_at(epoch, 0, 2), workers=1)) == 512
+    assert predicted([2, 8], workers=3) == [[8, 9, 14, 15], [20, 21]]
+    assert len(*predicted([0], workers=1, size=1)) == 512
 
 
 def test_a_worker_learns_a_pace_that_is_not_the_usual_one():
-    epoch, lookahead = alone(10_000, None), Lookahead(lambda _: 16 << 20)
-    named = [lookahead.after(batch_at(epoch, start, 2), workers=1) for start in (0, 10, 20)]
-    assert named[1:] == [[], [30, 31, 40, 41]]
+    assert predicted([0, 10, 20], workers=1)[1:] == [[], [30, 31, 40, 41]]
 
 
 def test_the_order_follows_seed_and_epoch(photos):

@@ -81,7 +81,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             name = items.path(item)
             if callable(labels):  # asked once for a sample
                 return _label_of([labels(name)], name)
-            entries = map(index.__getitem__, items.positions(item))
+            entries = map(index.__getitem__, items.files_of(item))
             own = (by_name(e.path) if by_name else by_row[(e.row or 0) - 1] for e in entries)
             return _label_of(own, name)
 

@@ -79,6 +79,7 @@ class Epoch:
     deals: tuple[Deal, ...]  # one, and one more for each resume on another number of ranks
     buffer: int | None = None  # with one, the shuffle is by runs
     mix: Mix | None = None
+    reads_most: bool = False  # this host's ranks read most of the files, so whole packs pay
 
     @property
     def readers(self) -> int:
@@ -141,7 +142,7 @@ class Epoch:
     def _run_length(self, buffer: int) -> int:
         return max(1, min(_LONGEST_RUN, buffer // _RUNS_IN_BUFFER, self._places // _FEWEST_RUNS))
 
-    def dealt_runs(self, start: int, worker: int, workers: int) -> Iterator[int]:
+    def runs_of_worker(self, start: int, worker: int, workers: int) -> Iterator[int]:
         """The stored places of one worker's whole runs, in the buffer that begins at `start`."""
         assert self.key is not None and self.buffer is not None
         length = self._run_length(self.buffer)

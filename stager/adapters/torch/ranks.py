@@ -24,16 +24,16 @@ class Fingerprint(NamedTuple):
     shards: tuple[tuple[str, int], ...]  # of each Dataset in it, with its number of files
 
 
-class Job(NamedTuple):
-    """`rank` and `neighbours` count only among the ranks that hold the same as this one."""
+class Ranks(NamedTuple):
+    """`rank` and `on_this_host` are numbered among the ranks with the same dataset as this one."""
 
     mine: Fingerprint
-    ranks: dict[Fingerprint, int]
+    counts: dict[Fingerprint, int]  # how many ranks hold each dataset
     rank: int
-    neighbours: list[int]  # on this host
+    on_this_host: list[int]
 
     @classmethod
-    def of(cls, view: View, rank: int | None, ranks: int | None) -> "Job":
+    def of(cls, view: View, rank: int | None, ranks: int | None) -> "Ranks":
         me = _fingerprint(view), socket.gethostname()
         peers = [me]
         if rank is not None or ranks is not None:
@@ -49,10 +49,10 @@ class Job(NamedTuple):
         elif os.environ.get("WORLD_SIZE", "1") != "1":
             raise too_early()
         sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
-        neighbours = [number for number, at in enumerate(sharers) if peers[at] == me]
+        on_this_host = [number for number, at in enumerate(sharers) if peers[at] == me]
         fingerprints = Counter(fingerprint for fingerprint, _ in peers)
         _check(view, me[0], list(fingerprints))
-        return cls(me[0], fingerprints, sharers.index(rank or 0), neighbours)
+        return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
 
 def world_size() -> int:

@@ -12,14 +12,14 @@ import torch.utils.data
 
 from stager.adapters.torch.order import Deal, Epoch, Mix
 from stager.adapters.torch.prefetch import OrderedIndex, Origin
-from stager.adapters.torch.ranks import Job, too_early, world_size
+from stager.adapters.torch.ranks import Ranks, too_early, world_size
 from stager.adapters.torch.views import announce_order, view_of
 from stager.errors import UsageError
 from stager.formats import refuse_newer
 from stager.options import COUNT
 
 _STATE_VERSION = 1
-# These split any sampler's batches among the ranks, so each is given the whole epoch.
+# These classes split any sampler's batches among the ranks, so each rank gives the whole epoch.
 _ACCELERATE = (
     "accelerate.data_loader.BatchSamplerShard.",
     "accelerate.data_loader.DataLoaderDispatcher.",
@@ -84,19 +84,20 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._view = view
         self._buffer = shuffle_buffer
         self._weights = None if weights is None else _checked_weights(weights, dataset)
-        self._job = job = Job.of(view, rank, num_replicas)
-        super().__init__(dataset, job.ranks[job.mine], job.rank, shuffle, seed, drop_last)
+        self._job = job = Ranks.of(view, rank, num_replicas)
+        super().__init__(dataset, job.counts[job.mine], job.rank, shuffle, seed, drop_last)
         self._is_alone = rank is None and world_size() == 1
-        # A shard whose ranks were counted by hand knows nothing of the other shards.
+        # With `rank` given by hand nothing is exchanged, so the other nodes' shards are unknown.
         self._knows_one_shard = rank is not None and any(source.shard for source in view.sources)
         self._name = "shard" if self._knows_one_shard else job.mine.digest
-        self._ranks = {self._name if h == job.mine else h.digest: n for h, n in job.ranks.items()}
+        self._ranks = {self._name if h == job.mine else h.digest: n for h, n in job.counts.items()}
 
-        items = dict(
-            zip(self._ranks, (fingerprint.items for fingerprint in job.ranks), strict=True)
-        )
+        items = {name: held.items for name, held in zip(self._ranks, job.counts, strict=True)}
         self.num_samples = draws = num_samples or self._draws_for(items)
         self.total_size = draws * self.num_replicas
+        read_here = draws * (len(job.on_this_host) if rank is None else 1)
+        stored = sum(source.length for source in set(view.sources))
+        self._reads_most = 2 * min(read_here, view.length) >= stored
         self._whole: Deals = {}
         for name, ranks in self._ranks.items():
             left = ranks * draws if num_samples else min(ranks * draws, items[name])
@@ -167,7 +168,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             raise UsageError("load_state_dict takes what a stager Sampler's state_dict gave.")
         refuse_newer("The sampler's state", state.get("version", 0), _STATE_VERSION)
         order, deals = self._order(), self._whole
-        if "deals" not in state:  # it does not say enough to be dealt anew
+        if "deals" not in state:  # an older state, which resumes only on the same number of ranks
             order |= {"num_replicas": self.num_replicas, "num_samples": self.num_samples}
         for name, value in order.items():
             if state.get(name) != value:
@@ -199,7 +200,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         contiguous = self._buffer is not None
         left = {name: deals[-1].left_at(seen, contiguous) for name, deals in saved.items()}
         is_like_mine = ranks == self._ranks and saved[self._name][-1].draws == self.num_samples
-        if not seen or is_like_mine:  # the second may be another shard's
+        if not seen or is_like_mine:  # the state may have been saved on another shard
             return self._whole
         if not any(left.values()):  # between two epochs, anything may change
             return {
@@ -240,7 +241,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                     "of accelerator.prepare(): the sampler has split the data already."
                 )
             rank = None
-        # With a name in the key, shards that were dealt from a sorted list do not move in step.
+        # A file name in the key gives each shard its own shuffle. Otherwise, with a sorted list,
+        # all nodes would read similar files at the same step.
         name = "".join(self._job.mine.some_names[:1])
         key = f"{self.seed} {self.epoch} {name}" if self.shuffle else None
         mine, mix = deals[self._name], None
@@ -249,10 +251,10 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             places = tuple(round(mine[0].left * (part / sums[-1])) for part in sums)
             parts = 0, *vars(self.dataset)["cumulative_sizes"]
             mix = Mix(parts, places, key and f"{self.seed} {name}", self.epoch)
-        return Epoch(self._view.length, key, rank, mine, self._buffer, mix)
+        return Epoch(self._view.length, key, rank, mine, self._buffer, mix, self._reads_most)
 
     def _indexes(self, start: _Start | None) -> Iterator[int]:
-        """It begins at the first index, since a DataLoader makes iterators that it drops."""
+        """Nothing changes until the first index is drawn, as a DataLoader drops some iterators."""
         start = start or self._resume
         if start is None or start.epoch != self.epoch:
             start = _Start(self.epoch, self._whole)
@@ -265,13 +267,12 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._resume = self._named_epoch = None
         self._begin(start)
         epoch = self._epoch_of(start.deals)
-        origin = Origin(self.dataset)
-        origin.is_drawn_ahead = epoch.rank is None  # Accelerate keeps a batch in hand
+        origin = Origin(self.dataset, epoch.rank is None)  # Accelerate keeps a batch in hand
         readers, stored_at = epoch.readers, self._view.stored_at
         draws = range(start.draw * readers, epoch.end)
         self._send_order_to_mounts(epoch, draws)
         for number in draws:
-            # A pass keeps its order, and the state follows it, if `set_epoch` comes too late.
+            # If `set_epoch` is called during a pass, the state still describes this pass.
             self._start, self._origin, self._given = start, origin, number // readers + 1
             yield OrderedIndex(epoch.position(number, stored_at), epoch, number, origin)
 
@@ -280,7 +281,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def _send_order_to_mounts(self, epoch: Epoch, draws: range) -> None:
         """A mount follows one order, so a node's first rank sends that of all its ranks."""
-        view, neighbours, earlier = self._view, self._job.neighbours, self._announcing
+        view, neighbours, earlier = self._view, self._job.on_this_host, self._announcing
         mounted = {each: each.folder for each in view.sources if each.folder and each.folder.mount}
         if not mounted or self.rank != neighbours[0]:
             return
@@ -294,7 +295,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 (mounted[source], source.files.index.path(position))
                 for source, item in map(view.locate, indexes)
                 if source is not None and source in mounted
-                for position in source.positions(item)
+                for position in source.files_of(item)
             )
 
         # Millions of names take a while, and training need not wait for them.
@@ -316,9 +317,9 @@ class _Pass(Iterator[int]):
         return {"counts_epochs": self._sampler._counts_epochs}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The loader loads its state only as its loop begins, so a `set_epoch` before that holds.
+        """The loader calls this only as its loop begins, so an earlier `set_epoch` wins.
 
-        The state is for this pass alone: if the saved loop had ended, the loader starts another.
+        The state applies to this pass alone. If the saved pass had ended, the loader starts anew.
         """
         sampler = self._sampler
         if sampler._named_epoch is not None:

@@ -1,4 +1,8 @@
-"""Which files lie behind each index of a Dataset, or of a Subset or a ConcatDataset of them."""
+"""Which files lie behind each index of a Dataset, or of a Subset or a ConcatDataset of them.
+
+An *index* is what the loader asks for. It leads to an *item* of one Dataset, whose files are known
+by their *positions* in that Dataset's selection.
+"""
 
 import contextlib
 import operator
@@ -14,14 +18,18 @@ from typing import Any, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Subset
 
-from stager.adapters.files import Files, SharedList, Span
+from stager.adapters.files import Files, Outcome, SharedList, or_raise
 from stager.destination.folder import READY, Folder
 from stager.destination.ready import read_ready
 from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import MountStatus, read_status
+from stager.units import KIB, MIB
 
+RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
 _MOUNT_THREADS = 16
+
+Positions = dict["Items", list[int]]
 
 
 class LocalFolder:
@@ -39,13 +47,7 @@ class LocalFolder:
                 self.shard = None if shard == "0/1" else shard
                 break
 
-    def read(self, names: list[str]) -> list[bytes]:
-        if self.mount is None or self.mount.fill == "bound" or len(names) == 1:
-            return list(map(self._read_one, names))
-        with ThreadPoolExecutor(_MOUNT_THREADS) as threads:  # each read may wait for storage
-            return list(threads.map(self._read_one, names))
-
-    def _read_one(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
         with open(f"{self.path}/{name}", "rb", buffering=0) as file:
             return file.readall()
 
@@ -82,7 +84,7 @@ def _marker(path: Path) -> dict[str, Any]:
 
 
 class View:
-    """This base is a dataset whose indexes say nothing about files, such as another library's."""
+    """The base class stands for a dataset whose files are unknown, such as another library's."""
 
     def __init__(self, length: int, sources: "Sequence[Items]" = ()) -> None:
         self.length = length
@@ -105,15 +107,15 @@ class View:
 
     def size(self, index: int) -> int:
         source, item = self.locate(index)
-        if source is None:
-            return 0
-        return sum(source.files.index.size(position) or 0 for position in source.positions(item))
+        return (
+            sum(source.files.index.size(at) or 0 for at in source.files_of(item)) if source else 0
+        )
 
-    def by_source(self, indexes: Iterable[int]) -> "dict[Items, list[int]]":
-        found: dict[Items, list[int]] = {}
+    def positions(self, indexes: Iterable[int]) -> Positions:
+        found: Positions = {}
         for source, item in map(self.locate, indexes):
             if source is not None:
-                found.setdefault(source, []).append(item)
+                found.setdefault(source, []).extend(source.files_of(item))
         return found
 
 
@@ -129,7 +131,7 @@ class Items(View):
         self.groups = groups
         self.shard = shard  # "" unless other nodes have the rest
         self.least_in_all = 0  # files that the shards must have between them, for the list
-        self.fetched: dict[int, bytes | BaseException] = {}  # by position, until they are read
+        self.fetched: dict[int, Outcome] = {}  # by position, until they are read
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"fetched": {}}
@@ -147,34 +149,40 @@ class Items(View):
             raise IndexError(f"There is no item {item} in a dataset of {self.length:,}.")
         return item % self.length
 
-    def positions(self, item: int) -> list[int]:
+    def files_of(self, item: int) -> list[int]:
         return [item] if self.groups is None else list(self.groups[item].values())
 
-    def positions_of(self, items: list[int]) -> list[int]:
-        if self.groups is None:
-            return items
-        return [position for item in items for position in self.positions(item)]
-
     def path(self, item: int) -> str:
-        return self.files.index.path(self.positions(item)[0])
+        return self.files.index.path(self.files_of(item)[0])
 
     def slot(self, index: int) -> int:
         files = self.files.index
-        return (files.slots if files.has_packs else files.ranks)[self.positions(index)[0]]
+        return (files.slots if files.has_packs else files.ranks)[self.files_of(index)[0]]
 
     def stored_at(self, place: int) -> int:
         return (self.files.index.as_stored if self.groups is None else self._as_stored)[place]
 
-    def fetch(self, items: list[int], then: list[int]) -> None:
-        """Get these together, for `read` to find. The items in `then` follow in the background."""
+    @cached_property
+    def _files_per_run(self) -> int:
+        index = self.files.index
+        return max(1, RUN_BYTES // ((index.total_bytes() or 0) // len(index) + KIB))  # with headers
+
+    def run_of(self, position: int) -> int:
+        return self.files.index.slots[position] // self._files_per_run
+
+    def files_in_run(self, run: int) -> Sequence[int]:
+        start = run * self._files_per_run
+        return self.files.index.stored_positions[start : start + self._files_per_run]
+
+    def fetch(self, positions: list[int], then: list[int]) -> None:
+        """Get these together, for `read` to find. Those in `then` follow in the background."""
         self.fetched = {}
-        positions = self.positions_of(items)
         if self.folder is None:
-            outcomes = self.files.try_read(list(map(Span, positions)), self.positions_of(then))
-            self.fetched = dict(zip(positions, outcomes, strict=True))
-        elif self.folder.mount is not None:
-            with contextlib.suppress(OSError):  # the item that has it raises it when it is read
-                contents = self.folder.read(list(map(self.files.index.path, positions)))
+            self.fetched = self.files.read_whole(positions, then)
+        elif (mount := self.folder.mount) and mount.fill != "bound" and len(positions) > 1:
+            # Each read may wait for storage. An error is raised again when its item is read.
+            with contextlib.suppress(OSError), ThreadPoolExecutor(_MOUNT_THREADS) as threads:
+                contents = threads.map(self.folder.read, map(self.files.index.path, positions))
                 self.fetched = dict(zip(positions, contents, strict=True))
 
     def read(self, item: int) -> bytes | dict[str, bytes]:
@@ -183,14 +191,11 @@ class Items(View):
         return {extension: self._read_file(at) for extension, at in self.groups[item].items()}
 
     def _read_file(self, position: int) -> bytes:
-        outcome = self.fetched.pop(position, None)
-        if isinstance(outcome, BaseException):
-            raise outcome
-        if outcome is not None:
-            return outcome
+        if (outcome := self.fetched.pop(position, None)) is not None:
+            return or_raise(outcome)
         if self.folder is not None:
-            return self.folder.read([self.files.index.path(position)])[0]
-        return self.files.read([Span(position)])[0]
+            return self.folder.read(self.files.index.path(position))
+        return or_raise(self.files.read_whole([position], [])[position])
 
 
 class _Chosen(View):
