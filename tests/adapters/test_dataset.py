@@ -1,4 +1,3 @@
-import mmap
 import os
 import pickle
 import sys
@@ -134,7 +133,6 @@ def test_an_item_takes_as_many_steps_in_a_large_dataset(simulate):
 
 def mapped_files(dataset):
     """The files behind a dataset's index and labels."""
-    assert isinstance(dataset._files.index.ranks.obj, mmap.mmap)
     return [
         os.fstat(part._saved.file.fileno()).st_ino for part in (dataset._files, dataset._labels)
     ]

@@ -129,3 +129,22 @@ def test_a_dataset_s_shuffled_epoch_takes_a_request_for_many_files(sim, packed):
     assert {name: data for data, name in map(dataset.__getitem__, order)} == FILES
     assert sim.stats.get < 50
     assert sim.stats.bytes_sent < 1.05 * 600 * 16 * KIB
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_full_shuffle_fetches_whole_runs_only_where_that_pays(sim, packed, tmp_path):
+    def epoch(cache, cache_size="100M", workers=0, **options):
+        dataset = Dataset(packed, labels=str, cache_dir=tmp_path / cache, cache_size=cache_size)
+        sim.reset_stats()
+        sampler = Sampler(dataset, **options)
+        loader = DataLoader(dataset, 8, sampler=sampler, num_workers=workers, collate_fn=list)
+        read = {name: data for batch in loader for data, name in batch}
+        assert len(read) == len(sampler) and read.items() <= FILES.items()
+        return sim.stats.get, sim.stats.bytes_sent / (len(FILES) * 16 * KIB)
+
+    requests, share = epoch("alone")
+    assert requests < 30 and share < 1.1
+    requests, share = epoch("workers", workers=2)
+    assert requests < 300 and share < 1.6
+    assert epoch("a few", num_samples=5)[1] < 0.2
+    assert epoch("too small", cache_size="1M", rank=0, num_replicas=2)[1] < 0.8
