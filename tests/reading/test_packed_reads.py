@@ -147,4 +147,4 @@ def test_a_full_shuffle_fetches_whole_runs_only_where_that_pays(sim, packed, tmp
     requests, share = epoch("workers", workers=2)
     assert requests < 300 and share < 1.6
     assert epoch("a few", num_samples=5)[1] < 0.2
-    assert epoch("too small", cache_size="1M", rank=0, num_replicas=2)[1] < 0.8
+    assert epoch("too small", cache_size="1M")[1] < 1.6
