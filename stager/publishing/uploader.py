@@ -224,39 +224,24 @@ class Pass:
 
     async def _handle(self, job: _Job) -> None:
         file, prepared = job
+        if prepared is None:
+            async with self._large_files:
+                return await self._handle((file, await in_thread(self._prepare, file)))
         try:
-            if prepared is not None:
-                await self._send(prepared)
-            else:
-                async with self._large_files:
-                    await self._send(await in_thread(self._prepare, file))
+            if isinstance(prepared, RequestError):
+                raise prepared
+            if not prepared.is_stored and not self._dry_run:
+                await self._upload(file.name, prepared)
+            self._done(file, prepared)
         except RequestError as error:
             self._bytes_wanted -= file.stamp.size
             self._not_sent(file, error)
         finally:
             self._memory.give_back(_bytes_held(file))
 
-    async def _send(self, snapshot: Snapshot | RequestError) -> None:
-        if isinstance(snapshot, RequestError):
-            raise snapshot
-        uploader, name = self._uploader, snapshot.file.name
-        if snapshot.is_stored:
-            self._bytes_wanted -= snapshot.file.stamp.size
-            if name not in self.uploaded:
-                self.skipped.add(name)
-        else:
-            if not self._dry_run:
-                await self._upload(name, snapshot)
-            self.skipped.discard(name)
-            self.uploaded[name] = snapshot.size
-        self._open.pop(name, None)
-        if snapshot.is_unfinished:
-            self._open[name] = snapshot.file
-        blob = Properties(snapshot.size, "", snapshot.md5)
-        uploader.in_storage[name] = Uploaded(blob, snapshot.stamp, snapshot.is_tracked)
-
     async def _upload(self, name: str, snapshot: Snapshot) -> None:
-        replace, kind = snapshot.may_replace, _content_type(os.path.splitext(name)[1])
+        replace = snapshot.may_replace
+        kind = _content_types().get(name[name.rfind(".") :].lower(), "application/octet-stream")
         try:
             await self._uploader.writer.upload(name, snapshot, replace=replace, content_type=kind)
         except RequestError as error:
@@ -267,6 +252,21 @@ class Pass:
             await asyncio.to_thread(snapshot.remember, self._uploader.hashes)
         self._refusals.clear()
         self.met_a_writer |= snapshot.is_unfinished
+
+    def _done(self, file: LocalFile, snapshot: Snapshot) -> None:
+        name = file.name
+        if snapshot.is_stored:
+            self._bytes_wanted -= file.stamp.size
+            if name not in self.uploaded:
+                self.skipped.add(name)
+        else:
+            self.skipped.discard(name)
+            self.uploaded[name] = snapshot.size
+        self._open.pop(name, None)
+        if snapshot.is_unfinished:
+            self._open[name] = file
+        blob = Properties(snapshot.size, "", snapshot.md5)
+        self._uploader.in_storage[name] = Uploaded(blob, snapshot.stamp, snapshot.is_tracked)
 
     def _not_sent(self, file: LocalFile, error: RequestError) -> None:
         self.skipped.discard(file.name)
@@ -295,7 +295,7 @@ def _is_small(file: LocalFile) -> bool:
 
 
 def _bytes_held(file: LocalFile) -> int:
-    return file.stamp.size if file.stamp.size <= BLOCK_SIZE else 0
+    return file.stamp.size if _is_small(file) else 0
 
 
 def in_groups(files: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -309,10 +309,6 @@ def in_groups(files: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[
             group, size = [], 0
     if group:
         yield group
-
-
-def _content_type(extension: str) -> str:
-    return _content_types().get(extension.lower(), "application/octet-stream")
 
 
 @functools.cache

@@ -35,7 +35,7 @@ from stager.sources.pinning import Pinning
 from stager.sources.registry import LabelsFile, Record
 from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
-from stager.storage.base import Cause
+from stager.storage.base import Cause, RequestError
 from stager.storage.content import Content
 from stager.storage.open_files import hash_file
 from stager.storage.urls import scheme_of
@@ -108,6 +108,8 @@ async def _make(
             try:
                 draft.scratch = session.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
                 return await fill(draft, source)
+            except RequestError as error:
+                raise error.ending(f"make a version of {name}") from None
             except OSError as error:
                 raise DiskError(
                     f"Cannot use a temporary file: {error.strerror}. "
