@@ -95,7 +95,7 @@ def test_a_download_is_shown_stuck_then_dead_until_it_is_run_again(sim, stager, 
 def test_an_upload_is_shown_while_it_runs(sim, stager, registry, write, command):
     sim.fail(on="put", delay=30)
     run = stager.start(command, write({"a": b"a"}), registry if command == "upload" else "photos")
-    job = only_job(lambda job: job.in_flight)
+    job = only_job(lambda job: job.in_flight and job.files_left is not None)  # past the listing
     assert (job.mode, job.files_left) == ("upload", 1) and "sig=" not in str(job)
     run.terminate()
     run.finish(code=None)
