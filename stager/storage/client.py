@@ -39,6 +39,7 @@ class Client:
         self._endpoint = endpoint
         self._proxy = urlsplit(proxy) if (proxy := http.proxy_for(endpoint)) else None
         self._has_tried_tls = False
+        self._quick_trust = True  # until a certificate is refused
         self._origin = ""
         self._common = f"HTTP/1.1\r\nhost: {endpoint.authority}\r\nuser-agent: stager\r\n"
         if self._proxy and not endpoint.secure:  # with no tunnel, the proxy is told each time
@@ -106,13 +107,18 @@ class Client:
     async def _connect(self) -> Connection:
         self._loop = asyncio.get_running_loop()
         endpoint, connection = self._endpoint, Connection(self._buffer, self._idle)
+        was_quick = self._quick_trust
         try:
             async with asyncio.timeout(http.CONNECT_SECONDS):
                 if self._proxy is None:
-                    await _open(connection, endpoint.host, endpoint.port, endpoint.secure)
+                    tls = http.tls_context(quick=was_quick) if endpoint.secure else None
+                    await _open(connection, endpoint.host, endpoint.port, tls)
                 else:
                     await self._open_through(self._proxy, connection)
         except (OSError, UnicodeError) as error:
+            if was_quick and isinstance(error, ssl.SSLCertVerificationError):
+                self._quick_trust = False
+                return await self._connect()
             raise http.connect_failure(endpoint, error) from None
         self._all.append(connection)
         if self._watch is None:
@@ -126,7 +132,7 @@ class Client:
             return
         try:
             async with asyncio.timeout(_TLS_TRIAL_SECONDS):
-                await _open(trial, endpoint.host, endpoint.port, True)
+                await _open(trial, endpoint.host, endpoint.port, http.tls_context(quick=True))
             trial.abort()
         except ssl.SSLCertVerificationError:
             pass
@@ -136,10 +142,11 @@ class Client:
         raise UsageError(f"{endpoint.authority} speaks TLS. Write https://, or correct the port.")
 
     async def _open_through(self, proxy: SplitResult, connection: Connection) -> None:
-        endpoint, secure = self._endpoint, proxy.scheme == "https"
+        endpoint = self._endpoint
+        tls = http.tls_context() if proxy.scheme == "https" else None
         near = Connection(self._buffer, []) if endpoint.secure else connection
         try:
-            await _open(near, proxy.hostname or "", proxy.port or (443 if secure else 80), secure)
+            await _open(near, proxy.hostname or "", proxy.port or (443 if tls else 80), tls)
         except OSError:
             detail = f"Cannot connect to the proxy. {_PROXY_ADVICE}"
             raise RequestError(Cause.UNREACHABLE, detail) from None
@@ -197,7 +204,7 @@ def _network(name: str) -> Any:
     return call
 
 
-async def _open(connection: Connection, host: str, port: int, secure: bool) -> None:
+async def _open(connection: Connection, host: str, port: int, tls: ssl.SSLContext | None) -> None:
     loop = asyncio.get_running_loop()
     addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     plain = await aiohappyeyeballs.start_connection(
@@ -207,8 +214,8 @@ async def _open(connection: Connection, host: str, port: int, secure: bool) -> N
     await _network("create_connection")(
         lambda: connection,
         sock=plain,
-        ssl=http.tls_context() if secure else None,
-        server_hostname=host if secure else None,
+        ssl=tls,
+        server_hostname=host if tls else None,
     )
 
 

@@ -41,8 +41,13 @@ current_traffic = ContextVar("current_traffic", default=Traffic())  # noqa: B039
 
 
 @functools.cache
-def _tls_context(cert_file: str | None, cert_dir: str | None, bundle: str | None) -> ssl.SSLContext:
-    """It trusts the system's certificates, and those that the request for a token trusts."""
+def _tls_context(
+    cert_file: str | None, cert_dir: str | None, bundle: str | None, quick: bool
+) -> ssl.SSLContext:
+    if quick:
+        with contextlib.suppress(OSError):
+            folder = ssl.get_default_verify_paths().capath
+            return ssl.create_default_context(cafile=cert_file, capath=folder)
     context = ssl.create_default_context()
     if bundle and os.path.isdir(bundle):
         context.load_verify_locations(capath=bundle)
@@ -56,10 +61,15 @@ def _tls_context(cert_file: str | None, cert_dir: str | None, bundle: str | None
     return context
 
 
-def tls_context() -> ssl.SSLContext:
-    """One context for all connections, since loading the trusted certificates is slow."""
-    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-    return _tls_context(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"), bundle)
+def tls_context(*, quick: bool = False) -> ssl.SSLContext:
+    """It trusts the system's certificates, and those that the request for a token trusts.
+
+    Loading those bundles takes a tenth of a second. A `quick` context has only SSL_CERT_FILE and
+    the system's folder, from which OpenSSL reads just the certificate that it needs.
+    """
+    setting = os.environ.get
+    bundle = setting("REQUESTS_CA_BUNDLE") or setting("CURL_CA_BUNDLE")
+    return _tls_context(setting("SSL_CERT_FILE"), setting("SSL_CERT_DIR"), bundle, quick)
 
 
 def proxy_for(endpoint: Endpoint) -> str | None:
