@@ -5,7 +5,7 @@
 1. Within a large file, it runs ahead of a reader who goes forward.
 2. Across files, it runs ahead of readers who follow an order: a given one, the list's, or by name.
 3. If the selection fits in the cache, a packed file brings its neighbours.
-4. During a fill, it takes all files in turn: at full speed, or as far as a shuffled epoch has paid.
+4. During a fill, it takes all files in turn: at full speed, or in step with a shuffled epoch.
 """
 
 import math
@@ -314,6 +314,7 @@ class Flight:
     """
 
     def __init__(self) -> None:
+        self.request_size = BLOCK_SIZE  # such that about 32 requests are in flight
         self._requests = self._bytes = self._arrived = 0
         self._arrivals: deque[tuple[float, int]] = deque()
         self._quickest = math.inf
@@ -321,11 +322,6 @@ class Flight:
     @property
     def has_room(self) -> bool:
         return self._requests < 8 or self._bytes < self._arrived
-
-    @property
-    def request_size(self) -> int:
-        """Such that about 32 requests are in flight."""
-        return min(LARGEST_REQUEST, max(BLOCK_SIZE, self._arrived // 32))
 
     def started(self, size: int) -> None:
         self._requests += 1
@@ -340,3 +336,4 @@ class Flight:
             self._arrived += size
             while self._arrivals[0][0] < now - max(0.5, 3 * self._quickest):
                 self._arrived -= self._arrivals.popleft()[1]
+            self.request_size = min(LARGEST_REQUEST, max(BLOCK_SIZE, self._arrived // 32))

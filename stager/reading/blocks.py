@@ -98,7 +98,7 @@ class _Shelf(OrderedDict[Block, Bytes]):
 
 
 class Fetch:
-    """One request, for small files or for neighbouring blocks of a large one, and its sink."""
+    """One request, for small files or for blocks of a large one. It is the pipeline's sink too."""
 
     task: asyncio.Task[None]
 
@@ -182,7 +182,8 @@ class Blocks:
         entry = self._index[position]
         key = key_of(self._store.url, entry, self._checksum)
         is_small = key.size <= SMALL_FILE
-        return File(position, entry, key, is_small, is_small and entry.offset is not None)
+        fields = position, entry, key, is_small, is_small and entry.offset is not None
+        return tuple.__new__(File, fields)  # File() itself is Python code
 
     def is_near(self, block: Block) -> bool:
         """Whether it is in memory or on its way."""
@@ -197,6 +198,12 @@ class Blocks:
         for number in range(file.key.blocks):
             self._unread.take((file.position, number))
             self._read.take((file.position, number))
+
+    def lacks(self, file: File) -> bool:
+        """Whether a small file has yet to be requested."""
+        if not file.key.size or self.is_near((file.position, 0)):
+            return False
+        return not self.cache.has(file.key)
 
     def request(self, file: File, numbers: range, *, urgent: bool = False) -> list[Fetch]:
         """Start to fetch a small file, or these blocks of a large one, unless they are here."""
@@ -226,11 +233,6 @@ class Blocks:
                 if any(file.position in needed for file in members):
                     started.append(self._start(members, _ONE_BLOCK, urgent))
         return started
-
-    def lacks(self, file: File) -> bool:
-        if not file.key.size or self.is_near((file.position, 0)):
-            return False
-        return not self.cache.has(file.key)
 
     def held(self, file: File, number: int) -> Bytes | None:
         """The block, if it can be had without waiting."""
@@ -279,16 +281,10 @@ class Blocks:
         return fetch
 
     async def _run(self, fetch: Fetch) -> None:
-        first, entries = fetch.files[0], [file.entry for file in fetch.files]
-        job = (
-            Job(entries)
-            if first.is_packed
-            else Job(entries, fetch.numbers.start * BLOCK_SIZE, fetch.size)
-        )
+        length = None if fetch.files[0].is_packed else fetch.size
+        job = Job([file.entry for file in fetch.files], fetch.numbers.start * BLOCK_SIZE, length)
+        through = Pipeline(self._engine, fetch.open, fetch, pinned=True, checksum=self._checksum)
         try:
-            through = Pipeline(
-                self._engine, fetch.open, fetch, pinned=True, checksum=self._checksum
-            )
             outcomes = await through.fetch(job, urgent=fetch.is_urgent)
             for file, outcome in zip(fetch.files, outcomes, strict=True):
                 if isinstance(outcome, Failed):

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from itertools import accumulate, compress, count, filterfalse, islice, pairwise, starmap
-from operator import le
+from operator import contains, le
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from stager.formats import refuse_newer
@@ -251,12 +251,12 @@ class Part:
 
 
 def _prefixes(names: Sequence[Any]) -> "array[int]":
-    """The places of the sorted names with which the next one begins. Only they can be folders."""
-    return array("I", compress(count(), map(type(names[0]).startswith, names[1:], names)))
+    """The places of sorted names that the next one contains. Only they can also be folders."""
+    return array("I", compress(count(), map(contains, names[1:], names)))
 
 
 def _join(parts: Iterable[Part]) -> tuple[Index, Sequence[int]]:
-    """Also gives the ranks of the names with which the next one begins."""
+    """Also gives the ranks of the names that may also be folders."""
     records, lengths, prefixes = bytearray(), array("I"), array("I")
     sizes, times, rows = array("q"), array("d"), array("I")
     pack_numbers, offsets, positions, stored = array("I"), array("Q"), array("I"), array("I")

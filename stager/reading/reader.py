@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
 from operator import attrgetter
 from time import monotonic
 
@@ -16,7 +15,6 @@ from stager.reading.ahead import ReadAhead, Wanted, blocks_of
 from stager.reading.blocks import Blocks, Failures, Fetch, File
 from stager.reading.checks import Checks
 from stager.reading.index import Index
-from stager.sources import listing
 from stager.sources.first_failures import FolderCheck
 from stager.sources.listing import PAGE, NameLookup
 from stager.storage.base import Cause, RequestError, Store
@@ -198,7 +196,8 @@ class Reader:
         if self._is_closed:
             return
         self._is_woken, pacer, running = False, self.engine.gate.pacer, self.blocks.running
-        width = min(pacer.window, pacer.concurrency - pacer.concurrency // 4)  # the rest: readers
+        # A quarter of the connections are kept for readers who wait.
+        width = min(pacer.window, pacer.concurrency - pacer.concurrency // 4)
         if self.engine.policy.in_outage:
             width = 1
         seen = 0
@@ -258,9 +257,8 @@ class Reader:
             self._can_relay = False
             self._set_fits(False)
         if fetch.is_fill:
-            self.ahead.flight.ended(
-                fetch.size, fetch.started, monotonic(), arrived=bool(fetch.data)
-            )
+            arrived = bool(fetch.data)
+            self.ahead.flight.ended(fetch.size, fetch.started, monotonic(), arrived=arrived)
             if isinstance(error, StagerError):
                 self._fill_error = error
             if self._fill_error or not fetch.is_kept:
@@ -298,52 +296,41 @@ class Names:
                 self.lacking[position] = error.with_traceback(None)
             self._failures.note(position, error)
             raise
-        self.found(position, found)
+        self._found(position, found)
 
-    def found(self, position: int, properties: Properties) -> None:
+    def _found(self, position: int, properties: Properties) -> None:
         self._index.learn(position, properties)
         if self.lacking.pop(position, None):
             self._failures.clear(position)
 
     async def confirm_all(self) -> None:
         """Return once every name is found or `lacking`. It outlasts an outage."""
-        while True:
-            try:
-                await self._list_neighbours()
-                return await self._ask_for_the_rest()
-            except StagerError:
-                await asyncio.sleep(RETRY_SECONDS)
+        index, engine = self._index, self._engine
 
-    def _is_open(self, position: int) -> bool:
-        return self._index.size(position) is None and position not in self.lacking
+        def is_open(position: int) -> bool:
+            return index.size(position) is None and position not in self.lacking
 
-    async def _list_neighbours(self) -> None:
-        index = self._index
-
-        def by_name() -> Iterator[list[listing.Wanted]]:
-            for start in range(0, len(index), PAGE):
-                positions = filter(self._is_open, index.positions[start : start + PAGE])
-                if batch := [(index.path(position), position, None) for position in positions]:
-                    yield list(batch)
-
-        lookup = NameLookup(self._engine, self._store, lambda name, blob: self.found(name[1], blob))
-        async with aclosing(lookup.sift(by_name())) as sparse:
-            async for _ in sparse:
-                pass
-
-    async def _ask_for_the_rest(self) -> None:
-        """In the list's order, which is the likeliest order of reading."""
+        def open_among(positions: Sequence[int]) -> Iterator[list[int]]:
+            for start in range(0, len(positions), PAGE):
+                if batch := list(filter(is_open, positions[start : start + PAGE])):
+                    yield batch
 
         async def ask(position: int) -> None:
-            if self._is_open(position):
-                try:
+            with contextlib.suppress(RequestError):  # it is then among the lacking
+                if is_open(position):
                     await self.confirm(position)
-                except RequestError:
-                    return  # it is among the lacking
 
-        positions = range(len(self._index))
-        batches = (
-            list(filter(self._is_open, positions[start : start + PAGE]))
-            for start in positions[::PAGE]
-        )
-        await Scheduler(self._engine, ask).run(iterate_in_thread(batches))
+        while True:
+            with contextlib.suppress(StagerError):
+                lookup = NameLookup(engine, self._store, lambda name, to: self._found(name[1], to))
+                batches = open_among(index.positions)
+                by_name = lookup.sift(
+                    [(index.path(at), at, None) for at in some] for some in batches
+                )
+                async with contextlib.aclosing(by_name):
+                    async for _ in by_name:  # those that are too far apart to be listed
+                        pass
+                # In the list's order, which is the likeliest order of reading.
+                rest = iterate_in_thread(open_among(range(len(index))))
+                return await Scheduler(engine, ask).run(rest)
+            await asyncio.sleep(RETRY_SECONDS)

@@ -40,7 +40,8 @@ class Fill:
     async def run(self, total_bytes: int) -> bool:
         """With `--fill` at once, and otherwise as an epoch calls for it. False if it gave up."""
         reader = self._reader
-        if any(layer.is_copy for layer in mount_table.own_layers(self._mountpoint)):
+        layers = mount_table.own_layers(self._mountpoint)
+        if self._options.fill and any(layer.is_copy for layer in layers):
             self.state = "bound"  # by this process's predecessor
             return True
         try:
