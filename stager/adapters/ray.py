@@ -191,7 +191,7 @@ class _Node:
         @contextlib.asynccontextmanager
         async def connect(key: str, wait: float) -> AsyncIterator[Links]:
             links: dict[int, Link] = {
-                node: _RayLink(self._me, others[node], self._inboxes[node]) for node in others
+                node: _RayLink(self._me, node, others, self._inboxes[node]) for node in others
             }
             yield Links(self._me, links)
 
@@ -208,6 +208,7 @@ class _Node:
             return error  # raised, it would reach the caller wrapped in a traceback
         finally:
             self._has_left = True
+            others.clear()  # actors that hold each other's handles would never end
             for inbox in self._inboxes:
                 inbox.put(None)
 
@@ -219,13 +220,14 @@ class _Node:
 
 class _RayLink(NamedTuple):
     me: int
-    actor: Any
+    node: int
+    actors: dict[int, Any]
     inbox: queue.SimpleQueue[bytes | None]
 
     async def send(self, parts: list[Bytes]) -> None:
         # Ray passes plain bytes through its object store unpickled, and frees them after the call.
         def deliver() -> Any:
-            return ray.get(self.actor.deliver.remote(self.me, b"".join(parts)))
+            return ray.get(self.actors[self.node].deliver.remote(self.me, b"".join(parts)))
 
         with contextlib.suppress(ray.exceptions.RayError):
             if await in_thread(deliver):

@@ -11,8 +11,7 @@ from typing import Any
 from stager.engine.engine import Engine
 from stager.peers.agreement import ReadProof
 from stager.peers.group import Group, LinkError, Peer, Topic
-from stager.peers.piece_store import PieceStore
-from stager.peers.pieces import Pieces
+from stager.peers.pieces import Pieces, PieceStore
 from stager.peers.schedule import Schedule
 from stager.progress import log
 from stager.staging.fetching import Fetcher
@@ -80,7 +79,7 @@ class Exchange:
         self._group.publish(digest=self._proof.sign(self._pieces.digest, self._group.me))
 
     def failed(self, path: str) -> None:
-        self._store.failed(path)
+        self._store.failed.add(path)
 
     async def _follow(self) -> None:
         group, schedule, review_at = self._group, self._schedule, 0.0
@@ -155,7 +154,7 @@ class Exchange:
         self._schedule.finish(number)
 
     async def _ask(self, peer: Peer, number: int) -> None:
-        files = self._store.lacking(number)
+        files = self._store.lacking[number]
         request = _REQUEST.pack(self._proof.sign(number), number)
         request += files.to_bytes(files.bit_length() // 8 + 1, "little")
         if (answer := await peer.ask(Topic.PIECE, request)) is None:

@@ -5,8 +5,8 @@ Every node follows these rules on its own, so no node waits for another's decisi
 1. A piece that another node holds is asked of that node.
 2. The pieces are dealt evenly. A node fetches those of its part that nobody holds.
 3. The part of a node that is lost or overdue is dealt again among the rest.
-4. Once a node could have fetched everything alone, it fetches whatever it still lacks. If it has
-   had nothing to fetch and the others are taking long, one piece tells it how fast storage is.
+4. If the others are slower than storage, a node fetches the rest itself. It judges that by the
+   time its own part took. If it had no part to fetch, it fetches one piece to find out.
 
 A set of pieces is an integer with one bit for each.
 """

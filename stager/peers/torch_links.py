@@ -17,7 +17,7 @@ import weakref
 from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from stager.launchers import Rendezvous
 from stager.peers.group import LARGEST_MESSAGE, Link, LinkError, Links
@@ -97,7 +97,7 @@ def _serve(dist: Any, place: Rendezvous) -> Any:
 
 
 class _Gloo:
-    """All of its methods block."""
+    """The group, and the store through which its nodes meet. All of its methods block."""
 
     def __init__(self, place: Rendezvous) -> None:
         self._place = place
@@ -140,11 +140,11 @@ class _Gloo:
             options._timeout = timeout
             options._devices = [self._device(dist, members)]
             return dist.ProcessGroupGloo(*seat, options)
-        except (AttributeError, TypeError):  # without them, it is the address of the job's groups
+        except (AttributeError, TypeError):  # then gloo chooses, as for the job's own groups
             return dist.ProcessGroupGloo(*seat, timeout)
 
     def _meet(self, dist: Any, key: str, end: float) -> tuple[Any, dict[int, str]]:
-        """Take this node's seat in the first round that is open, and wait for the others.
+        """Sign up for the first round that is still open, and wait for the others.
 
         The first node to see everybody, or to run out of time, closes the round with the list that
         all then use. Returns the round's part of the store, and each member's address.
@@ -239,16 +239,15 @@ class _Gloo:
         self._group = self._server = None
 
 
-class _GlooLink:
-    def __init__(self, gloo: _Gloo, rank: int) -> None:
-        self._gloo = gloo
-        self._rank = rank
+class _GlooLink(NamedTuple):
+    gloo: _Gloo
+    rank: int
 
     async def send(self, parts: list[Bytes]) -> None:
-        await in_thread(self._gloo.send, self._rank, parts)
+        await in_thread(self.gloo.send, self.rank, parts)
 
     async def receive(self) -> Bytes:
-        return await in_thread(self._gloo.receive, self._rank)
+        return await in_thread(self.gloo.receive, self.rank)
 
 
 def _is_loopback(address: str) -> bool:
