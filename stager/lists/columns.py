@@ -35,7 +35,10 @@ _OWN_FILE = (
 )
 _MAIN = r"(image|img|photo|picture|video|audio)( id| name| path)?"
 _COMPANION = r"\b(mask|depth|seg|segmentation|label|annotation|thumbnail|conditioning)s?\b"
-_OTHER_HEADINGS = r"(?i)id|index|name|labels?|class|category|size|split|date|width|height|caption"
+_OTHER_HEADINGS = (
+    r"(?i)((image|img|file|audio|video)[ _]?)?(id|index)"
+    r"|name|labels?|target|class|category|size|split|date|width|height|caption"
+)
 _EXTENSION = r"[^@]\.([A-Za-z][A-Za-z0-9]{0,10}|7z|3gp)(\?\S*)?$"
 DATA_EXTENSION = (
     r"\.(?i:jpe?g|png|gif|bmp|tiff?|webp|heic|exr|dng|dcm|nii|svs|mp[34]|avi|mov|mkv|webm|wav"
@@ -231,8 +234,14 @@ def find_header(sample: Sequence[Row], query: Query) -> Row:
         end = next((index for index, row in enumerate(top) if _filled(row[1]) > 1), 0)
         starts = [cells[0] for _, cells in top[end : end + 2]]
         top = top[: end if len(starts) == 2 and _are_rows(*starts) else end + 1]
-    known = (row for row in top if _reads_as_header(row[1], files))
+    known = (row for row in top if _reads_as_header(_unrepeated(row[1], sample), files))
     return max(known, key=lambda row: (_filled(row[1]), row[0]), default=NO_HEADER)
+
+
+def _unrepeated(cells: list[str], sample: Sequence[Row]) -> list[str]:
+    """Blanks each cell that other rows have in its column: `file` is then a label."""
+    others = [row for _, row in sample if len(row) == len(cells) and row != cells]
+    return ["" if any(row[i] == cell for row in others) else cell for i, cell in enumerate(cells)]
 
 
 def _are_rows(first: str, second: str) -> bool:

@@ -44,6 +44,7 @@ _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=lambda name: Non
 _DEPTHS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
 _MAX_DEPTH = 6  # of the columns that are offered; a path that is asked for may be deeper
 _MOST_COMPARED = 8  # parts that may name the same files, each of which takes a reading
+_OUTLINE_KEYS = 1000
 _OUTLINE_VALUES = 200_000
 _ROW_VALUES = 2_000_000
 _STRING_OR_NAN = r'("(?:[^"\\]++|\\.)*+")|NaN|-?Infinity|-?\d{1000,}'
@@ -163,11 +164,13 @@ class JsonTable(Table):
         if len(arrays) > 1:  # a lone value beside arrays, such as a `url`, must show a file
             arrays[()] = [c for c in arrays.get((), []) if columns.is_data_file(c.cells[0])]
         found = [column for each in arrays.values() for column in columns.distinct(each, base)]
-        if not found:
+        keys = self._document  # which may be the names, or too many to have been read
+        if not found or len(keys) == _OUTLINE_KEYS or any(map(columns.is_data_file, keys)):
             raise columns.refusal("no column of names is clear", self.columns)
+        first = min(found, key=lambda column: (column.path[0] != "images", columns.is_id(column)))
         # COCO's annotations refer to its images by name, or by an identifier that ends in `.jpg`.
-        found = [column for column in found if not columns.is_id(column)] or found
-        first = min(found, key=lambda column: column.path[0] != "images")
+        if first.path[0] == "images" and not columns.is_id(first):
+            found = [column for column in found if not columns.is_id(column)]
         names, *others = (
             map(hash, map(str, self._values(column.path)))
             for column in (first, *(other for other in found if other != first))
@@ -319,7 +322,7 @@ class _Parser:
         if kind not in _DEPTHS:
             return value[: limits.MAX_NAME + 1] if isinstance(value, str) else value
         is_map = kind == "start_map"
-        room = 1000 if is_map else 64 if in_array else limits.SAMPLE_ROWS
+        room = _OUTLINE_KEYS if is_map else 64 if in_array else limits.SAMPLE_ROWS
         if self._values > _OUTLINE_VALUES:  # from now on, only enough to show the shape
             room = room // 30 if self._values < 4 * _OUTLINE_VALUES else 1
         found: dict[object, object] = {}

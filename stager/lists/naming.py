@@ -331,6 +331,8 @@ def _texts(rows: Sequence[Any], path: Path) -> Sequence[str]:
     cells = rows
     for step in path:
         try:
+            if isinstance(step, int) and str in set(map(type, cells)):
+                raise TypeError  # text would give one of its characters
             cells = list(map(itemgetter(step), cells))
         except (LookupError, TypeError):
             cells = [cell_at(each, (step,)) for each in cells]

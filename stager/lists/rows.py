@@ -65,6 +65,8 @@ def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]
             value, path = value[path[0]] if path[0] < len(value) else None, path[1:]
         elif isinstance(value, dict) and path[0] in value and path[0] not in (VALUES, KEYS):
             value, path = value[path[0]], path[1:]
+        elif path[0] == 0 and not isinstance(value, dict):  # a lone value is its row's first cell
+            path = path[1:]
         else:
             break
     if isinstance(value, list):
@@ -86,7 +88,7 @@ def cell_at(value: Any, path: Path) -> Any:
     """The value at the end of a path that enters no array, or None."""
     try:
         for step in path:
-            value = value[step]
+            value = None if isinstance(value, str) else value[step]
     except (LookupError, TypeError):
         return None
     return value

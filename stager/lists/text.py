@@ -108,21 +108,29 @@ class _Csv:
     def __init__(self, first: int, texts: Iterator[str], delimiter: str) -> None:
         self._number, self._texts, self._delimiter = first, texts, delimiter
         self._is_lenient = delimiter in "\t|"
-        self._padding = re.compile(rf" (?![^{re.escape(delimiter)}\r\n])")
+        mark = re.escape(delimiter)
+        self._padding = re.compile(rf" (?![^{mark}\r\n])")
         self._lines: deque[str] = deque()
         self._width = 0  # of the last row
-        self._has_quotes = False  # whether an earlier cell was properly quoted
+        # A cell that needs its quotes shows that the writer quotes. `5" nail` and `"Hi"` do not.
+        self._needs_quotes = re.compile(rf'(?m)(^|[{mark}]) *"[^"]*([{mark}\n]|"")')
+        self._is_quoting = False
 
     def blocks(self) -> Iterator[Block]:
         for text in self._texts:
             if rows := self._in_bulk(text):
                 yield range(self._number, self._number + len(rows)), rows
                 self._number += len(rows)
-                self._width, self._has_quotes = len(rows[-1]), self._has_quotes or '"' in text
+                self._width = len(rows[-1])
+                self._note_quoting(text)
                 continue
             found = self.rows(text)
             while some := dict(islice(found, limits.SAMPLE_ROWS)):
                 yield list(some), list(some.values())
+
+    def _note_quoting(self, text: str) -> None:
+        if not self._is_quoting and '"' in text:
+            self._is_quoting = bool(self._needs_quotes.search(text))
 
     def _reader(self, lines: Iterable[str], *, strict: bool = True) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict)
@@ -174,14 +182,14 @@ class _Csv:
                 raise UsageError(
                     f"a quote on line {self._number} is not closed. Close it or remove it."
                 )
-        for later in () if self._has_quotes else taken[1:]:
+        for later in () if self._is_quoting else taken[1:]:
             if self._is_like(line, later):
                 raise UsageError(
                     f"the quote on line {self._number} has two readings: {shown(later.strip())} "
                     "is part of a quoted cell, or a row of its own. Remove the quote if it is a "
                     "row, or save the list with every cell quoted."
                 )
-        self._has_quotes = True
+        self._note_quoting("".join(taken))
         return _stripped(cells, "".join(taken))
 
     def _continued(self, taken: list[str]) -> Iterator[str]:
@@ -202,7 +210,8 @@ class _Csv:
         if len(below) > 1 and any(columns.are_alike(*pair) for pair in pairs):
             return True
         is_as_wide = len(above) == len(below) and self._width in (0, len(above))
-        return self._is_lenient and is_as_wide and bool(pairs)
+        has_files = any(all(map(columns.is_data_file, pair)) for pair in pairs)
+        return is_as_wide and (bool(pairs) if self._is_lenient else has_files)
 
 
 def _stripped(cells: list[str], source: str) -> list[str]:

@@ -7,7 +7,9 @@ from itertools import islice
 from typing import IO, Any
 from zipfile import ZipFile
 
-import openpyxl
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.styles.stylesheet import Stylesheet
+from openpyxl.xml.functions import fromstring
 
 from stager.errors import UsageError
 from stager.lists import columns, limits
@@ -28,7 +30,7 @@ warnings.filterwarnings("ignore", module=r"openpyxl\.(reader|styles|worksheet\._
 
 def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) -> Table:
     _check_sizes(archive)
-    book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+    book = _workbook(file)
     if not book.worksheets:
         raise UsageError("it has no sheet that can be read. Save it as an ordinary xlsx or CSV.")
     visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
@@ -45,6 +47,20 @@ def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) 
         blocks = ((list(some), list(some.values())) for some in _rows(book[title]))
         return CellTable(sample, locate_header(sample, query, base), blocks)
     return Table([])
+
+
+def _workbook(file: IO[bytes]) -> Any:
+    """`load_workbook` without fonts, fills and properties, where it refuses what Excel accepts."""
+    reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+    reader.read_manifest()
+    reader.read_strings()
+    reader.read_workbook()
+    reader.read_worksheets()
+    if "xl/styles.xml" in reader.valid_files:  # only its format tells a date from a number
+        xml = fromstring(reader.archive.read("xl/styles.xml"))
+        xml[:] = [part for part in xml if str(part.tag).endswith(("numFmts", "cellXfs"))]
+        reader.wb._date_formats = Stylesheet.from_tree(xml).date_formats
+    return reader.wb
 
 
 def _check_sizes(archive: ZipFile) -> None:
@@ -92,7 +108,9 @@ def _rows(sheet: Any) -> Iterator[dict[int, list[object]]]:
 def _cell(value: object) -> object:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date()
-    return "" if value is None else value.strip() if isinstance(value, str) else value
+    if isinstance(value, str):  # openpyxl undoes the escape in `tile_x0001_y` only in shared text
+        return value.strip().replace("_x005F_", "_")
+    return "" if value is None else value
 
 
 def _sample(sheet: Any) -> list[Row]:

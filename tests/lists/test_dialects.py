@@ -101,9 +101,20 @@ def test_a_stray_quote_swallows_no_row_of_another_width(text):
     assert paths(text) == ["1.wav", "2.wav", "3.wav"]
 
 
-@pytest.mark.parametrize("rows", ['u1,"Stop\nu2,now"\n', '1.wav,"Stop\n2.wav,now, please"\n'])
-def test_a_quote_that_could_hide_identifiers_or_wider_rows_is_asked_about(rows):
-    assert "two readings" in refusal("path,text\n" + rows, "a.csv")
+@pytest.mark.parametrize(
+    "before", ["", '0.wav,5" nail\n', '0.wav,"Hi"\n' * 5000], ids=["first", "inch", "speech"]
+)
+@pytest.mark.parametrize(
+    "rows",
+    ['u1,"Stop\nu2,now"\n', '1.wav,"Stop\n2.wav,now, please"\n', '1.wav,"Stop\n2.mp3,now"\n'],
+)
+def test_a_quote_that_could_hide_identifiers_or_wider_rows_is_asked_about(before, rows):
+    assert "two readings" in refusal("path,text\n" + before + rows, "a.csv")
+
+
+def test_the_quotes_of_a_writer_that_quotes_are_trusted():
+    text = 'path,text\n0.wav,"Well, yes"\n1.wav,"See\n2.wav,too"\n'
+    assert paths(text, "a.csv") == ["0.wav", "1.wav"]
 
 
 def test_glued_identifiers_are_a_failure_but_more_labels_are_not():

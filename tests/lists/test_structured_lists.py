@@ -193,15 +193,25 @@ def test_xlsx_with_two_lists_is_refused():
     assert "'train', 'val'" in refusal(xlsx(train=[["a.jpg"]], val=[["b.jpg"]]))
 
 
-def test_xlsx_that_understates_its_size_is_read_whole():
-    file = io.BytesIO()
-    with (
-        zipfile.ZipFile(io.BytesIO(xlsx(a=[["a.jpg"], ["b.jpg"]]))) as original,
-        zipfile.ZipFile(file, "w") as changed,
-    ):
-        for name in original.namelist():
-            changed.writestr(name, original.read(name).replace(b'"A1:A2"', b'"A1:A1"'))
-    assert paths(file.getvalue()) == ["a.jpg", "b.jpg"]
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (b'"A1:B2"', b'"A1:A1"'),
+        (b'<family val="2"', b'<family val="34"'),
+        (b"</fills>", b"<fill/></fills>"),
+        (b"</dcterms:created>", b" at noon</dcterms:created>"),
+        (b"tile_x0001_y.png", b"tile_x005F_x0001_y.png"),
+    ],
+    ids=["understated size", "font", "fill", "property", "escape"],
+)
+def test_xlsx_from_other_programs_is_read_whole(usual, odd):
+    table = [["a.jpg", 1], ["tile_x0001_y.png", datetime.date(2024, 1, 2)]]
+    with zipfile.ZipFile(io.BytesIO(xlsx(a=table))) as book:
+        parts = {name: book.read(name) for name in book.namelist()}
+    assert any(usual in part for part in parts.values())
+    data = zipped({name: part.replace(usual, odd) for name, part in parts.items()})
+    assert paths(data) == ["a.jpg", "tile_x0001_y.png"]
+    assert paths(data, where="2=2024-01-02") == ["tile_x0001_y.png"]
 
 
 @pytest.mark.parametrize("make", [parquet, xlsx])
@@ -341,3 +351,25 @@ def test_one_json_line_is_read_as_many_would_be():
 )
 def test_a_mask_does_not_win_over_an_image_column_that_shows_no_name(table):
     assert "several columns" in refusal(parquet(**table))
+
+
+def test_a_lone_value_among_array_rows_is_a_row_of_one_cell():
+    table = [["a.jpg", "cat"], "b.jpg", 17]
+    lines = "\n".join(map(json.dumps, table))
+    for text in (json.dumps(table), json.dumps({"data": table}), lines):
+        assert paths(text) == ["a.jpg", "b.jpg", "17"]
+    assert paths(lines, where="2=") == ["b.jpg", "17"]
+    assert rows(lines, column="2") == [(1, "cat"), (2, "(row 2)"), (3, "(row 3)")]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"a.jpg": ["a.png"], "b.jpg": []},
+        {"first": ["a.jpg"], **{str(key): [] for key in range(1200)}, "last": ["b.jpg"]},
+        {"images": [{"id": "a.jpg"}], "masks": [{"path": "a.png"}]},
+    ],
+    ids=["names as keys", "many keys", "identifiers beside masks"],
+)
+def test_one_part_of_a_document_is_not_taken_for_all_of_it(document):
+    assert "--column" in refusal(json.dumps(document))

@@ -171,3 +171,13 @@ def test_an_unquoted_comma_is_harmless_only_behind_a_whole_name():
 def test_titles_are_counted():
     found = counts("Survey,\nMay,\npath,label\na.jpg,cat\n", "a.csv")
     assert (found["read"], found["filtered_by"]) == (3, {"above the header": 2})
+
+
+def test_a_word_that_recurs_in_its_column_is_no_heading():
+    text = "Makefile,file\na.jpg,file\nb.jpg,link\n"
+    assert paths(text, "a.csv", column="1") == ["Makefile", "a.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize("header", ["ImageId,EncodedPixels", "Image Index,Finding", "wav,target"])
+def test_usual_headings_need_no_flag(header):
+    assert paths(f"{header}\na.jpg,1\n", "a.csv") == ["a.jpg"]
