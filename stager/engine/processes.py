@@ -73,17 +73,17 @@ class Status(NamedTuple):
 
 
 class Process:
-    """The parent's end. `hear` is given finished jobs, or the error that ends the run."""
+    """The parent's end. `on_report` is given finished jobs, or the error that ends the run."""
 
     def __init__(
-        self, engine: Engine, store: Store, hear: Callable[[list[Done] | Exception], None]
+        self, engine: Engine, store: Store, on_report: Callable[[list[Done] | Exception], None]
     ) -> None:
         self.status = Status()
         self.is_dead = False
-        self.silent_looks = 0
+        self.silent_ticks = 0
         self._engine = engine
         self._store = store
-        self._hear = hear
+        self._on_report = on_report
         self._channel = Channel(self)
         self._answering: set[asyncio.Task[None]] = set()
 
@@ -96,12 +96,7 @@ class Process:
         program = f"from {__name__} import work; work({theirs.fileno()})"
         with theirs:
             self.child = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    program,
-                ],
+                [sys.executable, "-P", "-c", program],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 pass_fds=(theirs.fileno(), *fds),
                 stdin=subprocess.DEVNULL,
@@ -129,14 +124,14 @@ class Process:
     # The worker calls the methods below.
 
     def report(self, done: list[Done], status: Status) -> None:
-        self.status, self.silent_looks = status, 0
+        self.status, self.silent_ticks = status, 0
         self._engine.count_in(status.requests, status.throttled, status.last_error)
         self._engine.worker_loads[self] = status.load
         self._engine.policy.others_answered(status.answered_at)
-        self._hear(done)
+        self._on_report(done)
 
     def fail(self, error: Exception) -> None:
-        self._hear(error)
+        self._on_report(error)
 
     def log(self, level: int, message: str) -> None:
         _LOG.log(level, "%s", message)
@@ -156,7 +151,7 @@ class Process:
     def lost(self) -> None:
         self.status, self.is_dead = Status(), True
         self._engine.worker_loads.pop(self, None)
-        self._hear([])
+        self._on_report([])
 
 
 class _ParentsCredential(Credential):

@@ -2,51 +2,18 @@
 
 import asyncio
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stager.engine.engine import Engine
-from stager.storage.base import RequestError
 from stager.threads import cancel_and_wait
 
 T = TypeVar("T")
-Job = Callable[[], Awaitable[None]]
 
 _READ_AHEAD = 50_000
 _MAX_SLEEPING = 4_000  # so that the retries of a hot range do not hold up the rest
 _TICK_SECONDS = 0.1
 _PROBE_TICKS = 5
-
-
-class _Group:
-    """Jobs that succeed or fail together."""
-
-    def __init__(self, jobs: Iterable[Job]) -> None:
-        self._jobs = jobs
-        self._open = 1  # jobs under way, and the hand that deals them
-        self.error: RequestError | None = None
-        self.ended = asyncio.Event()
-
-    def __iter__(self) -> Iterator[Job]:
-        for job in self._jobs:
-            if self.error is not None:
-                break
-            self._open += 1
-            yield partial(self._run, job)
-        self._close_one()
-
-    async def _run(self, job: Job) -> None:
-        try:
-            await job()
-        except RequestError as error:
-            self.error = self.error or error
-        self._close_one()
-
-    def _close_one(self) -> None:
-        self._open -= 1
-        if not self._open:
-            self.ended.set()
 
 
 class Scheduler(Generic[T]):
@@ -56,29 +23,12 @@ class Scheduler(Generic[T]):
         self._engine = engine
         self._handle = handle
         self._items: deque[T] = deque()
-        self._follow_ups: deque[Iterator[Job]] = deque()
         self._runners: set[asyncio.Task[None]] = set()
         self._running = 0
         self._outage_ticks = self._outage_width = 0
         self._fed = False
         self._wanted = asyncio.Event()
         self._finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    async def fan_out(self, jobs: Iterable[Job]) -> None:
-        """From a handler: run `jobs`, such as a file's ranges, ahead of all waiting items.
-
-        After a failure no more of them start. It is raised once those under way have ended.
-        """
-        group = _Group(jobs)
-        self._follow_ups.append(iter(group))
-        self._running -= 1  # the handler only waits, so it lends its place
-        try:
-            self._widen()
-            await group.ended.wait()
-        finally:
-            self._running += 1
-        if group.error is not None:
-            raise group.error
 
     async def run(self, batches: AsyncIterator[list[T]]) -> None:
         """Return when all is handled. The first exception stops everything, and is raised."""
@@ -126,25 +76,17 @@ class Scheduler(Generic[T]):
         if self._finished.done():
             return
         room = self._width() - self._running
-        for _ in range(room if self._follow_ups else min(room, len(self._items))):
+        for _ in range(min(room, len(self._items))):
             self._running += 1
             runner = asyncio.create_task(self._run_jobs())
             self._runners.add(runner)
             runner.add_done_callback(self._ended)
 
     async def _run_jobs(self) -> None:
-        items, follow_ups, pacer = self._items, self._follow_ups, self._engine.gate.pacer
+        items, pacer = self._items, self._engine.gate.pacer
         try:
-            while self._running <= pacer.window or self._running <= self._width():
-                if follow_ups:
-                    if (job := next(follow_ups[0], None)) is None:
-                        follow_ups.popleft()
-                        continue
-                    await job()
-                elif items:
-                    await self._handle(items.popleft())
-                else:
-                    return
+            while items and (self._running <= pacer.window or self._running <= self._width()):
+                await self._handle(items.popleft())
                 if self._running < pacer.window:
                     self._widen()
         finally:
@@ -159,12 +101,7 @@ class Scheduler(Generic[T]):
             error = RuntimeError("A job was cancelled from outside its scheduler.")
         if error is not None:
             self._finished.set_exception(error)
-        else:
-            self._check_end()
-
-    def _check_end(self) -> None:
-        is_busy = self._runners or self._items or self._follow_ups
-        if self._fed and not is_busy and not self._finished.done():
+        elif self._fed and not self._runners and not self._items:
             self._finished.set_result(None)
 
 

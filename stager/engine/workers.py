@@ -24,8 +24,8 @@ T = TypeVar("T")
 _BUSY = 0.85
 _WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to start
 _MOST_DEATHS = 8
-_LOOK_SECONDS = 0.1
-_FROZEN_LOOKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
+_TICK_SECONDS = 0.1
+_FROZEN_TICKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
 _REPORT_SECONDS = 0.01  # of the parent's own lanes
 
 
@@ -65,11 +65,11 @@ class IdleCores:
         return sum(sum(ticks[3:5]) for ticks in cores), sum(map(sum, cores))  # idle and iowait
 
 
-class _Order:
+class _Call:
     """The jobs of one call of `Workers.do`."""
 
     def __init__(self) -> None:
-        self.open = 1  # batches that are out, and stacks of jobs that wait to be dealt
+        self.open = 1  # batches that are out, and one more while jobs wait to be dealt
         self.summaries: deque[Any] = deque()
         self.changed = asyncio.Event()
 
@@ -79,7 +79,7 @@ class _Order:
 
 
 class _Batch(NamedTuple):
-    order: _Order
+    call: _Call
     jobs: list[Job]
     done: list[int]
 
@@ -93,7 +93,7 @@ class _Worker:
         self.is_held = is_held  # it gets no jobs yet
         self.batches: dict[int, _Batch] = {}
         self.jobs = 0  # that it has not reported
-        self.done_lately = self.done_before = 0  # since the last look, and in the look before
+        self.done_lately = self.done_before = 0  # in this tick, and in the one before
 
     @property
     def room(self) -> int:
@@ -126,11 +126,11 @@ class Workers:
         self._idle_cores: IdleCores | None = None  # while more workers would help
         self._own = _Worker()
         self._own.lanes = self._lanes = Lanes(
-            engine, handler, partial(self._hear, self._own), _REPORT_SECONDS
+            engine, handler, partial(self._on_report, self._own), _REPORT_SECONDS
         )
         self._workers = [self._own]
         self._started: list[Process] = []
-        self._waiting: deque[tuple[_Order, Iterable[Job]]] = deque()
+        self._waiting: deque[tuple[_Call, Iterable[Job]]] = deque()
         self._numbers = count()
         self._dealt = asyncio.Event()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -155,7 +155,7 @@ class Workers:
     async def run(self, work: Coroutine[Any, Any, T], seconds_left: Callable[[], float]) -> T:
         """Await `work`, unless a worker fails. Afterwards no worker writes any more."""
         working = asyncio.create_task(work)
-        endless = map(asyncio.create_task, (self._lanes.run(), self._look(seconds_left)))
+        endless = map(asyncio.create_task, (self._lanes.run(), self._supervise(seconds_left)))
         tasks: list[asyncio.Future[Any]] = [working, *endless, self._failure]
         try:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -175,15 +175,15 @@ class Workers:
 
     async def do(self, jobs: Iterable[Job], *, first: bool = False) -> AsyncGenerator[Any, None]:
         """Yields summaries until all the jobs have ended. They are drawn only as they are dealt."""
-        order = _Order()
-        (self._waiting.appendleft if first else self._waiting.append)((order, iter(jobs)))
+        call = _Call()
+        (self._waiting.appendleft if first else self._waiting.append)((call, iter(jobs)))
         self._deal()
-        while order.open or order.summaries:
-            if order.summaries:
-                yield order.summaries.popleft()
+        while call.open or call.summaries:
+            if call.summaries:
+                yield call.summaries.popleft()
             else:
-                order.changed.clear()
-                await order.changed.wait()
+                call.changed.clear()
+                await call.changed.wait()
 
     async def wait_for_room(self) -> None:
         """Until the last jobs that were given are being dealt."""
@@ -194,44 +194,44 @@ class Workers:
     def _deal(self) -> None:
         """In rounds of growing size, so that a few jobs are spread out and many cost little."""
         while self._waiting and (workers := [w for w in self._workers if w.room > 0]):
-            order, jobs = self._waiting[0]
-            hands: dict[_Worker, list[Job]] = {worker: [] for worker in workers}
+            call, jobs = self._waiting[0]
+            shares: dict[_Worker, list[Job]] = {worker: [] for worker in workers}
             workers.sort(key=lambda worker: worker.jobs)
             size, has_more = 1, True
             while workers and has_more:
                 for worker in workers:
                     wanted = min(size, worker.room)
                     some = list(islice(jobs, wanted))
-                    hands[worker] += some
+                    shares[worker] += some
                     worker.jobs += len(some)
                     has_more = len(some) == wanted
                 workers, size = [worker for worker in workers if worker.room > 0], 2 * size
-            for worker, hand in hands.items():
-                if hand:
-                    order.open += 1
-                    worker.batches[number := next(self._numbers)] = _Batch(order, hand, [])
-                    worker.lanes.take((number, hand))
+            for worker, share in shares.items():
+                if share:
+                    call.open += 1
+                    worker.batches[number := next(self._numbers)] = _Batch(call, share, [])
+                    worker.lanes.take((number, share))
             if not has_more:
                 self._waiting.popleft()
-                order.close_one()
+                call.close_one()
                 self._dealt.set()
 
-    def _hear(self, worker: _Worker, news: list[Done] | Exception) -> None:
+    def _on_report(self, worker: _Worker, news: list[Done] | Exception) -> None:
         if worker not in self._workers:
             return
         try:
             if isinstance(news, Exception):
                 raise news
             for number, places, summary in news:
-                order, jobs, done = worker.batches[number]
+                call, jobs, done = worker.batches[number]
                 done += places
                 worker.jobs -= len(places)
                 worker.done_lately += len(places)
-                order.summaries.append(summary)
-                order.changed.set()
+                call.summaries.append(summary)
+                call.changed.set()
                 if len(done) == len(jobs):
                     del worker.batches[number]
-                    order.close_one()
+                    call.close_one()
             if isinstance(worker.lanes, Process) and worker.lanes.is_dead:
                 self._take_back(worker)
             self._deal()
@@ -242,21 +242,21 @@ class Workers:
     def _take_back(self, worker: _Worker) -> None:
         self._workers.remove(worker)
         self._engine.gate.count_processes(-1)
-        for order, jobs, done in worker.batches.values():
+        for call, jobs, done in worker.batches.values():
             self.lost_jobs = True
             lost = sorted(set(range(len(jobs))).difference(done))
-            self._waiting.appendleft((order, map(jobs.__getitem__, lost)))
+            self._waiting.appendleft((call, map(jobs.__getitem__, lost)))
 
-    async def _look(self, seconds_left: Callable[[], float]) -> None:
+    async def _supervise(self, seconds_left: Callable[[], float]) -> None:
         while True:
             await self._start_wanted()
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_TICK_SECONDS)
             for worker in self._workers:
                 worker.done_before, worker.done_lately = worker.done_lately, 0
             for process in self.ready:
                 process.inform()
-                process.silent_looks += 1
-                if process.silent_looks > _FROZEN_LOOKS:  # it cannot notice its own stalls
+                process.silent_ticks += 1
+                if process.silent_ticks > _FROZEN_TICKS:  # it cannot notice its own stalls
                     process.child.kill()
             self._release_held()
             self._reconsider(seconds_left())
@@ -278,7 +278,9 @@ class Workers:
             return
         for _ in range(self._wanted - alive):
             worker = _Worker(is_held=self._engine.gate.limits.concurrency is not None)
-            process = worker.lanes = Process(self._engine, self._store, partial(self._hear, worker))
+            process = worker.lanes = Process(
+                self._engine, self._store, partial(self._on_report, worker)
+            )
             try:
                 process.spawn(self._fds)
             except OSError:  # out of processes or files: go on with those there are

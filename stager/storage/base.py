@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from stager.errors import CredentialError, StagerError, UnavailableError
@@ -163,7 +163,6 @@ class Store(Protocol):
 
 
 Call = Callable[..., Awaitable[Any]]
-FanOut = Callable[[Iterable[Callable[[], Awaitable[None]]]], Awaitable[None]]
 
 
 class Writer(Protocol):
