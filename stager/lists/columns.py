@@ -291,28 +291,29 @@ class CellTable(Table):
         self._width = len(self._headings) or usual_width(body)
 
     def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
-        top, name = self._top, int(wanted[0][0])
+        top, used = self._top, [int(path[0]) for path in wanted]
         for numbers, rows in self._blocks:
             limits.check_columns(widest := max(map(len, rows), default=0))
             if rows and (numbers[0] <= top or widest > self._width or self._headings in rows):
                 pairs = zip(numbers, rows, strict=True)
                 kept = {n: row for n, row in pairs if n > top or (n < top and not is_blank(row))}
-                numbers, rows = list(kept), [self._checked(n, kept[n], name) for n in kept]
+                numbers, rows = list(kept), [self._checked(n, kept[n], used) for n in kept]
             yield numbers, rows
 
-    def _checked(self, number: int, row: list[Any], index: int) -> object:
-        """The row, or what stands for it. Its name is at `index`."""
+    def _checked(self, number: int, row: list[Any], used: list[int]) -> object:
+        """The row, or what stands for it. The first of the `used` cells is its name."""
         if number < self._top:
             return Skipped("above the header")
         if row == self._headings:  # files that were joined repeat the header
             return []
-        if len(row) <= max(width := self._width, index):
+        if len(row) <= max(width := self._width, index := used[0]):
             return row
         cells = list(map(cell_text, row))
         name, problem = cells[index], ""
-        # An unquoted delimiter in a caption is harmless, but not one in or before the name.
-        if self._headings and any(cells[width:]) and not has_extension(name):
-            problem = "the row has more cells than the header; is a name not quoted?"
+        # An unquoted delimiter in a caption is harmless, unless it moves a cell that is used.
+        is_moved = width - 1 in used and any(i not in used for i in range(index, width))
+        if self._headings and any(cells[width:]) and (is_moved or not has_extension(name)):
+            problem = "the row has more cells than the header; is a cell not quoted?"
         # A file without a last line end runs its last cell into the first cell of the next file.
         if index < width > 1 and len(cells) >= 2 * width - 1:
             end = (second := cells[index + width - 1])[-len(name) :]

@@ -166,6 +166,9 @@ def test_a_first_row_whose_label_reads_like_a_heading_is_kept(text):
 def test_an_unquoted_comma_is_harmless_only_behind_a_whole_name():
     assert paths("id,pic,text\n1,a.jpg,Hi, you\n2,b.jpg,Go\n", column="pic") == ["a.jpg", "b.jpg"]
     assert read("thumb,id\na.jpg,x,y\nb.jpg,z\n", name="{id}.png")[0].problem
+    moved = read("path,text,split\na.jpg,Hi, you,train\nb.jpg,Go,train\n", where="split=train")
+    assert "more cells than the header" in moved[0].problem
+    assert paths("path,split,text\na.jpg,train,Hi, you\n", where="split=train") == ["a.jpg"]
 
 
 def test_titles_are_counted():
