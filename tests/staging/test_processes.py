@@ -168,7 +168,7 @@ def test_a_frozen_worker_is_killed_and_its_jobs_are_dealt_again(sim, small, dest
         wait_until(lambda: has_connected(worker))
         os.kill(worker, signal.SIGSTOP)
         with monkeypatch.context() as patch:
-            patch.setattr("stager.engine.workers._FROZEN_LOOKS", 5)
+            patch.setattr("stager.engine.workers._FROZEN_TICKS", 5)
             wait_until(lambda: not is_running(worker))
         sim.clear_faults()
     assert run.result().downloaded == len(small)
