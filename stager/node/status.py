@@ -166,7 +166,8 @@ async def node_status(cache_dir: str) -> NodeStatus:
 
 async def _health_of(mountpoint: str) -> MountHealth:
     try:
-        return await asyncio.wait_for(in_thread(_ask_mount, mountpoint), _ANSWER_SECONDS)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await in_thread(_ask_mount, mountpoint)
     except TimeoutError:
         return MountHealth(mountpoint, "unresponsive")
 

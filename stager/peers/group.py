@@ -110,7 +110,8 @@ class Peer:
         self.awaited[number] = asyncio.get_running_loop().create_future()
         self.start(self.send(topic, number, [request]))
         try:
-            return await asyncio.wait_for(self.awaited[number], _ANSWER_SECONDS)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return await self.awaited[number]
         except TimeoutError:
             self.lose()
             return None
@@ -164,7 +165,8 @@ class Group:
 
     async def next_change(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.changed.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self.changed.wait()
         self.changed.clear()
 
     async def until(self, condition: Callable[[], bool], seconds: float) -> bool:
@@ -180,7 +182,8 @@ class Group:
         try:
             with contextlib.suppress(TimeoutError):
                 sending = asyncio.gather(*goodbyes, return_exceptions=True)
-                await asyncio.wait_for(sending, _GOODBYE_SECONDS)
+                async with asyncio.timeout(_GOODBYE_SECONDS):
+                    await sending
         finally:
             await cancel_and_wait(*(task for peer in self.peers for task in peer.tasks))
 
