@@ -281,6 +281,7 @@ class Blocks:
         return fetch
 
     async def _run(self, fetch: Fetch) -> None:
+        # With an exact length, storage can send the range's MD5, which is checked without TLS.
         length = None if fetch.files[0].is_packed else fetch.size
         job = Job([file.entry for file in fetch.files], fetch.numbers.start * BLOCK_SIZE, length)
         through = Pipeline(self._engine, fetch.open, fetch, pinned=True, checksum=self._checksum)

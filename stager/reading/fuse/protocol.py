@@ -94,6 +94,7 @@ class Inodes:
         # Where a blob's own time is unknown, this one is later than that of any copy made before.
         self.started_ns = time.time_ns()
         self._index = index
+        self._files = len(index)
         index.seek(b"")  # so that each forked process finds the search prepared
         self._user, self._group = os.geteuid(), os.getegid()
         self._folder = lru_cache(1 << 16)(self._find_folder)
@@ -114,7 +115,7 @@ class Inodes:
         prefix, first, depth = self._folder(parent)
         index, path = self._index, prefix + name
         rank = index.seek(path, first)
-        if rank < len(index) and index.name_at(rank) == path:
+        if rank < self._files and index.name_at(rank) == path:
             return self._entry(rank, _FILE)
         under = index.first_under(path + b"/", rank)
         return _ABSENT if under is None else self._entry(under, depth + 1)
@@ -144,7 +145,7 @@ class Inodes:
         return b"".join(records)
 
     def usage(self, total_bytes: int) -> bytes:
-        return _USAGE.pack(-(-total_bytes // _PAGE), len(self._index), _PAGE, 255, _PAGE)
+        return _USAGE.pack(-(-total_bytes // _PAGE), self._files, _PAGE, 255, _PAGE)
 
     def _find_folder(self, inode: int) -> tuple[bytes, int, int]:
         """Its path with the last slash, its first rank and its depth."""
