@@ -99,11 +99,11 @@ class BlobStore:
         return self._signed_by(self.credential, self._get, (read,))
 
     async def properties(self, name: str) -> Properties:
-        return await self.signed(self._head, name)
+        return await self.signed(self._properties, name)
 
     async def list_page(self, prefix: str, marker: str, shallow: bool, most: int) -> Page:
         credential = self.credential.for_listing()
-        return await self._signed_by(credential, self._list, (prefix, marker, shallow, most))
+        return await self._signed_by(credential, self._list_page, (prefix, marker, shallow, most))
 
     async def close(self) -> None:
         await self._client.close()
@@ -146,7 +146,7 @@ class BlobStore:
             headers,
         )
 
-    async def _head(self, signer: Signer, name: str) -> Properties:
+    async def _properties(self, signer: Signer, name: str) -> Properties:
         """An empty name asks for the blob that has the location's own path."""
         path = self._root + quote(name) if name else self._root.removesuffix("/")
         reply = await self._ask(signer, "HEAD", path, "", "read")
@@ -155,7 +155,7 @@ class BlobStore:
             raise unexpected("a blob of unknown length")
         return read_properties(reply.headers, int(length), reply.headers.get(b"content-md5"))
 
-    async def _list(
+    async def _list_page(
         self, signer: Signer, prefix: str, marker: str, shallow: bool, most: int
     ) -> Page:
         root = self._location.prefix
