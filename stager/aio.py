@@ -513,7 +513,7 @@ async def _opened(options: Options) -> AsyncIterator[tuple["Session", "Catalog"]
     from stager.sources.session import Session
 
     async with deadline(options.timeout), Session(options) as session:
-        yield session, await session.open_catalog(Engine(session.gate))
+        yield session, await session.open_catalog(Engine(session.limiter))
 
 
 __all__ = [

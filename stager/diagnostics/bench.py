@@ -73,7 +73,7 @@ async def measure(source: Place | None, options: Options) -> BenchReport:
         sample = await draw_sample(subset, options.seconds / 10)
         bench = Bench(subset, sample.entries, options)
         trials = await _sweep(bench, end)
-    pacer, best = subset.engine.gate.pacer, _fastest(trials, disk=False)
+    pacer, best = subset.engine.limiter.pacer, _fastest(trials, disk=False)
     verdict = diagnose(
         trials,
         capped=best.requests_per_second > _NEARLY * pacer.requests.rate
@@ -105,7 +105,7 @@ async def measure(source: Place | None, options: Options) -> BenchReport:
 
 async def _sweep(bench: Bench, end: float) -> list[Trial]:
     """Concurrency first, then processes at the best of it, then the disk. `end` is monotonic."""
-    cap = bench.subset.engine.gate.pacer.concurrency
+    cap = bench.subset.engine.limiter.pacer.concurrency
     widths = sorted({max(1, cap // divisor) for divisor in (64, 16, 4, 1)})
     cores = usable_cores() if bench.subset.store.in_worker else 1
     counts = sorted({min(cores, count) for count in (2, 6, 16)} - {1})

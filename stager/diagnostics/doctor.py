@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stager.engine.engine import Engine
-from stager.engine.gate import affordable_concurrency
+from stager.engine.limiter import affordable_concurrency
 from stager.engine.pacer import DEFAULT_CONCURRENCY
 from stager.engine.reads import probe
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
@@ -73,7 +73,7 @@ class Checkup:
     def __init__(self, session: Session, options: Options) -> None:
         self._session = session
         self._options = options
-        self._engine = Engine(session.gate)
+        self._engine = Engine(session.limiter)
         self._checks: list[Check] = []
         self._reached: dict[Endpoint, bool] = {}
         self._listed: list[str] = []

@@ -141,8 +141,8 @@ class Bench:
     async def run(
         self, concurrency: int, processes: int, disk: bool, seconds: float, most_bytes: int
     ) -> Trial:
-        engine, store = Engine(gate := self.subset.engine.gate), self.subset.store
-        gate.limit(gate.limits._replace(concurrency=concurrency, is_fixed=True))
+        engine, store = Engine(limiter := self.subset.engine.limiter), self.subset.store
+        limiter.limit(limiter.limits._replace(concurrency=concurrency, is_fixed=True))
         # Ranges short enough for several rounds of them, in the time and in the bytes.
         in_time = max(SMALLEST_RANGE, int(self._speed * seconds / (4 * concurrency)))
         jobs = self._jobs(most_bytes, min(in_time, max(1, most_bytes // 16)))
@@ -218,7 +218,7 @@ class Bench:
 
     def _jobs(self, most: int, longest: int) -> Iterator[Job]:
         """The sample again and again; of a large file, another range each time round."""
-        entries, pacer = self._entries, self.subset.engine.gate.pacer
+        entries, pacer = self._entries, self.subset.engine.limiter.pacer
         for number in self._numbers:
             lap, place = divmod(number, len(entries))
             entry, step = entries[place], min(range_size(pacer), longest)
@@ -267,7 +267,7 @@ class _TimedWorker:
                 raise outcome.error.ending(f"read {self._url}")
             return None
         now, size = monotonic(), outcome.found.size
-        latency = self._engine.gate.watchdog.latencies[-1]
+        latency = self._engine.limiter.watchdog.latencies[-1]
         return _Arrival(now, latency, outcome.length, outcome.length / size if size else 1)
 
     def summarize(self, results: list[_Arrival | None]) -> list[_Arrival]:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from stager.engine.gate import Gate
+from stager.engine.limiter import Limiter
 from stager.engine.retries import History, RetryPolicy
 from stager.engine.watchdog import Attempt
 from stager.storage.base import Cause, RequestError
@@ -25,10 +25,10 @@ class Load(NamedTuple):
 
 
 class Engine:
-    """One operation's requests and their counts. Several engines can share a gate."""
+    """One operation's requests and their counts. Several engines can share a limiter."""
 
-    def __init__(self, gate: Gate, patience: float | None = None) -> None:
-        self.gate = gate
+    def __init__(self, limiter: Limiter, patience: float | None = None) -> None:
+        self.limiter = limiter
         self._loop = asyncio.get_running_loop()  # looking it up costs a system call
         self.policy = RetryPolicy(patience)
         self.requests = 0
@@ -78,22 +78,22 @@ class Engine:
         exceed the window. An attempt that hangs is cancelled and made again. Raises `RequestError`
         when this request is lost, and `StagerError` when the whole operation is.
         """
-        gate, policy, task = self.gate, self.policy, asyncio.current_task(self._loop)
+        limiter, policy, task = self.limiter, self.policy, asyncio.current_task(self._loop)
         assert task is not None
         history: History | None = None
         try:
             while True:
-                guess = gate.pacer.typical_size if size is None else size
+                guess = limiter.pacer.typical_size if size is None else size
                 asked_at = sent_at = monotonic()
-                if not gate.try_enter(sent_at, guess):
-                    sent_at = await gate.enter(guess, urgent)
+                if not limiter.try_enter(sent_at, guess):
+                    sent_at = await limiter.enter(guess, urgent)
                 self.requests += 1
                 watched = Attempt(task.cancel, 0, sent_at, policy.patience)
                 if history is not None:
                     self._continue(history, watched, asked_at)
                 current_traffic.set(watched)
                 self._attempts.add(watched)
-                gate.watch(watched)
+                limiter.watch(watched)
                 try:
                     result = await attempt(*args)
                 except BaseException as raised:
@@ -110,7 +110,9 @@ class Engine:
                     self._attempts.remove(watched)
                     now = policy.answered_at = monotonic()
                     policy.streak = 0
-                    gate.succeeded(now, watched, guess, measure(result) if measure else size or 0)
+                    limiter.succeeded(
+                        now, watched, guess, measure(result) if measure else size or 0
+                    )
                     return result
                 await self._rest(error, history)
         finally:
@@ -135,7 +137,7 @@ class Engine:
     def _failed(
         self, watched: Attempt, guess: float, error: BaseException, earlier: History | None
     ) -> History:
-        now, pacer = monotonic(), self.gate.pacer
+        now, pacer = monotonic(), self.limiter.pacer
         history = earlier or History(now - watched.silent_seconds)
         self._attempts.remove(watched)
         self._failing.setdefault(history, (watched, history.since))
@@ -149,5 +151,5 @@ class Engine:
                 self.throttled += 1
                 self._throttled_at = now
                 pacer.throttled(now, watched.sent_at, guess, error, watched.name, history.is_fresh)
-        self.gate.left(now, watched)
+        self.limiter.left(now, watched)
         return history

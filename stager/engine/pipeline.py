@@ -64,7 +64,7 @@ class Pipeline:
         """Unless entries are `pinned`, a file is taken as it is now. A range is always pinned."""
         self.moved = 0  # bytes
         self._engine = engine
-        self._pacer = engine.gate.pacer
+        self._pacer = engine.limiter.pacer
         self._source = source
         self._sink = sink
         self._pinned = pinned

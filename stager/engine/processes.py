@@ -16,8 +16,8 @@ from time import monotonic, thread_time
 from typing import Any, NamedTuple
 
 from stager.engine.engine import Engine, Load
-from stager.engine.gate import Gate, Limits
 from stager.engine.jobs import pack_jobs, unpack_jobs
+from stager.engine.limiter import Limiter, Limits
 from stager.engine.pacer import Pacer
 from stager.engine.scheduler import Batch, Done, Handler, Lanes
 from stager.storage.base import Credential, NotAuthenticatedError, Store
@@ -112,7 +112,7 @@ class Process:
 
     def inform(self) -> None:
         """Of its share of the user's limits, and of whether storage answers anybody."""
-        self._channel.send("inform", self._engine.gate.share, self._engine.policy.answered_at)
+        self._channel.send("inform", self._engine.limiter.share, self._engine.policy.answered_at)
 
     def take(self, batch: Batch) -> None:
         self._channel.send("take", batch[0], pack_jobs(batch[1]))
@@ -189,7 +189,7 @@ class _Worker(logging.Handler):
         self._channel = Channel(self)
         self._credential = _ParentsCredential(self._channel)
         self._begun: asyncio.Future[tuple[Any, ...]] = asyncio.get_running_loop().create_future()
-        self._engine = Engine(Gate(Pacer()))
+        self._engine = Engine(Limiter(Pacer()))
         self._cpu_share = 0.0
 
     async def serve(self, fd: int) -> None:
@@ -214,7 +214,7 @@ class _Worker(logging.Handler):
         engine = self._engine
         counts = engine.requests, engine.throttled, engine.last_error
         engine.requests, engine.throttled, engine.last_error = 0, 0, ""
-        load = self._lanes.width, self._cpu_share, engine.gate.watchdog.arriving
+        load = self._lanes.width, self._cpu_share, engine.limiter.watchdog.arriving
         status = Status(*load, *counts, engine.policy.answered_at, engine.load())
         self._channel.send("report", done, status)
 
@@ -230,7 +230,7 @@ class _Worker(logging.Handler):
         self._begun.set_result((open_store, open_handler))
 
     def inform(self, limits: Limits, answered_at: float | None) -> None:
-        self._engine.gate.limit(limits)
+        self._engine.limiter.limit(limits)
         self._engine.policy.others_answered(answered_at)
 
     def take(self, number: int, jobs: list[Any]) -> None:

@@ -96,7 +96,7 @@ async def read_chunks(
     chunk, found = await read_range(engine, store, entry, 0, length, urgent=True)
     entry = entry._replace(size=found.size, etag=found.etag)
     check = Check(found.md5, entry.crc32) if checksum else Check()
-    spans = ranges([(len(chunk), found.size)], engine.gate.pacer, most=_CHUNK)
+    spans = ranges([(len(chunk), found.size)], engine.limiter.pacer, most=_CHUNK)
     ahead: deque[asyncio.Task[tuple[bytes, Properties]]] = deque()
     width = 2  # it reads further ahead the longer the reader stays
     try:

@@ -60,8 +60,8 @@ class Scheduler(Generic[T]):
         # when each new job would only join the sleepers.
         engine = self._engine
         if engine.policy.in_outage:
-            return max(engine.gate.pacer.window, self._outage_width)
-        return engine.gate.pacer.window + min(engine.sleeping, _MAX_SLEEPING)
+            return max(engine.limiter.pacer.window, self._outage_width)
+        return engine.limiter.pacer.window + min(engine.sleeping, _MAX_SLEEPING)
 
     def _probe(self) -> None:
         """Let a new job into an outage now and then: it may be only a run of bad blobs."""
@@ -83,7 +83,7 @@ class Scheduler(Generic[T]):
             runner.add_done_callback(self._ended)
 
     async def _run_jobs(self) -> None:
-        items, pacer = self._items, self._engine.gate.pacer
+        items, pacer = self._items, self._engine.limiter.pacer
         try:
             while items and (self._running <= pacer.window or self._running <= self._width()):
                 await self._handle(items.popleft())
@@ -143,7 +143,7 @@ class Lanes:
     @property
     def width(self) -> int:
         """How many jobs it can have under way."""
-        return self._engine.gate.pacer.window + self._engine.sleeping
+        return self._engine.limiter.pacer.window + self._engine.sleeping
 
     def take(self, batch: Batch) -> None:
         self._unfinished += len(batch[1])
@@ -174,7 +174,7 @@ class Lanes:
         result = await self._handler.handle(item[2])
         self._results.append((item[0], item[1], result))
         self._unfinished -= 1
-        if self._unfinished < self._engine.gate.pacer.window:  # lanes are about to stand idle
+        if self._unfinished < self._engine.limiter.pacer.window:  # lanes are about to stand idle
             self._due.set()
         elif len(self._results) == 1:
             self._loop.call_later(self._delay, self._due.set)

@@ -121,7 +121,7 @@ class Workers:
         self._open_handler = open_handler
         self._fds = fds
         most = (processes or usable_cores()) if store.in_worker else 1
-        self._most = min(most, engine.gate.limits.concurrency or most) - 1
+        self._most = min(most, engine.limiter.limits.concurrency or most) - 1
         self._wanted = self._most if processes else 0
         self._idle_cores: IdleCores | None = None  # while more workers would help
         self._own = _Worker()
@@ -150,7 +150,9 @@ class Workers:
     @property
     def arriving(self) -> int:
         """The bytes of all unfinished replies."""
-        return self._engine.gate.watchdog.arriving + sum(p.status.arriving for p in self._started)
+        return self._engine.limiter.watchdog.arriving + sum(
+            p.status.arriving for p in self._started
+        )
 
     async def run(self, work: Coroutine[Any, Any, T], seconds_left: Callable[[], float]) -> T:
         """Await `work`, unless a worker fails. Afterwards no worker writes any more."""
@@ -241,7 +243,7 @@ class Workers:
 
     def _take_back(self, worker: _Worker) -> None:
         self._workers.remove(worker)
-        self._engine.gate.count_processes(-1)
+        self._engine.limiter.count_processes(-1)
         for call, jobs, done in worker.batches.values():
             self.lost_jobs = True
             lost = sorted(set(range(len(jobs))).difference(done))
@@ -263,7 +265,7 @@ class Workers:
             self._deal()
 
     def _reconsider(self, seconds_left: float) -> None:
-        shares = [self._engine.gate.cpu_share, *(p.status.cpu_share for p in self.ready)]
+        shares = [self._engine.limiter.cpu_share, *(p.status.cpu_share for p in self.ready)]
         wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
         if wanted <= self._wanted:
             self._idle_cores = None
@@ -277,7 +279,7 @@ class Workers:
         if len(self._started) - alive >= _MOST_DEATHS:
             return
         for _ in range(self._wanted - alive):
-            worker = _Worker(is_held=self._engine.gate.limits.concurrency is not None)
+            worker = _Worker(is_held=self._engine.limiter.limits.concurrency is not None)
             process = worker.lanes = Process(
                 self._engine, self._store, partial(self._on_report, worker)
             )
@@ -289,7 +291,7 @@ class Workers:
             new.append(process)
             self._started.append(process)
             self._workers.append(worker)
-            self._engine.gate.count_processes(1)
+            self._engine.limiter.count_processes(1)
         self.processes = max(self.processes, len(self._workers))
         for process in new:
             await process.begin(self._open_handler)
@@ -297,7 +299,7 @@ class Workers:
     def _release_held(self) -> None:
         """Once the others have come down to their shares of the user's `--concurrency`."""
         working = sum(not worker.is_held for worker in self._workers)
-        share = self._engine.gate.share.concurrency
+        share = self._engine.limiter.share.concurrency
         if (
             share
             and working < len(self._workers)

@@ -253,7 +253,7 @@ class DownloadJob:
         return os.path.realpath(files) == os.path.realpath(own) and not os.path.exists(own)
 
     async def _open_subset(self, session: Session, options: Options) -> Subset:
-        self.activity.engine = engine = Engine(session.gate)
+        self.activity.engine = engine = Engine(session.limiter)
         return await session.open_subset(self._source, options, engine)
 
     async def _stage_with_others(self, session: Session, work: Work) -> Report:

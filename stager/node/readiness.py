@@ -300,7 +300,7 @@ class Expectation:
         if self._is_numbered():  # so a probe needs no registry and no credentials
             if ready.dataset != self._source:
                 return other_source
-            names = await session.open_names(options, Engine(session.gate), None)
+            names = await session.open_names(options, Engine(session.limiter), None)
             asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
         else:
             subset = await session.open_subset(self._source, options)

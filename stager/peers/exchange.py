@@ -135,7 +135,7 @@ class Exchange:
 
     def _start_fetches(self) -> None:
         """No more than the pacer can use, so that another node may still take over the rest."""
-        fetching, window = self._fetching, self._engine.gate.pacer.window
+        fetching, window = self._fetching, self._engine.limiter.pacer.window
         while len(fetching) < _FEWEST_FETCHED or sum(fetching.values()) < window:
             if (number := self._schedule.next_fetch()) is None:
                 return

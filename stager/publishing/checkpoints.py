@@ -113,7 +113,7 @@ class Records:
     @classmethod
     async def open(cls, session: Session, url: Place) -> Self:
         require_blob_url(text := place_text(url, "URL"))
-        records = cls(Engine(session.gate), await session.open_store(Address(text)))
+        records = cls(Engine(session.limiter), await session.open_store(Address(text)))
         await records.refresh()
         return records
 

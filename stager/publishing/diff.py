@@ -62,7 +62,7 @@ class _Table(NamedTuple):
 
 
 async def compare_datasets(session: Session, old: Place, new: Place) -> Difference:
-    engine = Engine(session.gate)
+    engine = Engine(session.limiter)
     before = await _open_side(session, engine, place_text(old, "OLD"))
     after = await _open_side(session, engine, place_text(new, "NEW"))
     difference, in_both = await in_thread(_compare_files, before, after)

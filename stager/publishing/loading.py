@@ -160,7 +160,7 @@ class _StoreLoader:
         async def runs() -> AsyncIterator[list[list[Entry]]]:
             yield [[entry] for entry in entries if entry.offset is None]
             packed = (entry for entry in entries if entry.offset is not None)
-            yield list(join_neighbours(packed, engine.gate.pacer, most=BLOCK_SIZE))
+            yield list(join_neighbours(packed, engine.limiter.pacer, most=BLOCK_SIZE))
 
         if entries:
             await Scheduler(engine, fetch).run(runs())

@@ -62,7 +62,7 @@ async def upload_files(source: Place, url: Place, options: Options) -> UploadRep
         target, name = split
     finder = Finder(os.path.abspath(path), name, options)
     async with deadline(options.timeout), Session(options) as session:
-        engine, store = Engine(session.gate), await session.open_store(Address(target))
+        engine, store = Engine(session.limiter), await session.open_store(Address(target))
         upload = _Upload(Uploader(session, engine, store, finder, options), options)
         try:
             with Activity("upload", finder.path, target, upload.progress) as activity:

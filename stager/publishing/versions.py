@@ -249,7 +249,7 @@ class _Draft:
 
     async def open(self, session: Session) -> None:
         self.session = session
-        self.catalog = catalog = await session.open_catalog(Engine(session.gate))
+        self.catalog = catalog = await session.open_catalog(Engine(session.limiter))
         await catalog.check_name(self.name)
         # Before any work: the registry can be read, and is not of a newer layout.
         await catalog.latest(self.name)

@@ -215,14 +215,14 @@ class Blocks:
             lacking.intersection_update(self.cache.missing(file.key, numbers))
         runs = (list(run) for lacks, run in groupby(numbers, lacking.__contains__) if lacks)
         spans = [(run[0] * BLOCK_SIZE, (run[-1] + 1) * BLOCK_SIZE) for run in runs]
-        requests = ranges(spans, self._engine.gate.pacer, most=LARGEST_REQUEST, unit=BLOCK_SIZE)
+        requests = ranges(spans, self._engine.limiter.pacer, most=LARGEST_REQUEST, unit=BLOCK_SIZE)
         return [self._start([file], blocks_of(*span), urgent) for span in requests]
 
     def request_runs(
         self, packed: Iterable[File], needed: Container[int], *, urgent: bool = False
     ) -> list[Fetch]:
         """Start to fetch the `needed` positions. Other files come only if they share a request."""
-        started, pacer = [], self._engine.gate.pacer
+        started, pacer = [], self._engine.limiter.pacer
         in_order = sorted(packed, key=lambda file: (file.entry.blob, file.entry.offset))
         by_path = {file.entry.path: file for file in in_order}
         # A run would read across what is here already, and so fetch it twice.

@@ -20,7 +20,7 @@ _READ_TIMEOUT = 60.0
 
 
 def reading_engine(session: Session, options: Options) -> Engine:
-    return Engine(session.gate, options.read_timeout or _READ_TIMEOUT)
+    return Engine(session.limiter, options.read_timeout or _READ_TIMEOUT)
 
 
 def cache_dir_of(options: Options) -> str:

@@ -195,7 +195,7 @@ class Reader:
         """Fill the pacer's window and no more, so that a change of order takes effect at once."""
         if self._is_closed:
             return
-        self._is_woken, pacer, running = False, self.engine.gate.pacer, self.blocks.running
+        self._is_woken, pacer, running = False, self.engine.limiter.pacer, self.blocks.running
         # A quarter of the connections are kept for readers who wait.
         width = min(pacer.window, pacer.concurrency - pacer.concurrency // 4)
         if self.engine.policy.in_outage:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, Self
 
 from stager.engine.engine import Engine
-from stager.engine.gate import Gate, Limits
+from stager.engine.limiter import Limiter, Limits
 from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
@@ -63,8 +63,8 @@ class Session(contextlib.AsyncExitStack):
     def __init__(self, options: Options) -> None:
         """It takes the connection options."""
         super().__init__()
-        self.gate = Gate(Pacer())
-        self.gate.limit(Limits(options.concurrency, options.max_requests, options.max_bandwidth))
+        self.limiter = Limiter(Pacer())
+        self.limiter.limit(Limits(options.concurrency, options.max_requests, options.max_bandwidth))
         self._registry = options.registry or os.environ.get(REGISTRY_VARIABLE, "").strip()
         self._access = Access(
             options.storage_options, options.sas_file, self._registry, options.secrets
@@ -108,7 +108,7 @@ class Session(contextlib.AsyncExitStack):
 
         `keep_list` is handed the list files, and gives those to read in their place.
         """
-        engine, selection = engine or Engine(self.gate), selection_of(options)
+        engine, selection = engine or Engine(self.limiter), selection_of(options)
         text = await self._resolve_asset(place_text(source, "SOURCE"))
         if pinned := await self._open_pinned(text, engine):
             manifest, address, dataset = pinned
@@ -186,7 +186,7 @@ class Session(contextlib.AsyncExitStack):
         store = self._closing(BlobStore(location, credential))
         chain = Chain(outer, location, store, self._access.storage_options if trusted else {})
         self.push_async_callback(chain.close)
-        await chain.pin(Engine(self.gate).call)
+        await chain.pin(Engine(self.limiter).call)
         return chain
 
     async def _open_container(self, url: str) -> tuple[Store, str]:

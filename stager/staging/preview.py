@@ -110,7 +110,7 @@ def _uncached(entries: list[Entry], cache: FolderCache | None, tally: Tally) -> 
 
 
 def _requests(entries: list[Entry], subset: Subset) -> int:
-    pacer = subset.engine.gate.pacer
+    pacer = subset.engine.limiter.pacer
     runs = sum(1 for _ in jobs.join_neighbours(filter(jobs.joins_runs, entries), pacer))
     alone = (entry.size or 1 for entry in entries if not jobs.joins_runs(entry))
     step = jobs.range_size(pacer)

@@ -165,7 +165,7 @@ class Staging:
         self._workers = workers = Workers(
             engine, self._store, own, own.in_worker(), self._options.processes, fds
         )
-        fetcher = Fetcher(workers, engine.gate.pacer, own, plan, tally, self._failed)
+        fetcher = Fetcher(workers, engine.limiter.pacer, own, plan, tally, self._failed)
 
         async def work() -> None:
             async with task_group() as group:
@@ -312,7 +312,9 @@ class Staging:
         now = monotonic()
         workers = self._workers
         sign = engine.policy.answered_at, tally.staged, tally.bytes, workers and workers.arriving
-        is_waiting = engine.gate.pacer.in_flight or engine.sleeping or (workers and workers.is_busy)
+        is_waiting = (
+            engine.limiter.pacer.in_flight or engine.sleeping or (workers and workers.is_busy)
+        )
         if sign != self._last_sign[0] or not is_waiting:
             self._last_sign = sign, now
         state, detail = "running", ""

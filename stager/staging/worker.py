@@ -55,7 +55,7 @@ class FolderWorker:
         cache, checksum = landing.cache, landing.rules.checksum
         sink = _AlsoCached(landing, cache) if cache and not cache.shares_space else landing
         self.pipeline = Pipeline(engine, store.open, sink, pinned=pinned, checksum=checksum)
-        self._pacer = engine.gate.pacer
+        self._pacer = engine.limiter.pacer
         self._cache = landing.cache
         self._pinned = pinned
         self._digesting = digesting

@@ -9,7 +9,7 @@ from time import monotonic
 import pytest
 
 from stager.engine.engine import Engine
-from stager.engine.gate import Gate
+from stager.engine.limiter import Limiter
 from stager.engine.pacer import Pacer
 from stager.engine.retries import PATIENCE_SECONDS, History, RetryPolicy
 from stager.engine.scheduler import Scheduler
@@ -93,7 +93,7 @@ def test_an_attempt_that_hangs_does_not_outlast_its_request():
         await asyncio.Event().wait()
 
     async def play():
-        await Engine(Gate(Pacer()), patience=2).call(hang)
+        await Engine(Limiter(Pacer()), patience=2).call(hang)
 
     with pytest.raises(RequestError, match="nothing for 2 s"):  # a second attempt usually gets 5
         asyncio.run(play())
@@ -101,11 +101,11 @@ def test_an_attempt_that_hangs_does_not_outlast_its_request():
 
 def test_waiting_for_a_turn_uses_up_no_patience(monkeypatch):
     skipped = 0
-    for module in ("engine", "gate"):
+    for module in ("engine", "limiter"):
         monkeypatch.setattr(f"stager.engine.{module}.monotonic", lambda: monotonic() + skipped)
 
     async def play():
-        engine, outcomes = Engine(Gate(Pacer(1))), [500, 500, 200]
+        engine, outcomes = Engine(Limiter(Pacer(1))), [500, 500, 200]
 
         async def flaky():
             await asyncio.sleep(0)
@@ -141,7 +141,7 @@ def test_a_job_that_is_cancelled_from_within_does_not_pass_for_done():
         yield [1]
 
     async def play():
-        await Scheduler(Engine(Gate(Pacer())), handle).run(batches())
+        await Scheduler(Engine(Limiter(Pacer())), handle).run(batches())
 
     with pytest.raises(RuntimeError, match="cancelled"):
         asyncio.run(play())

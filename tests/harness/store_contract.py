@@ -44,7 +44,7 @@ class Opened:
 def with_store(url, scenario):
     async def opened():
         async with Session(Options(SourceOptions, {})) as session:
-            await scenario(Opened(await session.open_store(Address(url)), Engine(session.gate)))
+            await scenario(Opened(await session.open_store(Address(url)), Engine(session.limiter)))
 
     run(opened())
 

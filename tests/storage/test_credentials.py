@@ -129,7 +129,7 @@ def test_with_nothing_configured_sign_in_waits_for_a_refusal(sim, monkeypatch, p
         store = BlobStore(parse_location(sim.url(sas=False), None), credential)
         async with Session(Options(SourceOptions, {})) as session:
             session.push_async_callback(store.close)
-            return (await Engine(session.gate).call(store.properties, BLOBS.name(0))).size
+            return (await Engine(session.limiter).call(store.properties, BLOBS.name(0))).size
 
     assert asyncio.run(size()) == 64
     assert sim.stats.token == (not public)

@@ -93,7 +93,7 @@ async def _read_index(session: Session, source: Place, index: str) -> dict[str, 
     """Each tensor's file. Like any list, `index` is a local file or a URL; else it is in SOURCE."""
     folder = ""
     if scheme_of(index) or os.path.exists(index):
-        text = (await session.open_file(index, Engine(session.gate))).read()
+        text = (await session.open_file(index, Engine(session.limiter))).read()
     else:
         only_it = Options(WeightsOptions, {}).replace(files=ExactNames([Entry(index)]))
         (entry,) = await _entries(subset := await session.open_subset(source, only_it))
@@ -276,7 +276,7 @@ class _Loader:
         await self._workers.run(self._load_all(files), seconds_left)
 
     async def _load_all(self, files: Headers) -> None:
-        pacer = self._subset.engine.gate.pacer
+        pacer = self._subset.engine.limiter.pacer
         async with task_group() as tasks:
             for entry, tensors in files:
                 for group in _groups(tensors, range_size(pacer)):
@@ -297,7 +297,7 @@ class _Loader:
 
         span = group[0].start, group[-1].start + group[-1].size
         async with task_group() as tasks:
-            for start, end in ranges([span], self._subset.engine.gate.pacer):
+            for start, end in ranges([span], self._subset.engine.limiter.pacer):
                 slot = await self._free.get()
                 self._targets[slot] = partial(targets, start, end)
                 tasks.create_task(self._fetch(entry, slot, start, end))

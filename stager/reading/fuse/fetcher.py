@@ -250,7 +250,7 @@ class _Fetcher:
         engine, inode = self._reader.engine, HEADER.unpack_from(waiting.slot)[3]
         if engine.is_throttled:
             return "Storage is throttling requests."
-        if engine.gate.pacer.free_at > monotonic():
+        if engine.limiter.pacer.free_at > monotonic():
             return "--max-requests or --max-bandwidth is holding requests back."
         path = self._reader.index.path(self._shared.inodes.position(inode))
         failure = f" The last failure was: {engine.last_error}" if engine.last_error else ""

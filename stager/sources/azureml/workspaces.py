@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import quote, urlsplit
 
 from stager.engine.engine import Engine
-from stager.engine.gate import Gate
+from stager.engine.limiter import Limiter
 from stager.engine.pacer import Pacer
 from stager.errors import StagerError, UsageError
 from stager.sources.azureml.urls import (
@@ -86,7 +86,7 @@ class Workspaces:
         self._credentials: dict[_Datastore, Credential] = {}
         self._http = Client(endpoint)
         # Its own pacer: a secret is renewed while storage requests hold all slots of the session's.
-        self._engine = Engine(Gate(Pacer()))
+        self._engine = Engine(Limiter(Pacer()))
 
     @cached_property
     def ambient(self) -> Workspace:

@@ -250,7 +250,7 @@ def test_an_asset_outside_a_datastore_has_a_wasbs_url(management, in_job, regist
 
     async def record():
         async with Session(Options(SourceOptions, {})) as session:
-            catalog = await session.open_catalog(Engine(session.gate))
+            catalog = await session.open_catalog(Engine(session.limiter))
             recorder = await AssetRecorder.open(
                 session.workspaces(), in_azure, parse_location(in_azure, None).url
             )

@@ -53,7 +53,7 @@ class Limits(NamedTuple):
         )
 
 
-class Gate:
+class Limiter:
     """Shared by everything in a process that draws on one account's budget."""
 
     def __init__(self, pacer: Pacer) -> None:

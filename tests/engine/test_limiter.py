@@ -2,7 +2,7 @@ import asyncio
 from time import monotonic
 
 from stager.engine.engine import Engine
-from stager.engine.gate import Gate
+from stager.engine.limiter import Limiter
 from stager.engine.pacer import Pacer
 from stager.storage.base import Cause, RequestError
 from stager.storage.http import current_traffic
@@ -11,7 +11,7 @@ from stager.threads import cancel_and_wait
 
 def test_an_urgent_call_goes_first_and_a_cancelled_one_frees_its_place():
     async def main():
-        engine, order, release = Engine(Gate(Pacer(1))), [], asyncio.Event()
+        engine, order, release = Engine(Limiter(Pacer(1))), [], asyncio.Event()
 
         async def attempt(name):
             order.append(name)
@@ -25,18 +25,18 @@ def test_an_urgent_call_goes_first_and_a_cancelled_one_frees_its_place():
         calls.pop("cancelled").cancel()
         release.set()
         await asyncio.gather(*calls.values())
-        return order, engine.gate.pacer.in_flight
+        return order, engine.limiter.pacer.in_flight
 
     assert asyncio.run(main()) == (["first", "urgent", "ordinary"], 0)
 
 
 def test_urgent_calls_exceed_the_window_but_not_the_users_ceiling():
     async def main():
-        engine = Engine(Gate(Pacer(10)))
+        engine = Engine(Limiter(Pacer(10)))
         hanging = asyncio.Event().wait
         calls = [asyncio.create_task(engine.call(hanging, urgent=True)) for _ in range(20)]
         await asyncio.sleep(0)
-        pacer = engine.gate.pacer
+        pacer = engine.limiter.pacer
         counts = pacer.window, pacer.in_flight
         await cancel_and_wait(*calls)
         return counts
@@ -46,7 +46,7 @@ def test_urgent_calls_exceed_the_window_but_not_the_users_ceiling():
 
 def test_a_client_that_is_held_up_does_not_blame_storage():
     async def main():
-        engine, reply = Engine(Gate(Pacer())), asyncio.Event()
+        engine, reply = Engine(Limiter(Pacer())), asyncio.Event()
 
         async def attempt():
             current_traffic.get().waiting = True
@@ -55,7 +55,7 @@ def test_a_client_that_is_held_up_does_not_blame_storage():
         call = asyncio.create_task(engine.call(attempt))
         await asyncio.sleep(0)
         for _ in range(12):  # ticks that each come far too late
-            engine.gate._tick(due=monotonic() - 1)
+            engine.limiter._tick(due=monotonic() - 1)
         reply.set()
         await call
         return engine.requests
@@ -64,15 +64,15 @@ def test_a_client_that_is_held_up_does_not_blame_storage():
 
 
 def test_large_requests_get_fewer_places_on_a_slow_link():
-    gate = Gate(Pacer())
-    gate.pacer.window, gate.pacer.window_for_large = 100, 32
-    assert sum(gate.try_enter(0, 500_000) for _ in range(100)) == 32
-    assert sum(gate.try_enter(0, 4000) for _ in range(100)) == 68
+    limiter = Limiter(Pacer())
+    limiter.pacer.window, limiter.pacer.window_for_large = 100, 32
+    assert sum(limiter.try_enter(0, 500_000) for _ in range(100)) == 32
+    assert sum(limiter.try_enter(0, 4000) for _ in range(100)) == 68
 
 
 def test_a_sleeping_request_holds_no_slot():
     async def main():
-        engine = Engine(Gate(Pacer(1)))
+        engine = Engine(Limiter(Pacer(1)))
 
         async def refused():
             raise RequestError(Cause.THROTTLED, "busy", retry_after=100)
@@ -88,7 +88,7 @@ def test_a_sleeping_request_holds_no_slot():
 def test_requests_let_in_together_are_refused_as_one_burst():
     async def main():
         pacer, release, refusals = Pacer(2), asyncio.Event(), []
-        engine = Engine(Gate(pacer))
+        engine = Engine(Limiter(pacer))
 
         async def refused():
             raise RequestError(Cause.THROTTLED, "busy", retry_after=100)
