@@ -368,7 +368,7 @@ class CacheDirOptions(TypedDict, total=False):
         Option(
             LOCAL_PATH,
             "DIR",
-            "Where the cache lies. A download uses none without it. By default, ~/.cache/stager.",
+            "The cache's folder. By default, ~/.cache/stager, or no cache for a download.",
         ),
     ]
 
@@ -406,7 +406,7 @@ class StagingOptions(
         bool, _switch("Remove files that stager put in DEST and are no longer selected.")
     ]
     switch: Annotated[
-        bool, _switch("Make DEST a symlink that moves once the new content is whole.")
+        bool, _switch("Make DEST a symlink, and repoint it once all new files are there.")
     ]
     preserve_times: Annotated[
         bool, _switch("Give each file the time when its blob was last changed.")
@@ -443,7 +443,7 @@ class FuseOptions(LinkOptions, ReaderOptions, MissingOptions, total=False):
     fill: Annotated[bool, _switch("Download the whole selection in the background.")]
     order: Annotated[
         Place | Iterable[Any] | None,
-        Option(PLACE, "LIST", "The order of reading, so as to fetch ahead."),
+        Option(PLACE, "LIST", "The names in reading order, for fetching ahead."),
     ]
     allow_other: Annotated[bool, _switch("Let other users and containers read the mount.")]
 
@@ -528,18 +528,20 @@ class ListDatasetsOptions(CatalogOptions, total=False):
 
 
 class HookOptions(RunOptions, total=False):
-    supervise: Annotated[bool, _switch("Stay once all is ready, and mount again what dies.")]
+    supervise: Annotated[bool, _switch("Keep running, and remount any mount that dies.")]
     check: Annotated[bool, _switch("Only check the config and its access. Stage nothing.")]
 
 
 class WaitOptions(ProgressOptions, ConnectionOptions, total=False):
     for_source: Annotated[
         Place | None,
-        Option(PLACE, "SOURCE", "Wait for this very dataset, manifest or URL.", flag="--for"),
+        Option(
+            PLACE, "SOURCE", "Wait until DEST holds this dataset, manifest or URL.", flag="--for"
+        ),
     ]
     timeout: Annotated[
         float | None,
-        Option(SECONDS, "SECONDS", "Give up after this long, with exit code 5. 0 looks once."),
+        Option(SECONDS, "SECONDS", "Give up after this long, with exit code 5. 0 checks once."),
     ]
 
 
@@ -597,16 +599,15 @@ class SaveOptions(LocalFolderOptions, GlobOptions, RunOptions, ConnectionOptions
     keep: Annotated[
         int | None, Option(COUNT, "N", "Once this one is whole, delete all but the newest N.")
     ]
-    shard: Annotated[
-        str | None, Option(SHARD, "K/N|auto", "These are node K's files, of N nodes that save.")
-    ]
+    shard: Annotated[str | None, Option(SHARD, "K/N|auto", "Save as node K of N, counting from 0.")]
     attempt: Annotated[
-        str | None, Option(TEXT, "ID", "With --shard: equal on all nodes, and new for each save.")
+        str | None,
+        Option(TEXT, "ID", "With --shard: an ID that all nodes share, new for each save."),
     ]
 
 
 class IfAnyOptions(TypedDict, total=False):
-    if_any: Annotated[bool, _switch("Succeed if there is no checkpoint yet, too.")]
+    if_any: Annotated[bool, _switch("Succeed even if there is no checkpoint.")]
 
 
 class RestoreOptions(
@@ -617,7 +618,7 @@ class RestoreOptions(
     ConnectionOptions,
     total=False,
 ):
-    name: Annotated[str | None, Option(TEXT, "NAME", "This checkpoint, and not the newest.")]
+    name: Annotated[str | None, Option(TEXT, "NAME", "Restore this checkpoint, not the newest.")]
 
 
 class ListCheckpointsOptions(TimeoutOptions, ConnectionOptions):
@@ -635,7 +636,7 @@ class GcOptions(DryRunOptions, CatalogOptions, total=False):
 
 
 class AliasOptions(CatalogOptions, total=False):
-    remove: Annotated[bool, _switch("Take the alias away.")]
+    remove: Annotated[bool, _switch("Remove the alias.")]
 
 
 def query_of(options: Options) -> "Query":

@@ -136,7 +136,7 @@ def _cache(report: "stager.CacheReport") -> str:
 
 @command("hook", HookOptions)
 def hook(config: Config, **options: Any) -> Output:
-    """Download or mount every dataset in a config.
+    """Download, mount or restore every dataset in a config.
 
     Made for a node's start-up: it is safe at every boot, and from every rank at once.
     """
@@ -193,7 +193,7 @@ def recipe(
     config: Config,
     **options: Any,
 ) -> Output:
-    """Print what runs a config's hook on a platform."""
+    """Print a file that runs the hook on a platform."""
     made = stager.recipe(kind, config, **options)
     return Output(made, made.text, verbatim=True)
 
@@ -201,7 +201,7 @@ def recipe(
 @command("doctor", DoctorOptions)
 def doctor(
     source: Annotated[
-        str | None, Argument(metavar="[SOURCE]", help="As for download. Or none, for the machine.")
+        str | None, Argument(metavar="[SOURCE]", help="Leave it out to check only this machine.")
     ] = None,
     **options: Any,
 ) -> Output:
@@ -213,7 +213,8 @@ def doctor(
 @command("bench", BenchOptions)
 def bench(
     source: Annotated[
-        str | None, Argument(metavar="SOURCE", help="As for download. None with --simulate.")
+        str | None,
+        Argument(metavar="SOURCE", help="As for download. Leave it out with --simulate."),
     ] = None,
     **options: Any,
 ) -> Output:

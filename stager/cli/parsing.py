@@ -32,7 +32,7 @@ Verbose = Annotated[
         "-v",
         count=True,
         show_default=False,
-        help="Tell of each step and of retries. -vv tells of every request.",
+        help="Log each step and retry. -vv logs every request.",
     ),
 ]
 _JSON = Option(SWITCH, None, "Print the result as one JSON object on stdout.", False, "--json")

@@ -79,7 +79,7 @@ def upload(
     url: Annotated[str, Argument(metavar="URL", help="A container or a prefix in Blob storage.")],
     **options: Any,
 ) -> Output:
-    """Send checkpoints and outputs to Blob storage, under their own names.
+    """Send a folder or a file to Blob storage.
 
     Only what is new or changed is sent, and nothing is deleted.
     """
@@ -102,7 +102,7 @@ def upload(
 
 @command("checkpoint save", SaveOptions)
 def save(
-    folder: Annotated[str, Argument(metavar="FOLDER", help="The checkpoint takes its name.")],
+    folder: Annotated[str, Argument(metavar="FOLDER", help="The checkpoint is named after it.")],
     url: Url,
     **options: Any,
 ) -> Output:
@@ -125,7 +125,7 @@ def restore(
     dest: Annotated[str, Argument(metavar="DEST", help="The folder where its files land.")],
     **options: Any,
 ) -> Output:
-    """Put the newest whole checkpoint in a folder, and leave no file of another there."""
+    """Put the newest whole checkpoint in a folder, in place of any other."""
     report = stager.restore_checkpoint(url, dest, **options)
     if report.name is None:
         named = f" named {options['name']!r}" if options.get("name") else ""
@@ -187,7 +187,7 @@ def mount(
 
 @command("unmount", None)
 def unmount(mountpoint: Mountpoint) -> None:
-    """Take away a mount, also one whose process has died. The cache stays."""
+    """Remove a mount, even if its process has died. The cache stays."""
     stager.unmount(mountpoint)
 
 
