@@ -28,7 +28,7 @@ def manifest(
     out: Annotated[str, Argument(metavar="OUT", help="The file to write, such as train.stager.")],
     **options: Any,
 ) -> Output:
-    """Pin the selected files in a manifest, which then serves as SOURCE.
+    """Pin the selection in a manifest, which then serves as SOURCE.
 
     Names that cannot be pinned are reported and left out, and the exit code is 1.
     """

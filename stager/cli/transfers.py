@@ -157,7 +157,7 @@ def mount(
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Show the selected files as a read-only folder, and fetch them as they are read.
+    """Show the selection as a read-only folder, fetched as it is read.
 
     Without --daemon it runs until it is unmounted or interrupted.
     """
