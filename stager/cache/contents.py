@@ -27,7 +27,7 @@ from stager.cache.copying import NEW_FILE, Opened, write_all
 from stager.cache.keys import BLOCK_SIZE, DATA, SMALL_FILE, Key, hashed_name
 from stager.cache.space import Space, disk_use
 from stager.errors import DiskError
-from stager.files import Place
+from stager.files import Place, local_path
 from stager.progress import log
 from stager.selection.entry import name_bytes
 from stager.storage.body import Bytes
@@ -49,7 +49,7 @@ class Trailer(NamedTuple):
 
 def cache_dir_at(place: Place | None) -> str:
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "stager")
-    return os.path.realpath(os.path.expanduser(place or default))
+    return os.path.realpath(local_path(place or default, "--cache-dir must be a local folder."))
 
 
 def own_folder(cache_dir: str) -> str:

@@ -107,13 +107,17 @@ class Command(TyperCommand):
 
     @contextlib.contextmanager
     def recording_refusal(self) -> Iterator[None]:
-        """A `download`, `mount` or `hook` with a wrong flag leaves its folders not ready."""
+        """A command that fills folders leaves them not ready if it has a wrong flag."""
         try:
             yield
         except Exception as error:  # Typer does not export the class of its usage errors
             is_refused = getattr(error, "exit_code", None) == UsageError.exit_code
             is_trial = {"--dry-run", "--check"} & {*self._words}
-            if is_refused and self.name in ("download", "mount", "hook") and not is_trial:
+            if (
+                is_refused
+                and self.name in ("download", "mount", "hook", "restore")
+                and not is_trial
+            ):
                 from stager.node.refusals import record_refused_command
 
                 record_refused_command(self.name, self._without_known_flags())

@@ -265,9 +265,10 @@ class Folder:
     def _move(self, old: str, new: str) -> None:
         if self._may_be_ready:
             self.withdraw_ready()
-        if (parent := new.rpartition("/")[0]) not in self._real_folders:
-            self._check_folder(parent, create=True)
+        parent = new.rpartition("/")[0]
         try:
+            if parent not in self._real_folders:
+                self._check_folder(parent, create=True)
             os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
         except FileNotFoundError:  # a folder was removed since we saw it
             self._real_folders = {""}

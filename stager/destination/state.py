@@ -44,12 +44,16 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 # A file that stager wrote stays its own when it is adopted again, as after a touch or a copy.
+# If a run was killed between a record and its rename, the earlier file keeps its own record.
 _TAKE_IN = """
-REPLACE INTO files VALUES (
+REPLACE INTO files SELECT
     ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8,
     CASE WHEN ?9 THEN 1 ELSE EXISTS (SELECT 1 FROM files WHERE path = ?1 AND md5 = ?6 AND written)
     END,
     ?10, ?11
+WHERE NOT EXISTS (
+    SELECT 1 FROM files
+    WHERE path = ?1 AND (size != ?2 OR mtime_ns != ?3) AND is_there(path, size, mtime_ns)
 )
 """
 
@@ -96,6 +100,7 @@ class State:
         if self._database is None:
             self._exists(f"{STATE}-journal")
             self._database = sqlite3.connect(f"{home.path}/{STATE}", check_same_thread=False)
+            self._database.create_function("is_there", 3, self._is_there)
             versions.append(_version(self._database, self.folder))
             self._database.executescript(_UPGRADE if versions[0] < VERSION else "")
             self._database.executescript(f"""
@@ -109,6 +114,10 @@ class State:
                 database.executemany(_TAKE_IN, recover_records(home, flush=home is self.folder))
         if 1 in versions:
             self.disown([r.path for batch in self.records() for r in batch if self._was_adopted(r)])
+
+    def _is_there(self, path: str, size: int, mtime_ns: int) -> bool:
+        found = self.folder.status(path)
+        return found is not None and (found.st_size, found.st_mtime_ns) == (size, mtime_ns)
 
     def _was_adopted(self, record: FileRecord) -> bool:
         """Version 1 does not say, so every file that is older than the lock counts as adopted.

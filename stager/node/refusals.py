@@ -88,5 +88,5 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
         dests = dests_of_config(meant[0], check=is_trial)
     else:
         dests = dests_of_download(*meant, dry_run=is_trial)
-    error = UsageError(f"The last `stager {command}` for this folder had a wrong flag. Correct it.")
+    error = UsageError(f"The last {command} for this folder had a wrong flag. Correct it.")
     asyncio.run(record_refusal(dests, error))

@@ -1,9 +1,12 @@
 """`checkpoint restore`: a download whose source is the newest whole checkpoint."""
 
 import io
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from stager.destination.folder import Folder
+from stager.destination.state import State
 from stager.errors import UsageError
 from stager.files import Place
 from stager.node.download_job import DownloadJob
@@ -20,6 +23,7 @@ from stager.sources.subset import PinnedSubset, Subset
 from stager.staging import markers
 from stager.staging.keeping import KEPT
 from stager.staging.report import Report, Totals
+from stager.threads import in_thread
 from stager.units import plural
 
 if TYPE_CHECKING:
@@ -54,7 +58,13 @@ class RestoreJob(DownloadJob):
             self.report = RestoreReport(**vars(report), name=self._checkpoint.name)
         else:
             folder = self.run.folder
-            self.report = RestoreReport(source=records.store.url, dest=folder.path)
+            if kept := len(await set_others_aside(records, folder, [])):
+                log.warning(
+                    "%s held %s of an earlier run, now set aside as %s*.",
+                    *(folder.path, plural(kept, "file"), KEPT),
+                )
+            await in_thread(_select_nothing, folder)
+            self.report = RestoreReport(source=records.store.url, dest=folder.path, kept=kept)
             with folder.writing():
                 markers.write_ready(folder, self.report, Totals(), "", None)
         return self.report
@@ -87,3 +97,10 @@ class RestoreJob(DownloadJob):
                 )
         self.report = replace(report, kept=report.kept + len(aside))
         return self.report
+
+
+def _select_nothing(folder: Folder) -> None:
+    """Readiness must not count on the files that were set aside."""
+    with closing(State(folder)) as state:
+        state.load()
+        state.mark_unselected(labels=False)

@@ -103,6 +103,11 @@ async def _begin(
     is_taken = any(other.header.folder == name for other in records.attempts)
     if not is_taken and (there := await records.blobs_in(name)):  # somebody's own blobs
         is_taken = nodes > 1 or not there.keys().isdisjoint(claim.files)
+    while is_taken and await records.blobs_in(f"{name}~{attempt.number}"):
+        await records.refresh()
+        if records.last_numbers[name] >= attempt.number:
+            return  # they are another node's, which has just begun
+        attempt.number += 1
     folder = f"{name}~{attempt.number}" if is_taken else name
     await writer.create(attempt.prefix + HEADER, encode(Header(folder, nodes, job, records.now())))
 

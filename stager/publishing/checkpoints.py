@@ -31,6 +31,7 @@ from stager.sources.listing import Lister
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
+from stager.storage.urls import redact
 
 T = TypeVar("T")
 
@@ -168,7 +169,7 @@ class Records:
         if found := await anext(self.whole(name), None):
             return found
         url, names = self.store.url, [attempt.name for attempt in self.newest_first()]
-        named = "" if name is None else f" named {name!r}"
+        named = "" if name is None else f" named {redact(name)!r}"
         if any(name in (None, each) for each in names):  # so this is no first start
             raise UsageError(f"Each checkpoint{named} in {url} is damaged. Restore another one.")
         if if_any:

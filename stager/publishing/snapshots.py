@@ -8,7 +8,9 @@ like a log. The same goes for a checkpoint whose bytes show that it is cut short
 import asyncio
 import hashlib
 import json
+import math
 import os
+import re
 import time
 from collections.abc import Iterator
 
@@ -38,6 +40,8 @@ _ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras"
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
 _LONGEST_HEADER = 100 * MIB
+_TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
+_NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 
 
 class Snapshot:
@@ -198,13 +202,25 @@ class Snapshot:
 def is_cut_short(name: str, fd: int, size: int) -> bool:
     """No lease shows a writer that was killed, but the usual checkpoint formats say where they end.
 
-    `torch.save` and NumPy write a zip, and a safetensors file starts with its layout.
+    `torch.save` writes a zip under any name. Safetensors and .npy files start with their layout.
     """
+    start = os.pread(fd, KIB, 0)
     if name.endswith(".safetensors"):
         return size == 0 or size < _safetensors_size(fd)
-    if name.endswith(_ZIPS) and _ZIP_START.startswith(os.pread(fd, len(_ZIP_START), 0)):
+    if name.endswith(".npy"):
+        return size == 0 or size < _npy_size(start)
+    if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
     return False
+
+
+def _npy_size(start: bytes) -> int:
+    """What its header promises, or 0 for an array of objects or records."""
+    if not (header := _NPY_HEADER.search(start)):
+        return 0
+    kind, width, shape = header.groups()
+    items = math.prod(map(int, re.findall(rb"\d+", shape)))
+    return header.end() + items * int(width) * (4 if kind == b"U" else 1)
 
 
 def _safetensors_size(fd: int) -> int:

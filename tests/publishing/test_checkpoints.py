@@ -171,6 +171,32 @@ def test_a_restore_leaves_no_file_of_a_checkpoint_that_keep_has_deleted(save, ur
     assert (tree(last), kept(last)) == ({"model-2": b"2"}, [b"1"])
 
 
+def test_a_first_start_leaves_no_file_of_another_run(sim, save, url, write):
+    save("step-4", {"step": b"4"})
+    dest = write({"notes": b"mine"}, "resume")
+    library.restore_checkpoint(url, dest)
+    assert library.restore_checkpoint(sim.url("another run"), dest, if_any=True).kept == 1
+    assert (tree(dest), kept(dest)) == ({"notes": b"mine"}, [b"4"])
+    assert library.wait(dest, timeout=0).files == 0
+
+
+def test_a_refused_restore_leaves_dest_not_ready_and_stores_no_secret(stager, save, url, tmp_path):
+    save("one", {"f": b"1"})
+    for flag in ("--nmae", "--name"):
+        library.restore_checkpoint(url, tmp_path)
+        stager("checkpoint", "restore", url, tmp_path, flag, url, code=2)
+        stager("wait", tmp_path, "--timeout", "0", code=2)
+        assert url.partition("sig=")[2][:20] not in (tmp_path / ".stager-status").read_text()
+
+
+def test_a_name_that_is_saved_again_passes_over_the_users_folders(sim, save, restored):
+    sim.put("run/last~2/f", b"mine")
+    for step in (b"1", b"2", b"3"):
+        save("last", {"f": step}, keep=1)
+        assert restored() == ("last", {"f": step})
+    assert (len(blobs(sim)), sim.content("run/last~2/f")) == (2, b"mine")
+
+
 def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
     save("one", {"config": b"1"}, shard="0/3")
     save("one", {"config": b"1"}, shard="1/3")

@@ -206,6 +206,25 @@ def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, wh
     assert {name: sim.content(name) for name in new} == new
 
 
+def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, upload, write):
+    import numpy
+    import torch
+
+    sim.put("plain.tar", b"older")
+    folder = write({"plain.tar": b"PK\x03\x04 and no zip"})
+    for name in ("checkpoint.tar", "step_5"):
+        torch.save({"w": torch.zeros(9)}, folder / name)
+    for number, kind in enumerate(["f4", "U3", "M8[ns]", "?"]):
+        numpy.save(folder / f"{number}.npy", numpy.zeros((30, 2), kind))
+    numpy.save(folder / "scalar.npy", 1.5)
+    assert upload(folder).failed == 0
+    whole = {name: sim.content(name) for name in sim.names() if name != "plain.tar"}
+    write({name: data[: -1 if ".npy" in name else -23] for name, data in whole.items()})
+    assert set(causes(upload(folder))) == set(whole)
+    sim.put_all(dict.fromkeys(whole, b"older"))
+    assert upload(write(whole)).failed == 0
+
+
 def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload, write):
     whole = zipped(bytes(9000))
     folder = written_in_order(write, {"2.pt": whole[:5000], "latest": b"2.pt"})

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -75,6 +77,34 @@ def test_an_edit_outlives_a_run_that_is_killed(stager, sim, write):
     run.kill_group()
     sim.clear_faults()
     assert (library.download(sim.url(), dest).kept, kept(dest)) == (1, [b"mine"])
+
+
+def test_the_run_after_a_kill_sets_aside_edits_in_any_folder(stager, sim, write):
+    sim.put_all({"a/f": b"blob", "slow": b"blob"})
+    dest = write({"a/f": b"mine"})
+    sim.fail("slow", stall=True)
+    run = stager.start("download", sim.url(), dest)
+    wait_until(lambda: (dest / "a/f").read_bytes() == b"blob")
+    run.kill_group()
+    sim.clear_faults()
+    sim.put("b/f", b"blob")
+    write({"b/f": b"mine too"})
+    assert (library.download(sim.url(), dest).kept, kept(dest)) == (2, [b"mine", b"mine too"])
+
+
+def test_a_kill_just_before_a_rename_leaves_the_earlier_file_stagers(sim, dest):
+    sim.put_all({"replaced": b"old", "pruned": b"old"})
+    library.download(sim.url(), dest)
+    sim.put_all({"replaced": b"newer", "pruned": b"newer"})
+    script = """if True:
+        import os, sys, stager
+        sys.addaudithook(lambda e, a: e == "os.rename" and a[1] == sys.argv[3] and os._exit(9))
+        stager.download(*sys.argv[1:3], include=sys.argv[3])
+    """
+    for name in ("replaced", "pruned"):
+        assert subprocess.run([sys.executable, "-c", script, sim.url(), dest, name]).returncode == 9
+    library.download(sim.url(), dest, exclude="pruned", prune=True)
+    assert (tree(dest), kept(dest)) == ({"replaced": b"newer"}, [])
 
 
 def test_shards_that_share_a_folder_prune_only_their_own(sim, small, dest):

@@ -141,6 +141,8 @@ def test_another_tool_s_files_are_adopted_if_they_match_the_stored_md5(sim, writ
 def test_a_misplaced_cache_is_refused(sim, dest):
     with pytest.raises(library.UsageError, match="inside DEST"):
         download(sim.url(), dest, cache_dir=dest / "cache")
+    with pytest.raises(library.UsageError, match="local folder"):  # its SAS would name a folder
+        download(sim.url(), dest, cache_dir=sim.url())
     for option in ({"cache_size": "1G"}, {"hard_links": True}):
         with pytest.raises(library.UsageError, match="--cache-dir"):
             download(sim.url(), dest, **option)
