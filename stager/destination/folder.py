@@ -6,6 +6,7 @@ import fcntl
 import functools
 import json
 import os
+import shutil
 import stat
 import threading
 from collections.abc import Iterable, Iterator
@@ -223,6 +224,10 @@ class Folder:
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self.fd)
+
+    def remove_tree(self, name: str) -> None:
+        shutil.rmtree(name, dir_fd=self.fd)
+        self._real_folders = {""}
 
     def remove_with_empty_parents(self, path: str) -> None:
         self.withdraw_ready()

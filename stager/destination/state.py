@@ -71,9 +71,9 @@ class State:
     def is_empty(self) -> bool:
         return self._database is None
 
-    def load(self) -> None:
+    def load(self, *, with_journal: bool = True) -> None:
         """Move the journal's records into the database. No process may be appending to it."""
-        has_journal = self._exists(JOURNAL)
+        has_journal = with_journal and self._exists(JOURNAL)
         if not has_journal and not self._exists(STATE):
             return
         import sqlite3
@@ -91,7 +91,8 @@ class State:
                 self.close()
                 self._home.remove(STATE)
                 self._take_in(has_journal)
-            self._home.remove(JOURNAL)
+            if has_journal:
+                self._home.remove(JOURNAL)
 
     def _take_in(self, has_journal: bool) -> None:
         import sqlite3

@@ -6,7 +6,6 @@ bytes have really taken the file's place.
 """
 
 import os
-import shutil
 import stat
 from itertools import chain, count, zip_longest
 
@@ -26,6 +25,7 @@ def settle_pending(state: State) -> int:
     folder, kept, equal = state.folder, 0, []
     if not _has_pending(folder):
         return 0
+    state.load(with_journal=False)  # the records from before the run that set these aside
     with folder.writing():
         found = chain.from_iterable(folder.walk(f"{PENDING}/"))
         paths = sorted(name.removeprefix(f"{PENDING}/") for name in found)
@@ -45,7 +45,7 @@ def settle_pending(state: State) -> int:
                     log.warning(
                         "The source's %r replaced your own, which is kept as %r.", path, name
                     )
-        shutil.rmtree(PENDING, dir_fd=folder.fd)
+        folder.remove_tree(PENDING)
     if kept > _NAMED:
         log.warning("In all, %s of yours are kept as %s*.", plural(kept, "file"), KEPT)
     if equal:  # these stand for the user's files, so pruning must spare them

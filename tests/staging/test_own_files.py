@@ -92,6 +92,20 @@ def test_the_run_after_a_kill_sets_aside_edits_in_any_folder(stager, sim, write)
     assert (library.download(sim.url(), dest).kept, kept(dest)) == (2, [b"mine", b"mine too"])
 
 
+def test_after_a_kill_a_replaced_link_to_the_cache_is_not_kept(stager, sim, dest, tmp_path):
+    command = "download", sim.url(), dest, "--cache-dir", tmp_path / "cache", "--hard-links"
+    sim.put("a", b"old")
+    stager(*command)
+    sim.put_all({"a": b"new", "slow": b"blob"})
+    sim.fail("slow", stall=True)
+    run = stager.start(*command)
+    wait_until(lambda: (dest / "a").read_bytes() == b"new")
+    run.kill_group()
+    sim.clear_faults()
+    stager(*command)
+    assert kept(dest) == []
+
+
 def test_a_kill_just_before_a_rename_leaves_the_earlier_file_stagers(sim, dest):
     sim.put_all({"replaced": b"old", "pruned": b"old"})
     library.download(sim.url(), dest)

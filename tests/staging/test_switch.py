@@ -105,6 +105,16 @@ def test_a_plain_folder_becomes_a_link_and_none_of_the_users_files_is_lost(sim, 
     assert (tree(first.parent), contents(dest)) == ({"late": b"late"}, ["0", "2", "3"])
 
 
+def test_the_users_files_are_carried_over_when_an_adopted_one_is_replaced(sim, write):
+    own = {"notes": b"mine", "results/1": b"mine"}
+    sim.put("model", b"1")
+    dest = write(own | {"model": b"1"}, "served")
+    assert library.download(sim.url(), dest).adopted == 1
+    sim.put("model", b"2")
+    library.download(sim.url(), dest, switch=True)
+    assert tree(dest) == own | {"model": b"2"}
+
+
 def test_damage_is_repaired(url, dest):
     library.download(url, dest, switch=True)
     (dest / "new").unlink()
