@@ -285,6 +285,7 @@ class DownloadJob:
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
+        self.run.source = request.source.digest or request.source.url
         self.activity.engine = subset.engine
         entries = replica.entries if replica else subset.entries(spread=True)
         self._staging = Staging(

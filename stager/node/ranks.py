@@ -39,6 +39,7 @@ class RunStatus(NamedTuple):
     rank: str = ""
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
+    shares_of: str | None = None  # their source
 
     def as_error(self) -> StagerError:
         report = self.report or {}
@@ -110,6 +111,7 @@ class SharedRun:
         self.adopted: RunStatus | None = None  # another rank's outcome, which is this one's too
         self.is_beside = False  # it adds labels to data
         self.share: str | None = None  # the shard, once it is known; "" for everything
+        self.source: str | None = None  # its URL or its manifest's digest, once that is known
         self._labels = labels
         self._content = content or dest
         self._arguments = arguments
@@ -203,7 +205,9 @@ class SharedRun:
             with folder.writing():
                 folder.withdraw_ready()
         earlier = [p._asdict() for p in self._past if (p.state, p.boot) == ("ready", status.boot)]
-        latest = status._replace(shares=self._shares(status.state == "ready"))._asdict()
+        source = self.source or (self.previous.shares_of if self.previous else None)
+        shares = self._shares(status.state == "ready", source)
+        latest = status._replace(shares=shares, shares_of=source if shares else None)._asdict()
         content = {"version": VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
         try:
             folder.replace(STATUS, json.dumps(content).encode() + b"\n", flush=False)
@@ -211,8 +215,10 @@ class SharedRun:
             with contextlib.suppress(OSError):
                 os.close(folder.open(STATUS, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
 
-    def _shares(self, is_ready: bool) -> dict[str, bool] | None:
+    def _shares(self, is_ready: bool, source: str | None) -> dict[str, bool] | None:
         known = self.previous.shares if self.previous else None
+        if known and self.previous and self.previous.shares_of not in (None, source):
+            known = dict.fromkeys(known, False)  # they are shards of other content
         if not self.share:
             return None if self.share == "" and is_ready else known
         others = {one: ok for one, ok in (known or {}).items() if are_siblings(one, self.share)}

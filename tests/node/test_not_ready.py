@@ -236,3 +236,13 @@ def test_a_retry_cannot_change_the_selection(photos, dest):
             library.download(photos.url(), dest, files=failures, **change)
     library.download(photos.url(), dest, files=failures, include="*.jpg")
     assert library.wait(dest, timeout=0).files == len(BLOBS)
+
+
+def test_shards_of_two_sources_do_not_make_a_folder_ready(sim, tmp_path):
+    sim.put_all({f"{source}/{number}": b"x" for source in "ab" for number in range(9)})
+    for source, shard in ("a", "0/2"), ("a", "1/2"), ("b", "0/2"):
+        library.download(sim.url(source), tmp_path, shard=shard)
+    with pytest.raises(library.StagerError, match="1/2 has not finished"):
+        library.wait(tmp_path, timeout=0)
+    library.download(sim.url("b"), tmp_path, shard="1/2")
+    library.wait(tmp_path, timeout=0)
