@@ -45,7 +45,7 @@ def status(
     ] = False,
     **options: Any,
 ) -> Output:
-    """Show your running transfers, and this node's mounts and caches.
+    """Show running transfers, mounts and caches.
 
     The exit code is 1 if a job has died, does not answer, or is stalled.
     """
@@ -205,7 +205,7 @@ def doctor(
     ] = None,
     **options: Any,
 ) -> Output:
-    """Check the network, the credential and this machine, with fixes."""
+    """Check the network, the credential and this machine."""
     report = stager.doctor(source, **options)
     return Output(report, str(report), exit_code=report.exit_code)
 

@@ -157,7 +157,7 @@ def mount(
     as_json: bool = False,
     **options: Any,
 ) -> None:
-    """Show the selection as a read-only folder, fetched as it is read.
+    """Show the selection as a read-only folder, at once.
 
     Without --daemon it runs until it is unmounted or interrupted.
     """

@@ -27,7 +27,8 @@ from stager.selection.shards import Shard
 from stager.storage.base import RequestError, Writer
 from stager.threads import cancel_and_wait
 
-_LONGEST_LAG = 600  # seconds by which a node may write its files after another began to save
+# Seconds by which a node may write its files after another began to save.
+_LONGEST_LAG, _USUAL_LAG = 600, 30
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
@@ -47,7 +48,15 @@ def job_of(environ: Mapping[str, str]) -> str:
     return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
 
 
-def earliest_start(written: float, restores: list[float]) -> float:
+def allowed_lag(records: Records, name: str) -> float:
+    """Half the time between the name's last two saves: a node that lags more has missed one."""
+    began = sorted(each.header.began for each in records.attempts if each.name == name)
+    if len(began) < 2:
+        return _LONGEST_LAG
+    return min(_LONGEST_LAG, max(_USUAL_LAG, (began[-1] - began[-2]) / 2))
+
+
+def earliest_start(written: float, lag: float, restores: list[float]) -> float:
     """An attempt that began before this time is not for files that were `written` then."""
     starts = list(restores)  # a run begins with one, whatever started it
     with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:  # the node or container
@@ -57,7 +66,7 @@ def earliest_start(written: float, restores: list[float]) -> float:
     with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
         ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
         starts.append(os.stat(ranks).st_mtime)
-    return max([written - _LONGEST_LAG, *(start for start in starts if start < written)])
+    return max([written - lag, *(start for start in starts if start < written)])
 
 
 def latest(records: Records, name: str, nodes: int, job: str) -> Attempt | None:

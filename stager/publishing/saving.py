@@ -216,7 +216,9 @@ class _Save:
         since = 0.0
         if self._shard.count > 1 and not self._options.attempt:
             restores = await in_thread(restoring.restore_times, local.path, records.store.url)
-            since = attempts.earliest_start(written, restores)
+            since = attempts.earliest_start(
+                written, attempts.allowed_lag(records, local.name), restores
+            )
         attempt = await attempts.join(
             records, writer, local.name, self._shard, self._job, since, self._claim
         )

@@ -116,6 +116,16 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
     assert restored() == ("step", {"0": b"new", "1": b"new"})
 
 
+def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(sim, save, restored):
+    for step, ago, nodes in ((b"1", 240, "01"), (b"2", 120, "0"), (b"3", 0, "1")):
+        sim.configure(clock_offset=-ago)
+        for node in nodes:
+            save("last", {node: step}, shard=f"{node}/2")
+    assert restored() == ("last", {"0": b"1", "1": b"1"})
+    assert save("last", {"0": b"3"}, shard="0/2").whole
+    assert restored() == ("last", {"0": b"3", "1": b"3"})
+
+
 @pytest.mark.parametrize("dest", ["last", "resume"])
 def test_a_restore_shows_that_the_job_has_restarted(dest, save, restored, url, write, tmp_path):
     library.restore_checkpoint(url, tmp_path / "node1" / dest, if_any=True)
