@@ -70,8 +70,10 @@ def test_a_damaged_database_costs_only_time(write, opened, home):
 def test_upload_does_not_read_a_large_file_again(sim, write, opened, monkeypatch):
     folder = write({"large": bytes(BLOCK_SIZE + 1)})
     library.upload(folder, sim.url(permissions="rwl"))
-    monkeypatch.setattr(os, "pread", lambda *_: pytest.fail("it was read"))
+    sizes, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
     assert library.upload(folder, sim.url(permissions="rwl")).skipped == 1
+    assert sizes == [1024]  # its start, which tells its format
 
 
 @pytest.mark.parametrize("pack", [False, True])
