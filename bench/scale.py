@@ -1,9 +1,9 @@
 """How time and memory grow with the number of names, through the real command on one core.
 
-Files are tiny and all in one folder, so that only their number counts. Lists of 300,000 and 1M
-are downloaded in full. Downloading 10M would take too long, so that list is measured in two ways:
-whole until its first file lands, and from end to end as one shard of 200. A shard reads, checks,
-remembers and deals every name, and fetches its own. What a fetched file adds shows at 1M.
+Files are tiny and all in one folder, so that only their number counts. Lists of 30,000 to 3M are
+downloaded in full. Downloading 10M would take too long, so that list is measured in two ways: whole
+until its first file lands, and from end to end as one shard of 200. A shard reads, checks,
+remembers and deals every name, and fetches its own.
 """
 
 import argparse
@@ -115,11 +115,11 @@ def _expect(dest: Path, files: int) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiply the number of names")
-    parser.add_argument("--dest", default=TMPFS, help="where 7 GiB of files land (default: memory)")
+    parser.add_argument("--dest", default=TMPFS, help="where 13 GiB land (default: memory)")
     args = parser.parse_args(argv)
-    small, large, huge = (
+    small, medium, large, huge = (
         SHARDS * max(1, round(count * args.scale / SHARDS))
-        for count in (300_000, 1_000_000, 10_000_000)
+        for count in (30_000, 300_000, 3_000_000, 10_000_000)
     )
     workload = OneFolder("scale", files=large, size=64, latency=0, in_flight=0)
     with (
@@ -128,25 +128,25 @@ def main(argv: list[str] | None = None) -> None:
     ):
         bench = Bench(server, Path(folder))
         first_file = bench.first_file(huge)
-        shards = [bench.shard(large), bench.shard(huge)]
-        downloads = [bench.download(small), bench.download(large)]
-        pin, rerun = bench.pin_and_rerun(large)
+        shards = [bench.shard(medium), bench.shard(huge)]
+        downloads = [bench.download(count) for count in (small, medium, large)]
+        pin, rerun = bench.pin_and_rerun(medium)
 
     header = ["Command", "Names", "Seconds", "CPU seconds", "Peak MiB", "Requests"]
     print(markdown(header, [trial.row() for trial in (*shards, *downloads, pin, rerun)]))
     targets = [
         (f"Seconds to the first file, of {huge:,}", first_file, 10),
         (f"Peak MiB, one shard of {huge:,}", shards[1].figures["peak_mib"], 300),
-        (f"Peak MiB, all of {small:,}", downloads[0].figures["peak_mib"], 150),
-        (f"Seconds to rerun {large:,}", rerun.figures["seconds"], 15),
-        (f"Requests to rerun {large:,}", rerun.figures["requests"], 1),
+        (f"Peak MiB, all of {large:,}", downloads[-1].figures["peak_mib"], 150),
+        (f"Seconds to rerun {medium:,}", rerun.figures["seconds"], 4.5),
+        (f"Requests to rerun {medium:,}", rerun.figures["requests"], 1),
     ]
     rows = [
         [what, number(value), str(limit), "yes" if value < limit else "NO"]
         for what, value, limit in targets
     ]
     print(f"\n{markdown(['Target', 'Measured', 'Under', 'Met'], rows)}\n")
-    for fewer, more in (shards, downloads):
+    for fewer, *_, more in (shards, downloads):
         growth = ratio(more.per_name, fewer.per_name)
         print(
             f"{more.title}: a name takes {growth} as long at {more.names:,} as at {fewer.names:,}."
