@@ -8,6 +8,7 @@ remembers and deals every name, and fetches its own.
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -129,8 +130,11 @@ def main(argv: list[str] | None = None) -> None:
         bench = Bench(server, Path(folder))
         first_file = bench.first_file(huge)
         shards = [bench.shard(medium), bench.shard(huge)]
-        downloads = [bench.download(count) for count in (small, medium, large)]
+        downloads = [bench.download(small), bench.download(medium)]
         pin, rerun = bench.pin_and_rerun(medium)
+        for earlier in Path(folder).glob("*/"):  # tmpfs has few inodes to spare
+            shutil.rmtree(earlier)
+        downloads.append(bench.download(large))
 
     header = ["Command", "Names", "Seconds", "CPU seconds", "Peak MiB", "Requests"]
     print(markdown(header, [trial.row() for trial in (*shards, *downloads, pin, rerun)]))
