@@ -14,6 +14,7 @@ from stager.selection.scratch import ScratchTable, Spool
 from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
 
 _LATER_FIELDS = ("everywhere", "stable_shards")
+_GLANCE_STEP = 61  # a prime, so that it meets each file of a repeating group
 _WATCHED_EXTENSIONS, _WATCHED_NAMES = 16, 500
 _BATCH = 2000
 
@@ -187,10 +188,12 @@ class _SplitPairCheck:
 
     def offer(self, batch: list[Entry]) -> None:
         self._offered += len(batch)
-        extensions = [entry.path.rpartition(".")[2] for entry in batch]
-        wanted = {one for one in set(extensions) if self._watched[one] < _WATCHED_NAMES}
-        if wanted and len(self._is_kept) < _WATCHED_EXTENSIONS * _WATCHED_NAMES:
-            for entry, extension in zip(batch, extensions, strict=True):
+        # A glance from the batch's end shows whether a new extension has begun in it.
+        glanced = (entry.path.rpartition(".")[2] for entry in batch[::-_GLANCE_STEP])
+        is_wanted = any(self._watched[extension] < _WATCHED_NAMES for extension in glanced)
+        if is_wanted and len(self._is_kept) < _WATCHED_EXTENSIONS * _WATCHED_NAMES:
+            for entry in batch:
+                extension = entry.path.rpartition(".")[2]
                 if self._watched[extension] < _WATCHED_NAMES:
                     self._watched[extension] += 1
                     self._is_kept[entry.path] = False

@@ -184,8 +184,10 @@ class Deal:
         if self._groups:
             self._held.add(batch, self._groups.add(batch))
             return [], []
-        entries = self._waiting + batch
-        whole = len(entries) - len(entries) % self.nodes
+        entries = self._waiting
+        entries += batch
+        if not (whole := len(entries) - len(entries) % self.nodes):
+            return [], []
         self._waiting = entries[whole:]
         return self._in_rounds(entries[:whole])
 
