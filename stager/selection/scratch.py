@@ -190,7 +190,9 @@ class Deduper:
 
     def _unseen_on_disk(self, batch: list[Entry]) -> list[Entry]:
         self._batches += 1
-        names = [name_bytes(entry.path) for entry in batch]
+        # SQLite takes text faster than bytes, but only bytes can hold every invalid name.
+        paths = [entry.path for entry in batch]
+        names = [path if path.isascii() else name_bytes(path) for path in paths]
         if self._table.add(zip(names, repeat(self._batches))) == len(names):
             return batch
         repeats = {name for name, first in self._table.with_keys(names) if first < self._batches}
