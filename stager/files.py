@@ -115,6 +115,18 @@ def local_path(place: object, complaint: str) -> str:
     return os.path.expanduser(text)
 
 
+@contextlib.contextmanager
+def writing_to(place: str) -> Iterator[None]:
+    """Tell a failure of the disk as a `DiskError`."""
+    try:
+        yield
+    except OSError as error:
+        raise DiskError(
+            f"Cannot write to {place}: {error.strerror or error}. "
+            "Check the folder's permissions and free space, and run the same command again."
+        ) from None
+
+
 class OutFile:
     """A command's output file: written whole or not at all, and never over another kind."""
 
@@ -127,7 +139,11 @@ class OutFile:
             raise UsageError(f"{text} is not a file. Give a name for the {kind}.")
         if not os.path.isdir(folder := os.path.dirname(self.path)):
             raise UsageError(f"There is no folder {folder}. Make it, or choose another place.")
-        with self._reported(), contextlib.suppress(FileNotFoundError), open(self.path, "rb") as old:
+        with (
+            writing_to(self.path),
+            contextlib.suppress(FileNotFoundError),
+            open(self.path, "rb") as old,
+        ):
             if (start := old.read(4096)) and not is_same_kind(start):
                 raise UsageError(
                     f"{text} exists and is not a {kind}. Remove it, or use a new name."
@@ -136,18 +152,8 @@ class OutFile:
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
         temporary = os.path.join(os.path.dirname(self.path), OUT_TEMPORARY + os.urandom(6).hex())
-        with self._reported(), atomic_write(self.path, temporary=temporary) as file:
+        with writing_to(self.path), atomic_write(self.path, temporary=temporary) as file:
             yield file
-
-    @contextlib.contextmanager
-    def _reported(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DiskError(
-                f"Cannot write {self.path}: {error.strerror or error}. "
-                "Check the folder's permissions and free space, or choose another place."
-            ) from None
 
 
 def memory_file(name: str) -> int:

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from stager.errors import DiskError
-from stager.files import atomic_write
+from stager.files import atomic_write, writing_to
 from stager.storage.base import RequestError
 from stager.storage.content import Content, block_count
 from stager.storage.open_files import hash_file
@@ -40,7 +40,7 @@ class FolderWriter:
                 if not afresh and hash_file(self._root + name).sha256 == content.sha256:
                     return
             blocks = content.held or map(read_block, range(block_count(content.size)))
-            with self._reported():
+            with writing_to(self._root):
                 self._write(name, blocks, replace=True)
 
         async with self._threads:
@@ -56,14 +56,14 @@ class FolderWriter:
         return await asyncio.to_thread(self._delete, name, etag)
 
     def _replace(self, name: str, data: bytes) -> None:
-        with self._reported():
+        with writing_to(self._root):
             self._write(name, [data], replace=True)
             self._flush_folders()
 
     def _delete(self, name: str, etag: str | None) -> bool:
         """A file cannot be deleted on a condition, so it is moved aside and looked at again."""
         aside = f"{_INCOMING}{os.urandom(12).hex()}"
-        with self._reported(), contextlib.suppress(FileNotFoundError):
+        with writing_to(self._root), contextlib.suppress(FileNotFoundError):
             if etag not in (None, self._etag_of(name)):
                 return False
             os.makedirs(self._root + _INCOMING, exist_ok=True)
@@ -75,7 +75,7 @@ class FolderWriter:
         return False
 
     def _create(self, name: str, data: bytes) -> bool:
-        with self._reported():
+        with writing_to(self._root):
             try:
                 self._write(name, [data], replace=False)
             except FileExistsError:
@@ -110,16 +110,6 @@ class FolderWriter:
             if not replace:  # what a record names must outlast a power cut before it does
                 self._flush_folders()
         self._partial.discard(temporary)
-
-    @contextlib.contextmanager
-    def _reported(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DiskError(
-                f"Cannot write to the registry {self._root}: {error.strerror}. "
-                "Fix that, and run the same command again."
-            ) from None
 
     def _flush_folders(self) -> None:
         while self._unflushed:
