@@ -4,7 +4,7 @@ from collections import Counter
 
 from typer.main import get_command
 
-from stager.cli.main import _build
+from stager.cli.app import build_app
 
 INTRODUCTION = """\
 # Commands
@@ -70,7 +70,7 @@ def section(name, command, groups, shared):
 
 
 def page():
-    found = dict(commands(get_command(_build([]))))
+    found = dict(commands(get_command(build_app([]))))
     all_lines = [help_lines(command) for command in found.values()]
     uses = Counter(line for lines in all_lines for line in lines)
     shared = [line for line, count in uses.items() if count > 1]

@@ -54,6 +54,18 @@ def test_a_download_loads_no_rust_and_no_azure_sdk(sim, tmp_path, credential):
     assert list(filter(is_rust, modules.values())) == []
 
 
+def test_a_plain_download_loads_only_what_it_needs(sim, tmp_path):
+    sim.put("a.jpg", b"a")
+    (names := tmp_path / "list.txt").write_text("a.jpg\n")
+    modules = loaded_modules("download", sim.url(), tmp_path / "data", "--files", names, env={})
+    unneeded = (
+        r"aiohttp|certifi|fsspec|multiprocessing|rich|sqlite3|tomllib|tqdm|yaml"
+        r"|stager\.(adapters|diagnostics|peers|publishing|reading|simulator|cli\.(nodes|registry))"
+    )
+    assert "stager.staging.run" in modules
+    assert [name for name in modules if re.match(unneeded, name)] == []
+
+
 def test_a_wheel_runs_outside_the_checkout(sim, tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)

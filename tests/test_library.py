@@ -25,9 +25,9 @@ def photos(simulate):
 def commands():
     from typer.main import get_command
 
-    from stager.cli.main import _build
+    from stager.cli.app import build_app
 
-    for name, command in get_command(_build([])).commands.items():
+    for name, command in get_command(build_app([])).commands.items():
         if name == "datasets":
             for verb in command.commands:
                 yield f"{verb}_dataset" + ("" if verb in ("alias", "delete", "show") else "s")

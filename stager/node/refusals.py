@@ -7,14 +7,12 @@ import asyncio
 import contextlib
 import os
 import re
-import tomllib
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from stager.destination.folder import LOCK, home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
 from stager.node.ranks import SharedRun
-from stager.reading.fuse.status import hold_mount
 from stager.threads import in_thread
 from stager.units import MIB
 
@@ -34,6 +32,8 @@ async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncItera
 
 async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
     """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
+    from stager.reading.fuse.status import hold_mount
+
     for dest in dests:
         with contextlib.suppress(StagerError, TimeoutError):
             if await in_thread(hold_mount, path := local_path(dest, ""), error):
@@ -60,6 +60,8 @@ def dests_of_download(source: object, dest: object, *, dry_run: bool) -> list[ob
 
 def dests_of_config(config: object, *, check: bool) -> list[object]:
     """Found in the text, since the config may be no valid TOML."""
+    import tomllib
+
     dests: list[object] = []
     with contextlib.suppress(OSError, UsageError):
         if check or not os.path.isfile(path := os.path.abspath(local_path(config, ""))):

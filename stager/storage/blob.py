@@ -21,7 +21,6 @@ from stager.storage.base import (
     Store,
     Writer,
 )
-from stager.storage.blob_writer import BlobWriter
 from stager.storage.body import Body, Properties
 from stager.storage.checksums import matches
 from stager.storage.client import Client
@@ -68,6 +67,8 @@ class BlobStore:
         return BlobStore(location, self.credential)
 
     def open_writer(self, call: Call) -> Writer:
+        from stager.storage.blob_writer import BlobWriter
+
         return BlobWriter(call, self, self._location)
 
     def signed(self, attempt: Callable[..., Awaitable[T]], *args: Any) -> Coroutine[Any, Any, T]:
