@@ -234,14 +234,9 @@ def find_header(sample: Sequence[Row], query: Query) -> Row:
         end = next((index for index, row in enumerate(top) if _filled(row[1]) > 1), 0)
         starts = [cells[0] for _, cells in top[end : end + 2]]
         top = top[: end if len(starts) == 2 and _are_rows(*starts) else end + 1]
-    known = (row for row in top if _reads_as_header(_unrepeated(row[1], sample), files))
+    names = [at for at in map(position, query.name_columns()) if at is not None] or files
+    known = (row for row in top if _is_header(row, sample, names))
     return max(known, key=lambda row: (_filled(row[1]), row[0]), default=NO_HEADER)
-
-
-def _unrepeated(cells: list[str], sample: Sequence[Row]) -> list[str]:
-    """Blanks each cell that other rows have in its column: `file` is then a label."""
-    others = [row for _, row in sample if len(row) == len(cells) and row != cells]
-    return ["" if any(row[i] == cell for row in others) else cell for i, cell in enumerate(cells)]
 
 
 def _are_rows(first: str, second: str) -> bool:
@@ -254,12 +249,29 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _reads_as_header(cells: Sequence[str], files: Sequence[int]) -> bool:
-    """`image` may be a label, unless it stands above the `files`."""
-    above = [cell for index, cell in enumerate(cells) if index in files] if files else cells
-    usual = [re.fullmatch(_OTHER_HEADINGS, cell) for cell in cells]
-    is_usual = len(cells) > 1 and (any(usual) if files else all(usual))
-    return is_usual or any(map(says_path, cells)) or any(map(suggests_path, above))
+def _is_header(row: Row, sample: Sequence[Row], names: Sequence[int]) -> bool:
+    """`names` are the columns that hold them, if that is known yet.
+
+    `url` and `image` may be labels, so they count only above names, and not if they recur.
+    """
+    top, cells = row
+    others = [other for _, other in sample if len(other) == len(cells) and other != cells]
+    words = {i: cell for i, cell in enumerate(cells) if all(cell != other[i] for other in others)}
+    below = [other for number, other in sample if number > top]
+    usual = [i for i in words if len(cells) > 1 and re.fullmatch(_OTHER_HEADINGS, words[i])]
+    if len(usual) == len(cells) or any(i in usual for i in names):
+        return True
+    for i, word in words.items():
+        column = [other[i] for other in below if i < len(other)]
+        has_files = holds_files(column)
+        gives_names = i in names if names else says_path(word) or any(column) or not below
+        if suggests_path(word) and (gives_names or has_files or _mostly(_NESTED, column)):
+            return True
+        # As in `wav,label`: a plain word above files, beside a usual heading.
+        is_plain = not word or re.fullmatch(_HEADING, word)
+        if usual and is_plain and i in names and has_files:
+            return True
+    return False
 
 
 def locate_header(sample: Sequence[Row], query: Query, base: ListBase) -> Row:

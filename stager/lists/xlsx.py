@@ -9,6 +9,7 @@ from zipfile import ZipFile
 
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.stylesheet import Stylesheet
+from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.functions import fromstring
 
 from stager.errors import UsageError
@@ -18,7 +19,6 @@ from stager.lists.names import ListBase, shown
 from stager.lists.query import Query
 from stager.lists.rows import Table, cell_text
 
-_MAX_SHEET_ROWS = 1_048_576  # as in Excel
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_TEXT_BYTES = 128 << 20
 _MAX_ROW_BYTES = 2 << 20
@@ -34,17 +34,18 @@ def xlsx_table(file: IO[bytes], archive: ZipFile, query: Query, base: ListBase) 
     if not book.worksheets:
         raise UsageError("it has no sheet that can be read. Save it as an ordinary xlsx or CSV.")
     visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-    samples = {sheet.title: sample for sheet in visible if (sample := _sample(sheet))}
+    samples = {sheet: sample for sheet in visible if (sample := _sample(sheet))}
     # The one sheet that lists files; sheets of notes or totals beside it are passed over.
     if len(samples) > 1:
-        samples = {title: s for title, s in samples.items() if _lists_files(s, query)} or samples
+        samples = {sheet: s for sheet, s in samples.items() if _lists_files(s, query)} or samples
     if len(samples) > 1:
+        titles = ", ".join(shown(sheet.title) for sheet in islice(samples, 40))
         raise UsageError(
-            f"several sheets could hold the names: {', '.join(map(shown, islice(samples, 40)))}. "
+            f"several sheets could hold the names: {titles}. "
             "Save the right one as CSV, or hide the others."
         )
-    for title, sample in samples.items():
-        blocks = ((list(some), list(some.values())) for some in _rows(book[title]))
+    for sheet, sample in samples.items():
+        blocks = ((list(some), list(some.values())) for some in _blocks(sheet))
         return CellTable(sample, locate_header(sample, query, base), blocks)
     return Table([])
 
@@ -84,21 +85,34 @@ def _check_sizes(archive: ZipFile) -> None:
                         raise UsageError("a row or cell is larger than 2 MiB. Save it as CSV.")
 
 
-def _rows(sheet: Any) -> Iterator[dict[int, list[object]]]:
-    """Some rows at a time, by their numbers, each up to its last cell that holds something."""
-    sheet.reset_dimensions()  # a file may understate its size
+def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
+    """Each row's number, and its cells up to the last that holds something.
+
+    openpyxl's own `iter_rows` drops the rows and cells that are repeated or out of order.
+    """
+    book, previous = sheet.parent, 0
+    with sheet._get_source() as xml:
+        parser = WorkSheetParser(xml, sheet._shared_strings, True, book.epoch, book._date_formats)
+        for number, found in parser.parse():
+            values = {c["column"]: _cell(c["value"]) for c in found if c["row"] == number}
+            limits.check_columns(max(values, default=0))
+            if number <= previous or len(values) < len(found):
+                raise UsageError(
+                    f"row {number} of the sheet {shown(sheet.title)}, or one of its cells, is "
+                    "repeated or out of order. Export the list again, as CSV if you can."
+                )
+            previous = number
+            width = max((column for column, value in values.items() if value != ""), default=0)
+            if found:
+                yield number, [values.get(column, "") for column in range(1, width + 1)]
+
+
+def _blocks(sheet: Any) -> Iterator[dict[int, list[object]]]:
     some: dict[int, list[object]] = {}
     size = 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        limits.check_columns(len(values))
-        if number > _MAX_SHEET_ROWS:
-            raise UsageError(f"a sheet has more than {_MAX_SHEET_ROWS:,} rows. Save it as CSV.")
-        cells = list(map(_cell, values))
-        while cells and cells[-1] == "":
-            cells.pop()
-        if values:  # else the file has no such row
-            some[number] = cells
-            size += len(cells) + sum(map(len, map(cell_text, cells)))
+    for number, cells in _rows(sheet):
+        some[number] = cells
+        size += len(cells) + sum(map(len, map(cell_text, cells)))
         if len(some) == limits.BATCH_ROWS or size > limits.BLOCK_CHARACTERS:
             yield some
             some, size = {}, 0
@@ -114,7 +128,7 @@ def _cell(value: object) -> object:
 
 
 def _sample(sheet: Any) -> list[Row]:
-    filled = ([row for row in some.items() if row[1]] for some in _rows(sheet))
+    filled = ([row for row in some.items() if row[1]] for some in _blocks(sheet))
     rows = next(filter(None, filled), [])[: limits.SAMPLE_ROWS]
     return [(number, list(map(cell_text, cells))) for number, cells in rows]
 

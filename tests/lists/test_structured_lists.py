@@ -285,6 +285,30 @@ def test_xlsx_past_the_limits_of_excel_is_refused(row, cause):
     assert cause in refusal(with_sheet(f"<row>{row}</row>"))
 
 
+def sheet_row(number, **cells):
+    texts = (f'<c r="{at[:2]}" t="str"><v>{text}</v></c>' for at, text in cells.items())
+    return f'<row r="{number}">{"".join(texts)}</row>'
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        sheet_row(3, A3="b.jpg"),
+        sheet_row(2, A2="b.jpg"),
+        sheet_row(4, A4="b.jpg", A4_again="c.jpg"),
+        sheet_row(4, A4="b.jpg", A5="c.jpg"),
+    ],
+    ids=["repeated row", "earlier row", "repeated cell", "another row's cell"],
+)
+def test_xlsx_rows_that_are_repeated_or_out_of_order_are_refused(odd):
+    assert "repeated or out of order" in refusal(with_sheet(sheet_row(3, A3="a.jpg") + odd))
+
+
+def test_xlsx_cells_may_come_in_any_order():
+    data = with_sheet(sheet_row(1, B1="a.jpg", A1="cat") + sheet_row(2, A2="dog", B2="b.jpg"))
+    assert paths(data) == ["a.jpg", "b.jpg"]
+
+
 def zipped(members):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

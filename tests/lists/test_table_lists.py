@@ -184,3 +184,27 @@ def test_a_word_that_recurs_in_its_column_is_no_heading():
 @pytest.mark.parametrize("header", ["ImageId,EncodedPixels", "Image Index,Finding", "wav,target"])
 def test_usual_headings_need_no_flag(header):
     assert paths(f"{header}\na.jpg,1\n", "a.csv") == ["a.jpg"]
+
+
+@pytest.mark.parametrize("label", ["url", "file", "path", "image", "File Name"])
+@pytest.mark.parametrize("names", ["a b c", "cam1/a b.jpg c.jpg", "a.avif b.jpg c.jpg"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_label_beside_a_name_does_not_make_its_row_a_header(label, names, place):
+    labels = ["link", "text"]
+    labels.insert(place, label)
+    text = "".join(f"{name},{kind}\n" for name, kind in zip(names.split(), labels, strict=True))
+    assert paths(text, "a.csv", column="1") == names.split()
+
+
+@pytest.mark.parametrize("label", ["url", "file", "path"])
+def test_a_word_above_files_is_asked_about_whatever_its_label(label):
+    assert "could be a header" in refusal(f"a,{label}\nb.jpg,link\n", "a.csv")
+
+
+@pytest.mark.parametrize("header", ["id,url", "nr,url", "name,kind", "id,label"])
+def test_a_header_is_found_above_a_column_that_is_given_by_number(header):
+    assert paths(f"{header}\nx,https://web/x.jpg\n", "a.csv", column="1") == ["x"]
+
+
+def test_a_label_above_an_empty_column_is_no_heading():
+    assert "could be a header" in refusal("a,image\nb.avif,\n", "a.csv")
