@@ -7,7 +7,7 @@ from stager.files import SWITCH_PREFIX
 from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from stager import Failure, Publication, Report, UploadReport
+    from stager import Failure, Publication, Report, SaveReport, UploadReport
 
 _EXAMPLES = 5
 
@@ -20,7 +20,7 @@ def files_of(count: int, size: int | None) -> str:
     return plural(count, "file") + ("" if size is None else f" ({format_size(size)})")
 
 
-def requests_of(report: "Report | UploadReport | Publication") -> str:
+def requests_of(report: "Report | UploadReport | SaveReport | Publication") -> str:
     throttled = f", {report.throttled:,} throttled" if report.throttled else ""
     return plural(report.requests, "request") + throttled
 

@@ -110,7 +110,8 @@ def save(
     report = stager.save_checkpoint(folder, url, **options)
     lines = [
         f"Saved {plural(report.files, 'file')} in {report.url} "
-        f"({format_size(report.bytes)} sent in {format_duration(report.seconds)})."
+        f"({format_size(report.bytes)} sent in {format_duration(report.seconds)}, "
+        f"{requests_of(report)})."
     ]
     if not report.whole:
         lines.append("The checkpoint exists once the other nodes have saved theirs.")

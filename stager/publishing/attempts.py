@@ -1,12 +1,15 @@
 """Which attempt a node's files belong to, whether one is still running, and deleting old ones.
 
-The nodes of a job do not talk, so each decides alone. It joins the name's latest attempt only if
-nothing says that the attempt is of an earlier run. In doubt it begins another.
+A save that is killed early leaves no trace, so their order cannot tell which saves belong together.
+`--attempt` tells, and so does a step's name within one run of a job. Under any other name, a node
+joins only if it had its files before any other node's save ended. Nodes train in step, so it cannot
+have had the next ones by then. In doubt it begins another attempt.
 """
 
 import asyncio
 import contextlib
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Mapping
 
@@ -27,8 +30,8 @@ from stager.selection.shards import Shard
 from stager.storage.base import RequestError, Writer
 from stager.threads import cancel_and_wait
 
-# Seconds by which a node may write its files after another began to save.
-_LONGEST_LAG, _USUAL_LAG = 600, 30
+# A restart may leave no sign, so even under a step's name files come at most so many seconds late.
+_LONGEST_LAG = 600
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
@@ -48,16 +51,8 @@ def job_of(environ: Mapping[str, str]) -> str:
     return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
 
 
-def allowed_lag(records: Records, name: str) -> float:
-    """Half the time between the name's last two saves: a node that lags more has missed one."""
-    began = sorted(each.header.began for each in records.attempts if each.name == name)
-    if len(began) < 2:
-        return _LONGEST_LAG
-    return min(_LONGEST_LAG, max(_USUAL_LAG, (began[-1] - began[-2]) / 2))
-
-
-def earliest_start(written: float, lag: float, restores: list[float]) -> float:
-    """An attempt that began before this time is not for files that were `written` then."""
+def run_began(written: float, restores: list[float]) -> float:
+    """The last sign that the job had started anew, before this node's files were `written`."""
     starts = list(restores)  # a run begins with one, whatever started it
     with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:  # the node or container
         ticks = int(file.read().rpartition(b")")[2].split()[19])
@@ -66,38 +61,50 @@ def earliest_start(written: float, lag: float, restores: list[float]) -> float:
     with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
         ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
         starts.append(os.stat(ranks).st_mtime)
-    return max([written - lag, *(start for start in starts if start < written)])
+    return max((start for start in starts if start < written), default=0)
 
 
-def latest(records: Records, name: str, nodes: int, job: str) -> Attempt | None:
+async def is_too_late(records: Records, ours: list[Attempt], written: float) -> bool:
+    """Whether files may be of a later step than the last of `ours`, this run's tries at a name."""
+    attempt = ours[-1]
+    names_a_step = re.search("[0-9]", attempt.name) and not any(each.is_complete for each in ours)
+    for node, manifest in attempt.manifests.items():
+        if manifest.stored + (_LONGEST_LAG if names_a_step else 0) < written:
+            claim = await records.claim(attempt, node)
+            if claim is None or claim.files:  # a node that saved none has none to mix with
+                return True
+    return False
+
+
+def tried(records: Records, name: str, nodes: int, job: str) -> list[Attempt]:
+    """A job's attempts at a name. The latest is the last."""
     alike = [
         attempt
         for attempt in records.attempts
         if (attempt.name, attempt.header.nodes, attempt.header.job) == (name, nodes, job)
     ]
-    return max(alike, key=lambda attempt: attempt.number, default=None)
+    return sorted(alike, key=lambda attempt: attempt.number)
 
 
 async def join(
-    records: Records, writer: Writer, name: str, shard: Shard, job: str, since: float, claim: Claim
+    records: Records, writer: Writer, name: str, shard: Shard, job: str, claim: Claim, is_open: bool
 ) -> Attempt:
-    """Claim this node's place in an attempt that began after `since`, by this node's clock."""
+    """Claim this node's place: in the latest attempt if that `is_open` to it, or in a newer one."""
     known = records.last_numbers[name]
     for _ in range(_TRIES):
-        attempt = latest(records, name, shard.count, job)
-        if attempt is not None:
+        for attempt in tried(records, name, shard.count, job)[-1:]:
             is_new = attempt.number > known  # begun since this save first looked
             if theirs := await records.claim(attempt, shard.index):
                 # A save of these very files, which was cut short or is another rank's.
                 if theirs.stamp == claim.stamp and (is_new or shard.index not in attempt.manifests):
                     return attempt
-            elif is_new or attempt.header.began >= since + records.clock_offset:
+            elif is_new or is_open:
                 if await writer.create(_claim_name(attempt, shard.index), encode(claim)):
                     return attempt
                 known = attempt.number - 1  # another rank was quicker, or the reply was lost
-                await records.refresh()
-                continue
-        await _begin(records, writer, name, shard.count, job, claim)
+                break
+        else:
+            await _begin(records, writer, name, shard.count, job, claim)
         await records.refresh()
     raise UnavailableError(
         f"Other saves of {name!r} keep getting in the way. Let one job at a time use a name."

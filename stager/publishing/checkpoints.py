@@ -31,7 +31,9 @@ from stager.sources.listing import Lister
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
+from stager.storage.checksums import Check
 from stager.storage.urls import redact
+from stager.threads import in_thread
 
 T = TypeVar("T")
 
@@ -69,8 +71,12 @@ class Claim(NamedTuple):
 
 class Record(NamedTuple):
     modified: float
-    sequence: int  # orders the manifests of one second, since storage's times are no finer
+    sequence: int  # a manifest's time in microseconds, since storage's own are whole seconds
     blob: Entry
+
+    @property
+    def stored(self) -> float:
+        return min(self.sequence / 1e6, self.modified + 1)
 
 
 @dataclass
@@ -108,7 +114,7 @@ class Records:
         self.attempts: list[Attempt] = []
         self.last_numbers: defaultdict[str, int] = defaultdict(int)  # by name
         self.last_sequence = 0
-        self.clock_offset = 0.0  # how far storage's clock is ahead of ours, at least
+        self.clock_offset = 0.0  # how far storage's clock is ahead of ours
         self._read: dict[Entry, bytes] = {}
 
     @classmethod
@@ -147,6 +153,9 @@ class Records:
 
     def now(self) -> float:
         return time.time() + self.clock_offset
+
+    def next_sequence(self) -> int:
+        return max(self.last_sequence + 1, int(self.now() * 1e6))
 
     def url_of(self, attempt: Attempt) -> str:
         return f"{self.store.url}{quote(attempt.header.folder)}/"
@@ -189,12 +198,25 @@ class Records:
                     "node's files their own names, or --exclude it on all nodes but one."
                 )
         for entry in files.values():
-            blob = stored.get(entry.path)
-            if blob is None or blob.size != entry.size or blob.md5 not in (None, entry.md5):
+            if entry.path not in stored or not await self._holds(stored[entry.path], entry):
                 raise DamagedError(f"{entry.path!r} of {where} has been deleted or replaced.")
         if not files:
             raise DamagedError(f"No node saved any file of {where}. Check FOLDER.")
         return sorted(files.values())
+
+    async def _holds(self, blob: Entry, file: Entry) -> bool:
+        """A save gives each blob its MD5. One without was written by another tool, and is read."""
+        if blob.md5 or blob.size != file.size:
+            return (blob.size, blob.md5) == (file.size, file.md5)
+        check = Check(file.md5)
+        try:
+            async for chunk in read_chunks(self.engine, self.store, blob):
+                await in_thread(check.update, chunk)
+        except RequestError as error:
+            if error.cause in (Cause.NOT_FOUND, Cause.CHANGED):
+                return False
+            raise error.ending(f"read {self.store.url}{blob.path}") from None
+        return check.passes()
 
     async def pinned(self, attempt: Attempt) -> list[Entry]:
         """The files of the nodes that have finished."""
@@ -231,13 +253,12 @@ class Records:
         )
 
     async def _list(self, prefix: str) -> list[tuple[Entry, float]]:
-        found = []
+        found, asked = [], time.time()
         try:
             async for page in Lister(self.engine, self.store).pages(prefix):
                 found += [(blob, page.modified.get(blob.path, 0)) for blob in page.entries]
                 if page.now is not None:  # it is cut to the second, and ours is trusted that far
-                    ours = time.time()
-                    self.clock_offset = min(max(ours, page.now), page.now + 1) - ours
+                    self.clock_offset = min(max(0, page.now - time.time()), page.now + 1 - asked)
         except RequestError as error:
             raise error.ending(f"list {self.store.url}{prefix}") from None
         return found

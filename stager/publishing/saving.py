@@ -40,6 +40,8 @@ from stager.storage.base import RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
+_KEEP_IN_STEP = "Let all nodes write their files before any saves, or give all --attempt STEP."
+
 _saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
 # Python would wait for the saver only after it has closed the thread pools that a save needs.
 threading._register_atexit(_saver.shutdown)  # type: ignore[attr-defined]
@@ -55,6 +57,8 @@ class SaveReport(Result):
     bytes: int  # sent by this run
     deleted: list[str]  # the checkpoints that `keep` deleted
     seconds: float
+    requests: int
+    throttled: int
 
 
 class LocalCheckpoint(Finder):
@@ -142,6 +146,7 @@ class _Save:
         self._job = "" if self._shard.count == 1 else options.attempt or attempts.job_of(os.environ)
         self._pass: Pass | None = None
         self._sent = 0
+        self._takes_turns = False
 
     def progress(self) -> Progress:
         return self._pass.progress() if self._pass else Progress(total_files=len(self._local.files))
@@ -163,6 +168,10 @@ class _Save:
         deleted = []
         if attempt.is_complete:
             await records.checked_files(attempt)
+        elif self._takes_turns:
+            raise StagerError(
+                f"The last three saves of {name!r} made no checkpoint. {_KEEP_IN_STEP}"
+            )
         if attempt.is_complete and options.keep:
             try:
                 deleted = await attempts.keep_newest(records, self._writer, options.keep, attempt)
@@ -177,6 +186,8 @@ class _Save:
             bytes=self._sent,
             deleted=deleted,
             seconds=round(monotonic() - started, 3),
+            requests=records.engine.requests,
+            throttled=records.engine.throttled,
         )
 
     async def _leave_out_other_nodes_files(self) -> None:
@@ -193,8 +204,8 @@ class _Save:
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""
         records, (node, nodes) = self._records, self._shard
-        attempt = attempts.latest(records, self._local.name, nodes, self._job)
-        if attempt is None or node not in attempt.manifests:
+        tried = attempts.tried(records, self._local.name, nodes, self._job)
+        if not tried or node not in (attempt := tried[-1]).manifests:
             return None
         if nodes == 1 and attempt is not records.newest_first()[0]:
             return None  # it is to become the newest again
@@ -210,24 +221,43 @@ class _Save:
         files, sent = await self._upload(attempt, dry_run=True)
         return attempt if not sent and pinned.issuperset(files) else None
 
+    async def _may_join(self) -> bool:
+        """Whether this node's files are known to belong with those of the latest attempt."""
+        records, local, (node, nodes) = self._records, self._local, self._shard
+        if nodes == 1 or self._options.attempt:
+            return True
+        # Not the time of modification, which a copy may keep.
+        written = max((file.stamp.changed_ns / 1e9 for file in local.files), default=time())
+        restores = await in_thread(restoring.restore_times, local.path, records.store.url)
+        began = attempts.run_began(written, restores) + records.clock_offset
+        tried = attempts.tried(records, local.name, nodes, self._job)
+        if not tried or tried[-1].header.began < began:
+            return False
+        ours = [attempt for attempt in tried if attempt.header.began >= began]
+        if node in ours[-1].claims or not local.files:
+            return True
+        if not await attempts.is_too_late(records, ours, written + records.clock_offset):
+            return True
+        log.warning(
+            "These files were written after another node had saved %r, so they begin a new "
+            "checkpoint. If this node has missed no save: %s",
+            *(local.name, _KEEP_IN_STEP),
+        )
+        # Saves may have been killed. So many failures in a row mean that the nodes take turns.
+        self._takes_turns = len(ours) >= 3 and not any(each.is_complete for each in ours[-3:])
+        return False
+
     async def _save(self) -> Attempt:
         records, writer, local, node = self._records, self._writer, self._local, self._shard.index
-        written = max((file.stamp.modified_ns / 1e9 for file in local.files), default=time())
-        since = 0.0
-        if self._shard.count > 1 and not self._options.attempt:
-            restores = await in_thread(restoring.restore_times, local.path, records.store.url)
-            since = attempts.earliest_start(
-                written, attempts.allowed_lag(records, local.name), restores
-            )
         attempt = await attempts.join(
-            records, writer, local.name, self._shard, self._job, since, self._claim
+            records, writer, local.name, self._shard, self._job, self._claim, await self._may_join()
         )
         async with attempts.running(records, writer, attempt, node, self._claim):
             files, _ = await self._upload(attempt, dry_run=False)
             manifest = io.BytesIO()
             write_manifest(manifest, records.url_of(attempt), [files])
             await self._look_again(attempt)
-            name = f"{attempt.prefix}{node}-{records.last_sequence + 1}.stager"
+            name = f"{attempt.prefix}{node}-{records.next_sequence()}.stager"
             await writer.create(name, manifest.getvalue())
         await in_thread(local.note_saved, files)
         return await self._look_again(attempt)

@@ -32,6 +32,18 @@ def save(url, write, tmp_path_factory):
 
 
 @pytest.fixture
+def save_step(url, write, tmp_path):
+    """Two nodes write `step` in their folders, and then these `nodes` save, in that order."""
+
+    def save_nodes(step, nodes, name="last"):
+        time.sleep(0.02)  # a tick of the files' clock
+        folders = {node: write({node: step}, f"node{node}/{name}") for node in "01"}
+        return [library.save_checkpoint(folders[n], url, shard=f"{n}/2").whole for n in nodes]
+
+    return save_nodes
+
+
+@pytest.fixture
 def restored(url, tmp_path_factory):
     """The name and the files that a new node gets."""
 
@@ -57,7 +69,8 @@ def test_the_commands_on_azurite(stager, container, write, tmp_path):
     assert stager("checkpoint", "restore", url, dest, "--if-any", "--json").json["name"] is None
     stager("checkpoint", "save", write({"old": b"1"}, "step-9"), url)
     saved = stager("checkpoint", "save", write(files, "step 10%"), url, "--keep", "1", "--json")
-    assert saved.json["deleted"] == ["step-9"]
+    assert (saved.json["deleted"], saved.json["throttled"]) == (["step-9"], 0)
+    assert saved.json["requests"] > len(files)
     assert container.client.download_blob("run/step 10%/model.pt").readall() == LARGE
     (listed,) = stager("checkpoint", "list", url, "--json").json["checkpoints"]
     assert (listed["name"], listed["files"], listed["bytes"]) == ("step 10%", 3, len(LARGE) + 2)
@@ -67,14 +80,14 @@ def test_the_commands_on_azurite(stager, container, write, tmp_path):
 
 
 def test_the_newest_is_the_last_completed(save, restored, url):
-    save("z", {"0": b"z0"}, shard="0/2")
+    save("z1", {"0": b"z0"}, shard="0/2")
     assert restored() == (None, {})
     save("b", {"f": b"b"})
     save("a", {"f": b"a", "g": b"a"})
     assert restored(include="g") == ("a", {"g": b"a"})
-    assert save("z", {"1": b"z1"}, shard="1/2").whole
-    assert [each.name for each in library.list_checkpoints(url)] == ["b", "a", "z"]
-    assert restored() == ("z", {"0": b"z0", "1": b"z1"})
+    assert save("z1", {"1": b"z1"}, shard="1/2").whole
+    assert [each.name for each in library.list_checkpoints(url)] == ["b", "a", "z1"]
+    assert restored() == ("z1", {"0": b"z0", "1": b"z1"})
     assert restored(name="b") == ("b", {"f": b"b"})
 
 
@@ -98,57 +111,78 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
     first, second = ({"attempt": n} if sign == "attempt" else {} for n in "12")
     sim.configure(clock_offset=-850 if sign == "long ago" else 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    save("step", {"0": b"old"}, shard="0/2", **first)
+    save("step-1", {"0": b"old"}, shard="0/2", **first)
     sim.configure(clock_offset=0)
     if sign == "claim":
-        sim.fail("run/step/1", on="put", status=400)
+        sim.fail("run/step-1/1", on="put", status=400)
         with pytest.raises(library.StagerError):
-            save("step", {"1": b"old"}, shard="1/2")
+            save("step-1", {"1": b"old"}, shard="1/2")
     elif sign == "slurm":
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     elif sign == "torchrun":
         (tmp_path / "attempt_1/0").mkdir(parents=True)
         monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt_1/0/error.json"))
         time.sleep(0.02)  # a tick of the files' clock
-    assert not save("step", {"1": b"new"}, shard="1/2", **second).whole
+    assert not save("step-1", {"1": b"new"}, shard="1/2", **second).whole
     assert restored() == (None, {})
-    assert save("step", {"0": b"new"}, shard="0/2", **second).whole
-    assert restored() == ("step", {"0": b"new", "1": b"new"})
+    assert save("step-1", {"0": b"new"}, shard="0/2", **second).whole
+    assert restored() == ("step-1", {"0": b"new", "1": b"new"})
 
 
-def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(sim, save, restored):
-    for step, ago, nodes in ((b"1", 240, "01"), (b"2", 120, "0"), (b"3", 0, "1")):
-        sim.configure(clock_offset=-ago)
-        for node in nodes:
-            save("last", {node: step}, shard=f"{node}/2")
-    assert restored() == ("last", {"0": b"1", "1": b"1"})
-    assert save("last", {"0": b"3"}, shard="0/2").whole
-    assert restored() == ("last", {"0": b"3", "1": b"3"})
+@pytest.mark.parametrize(("name", "missed"), [("last", 0), ("last", 1), ("llama3", 1)])
+def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
+    name, missed, save_step, restored
+):
+    for _ in range(missed):
+        assert save_step(b"1", "01", name) == [False, True]
+    before = restored()
+    save_step(b"2", "0", name)
+    assert save_step(b"3", "1", name) == [False]
+    assert restored() == before
+    for step, nodes in ((b"4", "01"), (b"5", "10")):
+        assert save_step(step, nodes, name) == [False, True]
+        assert restored() == (name, {"0": step, "1": step})
 
 
-@pytest.mark.parametrize("dest", ["last", "resume"])
-def test_a_restore_shows_that_the_job_has_restarted(dest, save, restored, url, write, tmp_path):
-    library.restore_checkpoint(url, tmp_path / "node1" / dest, if_any=True)
-    save("last", {"0": b"first"}, shard="0/2")
-    assert library.save_checkpoint(write({"1": b"first"}, "node1/last"), url, shard="1/2").whole
-    for run in (b"second", b"third run"):
-        save("last", {"0": b"evicted"}, shard="0/2")
+def test_nodes_that_take_turns_under_one_name_are_told_what_to_do(save, restored):
+    def save_late(node, **options):
         time.sleep(0.02)  # a tick of the files' clock
-        library.restore_checkpoint(url, tmp_path / "node1" / dest)
+        return save("last", {node: b"1"}, shard=f"{node}/2", **options).whole
+
+    assert [save_late(node) for node in "010"] == [False] * 3
+    with pytest.raises(library.StagerError, match=r"made no checkpoint.*--attempt STEP"):
+        save_late("1")
+    assert restored() == (None, {})
+    assert [save_late(node, attempt="1") for node in "01"] == [False, True]
+
+
+@pytest.mark.parametrize("dest", ["step-1", "resume"])
+def test_a_restore_shows_that_the_job_has_restarted(dest, restored, url, write, tmp_path):
+    def save(node, data):
+        time.sleep(0.02)  # a tick of the files' clock
+        folder = write({node: data}, f"{node}/step-1")
+        return library.save_checkpoint(folder, url, shard=f"{node}/2").whole
+
+    def restart():
         time.sleep(0.02)
-        assert not library.save_checkpoint(write({"1": run}, "node1/last"), url, shard="1/2").whole
-        assert save("last", {"0": run}, shard="0/2").whole
-        assert restored() == ("last", {"0": run, "1": run})
+        for node in "01":
+            library.restore_checkpoint(url, tmp_path / node / dest, if_any=True)
+
+    for run in (b"first", b"second", b"third run"):
+        restart()
+        save("0", b"evicted")
+        restart()
+        assert [save("1", run), save("0", run)] == [False, True]
+        assert restored() == ("step-1", {"0": run, "1": run})
 
 
 def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
-    save("last", {"0": b"0", "config": b"{}"}, shard="0/2")
-    save("last", {"1": b"0"}, shard="1/2")
+    save("last", {"0": b"0", "config": b"{}"}, shard="0/2", attempt="0")
+    save("last", {"1": b"0"}, shard="1/2", attempt="0")
     for node in "01":
         library.restore_checkpoint(url, tmp_path / node / "last")
     for step in (b"1", b"22"):
-        for node in "01":
-            folder = write({node: step}, f"{node}/last")
+        for node, folder in enumerate([write({n: step}, f"{n}/last") for n in "01"]):
             library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
         assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
 
@@ -208,13 +242,22 @@ def test_a_name_that_is_saved_again_passes_over_the_users_folders(sim, save, res
 
 
 def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
-    save("one", {"config": b"1"}, shard="0/3")
-    save("one", {"config": b"1"}, shard="1/3")
-    assert save("one", {"log": b""}, shard="2/3", exclude="log").whole
-    save("two", {"config": b"1"}, shard="0/2")
+    save("1", {"config": b"1"}, shard="0/3")
+    save("1", {"config": b"1"}, shard="1/3")
+    assert save("1", {"log": b""}, shard="2/3", exclude="log").whole
+    save("2", {"config": b"1"}, shard="0/2")
     with pytest.raises(library.UsageError, match="Two nodes saved different files as 'config'"):
-        save("two", {"config": b"2"}, shard="1/2", keep=1)
-    assert restored() == ("one", {"config": b"1"})
+        save("2", {"config": b"2"}, shard="1/2", keep=1)
+    assert restored() == ("1", {"config": b"1"})
+
+
+def test_a_blob_without_an_md5_counts_only_if_it_has_the_bytes(stager, sim, url, save, tmp_path):
+    save("one", {"f": b"1"})
+    save("two", {"f": b"2"})
+    sim.put_all({"run/one/f": b"1", "run/two/f": b"3"}, md5=False)
+    done = stager("checkpoint", "restore", url, tmp_path / "dest")
+    assert "Passing over a checkpoint. 'f' of 'two'" in done.stderr
+    assert tree(tmp_path / "dest") == {"f": b"1"}
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_is_no_first_start(sim, save, restored):
@@ -237,10 +280,10 @@ def test_keep_deletes_only_what_was_saved_and_only_after_a_whole_one(sim, save, 
     sim.put_all({"run/one/g": b"2", "run/one/eval": b"mine"})
     save("abandoned", {"0": b"0"}, shard="0/2")
     save("two", {"f": b"2"})
-    assert not save("three", {"0": b"3"}, shard="0/2", keep=1).deleted
-    assert save("three", {"1": b"3"}, shard="1/2", keep=2).deleted == ["theirs", "one"]
-    assert blobs(sim) == ["notes", "one/eval", "one/g", "theirs/f", "three/0", "three/1", "two/f"]
-    assert {name.split("/")[2] for name in sim.names("run/.checkpoints/")} == {"two", "three"}
+    assert not save("3", {"0": b"3"}, shard="0/2", keep=1).deleted
+    assert save("3", {"1": b"3"}, shard="1/2", keep=2).deleted == ["theirs", "one"]
+    assert blobs(sim) == ["3/0", "3/1", "notes", "one/eval", "one/g", "theirs/f", "two/f"]
+    assert {name.split("/")[2] for name in sim.names("run/.checkpoints/")} == {"two", "3"}
 
 
 def test_keep_spares_a_running_save_and_deletes_a_dead_one(stager, sim, url, save, write):
@@ -355,28 +398,37 @@ def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
     assert tree(tmp_path / "resume") == {"f": b"1"}
 
 
-def test_a_kill_at_any_request_leaves_a_whole_checkpoint(stager, sim, url, write, restored):
-    """Two nodes save `last` over and over. One is killed, before or after a drawn request."""
-    draw, whole, kills = random.Random(1), None, 0
-    for step in range(7):
+@pytest.mark.parametrize("has_attempt", [True, False])
+def test_a_kill_at_any_request_leaves_a_whole_checkpoint(
+    has_attempt, stager, sim, url, write, restored
+):
+    """Two nodes save `last` again and again. One is killed at a drawn request, or before any."""
+    draw, whole, kills, victim = random.Random(1), None, 0, 0
+    for step, kill in enumerate([None, "drawn", "early", "drawn", "drawn", None, "early", None]):
         parts = [{f"{node}/{n}": b"%d" % step * 20**n for n in range(3)} for node in (0, 1)]
-        nodes = []
-        if step not in (0, 6):
+        folders = [write(files, f"node{node}/last") for node, files in enumerate(parts)]
+        flags = ["--keep", "1", *(["--attempt", step] if has_attempt else [])]
+        nodes = {}
+        order = victim, 1 - victim  # the one that may have missed a save comes first
+        if kill:
             victim = draw.randrange(2)
-            kinds = ("put", "list", "delete")
-            kill = lambda _, nodes=nodes, victim=victim: nodes[victim].kill()  # noqa: E731
-            sim.fail(on=kinds, skip=draw.randrange(4, 30), times=1, callback=kill)
-        for node, files in enumerate(parts):
-            folder = write(files, f"node{node}/last")
-            flags = "--keep", "1", "--shard", f"{node}/2", "--attempt", step
-            nodes.append(stager.start("checkpoint", "save", folder, url, *flags))
-        codes = [node.wait() for node in nodes]
+        if kill == "drawn":
+            end = lambda _, nodes=nodes, n=victim: n in nodes and nodes[n].kill()  # noqa: E731
+            sim.fail(on=("put", "list", "delete"), skip=draw.randrange(30), times=1, callback=end)
+        for node in order:
+            command = "checkpoint", "save", folders[node], url, "--shard", f"{node}/2"
+            nodes[node] = stager.start(*command, *flags)
+            if (kill, node) == ("early", victim):
+                nodes[node].kill()
+            if not kill:
+                nodes[node].wait()
+        codes = [node.wait() for node in nodes.values()]
         assert set(codes) <= {0, -9}
         sim.clear_faults()
         _, found = restored()
         assert found == parts[0] | parts[1] or (found == whole and any(codes))
         whole, kills = found, kills + any(codes)
-    assert kills
+    assert kills > 2
     assert len(blobs(sim)) == 6
 
 
