@@ -8,8 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
-from itertools import accumulate, repeat
+from itertools import accumulate, groupby, repeat
 from json.encoder import encode_basestring_ascii as quote
+from operator import itemgetter
 from typing import Any, BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
@@ -160,32 +161,21 @@ class ManifestReader:
 
     def entries(self, records: list[SliceRecord]) -> Iterator[list[Entry]]:
         """Yield the entries of some slices, in batches."""
-        digest = sha256()
         nothing: Any = repeat(None)
-        for record in records:
-            files = total = largest = 0
-            for text in self._whole_lines(record):
-                digest.update(text)
+        for record, texts in groupby(self._texts(records), itemgetter(0)):
+            total = largest = 0
+            for _, text in texts:
                 columns = self.columns(text)
-                sizes = columns[1]
-                files, total, largest = files + len(sizes), total + sum(sizes), max(largest, *sizes)
+                total, largest = total + sum(columns[1]), max(largest, *columns[1])
                 in_pack = columns[6:] or [nothing, nothing]
                 rows = zip(*columns[:6], nothing, nothing, *in_pack, strict=False)
                 yield list(map(tuple.__new__, repeat(Entry), rows))  # Entry() itself is Python code
-            if (files, total, largest) != (record.files, record.bytes, record.largest):
+            if (total, largest) != (record.bytes, record.largest):
                 raise self.damaged("a slice does not agree with the index")
-        if records == self.slices and digest.hexdigest() != self.info.digest:
-            raise self.damaged("its entries do not match its digest")
 
     def lines(self) -> Iterator[bytes]:
         """Yield the text of all entries, for callers that give it to `columns` elsewhere."""
-        digest = sha256()
-        for record in self.slices:
-            for text in self._whole_lines(record):
-                digest.update(text)
-                yield text
-        if digest.hexdigest() != self.info.digest:
-            raise self.damaged("its entries do not match its digest")
+        return (text for _, text in self._texts(self.slices))
 
     def _read_header(self) -> tuple[dict[str, Any], bytes]:
         data = self._read(0, MAX_LINE_BYTES)
@@ -245,18 +235,24 @@ class ManifestReader:
         if not inflater.eof or inflater.unused_data:
             raise self.damaged("a part of it does not end where the index says")
 
-    def _whole_lines(self, record: SliceRecord) -> Iterator[bytes]:
-        rest, files = b"", 0
-        for piece in self._inflate(self._stored_chunks(record)):
-            lines, newline, rest = (rest + piece).rpartition(b"\n")
-            if len(rest) > MAX_LINE_BYTES:
-                raise self.damaged("a line is too long")
-            if (files := files + piece.count(b"\n")) > record.files:
+    def _texts(self, records: list[SliceRecord]) -> Iterator[tuple[SliceRecord, bytes]]:
+        """Runs of whole lines, each with its slice."""
+        digest = sha256()
+        for record in records:
+            rest, files = b"", 0
+            for piece in self._inflate(self._stored_chunks(record)):
+                lines, newline, rest = (rest + piece).rpartition(b"\n")
+                if len(rest) > MAX_LINE_BYTES:
+                    raise self.damaged("a line is too long")
+                if (files := files + piece.count(b"\n")) > record.files:
+                    break
+                if text := lines + newline:
+                    digest.update(text)
+                    yield record, text
+            if rest or files != record.files:
                 raise self.damaged("a slice does not agree with the index")
-            if newline:
-                yield lines + newline
-        if rest:
-            raise self.damaged("a slice ends in the middle of a line")
+        if records == self.slices and digest.hexdigest() != self.info.digest:
+            raise self.damaged("its entries do not match its digest")
 
     def columns(self, text: bytes) -> list[list[Any]]:
         """The entries of whole lines, as one list for each key."""

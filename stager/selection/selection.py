@@ -21,7 +21,7 @@ _BATCH = 2000
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of a source's files are wanted."""
+    """Which of a source's files are wanted. `Options` has checked the globs and numbers."""
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -34,22 +34,10 @@ class Selection:
     stable_shards: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "include", checked_globs("--include", self.include))
-        object.__setattr__(self, "exclude", checked_globs("--exclude", self.exclude))
-        object.__setattr__(self, "everywhere", checked_globs("--everywhere", self.everywhere))
-        for flag, count in (("--take", self.take), ("--sample", self.sample)):
-            if count is not None and (type(count) is not int or count < 1):
-                raise UsageError(f"{flag} takes a whole number, 1 or more, not {count!r}")
-        if type(self.seed) is not int:
-            raise UsageError(f"--seed takes a whole number, not {self.seed!r}")
         switches = {"--group-by-stem": self.group_by_stem, "--stable-shards": self.stable_shards}
         for flag, switch in switches.items():
             if type(switch) is not bool:
                 raise UsageError(f"{flag} is true or false, not {switch!r}")
-        if self.shard is not None:
-            if not isinstance(self.shard, Shard):
-                raise UsageError(f"--shard takes K/N, such as 0/4, not {self.shard!r}")
-            self.shard.check()
 
     def __repr__(self) -> str:
         """Stored fingerprints are made of this text, so newer fields show only if they are set."""

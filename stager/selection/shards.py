@@ -47,17 +47,13 @@ class Shard(NamedTuple):
         if not match:
             raise UsageError(f"--shard takes K/N, such as 0/4 for the first of four, not {text!r}")
         shard = cls(int(match[1]), int(match[2]))
-        shard.check()
-        return shard
-
-    def check(self) -> None:
-        """Refuse a shard that cannot exist."""
-        if type(self.count) is not int or not 1 <= self.count <= MAX_SHARDS:
-            raise UsageError(f"--shard {self}: N must be from 1 to {MAX_SHARDS:,}")
-        if type(self.index) is not int or not 0 <= self.index < self.count:
+        if not 1 <= shard.count <= MAX_SHARDS:
+            raise UsageError(f"--shard {shard}: N must be from 1 to {MAX_SHARDS:,}")
+        if shard.index >= shard.count:
             raise UsageError(
-                f"--shard {self}: K counts from 0, so it must be from 0 to {self.count - 1}"
+                f"--shard {shard}: K counts from 0, so it must be from 0 to {shard.count - 1}"
             )
+        return shard
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"

@@ -13,7 +13,7 @@ from stager.engine.engine import Engine
 from stager.errors import CredentialError, UsageError
 from stager.selection.entry import Entry
 from stager.selection.globs import BRACES
-from stager.selection.selection import Selection
+from stager.selection.selection import Selection, checked_globs
 from stager.sources.listing import Lister, first_page_for
 from stager.storage.base import RequestError, Store
 from stager.storage.urls import redact, scheme_of
@@ -77,7 +77,7 @@ def _narrowed(selection: Selection, glob: Split) -> Selection:
             f"SOURCE holds a glob, and --include gives another. Use {redact(glob.folder)} as "
             f"SOURCE, with --include {shlex.quote(include)} for what it should select too."
         )
-    return replace(selection, include=(include,))
+    return replace(selection, include=checked_globs("SOURCE", include))
 
 
 def split_name(source: str) -> Split | None:

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from stager.errors import DiskError, UsageError
+from stager.options import Options, SelectionOptions, selection_of
 from stager.selection import scratch
 from stager.selection.entry import Entry
 from stager.selection.selection import Selection, Selector
@@ -22,6 +23,10 @@ def select(entries, selection, batch_size=1000, **options):
         return selected + [entry for batch in selector.finish() for entry in batch]
 
 
+def parsed(**options):
+    return selection_of(Options(SelectionOptions, options))
+
+
 def photos(count):
     return [Entry(f"cam{n % 3}/{n}.jpg", size=n * 7919 % 1000, row=n + 1) for n in range(count)]
 
@@ -35,20 +40,20 @@ def photos(count):
         ({"sample": -1}, "--sample"),
         ({"seed": 1.5}, "--seed"),
         ({"include": ("",)}, "--include"),
-        ({"include": None}, "--include"),
+        ({"include": [None]}, "--include"),
         ({"exclude": ("[z-a]",)}, "--exclude"),
         ({"shard": Shard(4, 4)}, "--shard"),
-        ({"shard": "0/4"}, "--shard"),
+        ({"shard": "0 of 4"}, "--shard"),
         ({"group_by_stem": "no"}, "--group-by-stem"),
     ],
 )
 def test_a_bad_selection_names_its_flag(options, flag):
     with pytest.raises(UsageError, match=flag):
-        Selection(**options)
+        parsed(**options)
 
 
 def test_one_glob_is_not_read_as_its_characters():
-    assert Selection(include="*.jpg") == Selection(include=["*.jpg"]) == Selection(("*.jpg",))
+    assert parsed(include="*.jpg") == parsed(include=["*.jpg"]) == Selection(("*.jpg",))
 
 
 @pytest.mark.parametrize(
