@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from stager.engine.reads import read_chunks
-from stager.errors import CredentialError, StagerError, UsageError
+from stager.errors import UsageError
 from stager.files import Place
 from stager.options import Options, place_text, selection_of
 from stager.progress import Progress, reporting, without_bar
@@ -20,7 +20,7 @@ from stager.sources.patterns import split_name
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import Subset
-from stager.storage.base import Cause, RequestError
+from stager.storage.base import RequestError
 from stager.storage.urls import redact, scheme_of
 from stager.threads import deadline
 
@@ -142,19 +142,14 @@ async def contents(source: Place, names: Sequence[str], options: Options) -> Chu
             place, names = _folder_and_name(session, place)
         wanted = ExactNames([Entry(name) for name in names]) if names else None
         subset = await session.open_subset(place, options.replace(files=wanted))
-        async with aclosing(subset.entries().batches()) as batches:
-            entries = {entry.path: entry async for batch in batches for entry in batch}
+        entries = {entry.path: entry for entry in await subset.all_entries()}
         for name in names or entries:
-            try:
-                if (entry := entries[name]).problem:
-                    raise RequestError(Cause.BAD_NAME, unusable(entry).detail)
+            with subset.ending_on_failure(entry := entries[name]):
                 chunks = read_chunks(subset.engine, subset.store, entry, checksum=options.checksum)
                 async with aclosing(chunks):
                     async for chunk in chunks:
                         size += len(chunk)
                         yield chunk
-            except RequestError as error:
-                raise _failure(subset, name, error) from None
             files += 1
 
 
@@ -167,9 +162,3 @@ def _folder_and_name(session: Session, place: str) -> tuple[str, list[str]]:
             f"{redact(place)} names no file. Add the file's name: stager cat SOURCE NAME."
         )
     return split.folder, [split.rest]
-
-
-def _failure(subset: Subset, name: str, error: RequestError) -> StagerError:
-    doing = f"read {name!r} from {subset.source.dataset or subset.store.url}"
-    ending = error.ending(doing)
-    return ending if isinstance(ending, CredentialError) else StagerError(str(ending))

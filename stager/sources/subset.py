@@ -3,12 +3,12 @@
 import abc
 import os
 from collections.abc import Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 
 from stager.engine.engine import Engine
-from stager.errors import UsageError
+from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
 from stager.selection import globs
@@ -17,12 +17,12 @@ from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.selection.selection import Selection, Selector
 from stager.selection.shards import Deal, Shares, is_scattered, storage_order
-from stager.sources.failures import NO_MATCH
+from stager.sources.failures import NO_MATCH, unusable
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList, PickedNames
 from stager.sources.request import EntryStream, Requested, Source, request_hash
 from stager.sources.staged import StagedFolders
-from stager.storage.base import Store
+from stager.storage.base import RequestError, Store
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import plural
 
@@ -115,6 +115,23 @@ class Subset(abc.ABC):
             if not (self.selection.stable_shards or is_listing):
                 raise moving_name_error(self.moving_name, self.source.dataset)
         return EntryStream(partial(self._select_if_ready, spread), self._estimate)
+
+    async def all_entries(self) -> list[Entry]:
+        async with aclosing(self.entries().batches()) as batches:
+            return [entry async for batch in batches for entry in batch]
+
+    @contextmanager
+    def ending_on_failure(self, entry: Entry) -> Iterator[None]:
+        """For a read of `entry` whose result is of no use without it."""
+        doing = f"read {entry.path!r} from {self.source.dataset or self.store.url}"
+        if entry.problem:
+            raise StagerError(f"Could not {doing}: {unusable(entry).detail}")
+        try:
+            yield
+        except RequestError as error:
+            if not isinstance(ending := error.ending(doing), CredentialError):
+                ending = StagerError(str(ending))
+            raise ending from None
 
     async def _select_if_ready(self, spread: bool) -> Batches:
         if self.staged:

@@ -21,11 +21,10 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE, Job, range_size, ranges
 from stager.engine.reads import SlotWorker, read_chunks, read_entry, read_range
 from stager.engine.workers import Workers
-from stager.errors import CredentialError, StagerError, UsageError
+from stager.errors import UsageError
 from stager.files import Place, memory_file
 from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
-from stager.sources.failures import unusable
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -96,8 +95,9 @@ async def _read_index(session: Session, source: Place, index: str) -> dict[str, 
         text = (await session.open_file(index, Engine(session.limiter))).read()
     else:
         only_it = Options(WeightsOptions, {}).replace(files=ExactNames([Entry(index)]))
-        (entry,) = await _entries(subset := await session.open_subset(source, only_it))
-        with _ending_on_failure(subset, entry):
+        subset = await session.open_subset(source, only_it)
+        (entry,) = await subset.all_entries()
+        with subset.ending_on_failure(entry):
             chunks = [chunk async for chunk in read_chunks(subset.engine, subset.store, entry)]
         folder, text = index[: index.rfind("/") + 1], b"".join(chunks)
     try:
@@ -113,27 +113,9 @@ def _compare_with_index(files: Headers, file_of: dict[str, str]) -> None:
             raise UsageError(f"{file} lacks {name!r}, so the index is another model's.")
 
 
-async def _entries(subset: Subset) -> list[Entry]:
-    async with contextlib.aclosing(subset.entries().batches()) as batches:
-        return [entry async for batch in batches for entry in batch]
-
-
-@contextlib.contextmanager
-def _ending_on_failure(subset: Subset, entry: Entry) -> Iterator[None]:
-    """A model that lacks a file is of no use, so one failure ends the stream."""
-    doing = f"read {entry.path!r} from {subset.source.dataset or subset.store.url}"
-    if entry.problem:
-        raise StagerError(f"Could not {doing}: {unusable(entry).detail}")
-    try:
-        yield
-    except RequestError as error:
-        ending = error.ending(doing)
-        raise ending if isinstance(ending, CredentialError) else StagerError(str(ending)) from None
-
-
 async def _read_headers(subset: Subset) -> Headers:
     """Each entry comes pinned to the version whose header was read."""
-    entries = await _entries(subset)
+    entries = await subset.all_entries()
     if subset.names is None:  # a model's folder also holds its config and its tokenizer
         entries = [entry for entry in entries if entry.path.endswith(".safetensors")]
         if not entries and subset.selection.shard is None:
@@ -144,7 +126,7 @@ async def _read_headers(subset: Subset) -> Headers:
 
     async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
-        with _ending_on_failure(subset, entry):
+        with subset.ending_on_failure(entry):
             head, found = await read_range(engine, store, entry, 0, _FIRST_READ, urgent=True)
             entry = entry._replace(size=found.size, etag=found.etag)
             if (end := header_end(head, found.size, entry.path)) > len(head):
@@ -312,7 +294,7 @@ class _Loader:
 
     async def _fetch(self, entry: Entry, slot: int, start: int, end: int) -> None:
         job = Job([entry._replace(row=slot)], start, end - start)
-        with _ending_on_failure(self._subset, entry):
+        with self._subset.ending_on_failure(entry):
             async for (outcome,) in self._workers.do([job]):
                 if isinstance(outcome, RequestError):
                     raise outcome
