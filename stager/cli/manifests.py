@@ -1,6 +1,6 @@
 """`stager manifest`, `inspect` and `verify`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from typer import Argument
@@ -58,6 +58,8 @@ def inspect(source: Source, **options: Any) -> Output:
 
 
 def _inspection(report: "stager.InspectReport") -> str:
+    from stager.diagnostics.inspection import tables
+
     sizes = report.sizes
     facts = {
         "Source": report.source,
@@ -73,26 +75,17 @@ def _inspection(report: "stager.InspectReport") -> str:
     }
     lines = [f"{name:8} {value}" for name, value in facts.items() if value]
     lines += row_lines(report.rows)
-    classes = [(name or "(empty)", files, size) for name, files, size in report.classes]
+    classes, types, folders, shares = tables(report, _GROUPS_SHOWN)
     lines += _table(report.by or "", classes[:_CLASSES_SHOWN])
     if len(classes) > _CLASSES_SHOWN:
         lines.append(f"These are the largest {_CLASSES_SHOWN} of {len(classes):,}. --json has all.")
-    for heading, groups, nameless in (
-        ("Type", report.types, "(none)"),
-        ("Folder", report.folders, "(top)"),
-    ):
-        rows = [(name or nameless, files, size) for name, files, size in groups[:_GROUPS_SHOWN]]
-        if others := report.files - sum(row[1] for row in rows):
-            rows.append(("(all others)", others, report.bytes - sum(row[2] for row in rows)))
-        lines += _table(heading, rows)
-    count = len(report.nodes)
-    lines += _table("Shard", [(f"{k}/{count}", *share) for k, share in enumerate(report.nodes)])
+    lines += [*_table("Type", types), *_table("Folder", folders), *_table("Shard", shares)]
     if report.packing:
         lines.append(f"\n{report.packing}")
     return "\n".join(lines)
 
 
-def _table(heading: str, rows: list[tuple[str, int, int]]) -> Iterator[str]:
+def _table(heading: str, rows: Sequence[tuple[str, int, int]]) -> Iterator[str]:
     if rows:
         yield f"\n{'Files':>11} {'Size':>11}  {heading}"
     for name, files, size in rows:

@@ -275,14 +275,13 @@ def _page(report: InspectReport, samples: dict[str, list[Html]]) -> bytes:
     totals.append((f"Slices of {report.slice_size:,}", f"{report.slices:,}"))
     if report.failed:
         totals.append(("Failed", f"{report.failed:,}"))
-    classes = [group._replace(name=group.name or "(empty)") for group in report.classes]
-    shares = [GroupSize(f"{k}/{len(report.nodes)}", *each) for k, each in enumerate(report.nodes)]
+    classes, types, folders, shares = tables(report)
     sections = {
         "Failures": _failures(report),
         f"By {report.by}": _totals("Class", classes, report),
         "File sizes": _sizes(report),
-        "Types": _totals("Type", _with_rest(report.types, "(none)", report), report),
-        "Largest folders": _totals("Folder", _with_rest(report.folders, "(top)", report), report),
+        "Types": _totals("Type", types, report),
+        "Largest folders": _totals("Folder", folders, report),
         "Each node's share": _totals("Shard", shares, report),
         **samples,
     }
@@ -315,6 +314,16 @@ def _sizes(report: InspectReport) -> Iterator[Html]:
             f"Size, from this to {'the next' if report.even_histogram else 'twice this'}",
             "Files",
         )
+
+
+def tables(report: InspectReport, most: int | None = None) -> list[list[GroupSize]]:
+    """The rows for classes, types, folders and shards. `most` types and folders are named."""
+    return [
+        [group._replace(name=group.name or "(empty)") for group in report.classes],
+        _with_rest(report.types[:most], "(none)", report),
+        _with_rest(report.folders[:most], "(top)", report),
+        [GroupSize(f"{k}/{len(report.nodes)}", *each) for k, each in enumerate(report.nodes)],
+    ]
 
 
 def _with_rest(largest: list[GroupSize], nameless: str, report: InspectReport) -> list[GroupSize]:
