@@ -3,26 +3,23 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, closing
 from typing import NamedTuple, Protocol
 
 from stager.engine.jobs import Job, join_neighbours
 from stager.engine.reads import read_entry, read_job, read_whole
 from stager.engine.scheduler import Scheduler
 from stager.errors import StagerError, UsageError
-from stager.lists import ListBase
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.selection.entry import Entry, name_bytes
-from stager.selection.scratch import Spool
-from stager.selection.selection import Selection
-from stager.sources.name_lists import NameList
-from stager.sources.pinning import Pinning
-from stager.sources.subset import NamedSubset, Subset
+from stager.selection.scratch import ScratchTable, Spool
+from stager.sources.listing import look_up
+from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE, Content, block_count, block_span, changed, md5_of
 from stager.storage.open_files import FileState, Stamp, hash_file, is_log, opened, read_exactly
-from stager.threads import in_thread
+from stager.threads import in_thread, iterate_in_thread
 
 
 class Loaded(NamedTuple):
@@ -196,28 +193,13 @@ class _StoreLoader:
         return error.ending(f"read {label}")
 
     async def look_again(self, stamped: Spool) -> None:
-        first = self._subset
-        if first.manifest is not None:  # every read has asked for the pinned version
+        if self._subset.manifest is not None:  # every read has asked for the pinned version
             return
-        names: NameList = _SpooledNames(stamped)
-        again = NamedSubset(
-            first.source, first.engine, first.store, first.base, Selection(), None, names
-        )
-        earlier = stamped.entries()
-        async with aclosing(Pinning(again).outcomes()) as batches:
-            async for batch in batches:
-                for now, then in zip(batch, earlier, strict=False):
-                    if self._stamp(now) != then.etag:
-                        raise changed(self._store.url + then.path)
-
-
-class _SpooledNames(NameList):
-    def __init__(self, spool: Spool) -> None:
-        super().__init__()
-        self._spool = spool
-
-    def read(self, base: ListBase) -> Iterator[list[Entry]]:
-        return ([Entry(entry.path) for entry in batch] for batch in self._spool.batches())
-
-    def fingerprint(self) -> str:
-        return ""
+        with closing(ScratchTable(2)) as table:
+            await in_thread(table.add, ((entry.path, entry.etag) for entry in stamped.entries()))
+            async for rows in iterate_in_thread(table.by_key()):  # so neighbours share a listing
+                found = await look_up(self._engine, self._store, (path for path, _ in rows))
+                for path, stamp in rows:
+                    now = found.get(path)
+                    if not now or self._stamp(Entry(path, now.size, now.etag, now.md5)) != stamp:
+                        raise changed(self._store.url + path)

@@ -40,7 +40,7 @@ from stager.storage.base import RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
-_KEEP_IN_STEP = "Let all nodes write their files before any saves, or give all --attempt STEP."
+_KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
 
 _saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
 # Python would wait for the saver only after it has closed the thread pools that a save needs.
@@ -170,7 +170,7 @@ class _Save:
             await records.checked_files(attempt)
         elif self._takes_turns:
             raise StagerError(
-                f"The last three saves of {name!r} made no checkpoint. {_KEEP_IN_STEP}"
+                f"The last three saves of {name!r} made no checkpoint: {_KEEP_IN_STEP}."
             )
         if attempt.is_complete and options.keep:
             try:
@@ -240,7 +240,7 @@ class _Save:
             return True
         log.warning(
             "These files were written after another node had saved %r, so they begin a new "
-            "checkpoint. If this node has missed no save: %s",
+            "checkpoint. If this node has missed no save, %s.",
             *(local.name, _KEEP_IN_STEP),
         )
         # Saves may have been killed. So many failures in a row mean that the nodes take turns.
