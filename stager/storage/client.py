@@ -5,6 +5,7 @@ import base64
 import contextlib
 import socket
 import ssl
+import tempfile
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -191,9 +192,10 @@ def _network(name: str) -> Any:
     """aiofastnet's form of this method of the event loop, or else the loop's own.
 
     Where Python has OpenSSL built in, as uv's has, aiofastnet cannot resume a paused connection.
+    And its handshake never ends if it cannot write the certificate to a temporary file.
     """
     loop = asyncio.get_running_loop()
-    if aiofastnet.OPENSSL_DYN_LIBS is None:
+    if aiofastnet.OPENSSL_DYN_LIBS is None or not _has_temporary_space():
         return getattr(loop, name)
 
     def call(*args: Any, **keywords: Any) -> Any:
@@ -202,6 +204,15 @@ def _network(name: str) -> Any:
         return getattr(aiofastnet, name)(loop, *args, **keywords)
 
     return call
+
+
+def _has_temporary_space() -> bool:
+    """A container's root may be read-only, and any disk may be full."""
+    try:
+        with tempfile.TemporaryFile(buffering=0) as file:
+            return bool(file.write(b"?"))
+    except OSError:
+        return False
 
 
 async def _open(connection: Connection, host: str, port: int, tls: ssl.SSLContext | None) -> None:

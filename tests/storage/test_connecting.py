@@ -40,6 +40,21 @@ def test_a_python_with_openssl_built_in_downloads_and_uploads(simulate, tls, tmp
     assert tree(tmp_path / "again") == tree(tmp_path / "out/in")
 
 
+def test_tls_needs_no_temporary_folder(simulate, tls, tmp_path):
+    """As in a container where only DEST can be written to."""
+    sim = simulate(tls=(tls.cert, tls.key))
+    sim.put_all(blobs := {"small": b"a", "large": random.Random(0).randbytes(3 * MIB)})
+    script = """
+        mount --bind "$0" "$0"
+        for tmp in /tmp /var/tmp; do mount --rbind $tmp $tmp; mount -o remount,bind,ro $tmp; done
+        cd /proc; exec env -u TMPDIR "$@"
+    """
+    command = "unshare", "--mount", "sh", "-ec", script, tmp_path, f"SSL_CERT_FILE={tls.ca}"
+    download = EXECUTABLE, "download", sim.url(), tmp_path / "out", "--timeout", "20"
+    Background([*command, *download], tmp_path).finish()
+    assert tree(tmp_path / "out") == blobs
+
+
 @pytest.mark.parametrize("cores", [1, 2], ids=["on the loop", "on threads"])
 def test_a_reply_that_ends_just_after_a_pause_is_not_asked_for_again(
     stager, simulate, tls, tmp_path, cores
