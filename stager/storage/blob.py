@@ -77,24 +77,32 @@ class BlobStore:
     async def _signed_by(
         self, credential: Credential, attempt: Callable[..., Awaitable[T]], args: tuple[Any, ...]
     ) -> T:
-        if credential.renew_at <= monotonic():
+        if credential.renew_at <= (started := monotonic()):
             await credential.renew()
         signer = credential.signer
         try:
-            if _log.isEnabledFor(logging.INFO):
-                return await _logged(attempt(signer, *args), self.url, attempt, args)
-            return await attempt(signer, *args)
-        except NotAuthenticatedError as error:
-            if await credential.recover(signer, error):
-                raise RequestError(Cause.CREDENTIALS, error.detail) from None
-            detail = error.detail
-            if self._location.container == self._location.endpoint.account:
-                detail += " In an az:// URL the container comes first, without the account."
-            raise CredentialError(detail) from None
+            result = await attempt(signer, *args)
         except RequestError as error:
+            _log_failure(error, started, self.url, attempt, args)
+            if isinstance(error, NotAuthenticatedError):
+                raise await self._after_refusal(credential, signer, error) from None
             if error.cause is Cause.FORBIDDEN and await credential.do_without(signer):
                 raise RequestError(Cause.CREDENTIALS, error.detail) from None
             raise
+        if _log.isEnabledFor(logging.DEBUG):
+            what = _describe(self.url, attempt, args)
+            _log.debug("%s: done in %.3f s.", what, monotonic() - started)
+        return result
+
+    async def _after_refusal(
+        self, credential: Credential, signer: Signer, error: NotAuthenticatedError
+    ) -> Exception:
+        if await credential.recover(signer, error):
+            return RequestError(Cause.CREDENTIALS, error.detail)
+        detail = error.detail
+        if self._location.container == self._location.endpoint.account:
+            detail += " In an az:// URL the container comes first, without the account."
+        return CredentialError(detail)
 
     def open(self, read: Read) -> Coroutine[Any, Any, Body | None]:
         return self._signed_by(self.credential, self._get, (read,))
@@ -181,29 +189,20 @@ class BlobStore:
         return reply
 
 
-async def _logged(attempt: Awaitable[T], url: str, action: Any, args: tuple[Any, ...]) -> T:
-    """Await `attempt`, which is `action` called with `args` on the store at `url`.
-
-    Every attempt is logged at DEBUG, and a sample of the failed ones at INFO. A line holds the
-    blob's address and the range. Queries and headers, where secrets travel, stay out.
-    """
-    started = monotonic()
-    try:
-        result = await attempt
-    except RequestError as error:
-        now, level = monotonic(), logging.DEBUG
-        if now - _told_at.get(error.cause, -_SAMPLE_SECONDS) >= _SAMPLE_SECONDS:
-            _told_at[error.cause], level = now, logging.INFO
-        if _log.isEnabledFor(level):
-            what = _describe(url, action, args)
-            _log.log(level, "%s: %s after %.3f s. %s", what, error.cause, now - started, error)
-        raise
-    if _log.isEnabledFor(logging.DEBUG):
-        _log.debug("%s: done in %.3f s.", _describe(url, action, args), monotonic() - started)
-    return result
+def _log_failure(
+    error: RequestError, started: float, url: str, action: Any, args: tuple[Any, ...]
+) -> None:
+    """Each at DEBUG, and a sample of them at INFO."""
+    now, level = monotonic(), logging.DEBUG
+    if now - _told_at.get(error.cause, -_SAMPLE_SECONDS) >= _SAMPLE_SECONDS:
+        _told_at[error.cause], level = now, logging.INFO
+    if _log.isEnabledFor(level):
+        what = _describe(url, action, args)
+        _log.log(level, "%s: %s after %.3f s. %s", what, error.cause, now - started, error)
 
 
 def _describe(url: str, action: Any, args: tuple[Any, ...]) -> str:
+    """The blob's address and the range. Queries and headers, where secrets travel, stay out."""
     for read in args:
         if isinstance(read, Read):
             return f"get {url}{read.name}, up to {read.length:,} bytes from {read.offset:,}"
