@@ -19,10 +19,11 @@ _FOUND = Properties(16_384, "0x8DD2E0B1F0A4C57")
 
 
 class InstantWorker(FolderWorker):
-    moved = 0
+    moved, files = 0, ()
 
     def __init__(self, engine: Engine, store: Store) -> None:
-        self.pipeline, self._digesting = self, True
+        self._holding = self._held = self
+        self._not_landed, self._digesting = {}, True
 
     async def handle(self, job: Job) -> Result:
         return job, [Part(entry, _FOUND, 0, _FOUND.size, True) for entry in job.entries], ()

@@ -24,7 +24,7 @@ from stager.formats import Result
 from stager.options import Options
 from stager.selection.entry import Entry
 from stager.sources.subset import Subset
-from stager.staging.landing import Landing, Rules
+from stager.staging.landing import Holding, Landing, Rules
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.body import Body
 from stager.storage.checksums import Check
@@ -252,7 +252,9 @@ class _TimedWorker:
         self._url = store.url
         self._checksum = checksum
         self._landing = Landing(Folder(folder), Rules(_origin, checksum)) if folder else None
-        self._pipeline = Pipeline(engine, store.open, self, pinned=False, checksum=checksum)
+        self._held = Holding(self, self._landing.disk) if self._landing else None
+        sink = self._held or self
+        self._pipeline = Pipeline(engine, store.open, sink, pinned=False, checksum=checksum)
 
     def close(self) -> None:
         if self._landing:
@@ -270,7 +272,9 @@ class _TimedWorker:
         latency = self._engine.limiter.watchdog.latencies[-1]
         return _Arrival(now, latency, outcome.length, outcome.length / size if size else 1)
 
-    def summarize(self, results: list[_Arrival | None]) -> list[_Arrival]:
+    async def summarize(self, results: list[_Arrival | None]) -> list[_Arrival]:
+        if self._held:
+            await self._held.release()
         return list(filter(None, results))
 
     async def put(self, files: list[File]) -> list[Outcome]:

@@ -139,7 +139,7 @@ class SlotWorker:
         (outcome,) = await self._pipeline.fetch(job)
         return outcome.error if isinstance(outcome, Failed) else self._places is None
 
-    def summarize(self, results: list[bool | RequestError]) -> list[bool | RequestError]:
+    async def summarize(self, results: list[bool | RequestError]) -> list[bool | RequestError]:
         return results
 
     async def put(self, files: list[File]) -> list[Outcome]:

@@ -113,8 +113,8 @@ class Handler(Protocol):
 
     async def handle(self, job: Any) -> Any: ...
 
-    def summarize(self, results: list[Any]) -> Any:
-        """Add up some results here, so that the parent has no work for each."""
+    async def summarize(self, results: list[Any]) -> Any:
+        """Finish some jobs and add up their results, so that the parent has no work for each."""
 
 
 class Done(NamedTuple):
@@ -157,12 +157,12 @@ class Lanes:
             while not scheduler.done():
                 await self._due.wait()
                 self._due.clear()
-                self._send_results()
+                await self._send_results()
         finally:
             try:
                 await cancel_and_wait(scheduler)
             finally:
-                self._send_results()  # of a run that is cut short too
+                await self._send_results()  # of a run that is cut short too
         scheduler.result()
 
     async def _jobs(self) -> AsyncIterator[list[tuple[int, int, Any]]]:
@@ -179,12 +179,12 @@ class Lanes:
         elif len(self._results) == 1:
             self._loop.call_later(self._delay, self._due.set)
 
-    def _send_results(self) -> None:
+    async def _send_results(self) -> None:
         by_batch: dict[int, dict[int, Any]] = defaultdict(dict)
         for number, place, result in self._results:
             by_batch[number][place] = result
         self._results = []
-        summarize = self._handler.summarize
-        self._report(
-            [Done(n, list(done), summarize(list(done.values()))) for n, done in by_batch.items()]
-        )
+        news = []
+        for number, done in by_batch.items():
+            news.append(Done(number, list(done), await self._handler.summarize([*done.values()])))
+        self._report(news)

@@ -4,7 +4,6 @@ A file lands in four steps. It is written under a temporary name beside its own,
 in the journal, and renamed.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import os
@@ -15,19 +14,18 @@ from stager.cache.copying import Opened, write_all
 from stager.destination.folder import PARTIAL, Folder, start_writeback
 from stager.destination.journal import TRUSTED, UNCHECKED, Fields, JournalWriter
 from stager.engine.jobs import RANGE_SIZE
-from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part
+from stager.engine.pipeline import PIECE, Failed, File, Outcome, Part, Sink
 from stager.selection.entry import Entry
 from stager.staging.disk import Disk
 from stager.staging.reuse import FolderCache
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Body, Bytes
 from stager.storage.checksums import Check
-from stager.threads import cancel_and_wait
 from stager.units import KIB
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _FILES_PER_TURN = 64  # that may hold up the event loop, before the disk's speed is judged again
-_SMALL_FILE = 256 * KIB  # waits for the others that are arriving
+_LARGEST_HELD = 256 * KIB  # a larger file is written while its bytes are in the CPU's cache
 
 _Written = tuple[str, Fields]  # a temporary name, and the record of its file
 
@@ -52,49 +50,14 @@ class Landing:
         self.cache = cache
         self.disk = Disk()
         self._shares_with_cache = cache is not None and cache.shares_space
-        self._waiting: list[tuple[File, asyncio.Future[list[Outcome]]]] = []
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._loop = asyncio.get_running_loop()
         with folder.writing():
             self.journal = JournalWriter(folder)
-
-    async def settle(self) -> None:
-        """Wait until nothing more is being written."""
-        await cancel_and_wait(*self._tasks)
 
     def close(self) -> None:
         self.disk.close()
         self.journal.close()
 
     async def put(self, files: list[File]) -> list[Outcome]:
-        """Python is much quicker in one loop over many files than between replies."""
-        if len(files) != 1 or len(files[0][1]) > _SMALL_FILE or self.disk.is_slow:
-            return await self._land(files)
-        if not self._waiting:
-            self._tasks.add(task := asyncio.create_task(self._land_waiting()))
-            task.add_done_callback(self._tasks.discard)
-        landed: asyncio.Future[list[Outcome]] = self._loop.create_future()
-        self._waiting.append((files[0], landed))
-        return await landed
-
-    async def _land_waiting(self) -> None:
-        count = 0
-        while count < len(self._waiting) < _FILES_PER_TURN:  # more are arriving
-            count = len(self._waiting)
-            await asyncio.sleep(0)
-        waiting, self._waiting = [item for item in self._waiting if not item[1].done()], []
-        try:
-            outcomes = await self._land([file for file, _ in waiting])
-        except Exception as error:
-            for _, landed in waiting:
-                if not landed.done():
-                    landed.set_exception(error)
-            return
-        for (_, landed), outcome in zip(waiting, outcomes, strict=True):
-            if not landed.done():
-                landed.set_result([outcome])
-
-    async def _land(self, files: list[File]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for first in range(0, len(files), _FILES_PER_TURN):
             some = files[first : first + _FILES_PER_TURN]
@@ -222,6 +185,34 @@ class Landing:
             if isinstance(error, OSError):
                 raise self.folder.failure(error) from None
             raise
+
+
+class Holding:
+    """Keeps small files back from a sink, to which `release` gives them together.
+
+    Python is much quicker in one loop over many files than between replies, and the next request
+    need not wait for the disk. Only the outcomes of `release` tell whether a file has landed.
+    """
+
+    def __init__(self, sink: Sink, disk: Disk) -> None:
+        self.files: list[File] = []
+        self._sink = sink
+        self._disk = disk
+
+    async def put(self, files: list[File]) -> list[Outcome]:
+        if len(files) == 1 and not self._disk.is_slow:
+            part, data = files[0]
+            if part.length <= _LARGEST_HELD and type(data) is not memoryview:
+                self.files += files
+                return [part]
+        return await self._sink.put(files)
+
+    async def stream(self, part: Part, body: Body, check: Check) -> None:
+        await self._sink.stream(part, body, check)
+
+    async def release(self) -> list[Outcome]:
+        files, self.files = self.files, []
+        return await self._sink.put(files)
 
 
 class _Output:

@@ -178,7 +178,6 @@ class Staging:
         try:
             await workers.run(work(), self._seconds_left)
         finally:
-            await landing.settle()
             if not workers.lost_jobs:  # so no temporary file is left
                 landing.discard(folder.temporary_prefix)
 

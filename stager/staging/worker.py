@@ -12,7 +12,7 @@ from stager.engine.jobs import Job, join_neighbours
 from stager.engine.pipeline import Failed, File, Outcome, Part, Pipeline
 from stager.engine.processes import OpenHandler
 from stager.selection.entry import Entry
-from stager.staging.landing import Landing, Rules
+from stager.staging.landing import Holding, Landing, Rules
 from stager.staging.report import Tally
 from stager.staging.reuse import CacheAccess, FolderCache
 from stager.storage.base import RequestError, Store
@@ -54,7 +54,10 @@ class FolderWorker:
         self.landing = landing
         cache, checksum = landing.cache, landing.rules.checksum
         sink = _AlsoCached(landing, cache) if cache and not cache.shares_space else landing
-        self.pipeline = Pipeline(engine, store.open, sink, pinned=pinned, checksum=checksum)
+        self._held = Holding(sink, landing.disk)
+        self._not_landed: dict[str, Failed] = {}  # of the files that were held, by path
+        into = partial(Pipeline, engine, store.open, pinned=pinned, checksum=checksum)
+        self.pipeline, self._holding = into(sink), into(self._held)
         self._pacer = engine.limiter.pacer
         self._cache = landing.cache
         self._pinned = pinned
@@ -68,13 +71,13 @@ class FolderWorker:
 
     async def handle(self, job: Job) -> Result:
         if self._cache is None or job.length is not None or job.entries[0].size is None:
-            return job, await self.pipeline.fetch(job), ()
+            return job, await self._holding.fetch(job), ()
         cached = await self._from_cache(self._cache, job.entries)
         have = {part.entry.path for part in cached}
         rest = [entry for entry in job.entries if entry.path not in have]
         outcomes: list[Outcome] = []
         for run in join_neighbours(rest, self._pacer) if have else [rest]:
-            outcomes += await self.pipeline.fetch(job._replace(entries=run))
+            outcomes += await self._holding.fetch(job._replace(entries=run))
         return job, outcomes, cached
 
     async def _from_cache(self, cache: FolderCache, entries: list[Entry]) -> list[Part]:
@@ -109,10 +112,22 @@ class FolderWorker:
             return []
         return [part]
 
-    def summarize(self, results: list[Result]) -> Summary:
+    async def _land_held(self) -> None:
+        files = self._held.files
+        try:
+            outcomes = await self._held.release()
+        except RequestError:  # too many files are open, which a request knows how to wait out
+            outcomes = [(await self.pipeline.fetch(Job([part.entry])))[0] for part, _ in files]
+        self._not_landed |= {each.entry.path: each for each in outcomes if isinstance(each, Failed)}
+
+    async def summarize(self, results: list[Result]) -> Summary:
+        if self._held.files:
+            await self._land_held()
         summary = Summary(tally := Tally(digesting=self._digesting), [], [])
         for job, outcomes, cached in results:
             for outcome in outcomes:
+                if self._not_landed:
+                    outcome = self._not_landed.pop(outcome.entry.path, outcome)
                 if isinstance(outcome, Failed):
                     summary.failed.append(outcome)
                 elif outcome.is_whole:
@@ -124,7 +139,7 @@ class FolderWorker:
             if job.unless and not outcomes and not cached:
                 tally.skipped += 1
                 tally.add(job.entries[0].path, job.unless[1], job.unless[0])
-        tally.bytes, self.pipeline.moved = self.pipeline.moved, 0
+        tally.bytes, self._holding.moved = self._holding.moved, 0
         tally.fold()
         return summary
 
