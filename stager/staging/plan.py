@@ -30,8 +30,15 @@ from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
-from stager.staging.reuse import FolderCache, is_replaced, matching_file
+from stager.staging.reuse import (
+    FolderCache,
+    has_stored_md5,
+    is_replaced,
+    matching_file,
+    may_be_stale,
+)
 from stager.storage.base import Cause, Store
+from stager.storage.body import Properties
 from stager.threads import in_thread
 from stager.units import format_size
 
@@ -177,11 +184,12 @@ class Plan:
         await in_thread(self._select, entries)
         tasks, right, foreign, records = await in_thread(self._compare, entries)
         self._tally.skip(right)
+        blobs: dict[str, Properties | None] = {}
         if tasks and (self._adopts or self._cache_has_files):
-            tasks = await self._with_versions(tasks)
+            tasks = await self._with_versions(tasks, blobs)
         if self._adopts:
             unsure = [e for e, had in tasks if e.md5 and not had and not is_replaced(e, records)]
-            if adopted := await self._adopt(unsure):
+            if adopted := await self._adopt(await self._not_stale(unsure, blobs)):
                 tasks = [task for task in tasks if task[0].path not in adopted]
                 foreign = [path for path in foreign if path not in adopted]
         if foreign and self._has_data and not self._dry_run:
@@ -224,7 +232,9 @@ class Plan:
                     foreign.append(entry.path)
         return found
 
-    async def _with_versions(self, tasks: list[Task]) -> list[Task]:
+    async def _with_versions(
+        self, tasks: list[Task], blobs: dict[str, Properties | None]
+    ) -> list[Task]:
         """A list gives only names. Ask storage about those that the folder or cache may hold."""
 
         def may_be_here(entry: Entry) -> bool:
@@ -235,13 +245,26 @@ class Plan:
         bare = [entry for entry, had in tasks if entry.size is None and not had]
         if not bare or not (wanted := await in_thread(lambda: list(filter(may_be_here, bare)))):
             return tasks
-        blobs = await look_up(self._engine, self._store, (entry.blob_name for entry in wanted))
+        blobs |= await look_up(self._engine, self._store, (entry.blob_name for entry in wanted))
         found = {
             entry.path: entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
             for entry in wanted
             if (blob := blobs.get(entry.blob_name))
         }
         return [(found.get(entry.path, entry), had) for entry, had in tasks]
+
+    async def _not_stale(
+        self, entries: list[Entry], blobs: dict[str, Properties | None]
+    ) -> list[Entry]:
+        """Those whose file an MD5 can vouch for. Storage is asked for the times `blobs` lacks."""
+        folder = self._folder
+        here = await in_thread(lambda: [entry for entry in entries if folder.status(entry.path)])
+        unknown = {entry.blob_name for entry in here if has_stored_md5(entry)} - blobs.keys()
+        if unknown:
+            blobs = blobs | await look_up(self._engine, self._store, unknown)
+        return await in_thread(
+            lambda: [e for e in here if not may_be_stale(folder, e, blobs, pinned=self.pinned)]
+        )
 
     async def _adopt(self, entries: list[Entry]) -> set[str]:
         """Record the files that have their blob's stored MD5 already, and return their paths."""

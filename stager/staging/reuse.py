@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from typing import NamedTuple
+import struct
+from typing import Any, NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -19,6 +20,9 @@ from stager.storage.body import Properties
 from stager.storage.checksums import matches
 
 _KEPT_FREE = 4  # the cache leaves one part in so many of a disk that it shares with the folder
+_STATX_BYTES = 256
+_STATX_MTIME_AND_BTIME = 0x840
+_STATX_TIMES = struct.Struct("=80xq24xq")  # the seconds of stx_btime and stx_mtime
 
 
 class CacheAccess(NamedTuple):
@@ -151,6 +155,42 @@ def is_replaced(entry: Entry, records: dict[str, FileRecord]) -> bool:
     """
     record = records.get(entry.path)
     return bool(record and entry.etag and entry.blob is None and record.etag != entry.etag)
+
+
+def has_stored_md5(entry: Entry) -> bool:
+    """Whether its MD5 is storage's word. Those of published files are stager's own."""
+    return bool(entry.etag) and entry.offset is None
+
+
+def may_be_stale(
+    folder: Folder, entry: Entry, blobs: dict[str, Properties | None], *, pinned: bool
+) -> bool:
+    """Whether the file was there before its blob was written, so that both may have an old MD5."""
+    if not has_stored_md5(entry):
+        return False
+    blob = blobs.get(entry.blob_name)
+    if blob is None or blob.etag != entry.etag:  # of a pinned version, only the MD5 is left
+        return not (pinned and entry.blob_name in blobs)
+    return _arrival(folder, entry.path) < (blob.modified or 0)
+
+
+def _arrival(folder: Folder, path: str) -> int:
+    """The later of a file's birth and its time, since rclone and AzCopy may set the time back.
+
+    The ctime will not do: a link or a `chmod` moves it.
+    """
+    import ctypes
+
+    found = ctypes.create_string_buffer(_STATX_BYTES)  # what statx cannot tell stays 0
+    _libc().statx(folder.fd, os.fsencode(path), 0, _STATX_MTIME_AND_BTIME, found)
+    return int(max(_STATX_TIMES.unpack_from(found)))
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
 
 
 def matching_file(folder: Folder, entry: Entry) -> os.stat_result | None:

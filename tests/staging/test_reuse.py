@@ -210,3 +210,23 @@ def test_a_replaced_file_that_the_cache_has_is_counted_once(sim, dest, cache, tm
         report = download(sim.url(), dest, files=files, cache_dir=cache)
         assert (report.files, report.downloaded + report.skipped) == (1, 1)
     assert tree(dest) == {"a": b"new"}
+
+
+@pytest.mark.parametrize("way", ["listing", "list", "manifest"])
+def test_a_file_from_before_its_blob_is_not_adopted(stager, sim, write, tmp_path, way):
+    dest = write({"stale": b"old", "right": b"same"})
+    os.utime(dest / "right", (0, 0))  # as rclone leaves it
+    sim.put("right", b"same").modified -= 60
+    md5 = sim.put("stale", b"old").md5
+    replaced = sim.put("stale", b"new")
+    replaced.md5, replaced.modified = md5, replaced.modified + 60
+    words = [sim.url(), dest]
+    if way == "list":
+        words += ["--files", write({"l.txt": b"stale\nright\n"}, "lists") / "l.txt"]
+    elif way == "manifest":
+        stager("manifest", sim.url(), manifest := tmp_path / "m.stager")
+        sim.put("m.stager", manifest.read_bytes())
+        words[0] = sim.url("m.stager")
+    for adopted in (1, 0):
+        report = stager("download", *words, "--json", code=1).json
+        assert (report["adopted"], report["downloaded"], report["failed"]) == (adopted, 0, 1)
