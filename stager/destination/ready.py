@@ -1,11 +1,14 @@
 """Whether a folder still holds all that its ready marker says. It needs no right to write."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import islice
 from typing import Any
 
 from stager.destination.folder import LOCK, READY, Folder
-from stager.destination.state import read_only_records
+from stager.destination.journal import UNTRUSTED, FileRecord
+from stager.destination.state import OF_OTHER_NODE, read_only_records
+from stager.launchers import own_shard
+from stager.selection.shards import Shard
 
 VERSION = 1
 
@@ -25,10 +28,41 @@ def is_of_labels(marker: Mapping[str, Any]) -> bool:
     return str(marker.get("dataset")).endswith("/labels")
 
 
-def find_damage(folder: Folder, marker: Mapping[str, Any], most: int | None = None) -> str | None:
-    """What has happened to the request's files, or the first `most`, by their size and time."""
+def needed_shards(marker: Mapping[str, Any]) -> dict[str, bool]:
+    """Of a folder that several shards fill, a node needs its own, and anyone else all of them.
+
+    It gives whether each has finished.
+    """
+    if not isinstance(finished := marker.get("shards"), dict):
+        return {}
+    count, own = Shard.parse(str(marker.get("shard"))).count, own_shard() or ""
+    needed = [own] if own.endswith(f"/{count}") else [f"{k}/{count}" for k in range(count)]
+    return {shard: bool(finished.get(shard)) for shard in needed}
+
+
+def unfinished_shard(shards: Mapping[str, bool]) -> str | None:
+    """What is wrong, if one of the `needed_shards` has not finished."""
+    if (lacking := next((shard for shard in shards if not shards[shard]), None)) is None:
+        return None
+    return (
+        f"{lacking} has not finished. Download that shard. To use one shard only, set "
+        "STAGER_SHARD=K/N."
+    )
+
+
+def is_needed(record: FileRecord, shards: Container[str]) -> bool:
+    """Whether the latest request holds the file, or that of one of `shards` does."""
+    if record.leftover == OF_OTHER_NODE:
+        return record.share.partition(" ")[0] in shards
+    return not record.leftover
+
+
+def find_damage(
+    folder: Folder, marker: Mapping[str, Any], shards: Container[str], most: int | None
+) -> str | None:
+    """What has happened to the needed files, or the first `most`, by their size and time."""
     has_own_times, labels = lock_time(folder) == marker.get("lock_time"), is_of_labels(marker)
-    held = (r for r in read_only_records(folder) if not r.leftover and r.is_labels == labels)
+    held = (r for r in read_only_records(folder) if is_needed(r, shards) and r.is_labels == labels)
     found = 0
     for record in islice(held, most):
         status = folder.status(record.path)
@@ -38,7 +72,9 @@ def find_damage(folder: Folder, marker: Mapping[str, Any], most: int | None = No
             has_own_times and status.st_mtime_ns != record.mtime_ns
         ):
             return f"{record.path!r} has changed"
-        found += 1
+        if record.trust == UNTRUSTED:
+            return f"{record.path!r} failed a check"
+        found += not record.leftover
     if found != most and isinstance(marker.get("files"), int) and found < marker["files"]:
         return "the records of its files are gone"
     return None

@@ -14,6 +14,7 @@ from stager.destination.journal import (
     NO_CRC,
     UNTRUSTED,
     FileRecord,
+    are_siblings,
     read_header,
     read_records,
     recover_records,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 STATE = ".stager-state"
 VERSION = 2
+OF_OTHER_NODE = 2  # as `leftover`: the latest request of another shard in the folder holds it
 _BATCH = 900  # under every SQLite's limit on parameters
 _BUSY_SECONDS = 60
 _FIRST_COLUMNS = 7  # those of version 1
@@ -102,6 +104,7 @@ class State:
             self._exists(f"{STATE}-journal")
             self._database = sqlite3.connect(f"{home.path}/{STATE}", check_same_thread=False)
             self._database.create_function("is_there", 3, self._is_there)
+            self._database.create_function("are_siblings", 2, are_siblings)
             versions.append(_version(self._database, self.folder))
             self._database.executescript(_UPGRADE if versions[0] < VERSION else "")
             self._database.executescript(f"""
@@ -196,13 +199,23 @@ class State:
         )
         self._change("UPDATE files SET leftover = 1 WHERE path = ?", failed)
 
-    def mark_unselected(self, *, labels: bool) -> None:
+    def mark_unselected(self, share: str = "", *, labels: bool) -> None:
         """The others are no part of it. Labels and data leave each other as they are."""
         self._change(
-            "UPDATE files SET leftover = 1 WHERE NOT leftover AND path NOT IN selected "
-            f"AND origin {'LIKE' if labels else 'NOT LIKE'} ?",
-            [f"{LABELS}%"],
+            "UPDATE files SET leftover = "
+            f"CASE WHEN are_siblings(share, ?) THEN {OF_OTHER_NODE} ELSE 1 END "
+            "WHERE leftover != 1 AND typeof(share) = 'text' AND path NOT IN selected "
+            f"AND origin {'LIKE' if labels else 'NOT LIKE'} '{LABELS}%'",
+            [share],
         )
+
+    def add_unselected(self, records: list[FileRecord]) -> None:
+        """Take another folder's records, for the names that this run does not select."""
+        values = ", ".join(f"?{number + 1}" for number in range(len(FileRecord._fields)))
+        if self._database is not None:
+            with self._guarded(), self._database as database:
+                statement = f"REPLACE INTO files SELECT {values} WHERE ?1 NOT IN selected"
+                database.executemany(statement, records)
 
     def forget(self, paths: Iterable[str]) -> None:
         self._change("DELETE FROM files WHERE path = ?", paths)

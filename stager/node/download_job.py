@@ -286,6 +286,9 @@ class DownloadJob:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         self.run.source = request.source.digest or request.source.url
+        scope = replace(scope, shards=self.run.shards_once_ready())
+        if self._switch:
+            scope = replace(scope, reset_unselected=self._switch.reset_unselected)
         self.activity.engine = subset.engine
         entries = replica.entries if replica else subset.entries(spread=True)
         self._staging = Staging(

@@ -3,7 +3,6 @@
 import abc
 import asyncio
 import contextlib
-import fcntl
 import os
 import random
 import socket
@@ -15,11 +14,11 @@ from typing import Any, NoReturn
 
 from stager.engine.reads import probe
 from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
-from stager.files import nearest_existing, wait_for_lock
+from stager.files import nearest_existing
 from stager.node.config import STATUS_FILES, Config, disk_key, refuse_moving_shards, written_folder
 from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.ranks import SharedRun, error_of
-from stager.node.readiness import Expectation, Ready, readiness_of
+from stager.node.readiness import Ready, announce_replacement, readiness_of
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob
 from stager.node.status import (
@@ -108,7 +107,8 @@ class _Job(abc.ABC):
     async def _attempt(self) -> None: ...
 
     async def _lock(self) -> None:
-        await self.run.lock()
+        async with self._shared.locking:
+            await self.run.lock()
 
     async def work(self) -> None:
         try:
@@ -148,8 +148,7 @@ class _Job(abc.ABC):
         rests = pauses(shared.retry_until)
         try:
             async with deadline(shared.timeout):
-                async with shared.locking:
-                    await self._lock()
+                await self._lock()
                 require_mount(self._table)
                 await asyncio.sleep(shared.start_at - monotonic())
                 while True:
@@ -205,8 +204,8 @@ class _DownloadJob(_Job):
 class _MountJob(_Job):
     """Ranks lock the folder that the mount is going to cover.
 
-    If a mount is there already, they hold a shared lock on that instead. So `wait` can tell whether
-    anyone is still working on its replacement.
+    If a mount is there already, they announce its replacement instead. So `wait` can tell whether
+    anyone is still working on that.
     """
 
     def __init__(self, table: dict[str, Any], shared: _Shared) -> None:
@@ -237,27 +236,19 @@ class _MountJob(_Job):
 
     async def _lock(self) -> None:
         if _is_mounted(self.dest):
-            await self._withdraw_other_mount()
+            return await self._withdraw_mount()
         try:
-            if not _is_mounted(self.dest):
-                await self.run.lock()
+            async with self._shared.locking:
+                if not _is_mounted(self.dest):
+                    await self.run.lock()
         except StagerError:
             if not _is_mounted(self.dest):  # otherwise another rank has mounted it just now
                 raise
 
-    async def _withdraw_other_mount(self) -> None:
-        """It stays readable while this one is being made, but must not pass for ready."""
-        # Whatever fails here fails in the attempt too, which reports it or tries again.
-        with contextlib.suppress(StagerError, OSError):
-            fd = await in_thread(os.open, self.dest, os.O_RDONLY)
-            self._held.callback(os.close, fd)
-            await wait_for_lock(fd, fcntl.LOCK_SH)
-            found = await in_thread(readiness_of, self.dest)
-            expected = Expectation(self._table["source"], self._table, self._table)
-            differs = found.ready and await expected.difference(found)
-            # Another rank may have replaced it while storage was asked.
-            if found.error or (differs and await in_thread(readiness_of, self.dest) == found):
-                await in_thread(hold_mount, self.dest, None)
+    async def _withdraw_mount(self) -> None:
+        """It stays readable, but is not ready until an attempt has confirmed or replaced it."""
+        self._held.enter_context(await in_thread(announce_replacement, self.dest))
+        await in_thread(hold_mount, self.dest, None)
 
     async def _attempt(self) -> None:
         if self.run.adopted:

@@ -132,6 +132,12 @@ class SharedRun:
             return False
         return (previous.launch, previous.arguments) == (launch, self._arguments)
 
+    def shards_once_ready(self) -> dict[str, bool] | None:
+        """For the ready marker, if several shards fill the folder."""
+        shares = self._shares(True, self.source) or {}
+        shards = {share.partition(" ")[0]: is_ready for share, is_ready in shares.items()}
+        return shards if len(shards) > 1 else None
+
     async def lock(self) -> None:
         """Wait for the folder. Sets `adopted` if the same command failed to start meanwhile."""
         self.folder, self._is_open = Folder(self.dest), True

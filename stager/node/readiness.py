@@ -10,18 +10,19 @@ import fcntl
 import math
 import os
 import re
+import struct
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from stager.destination.folder import LOCK, Folder, home_of
-from stager.destination.ready import find_damage, read_ready
+from stager.destination.ready import find_damage, needed_shards, read_ready, unfinished_shard
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, boot_id, local_path, steady_path, try_lock
 from stager.formats import Result
-from stager.launchers import detect_shard, own_shard
+from stager.launchers import detect_shard
 from stager.node.config import read_config
 from stager.node.ranks import STATUS, RunStatus, error_of, read_statuses
 from stager.options import (
@@ -35,7 +36,6 @@ from stager.options import (
 from stager.progress import log
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.status import MountStatus, read_status
-from stager.selection.shards import Shard
 from stager.sources.registry import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source
 from stager.storage.urls import redact
@@ -49,6 +49,7 @@ GRACE_SECONDS = 10.0
 _FACTS = ("source", "dataset", "digest", "shard", "files", "bytes", "missing", "leftovers")
 _POLL_SECONDS = 0.2
 _QUICK_CHECK_FILES = 200
+_FLOCK = struct.Struct("h30x")  # a `struct flock` for the whole file, of which this is the type
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,16 @@ class Readiness(NamedTuple):
     is_under_way: bool = False
     request: str | None = None  # the fingerprint of what it is ready for
     limit: int | None = None  # its --take or --sample
-    shares: dict[str, bool] | None = None  # as in `RunStatus`
 
 
 _UNDER_WAY = Readiness(is_under_way=True)
 
 
-def readiness_of(dest: str, *, every_file: bool = False) -> Readiness:
-    """It blocks, but writes nothing and makes no request to storage."""
+def readiness_of(dest: str, *, every_file: bool = False, all_shards: bool = False) -> Readiness:
+    """It blocks, but writes nothing and makes no request to storage.
+
+    Without `all_shards`, a folder that several shards fill stands for the last one only.
+    """
     if mount := read_status(dest):
         return mount_readiness(mount, dest)
     if layers := mount_table.own_layers(mount_table.real_path(dest)):
@@ -98,7 +101,8 @@ def readiness_of(dest: str, *, every_file: bool = False) -> Readiness:
     if _stat_error(dest) is None:
         # Opened anew each time, since a disk may be mounted over it.
         with contextlib.closing(Folder(steady_path(dest), create=False)) as folder:
-            found = _folder_readiness(folder, dest, None if every_file else _QUICK_CHECK_FILES)
+            most_files = None if every_file else _QUICK_CHECK_FILES
+            found = _folder_readiness(folder, dest, most_files, all_shards)
     # Until the first --switch, DEST is absent or empty, and the run has its status beside it.
     if found == Readiness() and os.path.isdir(home := home_of(dest)):
         return readiness_of(home)
@@ -122,7 +126,7 @@ def mount_readiness(mount: MountStatus, dest: str) -> Readiness:
         if hold["error"] is not None:
             error = error_of(hold["exit_code"], hold["error"])
             return Readiness(error=error, failure_id=hold["at"])
-        if _is_locked(lambda: os.open(dest, os.O_RDONLY), fcntl.LOCK_EX):  # see `hook._MountJob`
+        if _is_being_replaced(dest):
             return _UNDER_WAY
         return _not_ready(f"The hook that was replacing {dest} was stopped. Run it again.")
     if mount.unusable or mount.absent > mount.allowed_missing:
@@ -138,6 +142,31 @@ def mount_readiness(mount: MountStatus, dest: str) -> Readiness:
     return Readiness(_ready(dest, facts), request=mount.fingerprint, limit=mount.limit)
 
 
+def announce_replacement(dest: str) -> contextlib.ExitStack:
+    """Until the result is closed or this process dies, the hold on a mount counts as under way."""
+    held = contextlib.ExitStack()
+    _lock_folders(dest, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, held)
+    return held
+
+
+def _is_being_replaced(dest: str) -> bool:
+    with contextlib.ExitStack() as held:
+        return fcntl.F_RDLCK in _lock_folders(dest, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, held)
+
+
+def _lock_folders(dest: str, command: int, kind: int, held: contextlib.ExitStack) -> list[int]:
+    """A container may see only the mount, but only the folder above outlasts a new mount or a fill.
+
+    These are record locks, since mounting takes that folder's `flock`.
+    """
+    kinds = []
+    for folder in dest, os.path.dirname(mount_table.real_path(dest)):
+        with contextlib.suppress(OSError):
+            held.callback(os.close, fd := os.open(folder, os.O_RDONLY))
+            kinds.append(_FLOCK.unpack(fcntl.fcntl(fd, command, _FLOCK.pack(kind)))[0])
+    return kinds
+
+
 def _lost_mount(dest: str, top: mount_table.Layer) -> Readiness:
     if top.is_deleted:
         what = "has lost its files, since its cache was deleted"
@@ -148,14 +177,19 @@ def _lost_mount(dest: str, top: mount_table.Layer) -> Readiness:
     return _not_ready(f"The mount at {dest} {what}. Run its hook or `stager mount` again.")
 
 
-def _folder_readiness(folder: Folder, dest: str, most_files: int | None) -> Readiness:
+def _folder_readiness(
+    folder: Folder, dest: str, most_files: int | None, all_shards: bool
+) -> Readiness:
     status = next(iter(read_statuses(folder)), None)
     marker = read_ready(folder)
     if status is not None and status.state != "ready":
         return _unfinished_run(folder, status)
     if marker is None:
         return _UNDER_WAY if _has_run(folder) or read_ready(folder) else _full_disk(folder)
-    damage = find_damage(folder, marker, most_files)
+    shards = needed_shards(marker) if all_shards else {}
+    if unfinished := unfinished_shard(shards):
+        return _not_ready(f"Several shards go into {dest}, and {unfinished}")
+    damage = find_damage(folder, marker, shards, most_files)
     if read_ready(folder) != marker:  # a run began meanwhile
         return _UNDER_WAY
     if damage:
@@ -165,7 +199,6 @@ def _folder_readiness(folder: Folder, dest: str, most_files: int | None) -> Read
         _ready(dest, marker),
         request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
-        shares=status.shares if status else None,
     )
 
 
@@ -200,37 +233,12 @@ def _not_ready(message: str) -> Readiness:
 
 
 def _has_run(folder: Folder) -> bool:
-    return _is_locked(lambda: folder.open(LOCK, os.O_RDONLY), fcntl.LOCK_SH)
-
-
-def _is_locked(open_file: Callable[[], int], kind: int) -> bool:
-    """Whether another process keeps this one from taking a lock of `kind`, or might."""
+    """Whether a run holds the folder's lock, or might."""
     try:
-        fd = open_file()
+        with open(folder.open(LOCK, os.O_RDONLY), "rb") as file:
+            return not try_lock(file.fileno(), fcntl.LOCK_SH)
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
-    try:
-        return not try_lock(fd, kind)
-    except OSError:
-        return True
-    finally:
-        os.close(fd)
-
-
-def _with_all_shards(found: Readiness, dest: str) -> Readiness:
-    """Of a folder that several shards fill, a node needs its own, and anyone else all of them."""
-    shards = {share.partition(" ")[0]: ok for share, ok in (found.shares or {}).items()}
-    if len(shards) < 2:
-        return found
-    count = Shard.parse(next(iter(shards))).count
-    own = own_shard() or ""
-    needed = [own] if own.endswith(f"/{count}") else (f"{k}/{count}" for k in range(count))
-    if lacking := next((shard for shard in needed if not shards.get(shard)), None):
-        return _not_ready(
-            f"Several shards go into {dest}, and {lacking} has not finished. Download that "
-            "shard. To wait for one shard only, set STAGER_SHARD=K/N."
-        )
-    return found
 
 
 class Watch:
@@ -248,8 +256,7 @@ class Watch:
         self._final_at = math.inf
 
     def look(self, now: float) -> Ready | None:
-        found = readiness_of(self.dest, every_file=True)
-        self.latest = found = _with_all_shards(found, self.dest) if self._all_shards else found
+        self.latest = found = readiness_of(self.dest, every_file=True, all_shards=self._all_shards)
         self._first = self._first or found
         self._final_at = min(self._final_at, now + GRACE_SECONDS) if found.error else math.inf
         is_new = found.failure_id not in (None, self._first.failure_id)

@@ -29,7 +29,12 @@ class Unfinished(NamedTuple):
 
 
 def write_ready(
-    folder: Folder, report: Report, staged: Totals, request: str, selection: dict[str, Any] | None
+    folder: Folder,
+    report: Report,
+    staged: Totals,
+    request: str,
+    selection: dict[str, Any] | None,
+    shards: dict[str, bool] | None = None,
 ) -> None:
     """Only for a folder that is complete and flushed. `request` is the dataset's fingerprint."""
     marker = {
@@ -46,7 +51,7 @@ def write_ready(
         "request": request,
         "selection": selection,
         "lock_time": ready.lock_time(folder),
-    }
+    } | ({"shards": shards} if shards else {})
     folder.replace(READY, json.dumps(marker).encode() + b"\n")
     os.fsync(folder.fd)
 

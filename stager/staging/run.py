@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, Protocol
@@ -46,6 +46,8 @@ class Scope:
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
     unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
     beside: bool = False  # the folder's marker and failures are another request's
+    shards: dict[str, bool] | None = None  # those that share the folder, and whether each is whole
+    reset_unselected: Callable[[State], None] | None = None  # runs before any pruning
 
 
 class Supplier(Protocol):
@@ -192,6 +194,8 @@ class Staging:
             if self._is_clean():
                 await in_thread(self._leftovers.make_way_for, [task[0].path for task in blocked])
             await fetcher.fetch(blocked)
+        if self._scope.reset_unselected and self._is_clean():
+            await in_thread(self._scope.reset_unselected, self._state)
         if self._prunes and self._is_clean():
             await in_thread(self._leftovers.prune)
         elif self._options.prune:
@@ -209,7 +213,7 @@ class Staging:
         failed = [failure.path for failure in failures if failure.cause != Cause.BAD_NAME]
         self._state.mark_selected(self._share, failed)
         if self._knows_all:
-            self._state.mark_unselected(labels=self._request.source.is_labels)
+            self._state.mark_unselected(self._share, labels=self._request.source.is_labels)
             self._leftover_count = self._leftovers.count()
 
     def _names(self) -> int:
@@ -281,7 +285,8 @@ class Staging:
             if not report.missing:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
-            markers.write_ready(folder, report, staged, self._request.fingerprint, scope.selection)
+            request = self._request.fingerprint
+            markers.write_ready(folder, report, staged, request, scope.selection, scope.shards)
         return report
 
     def report(self) -> Report:

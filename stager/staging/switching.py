@@ -103,6 +103,28 @@ class Switch(contextlib.ExitStack):
                     copy.link(old, name, name)
         os.rename(scratch, path)
 
+    def reset_unselected(self, state: State) -> None:
+        """Undo what failed runs did in the copy to the names that this run does not select."""
+        if self._is_fresh:
+            return
+        old, new = self._old, self.folder
+        with new.writing():
+            for records in state.records(unselected=True):
+                for record in records:
+                    if is_unchanged(new, record):
+                        new.remove_with_empty_parents(record.path)
+                state.forget(record.path for record in records)
+            if old is None:
+                return
+            with copy_of_state(old) as served:
+                served.load()
+                for records in served.records():
+                    state.add_unselected([r for r in records if is_unchanged(old, r)])
+            for records in state.records(unselected=True):
+                for record in records:
+                    with contextlib.suppress(NotADirectoryError):  # a selected file has its place
+                        new.link(old, record.path, record.path)
+
     def commit(self, report: Report) -> None:
         """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
         old, new = self._old, self.folder

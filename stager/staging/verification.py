@@ -10,7 +10,7 @@ from time import monotonic
 
 from stager.destination.folder import JOURNAL, LOCK, READY, Folder
 from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord
-from stager.destination.ready import read_ready
+from stager.destination.ready import is_needed, needed_shards, read_ready, unfinished_shard
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.errors import UsageError
 from stager.formats import Result
@@ -46,6 +46,7 @@ class Verification:
         self._files = self._bytes = self._without_md5 = 0
         self._requested = 0  # of the files, those that are no leftovers
         self._expected = 0  # by the ready marker
+        self._shards: dict[str, bool] = {}  # that are needed, where several fill the folder
         self._failures: list[Failure] = []
         self._ended = False  # tells the threads to stop reading
         self._read_only = not all(
@@ -67,6 +68,7 @@ class Verification:
         await (folder.lock_for_reading() if self._read_only else folder.lock())
         marker = read_ready(folder)
         self._expected = (marker or {}).get("files") or 0
+        self._shards = needed_shards(marker or {})
         opened = copy_of_state(folder) if self._read_only else contextlib.closing(State(folder))
         with opened as state:
             await in_thread(state.load)
@@ -77,6 +79,8 @@ class Verification:
         if not (marker or failures):
             detail = "The last download did not finish, so the folder may lack files."
             failures.append(Failure(READY, None, Cause.NOT_FOUND.value, detail))
+        if unfinished := unfinished_shard(self._shards):
+            failures.append(Failure(READY, None, Cause.NOT_FOUND.value, f"Shard {unfinished}"))
         if failures:
             summary_log.warning("%d of %d files failed", len(failures), self._files)
         return VerifyReport(
@@ -121,7 +125,7 @@ class Verification:
 
     def _matters(self, record: FileRecord) -> bool:
         """No download repairs a leftover, so one that was edited or deleted is no fault."""
-        if not record.leftover:
+        if is_needed(record, self._shards):
             return True
         return record.trust != UNTRUSTED and is_unchanged(self._folder, record)
 

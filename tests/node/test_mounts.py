@@ -132,3 +132,15 @@ def test_wait_ends_if_the_hook_that_replaces_a_mount_is_killed(
     photos.clear_faults()
     library.hook(config)
     assert library.wait(config, timeout=0).files == 6
+
+
+def test_the_old_mount_is_not_ready_while_another_source_is_resolved(
+    stager, photos, dest, mounted, write_config
+):
+    library.hook(write_config(mounted))
+    stall = photos.fail("next.stager", stall=True)
+    photos.put("next.stager", b"a manifest")
+    hook = stager.start("hook", write_config(mounted | {"source": photos.url("next.stager")}))
+    wait_until(lambda: stall.hits)
+    stager("wait", dest, "--timeout", "0", code=5)
+    hook.kill_group()

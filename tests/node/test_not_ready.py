@@ -1,5 +1,6 @@
 """What is not all there now is not ready, and is not read as if it were."""
 
+import os
 import subprocess
 
 import pytest
@@ -246,3 +247,38 @@ def test_shards_of_two_sources_do_not_make_a_folder_ready(sim, tmp_path):
         library.wait(tmp_path, timeout=0)
     library.download(sim.url("b"), tmp_path, shard="1/2")
     library.wait(tmp_path, timeout=0)
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_every_shard_of_a_shared_folder_is_rechecked(stager, photos, dest, monkeypatch, switch):
+    def stage(shard, names=BLOBS):
+        options = {"shard": shard, "stable_shards": True, "switch": switch}
+        library.download(photos.url(), dest, files=list(names), **options)
+        return set(tree(dest))
+
+    victim = min(stage("0/3"))
+    stage("1/3")
+    assert "2/3 has not finished" in stager("wait", dest, "--timeout", "0", code=1).stderr
+    assert not library.verify(dest).ready
+    stage("2/3")
+    assert is_ready(dest) and library.verify(dest).ready
+    (dest / victim).unlink()
+    assert f"{victim!r} is gone" in stager("wait", dest, "--timeout", "0", code=1).stderr
+    with monkeypatch.context() as node:
+        for shard in ("0/3", "1/3", "2/3"):
+            node.setenv("STAGER_SHARD", shard)
+            assert is_ready(dest) == (shard != "0/3")
+    assert [failure.path for failure in library.verify(dest).failures] == [victim]
+    stage("0/3", sorted(set(BLOBS) - {victim})), stage("2/3")  # no shard asks for it any longer
+    assert is_ready(dest) and library.verify(dest).ready
+
+
+def test_one_shard_does_not_make_up_for_what_verify_found_in_another(photos, dest):
+    library.download(photos.url(), dest, shard="0/2")
+    was = (victim := dest / min(tree(dest))).stat()
+    victim.write_bytes(bytes(was.st_size))
+    os.utime(victim, ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert library.verify(dest).failed == 1
+    for shard in ("1/2", "0/2"):
+        library.download(photos.url(), dest, shard=shard)
+        assert is_ready(dest) == (shard == "0/2")

@@ -137,3 +137,21 @@ def test_labels_are_added_beside_the_data(registry, write, dest):
 
 def test_the_working_folder_is_refused(stager, sim, tmp_path):
     assert "/current" in stager("download", sim.url(), ".", "--switch", cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--switch", "--shard", "1/2"]])
+def test_nothing_of_a_failed_run_is_served_unless_it_is_selected(stager, sim, dest, flags):
+    old, failed = ({f"{n}": data for n in range(count)} for data, count in [(b"1", 9), (b"2", 30)])
+    sim.put_all({f"old/{name}": data for name, data in old.items()})
+    sim.put_all({f"failed/{name}": data for name, data in failed.items()})
+    library.download(sim.url("old"), dest, switch=True, shard="0/2" if flags else None)
+    before = tree(dest)
+    sim.fail("failed/[12]?", status=400)
+    assert library.download(sim.url("failed"), dest, shard="0/2" if flags else None).failed
+    sim.put_all(later := {f"later {n}": b"3" for n in range(9)})
+    report = stager("download", sim.url(), dest, "--include", "later*", "--json", *flags).json
+    served = tree(dest)
+    assert {name: served[name] for name in served.keys() - later.keys()} == before
+    assert report["leftovers"] == len(before)
+    assert library.download(sim.url("old"), dest, files=list(before), prune=True).downloaded == 0
+    assert tree(dest) == before
