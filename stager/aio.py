@@ -385,8 +385,9 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> "stager.HookRe
     others are done, with the report as its `report`. With `check`, it only finds out whether the
     config would work here. With `supervise`, a hook that succeeds does not return.
     """
+    from stager.node.checking import check_hook
     from stager.node.config import read_config
-    from stager.node.hook import check_hook, run_hook, supervise
+    from stager.node.hook import run_hook, supervise
     from stager.node.refusals import dests_of_config, recording_refusal
     from stager.node.status import refuse_foreign_files
 

@@ -28,6 +28,12 @@ def boot_id() -> str:
         return ""
 
 
+def current_umask() -> int:
+    """`os.umask` would change it for a moment, under other threads."""
+    with open("/proc/self/status") as status:
+        return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
+
+
 def nearest_existing(path: str) -> str:
     """`path`, or the closest folder above it that exists, with links followed."""
     path = os.path.realpath(path)

@@ -5,20 +5,19 @@ import asyncio
 import contextlib
 import os
 import random
-import socket
 import stat
 from collections.abc import Iterator
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NoReturn
 
-from stager.engine.reads import probe
-from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
-from stager.files import nearest_existing
-from stager.node.config import STATUS_FILES, Config, disk_key, refuse_moving_shards, written_folder
+from stager.errors import CredentialError, StagerError, UnavailableError
+from stager.files import current_umask
+from stager.node.checking import require_mount
+from stager.node.config import STATUS_FILES, Config
 from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.ranks import SharedRun, error_of
-from stager.node.readiness import Ready, announce_replacement, readiness_of
+from stager.node.readiness import Ready, announce_replacement, is_mounted, readiness_of
 from stager.node.refusals import recording_refusal
 from stager.node.restore_job import RestoreJob
 from stager.node.status import (
@@ -27,6 +26,8 @@ from stager.node.status import (
     DatasetOutcome,
     HookReport,
     StatusFiles,
+    failed_with,
+    notify_systemd,
     rechecked,
 )
 from stager.options import (
@@ -35,19 +36,14 @@ from stager.options import (
     MountOptions,
     Options,
     RestoreOptions,
-    SourceOptions,
     only,
 )
 from stager.progress import Progress, ProgressOption, log, reporting
-from stager.publishing.checkpoints import Records
-from stager.reading.fuse import mount_table
 from stager.reading.fuse.launching import start_daemon
 from stager.reading.fuse.status import hold_mount
-from stager.selection.entry import Entry
-from stager.sources.failures import unusable
 from stager.sources.session import Session
 from stager.staging.report import Report
-from stager.storage.base import Cause, RejectedError, RequestError
+from stager.storage.base import Cause, RejectedError
 from stager.threads import cancel_and_wait, deadline, in_thread
 from stager.units import plural
 
@@ -55,7 +51,6 @@ _JITTER_SECONDS = 3.0
 _RETRY_SECONDS = 600.0  # about what Azure allows itself for a new role to take effect
 _LONGEST_PAUSE = 30.0
 _POLL_SECONDS = 0.1
-_NAMES_CHECKED = 10
 # A new role reaches Azure's servers one by one, so some files may be refused while others pass.
 _TEMPORARY = (
     Cause.FORBIDDEN,
@@ -89,12 +84,14 @@ class _Job(abc.ABC):
         self.dest: str = table["dest"]
         self._table = shared.connection | table
         self._shared = shared
-        self._state = "running"
-        self._error: StagerError | None = None
+        self._outcome = DatasetOutcome(dest=self.dest, mode=table["mode"])  # without its counts
 
     @property
     def report(self) -> Report | None:
         return None
+
+    @abc.abstractmethod
+    def outcome(self) -> DatasetOutcome: ...
 
     @abc.abstractmethod
     def progress(self) -> Progress: ...
@@ -113,34 +110,23 @@ class _Job(abc.ABC):
     async def work(self) -> None:
         try:
             await self._stage()
-            self._state = "failed" if self.report and self.report.failed else "ready"
+            code = int(bool(self.report and self.report.failed))
+            self._outcome = replace(
+                self._outcome, state="failed" if code else "ready", exit_code=code
+            )
         except StagerError as error:
-            self._state, self._error = "failed", error
+            self._outcome = failed_with(self._outcome, error)
         except BaseException:
-            self._state = "stopped"
+            self._outcome = replace(self._outcome, state="stopped")
             raise
 
     async def recheck(self) -> None:
         """A dataset may be lost while the others are still being staged."""
-        if self._state != "ready":
+        if self._outcome.state != "ready":
             return
-        if (now := await in_thread(rechecked, self.outcome())).state in ("failed", "stopped"):
+        if (now := await in_thread(rechecked, self._outcome)).state in ("failed", "stopped"):
             gone = "It was ready, but has been removed or unmounted. Run the hook again."
-            self._state, self._error = "failed", error_of(now.exit_code, now.error or gone)
-
-    def outcome(self) -> DatasetOutcome:
-        progress, error, codes = self.progress(), self._error, {"ready": 0, "failed": 1}
-        return DatasetOutcome(
-            dest=self.dest,
-            mode=self._table["mode"],
-            state=self._state,
-            exit_code=error.exit_code if error else codes.get(self._state),
-            error=str(error) if error else None,
-            files=progress.files,
-            bytes=progress.bytes,
-            missing=self.report.missing if self.report else 0,
-            report=self.report,
-        )
+            self._outcome = failed_with(self._outcome, error_of(now.exit_code, now.error or gone))
 
     async def _persist(self) -> None:
         """Lock the folder, and make attempts until one ends in a way that waiting will not mend."""
@@ -188,10 +174,18 @@ class _DownloadJob(_Job):
 
     def progress(self) -> Progress:
         progress = self._job.progress()
-        return progress if self._state == "running" else replace(progress, state="running")
+        return progress if self._outcome.state == "running" else replace(progress, state="running")
 
     def outcome(self) -> DatasetOutcome:
-        return replace(super().outcome(), job=self._job.activity.job)
+        progress, report = self.progress(), self.report
+        return replace(
+            self._outcome,
+            files=progress.files,
+            bytes=progress.bytes,
+            missing=report.missing if report else 0,
+            report=report,
+            job=self._job.activity.job,
+        )
 
     async def _stage(self) -> None:
         async with self._job:
@@ -210,7 +204,7 @@ class _MountJob(_Job):
 
     def __init__(self, table: dict[str, Any], shared: _Shared) -> None:
         super().__init__(table, shared)
-        is_public = os.geteuid() == 0 and not _current_umask() & stat.S_IROTH
+        is_public = os.geteuid() == 0 and not current_umask() & stat.S_IROTH
         keywords = {"allow_other": is_public} | only(MountOptions, self._table)
         self._options = Options(MountOptions, keywords)
         self.run = SharedRun(self.dest, arguments_key(table["source"], self._options))
@@ -221,7 +215,7 @@ class _MountJob(_Job):
         return Progress(self._ready.files or 0, self._ready.files)
 
     def outcome(self) -> DatasetOutcome:
-        return replace(super().outcome(), missing=self._ready.missing)
+        return replace(self._outcome, files=self._ready.files or 0, missing=self._ready.missing)
 
     async def _stage(self) -> None:
         with self._held:
@@ -235,14 +229,14 @@ class _MountJob(_Job):
             self.run.finish(None, None)
 
     async def _lock(self) -> None:
-        if _is_mounted(self.dest):
+        if is_mounted(self.dest):
             return await self._withdraw_mount()
         try:
             async with self._shared.locking:
-                if not _is_mounted(self.dest):
+                if not is_mounted(self.dest):
                     await self.run.lock()
         except StagerError:
-            if not _is_mounted(self.dest):  # otherwise another rank has mounted it just now
+            if not is_mounted(self.dest):  # otherwise another rank has mounted it just now
                 raise
 
     async def _withdraw_mount(self) -> None:
@@ -256,15 +250,11 @@ class _MountJob(_Job):
         await start_daemon(self._table["source"], self.dest, self._options, replace=True)
         self._held.close()
         dest = self.dest
-        while (found := await in_thread(readiness_of, dest)).is_under_way and _is_mounted(dest):
+        while (found := await in_thread(readiness_of, dest)).is_under_way and is_mounted(dest):
             await asyncio.sleep(_POLL_SECONDS)
         if found.ready is None:
             raise found.error or StagerError("It was unmounted before it was ready.")
         self._ready = found.ready
-
-
-def _is_mounted(dest: str) -> bool:
-    return bool(mount_table.own_layers(mount_table.real_path(dest)))
 
 
 async def run_hook(config: Config, timeout: float | None, progress: ProgressOption) -> HookReport:
@@ -274,7 +264,7 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
         report = HookReport([job.outcome() for job in jobs])
         files.write(report)
         ready = sum(dataset.state == "ready" for dataset in report.datasets)
-        _notify(f"{ready} of {plural(len(jobs), 'dataset')} ready")
+        notify_systemd(f"{ready} of {plural(len(jobs), 'dataset')} ready")
         return report
 
     async def recheck() -> None:
@@ -310,10 +300,10 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
             report = publish()
             files.follow_mounts(report)
     if error := report.as_error():
-        _notify(str(error))
+        notify_systemd(str(error))
         raise error
     if report.ready:
-        _notify(f"{plural(len(jobs), 'dataset')} ready", ready=True)
+        notify_systemd(f"{plural(len(jobs), 'dataset')} ready", ready=True)
     return report
 
 
@@ -369,125 +359,12 @@ def pauses(until: float) -> Iterator[float]:
         longest = min(2 * longest, _LONGEST_PAUSE)
 
 
-def require_mount(table: dict[str, Any]) -> None:
-    """Refuse a dataset whose files would fill the OS disk."""
-    path, volume = table.get(disk_key(table), ""), table.get("require_mount")
-    if isinstance(volume, str) and not os.path.ismount(os.path.realpath(volume)):
-        raise DiskError(
-            f"No volume is mounted at {volume}, so {path} would fill the OS disk. "
-            "Mount the volume first, or remove require_mount."
-        )
-    if volume is True and os.stat(nearest_existing(path)).st_dev == os.stat("/").st_dev:
-        raise DiskError(
-            f"{path} is on the OS disk. Mount its volume first, or remove require_mount."
-        )
-
-
-def _current_umask() -> int:
-    os.umask(mask := os.umask(0o077))  # it can be read only by setting it
-    return mask
-
-
 @contextlib.contextmanager
 def _umask(config: Config) -> Iterator[None]:
     """It also decides who may read a mount. Without a config's own, the caller's holds."""
     octal = config.settings.get("umask")
-    before = os.umask(_current_umask() if octal is None else int(octal, 8))
+    before = os.umask(current_umask() if octal is None else int(octal, 8))
     try:
         yield
     finally:
         os.umask(before)
-
-
-def _notify(status: str, *, ready: bool = False) -> None:
-    """Tell systemd, if it started this process. Each line is an order, so `status` gets one."""
-    if not (address := os.environ.get("NOTIFY_SOCKET", "")).startswith(("/", "@")):
-        return
-    message = f"STATUS={' '.join(status.split())[:500]}"
-    if ready:
-        message += "\nREADY=1"
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-        channel.settimeout(5 if ready else 0)
-        channel.sendto(
-            message.encode(errors="replace"), address if address[0] == "/" else f"\0{address[1:]}"
-        )
-
-
-async def check_hook(config: Config, timeout: float | None) -> HookReport:
-    """`hook --check`: would a config work here? It reads one byte of each dataset."""
-    for path in filter(None, map(config.settings.get, STATUS_FILES)):
-        _require_writable(os.path.dirname(path))
-    connection, outcomes = only(ConnectionOptions, config.settings), []
-    async with deadline(timeout), Session(Options(ConnectionOptions, connection)) as session:
-        for table in config.datasets:
-            found = DatasetOutcome(dest=table["dest"], mode=table["mode"])
-            try:
-                _check_node(table)
-                refuse_moving_shards(config, table)
-                await _check_source(session, connection | table)
-                found = replace(found, state="checked", exit_code=0)
-            except StagerError as error:
-                found = replace(found, state="failed", exit_code=error.exit_code, error=str(error))
-            outcomes.append(found)
-    report = HookReport(outcomes)
-    if ending := report.as_error():
-        raise ending
-    return report
-
-
-def _check_node(table: dict[str, Any]) -> None:
-    if table["mode"] == "mount":
-        from stager.reading.fuse.kernel import require_fuse
-
-        require_fuse()
-    elif table.get("replicate"):
-        from stager.peers.joining import check_needs
-
-        check_needs(Options(DownloadOptions, only(DownloadOptions, table)))
-    require_mount(table)
-    if "cache_dir" in table:
-        _require_writable(table["cache_dir"])
-    if table["mode"] != "mount" or not _is_mounted(table["dest"]):
-        _require_writable(written_folder(table))
-
-
-def _require_writable(folder: str) -> None:
-    existing = nearest_existing(folder)
-    if not os.path.isdir(existing):
-        raise UsageError(f"{existing} is not a folder. Choose another place.")
-    if not os.access(existing, os.W_OK | os.X_OK):
-        raise DiskError(f"This user cannot write to {existing}. Check as the user of the hook.")
-
-
-async def _check_source(session: Session, table: dict[str, Any]) -> None:
-    if table["mode"] == "restore":
-        records = await Records.open(session, table["source"])
-        await records.choose(table.get("name"), if_any=table.get("if_any", False))
-        return
-    # Which share is this node's is known only once the job runs.
-    options = Options(SourceOptions, only(SourceOptions, table)).replace(shard=None, sample=None)
-    subset = await session.open_subset(table["source"], options)
-    first: list[Entry] = []
-    async with contextlib.aclosing(subset.entries().batches()) as batches:
-        async for batch in batches:
-            first += batch[: _NAMES_CHECKED - len(first)]
-            if subset.names is None:  # a list is read to its end, where a fault may lie
-                break
-    reasons = []
-    for entry in first:
-        if entry.problem:
-            reasons.append(unusable(entry).detail)
-            continue
-        try:
-            await probe(subset.engine, subset.store, entry)
-        except RequestError as error:
-            if error.cause is Cause.FORBIDDEN:
-                raise error.ending(f"read {subset.store.url}") from None
-            reasons.append(error.detail)
-        else:
-            return
-    if first:
-        raise UsageError(
-            f"None of the first names can be read from {subset.store.url}. One is "
-            f"{first[0].path[:200]!r}: {reasons[0]} Names are relative to the source."
-        )

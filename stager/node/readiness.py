@@ -109,6 +109,10 @@ def readiness_of(dest: str, *, every_file: bool = False, all_shards: bool = Fals
     return found
 
 
+def is_mounted(dest: str) -> bool:
+    return bool(mount_table.own_layers(mount_table.real_path(dest)))
+
+
 def _stat_error(dest: str) -> int | None:
     """Why `dest` is not there. One that this user may not read is refused."""
     try:
@@ -265,21 +269,44 @@ class Watch:
         return found.ready
 
 
-class Expectation:
-    """What a folder should hold: a source, and with `table` the rest of a config's dataset."""
+class _Waiter:
+    """Waits for one folder: with `source` to hold that, and with `table` a config's dataset."""
 
     def __init__(
-        self, source: Place, connection: Mapping[str, Any], table: Mapping[str, Any] | None = None
+        self,
+        dest: str,
+        source: Place | None,
+        connection: Mapping[str, Any],
+        table: Mapping[str, Any] | None = None,
     ) -> None:
-        self.table = table
-        self._source = place_text(source, "--for")
+        self.watch = Watch(dest, all_shards=table is None)
+        self.difference: str | None = None
+        self._switch = Watch(home_of(dest), all_shards=False)
+        self._compared: Readiness | None = None
+        self._table = table
+        self._source = "" if source is None else place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
 
-    async def difference(self, found: Readiness) -> str | None:
+    async def look(self, timeout: float | None) -> Ready | None:
+        ready = await in_thread(self.watch.look, time.monotonic())
+        if ready is None or not self._source:
+            self.difference = self._compared = None
+            return ready
+        # Storage is asked only when the folder has changed, since many nodes may be waiting.
+        if (found := self.watch.latest) != self._compared:
+            async with deadline(timeout or None):
+                self.difference, self._compared = await self._difference(found), found
+            if self.difference and timeout != 0:
+                log.warning("Waiting, since %s %s.", ready.dest, self.difference)
+        if self.difference:  # a run with --switch that fails leaves the old content ready
+            await in_thread(self._switch.look, time.monotonic())
+        return None if self.difference else ready
+
+    async def _difference(self, found: Readiness) -> str | None:
         """How a ready folder differs from what is expected, in words that follow its name."""
         from stager.sources.session import Session
 
-        ready, table = found.ready, self.table
+        ready, table = found.ready, self._table
         assert ready is not None
         async with Session(self._connection) as session:
             if table and table.get("mode") == "restore":
@@ -302,7 +329,7 @@ class Expectation:
         from stager.engine.engine import Engine
         from stager.sources.subset import fingerprint
 
-        options, is_exact = self._selection_for(ready), self.table is not None
+        options, is_exact = self._selection_for(ready), self._table is not None
         other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
         if self._is_numbered():  # so a probe needs no registry and no credentials
             if ready.dataset != self._source:
@@ -325,9 +352,9 @@ class Expectation:
 
     def _selection_for(self, ready: Ready) -> Options:
         """Any shard will do where none is asked for, or only the hook can tell which is meant."""
-        if self.table is None:
+        if self._table is None:
             return Options(SelectionOptions, {"shard": ready.shard})
-        given = only(SelectionOptions, self.table)
+        given = only(SelectionOptions, self._table)
         options = Options(SelectionOptions, given)
         if options.shard == "auto":
             try:
@@ -351,44 +378,19 @@ def _other_checkpoint(ready: Ready, url: str, name: str | None) -> str | None:
     return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
 
 
-class _Waiter:
-    def __init__(self, dest: str, expected: Expectation | None) -> None:
-        self.watch = Watch(dest, all_shards=not (expected and expected.table))
-        self.difference: str | None = None
-        self._switch = Watch(home_of(dest), all_shards=False)
-        self._expected = expected
-        self._compared: Readiness | None = None
-
-    async def look(self, timeout: float | None) -> Ready | None:
-        ready = await in_thread(self.watch.look, time.monotonic())
-        if ready is None or self._expected is None:
-            self.difference = self._compared = None
-            return ready
-        # Storage is asked only when the folder has changed, since many nodes may be waiting.
-        if (found := self.watch.latest) != self._compared:
-            async with deadline(timeout or None):
-                self.difference, self._compared = await self._expected.difference(found), found
-            if self.difference and timeout != 0:
-                log.warning("Waiting, since %s %s.", ready.dest, self.difference)
-        if self.difference:  # a run with --switch that fails leaves the old content ready
-            await in_thread(self._switch.look, time.monotonic())
-        return None if self.difference else ready
-
-
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:
     given = {k: v for k, v in only(ConnectionOptions, vars(options)).items() if v is not None}
-    expected = None if options.for_source is None else Expectation(options.for_source, given)
     for place in places:
         path = local_path(place, "DEST must be a local folder, or the config of a hook.")
         if not os.path.isfile(path) and (os.path.isdir(path) or not path.endswith(".toml")):
-            yield _Waiter(path, expected)
-        elif expected:
+            yield _Waiter(path, options.for_source, given)
+        elif options.for_source is not None:
             raise UsageError("A config says what each folder is to hold. Leave out --for.")
         else:
             config = read_config(path)
             connection = config.settings | given
             for table in config.datasets:
-                yield _Waiter(table["dest"], Expectation(table["source"], connection, table))
+                yield _Waiter(table["dest"], table["source"], connection, table)
 
 
 async def wait_until_ready(places: Sequence[Place], options: Options) -> Ready:

@@ -17,9 +17,9 @@ from stager.publishing.checkpoints import Records
 from stager.publishing.restoring import drop_stored, set_others_aside
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
-from stager.sources.request import Address, Source
+from stager.sources.request import Address
 from stager.sources.session import Session
-from stager.sources.subset import PinnedSubset, Subset
+from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.keeping import KEPT
 from stager.staging.report import Report, Totals
@@ -70,18 +70,13 @@ class RestoreJob(DownloadJob):
         return self.report
 
     async def _open_subset(self, session: Session, options: Options) -> Subset:
-        records, typed = self._records, str(self._source)
-        folder = f"{self._checkpoint.header.folder}/"
-        address = Address(typed, folder=folder)
-        store, merged = await session.open_store(address), io.BytesIO()
-        write_manifest(merged, store.url, [self._files])
+        records, merged = self._records, io.BytesIO()
+        address = Address(str(self._source), folder=f"{self._checkpoint.header.folder}/")
+        url = (await session.open_store(address)).url
+        write_manifest(merged, url, [self._files])
         merged.seek(0)
-        manifest = Manifest(merged, store.url)
-        source = Source(url=store.url, local_path=None, address=address, manifest=manifest.info)
-        base = replace(session.list_base(store.url, typed), strip_prefix=options.strip_prefix or "")
-        names = await session.open_names(options, records.engine, None)
-        selection = selection_of(options)
-        return PinnedSubset(source, records.engine, store, base, selection, manifest, names)
+        pinned = Manifest(merged, url), address, None
+        return await session.open_subset(self._source, options, records.engine, pinned=pinned)
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         aside = await set_others_aside(self._records, self.run.folder, self._files)

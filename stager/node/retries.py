@@ -20,7 +20,7 @@ from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
-from stager.sources.name_lists import NameList
+from stager.sources.name_lists import ExactNames, NameList
 from stager.sources.request import (
     Requested,
     Source,
@@ -110,9 +110,9 @@ class Retry:
         scope = replace(scope, selection=first.selection)
         if await in_thread(self._lacks_only_failures, first):
             listed = self._listed or {failure.path for failure in self._failures}
-            again = [failure for failure in self._failures if failure.path in listed]
+            again = [Entry(f.path, row=f.row) for f in self._failures if f.path in listed]
             unlisted = tuple(failure for failure in self._failures if failure.path not in listed)
-            subset.names, subset.selection = _FailedNames(again), Selection()
+            subset.names, subset.selection = ExactNames(mark_problems(again)), Selection()
             if not self._failures:
                 parts = subset.source, subset.engine, subset.store, subset.base, subset.selection
                 subset = _Nothing(*parts, None, None)
@@ -200,20 +200,6 @@ class _Nothing(Subset):
 
     def _select(self, spread: bool) -> Batches:
         return iterate_in_thread(iter(()))
-
-
-class _FailedNames(NameList):
-    """The names exactly as they failed, with their rows in the first list."""
-
-    def __init__(self, failures: list[Failure]) -> None:
-        super().__init__()
-        self._entries = [Entry(failure.path, row=failure.row) for failure in failures]
-
-    def read(self, base: ListBase) -> Iterator[list[Entry]]:
-        yield mark_problems(self._entries)
-
-    def fingerprint(self) -> str:
-        return ""
 
 
 class _Peeked(NameList):

@@ -1,4 +1,4 @@
-"""What runs on this node and how it fares: `stager status`, and a hook's status files.
+"""What runs on this node and how it fares: `stager status`, and what a hook tells of itself.
 
 Downloads, uploads and mounts are all described as a `Job`, from which the Prometheus gauges come.
 Nothing here makes a request to storage.
@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -249,6 +250,10 @@ class HookReport(Result):
         return error
 
 
+def failed_with(dataset: DatasetOutcome, error: StagerError) -> DatasetOutcome:
+    return replace(dataset, state="failed", exit_code=error.exit_code, error=str(error))
+
+
 def rechecked(dataset: DatasetOutcome) -> DatasetOutcome:
     """A dataset that was ready, as it is now. It blocks."""
     if dataset.state != "ready":
@@ -261,8 +266,8 @@ def rechecked(dataset: DatasetOutcome) -> DatasetOutcome:
         dataset = replace(dataset, mount=mount, bytes=mount.fetched_bytes)
     if found.ready:
         return dataset
-    if now := found.error:
-        return replace(dataset, state="failed", exit_code=now.exit_code, error=str(now))
+    if found.error:
+        return failed_with(dataset, found.error)
     return replace(dataset, state="running" if found.is_under_way else "stopped", exit_code=None)
 
 
@@ -362,3 +367,17 @@ class StatusFiles:
             if path not in self._unwritable:
                 self._unwritable.add(path)
                 log.warning("Cannot write %s: %s.", path, error.strerror)
+
+
+def notify_systemd(status: str, *, ready: bool = False) -> None:
+    """Tell systemd, if it started this process. Each line is an order, so `status` gets one."""
+    if not (address := os.environ.get("NOTIFY_SOCKET", "")).startswith(("/", "@")):
+        return
+    message = f"STATUS={' '.join(status.split())[:500]}"
+    if ready:
+        message += "\nREADY=1"
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.settimeout(5 if ready else 0)
+        channel.sendto(
+            message.encode(errors="replace"), address if address[0] == "/" else f"\0{address[1:]}"
+        )

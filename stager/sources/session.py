@@ -103,14 +103,16 @@ class Session(contextlib.AsyncExitStack):
         engine: Engine | None = None,
         *,
         keep_list: KeepLists | None = None,
+        pinned: tuple[Manifest, Address, str | None] | None = None,
     ) -> Subset:
         """What SOURCE and the selection mean. No file of it is fetched yet.
 
         `keep_list` is handed the list files, and gives those to read in their place.
+        `pinned` is what SOURCE stands for, where the caller has worked that out.
         """
         engine, selection = engine or Engine(self.limiter), selection_of(options)
         text = await self._resolve_asset(place_text(source, "SOURCE"))
-        if pinned := await self._open_pinned(text, engine):
+        if pinned := pinned or await self._open_pinned(text, engine):
             manifest, address, dataset = pinned
             found = ResolvedSource(text, await self.open_store(address), selection)
         else:

@@ -14,6 +14,7 @@ from stager.cache.keys import Key, key_of, record_name
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
 from stager.engine.pipeline import File, Part
+from stager.files import current_umask
 from stager.options import Options
 from stager.selection.entry import Entry
 from stager.storage.body import Properties
@@ -53,7 +54,7 @@ class FolderCache:
         space = self.cache.space
         self.shares_disk = os.fstat(space.fd).st_dev == os.fstat(folder.fd).st_dev
         # A hard link has the cache's mode, which must not show more than the umask would.
-        self.hard_links = access.hard_links and self.shares_disk and not _umask() & READ_ONLY
+        self.hard_links = access.hard_links and self.shares_disk and not current_umask() & READ_ONLY
         if access.keeps_free is not None:
             space.keeps_free = access.keeps_free
         elif self.shares_disk:  # the folder comes first, and its size may not be known yet
@@ -140,12 +141,6 @@ class FolderCache:
 def _whole(entry: Entry, crc32: int) -> Part:
     size = entry.size or 0
     return Part(entry, Properties(size, entry.etag or "", entry.md5), 0, size, True, crc32)
-
-
-def _umask() -> int:
-    """`os.umask` would change it for a moment, under other threads."""
-    with open("/proc/self/status") as status:
-        return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
 
 
 def is_replaced(entry: Entry, records: dict[str, FileRecord]) -> bool:
