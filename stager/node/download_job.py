@@ -20,7 +20,7 @@ from stager.node.retries import Retry, Work
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
-from stager.sources.request import Requested, local_inputs, recorded_selection
+from stager.sources.request import Requested, local_inputs, recorded_selection, request_hash
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging import markers
@@ -112,6 +112,12 @@ def _request_key(request: Requested, options: Options) -> str:
     allowed = tuple(options.allow_missing) if options.allow_missing else ""
     flags = f"{options.prune:d}{options.checksum:d}{allowed}"
     return f"{request.fingerprint}-{flags}{request.source.dataset or ''}"
+
+
+def _whole_request(subset: Subset) -> str:
+    """Equal for all shards of one request. It blocks."""
+    source, listed = subset.source, subset.names.fingerprint() if subset.names else None
+    return request_hash(source.digest or source.url, vars(subset.selection) | {"shard": 0}, listed)
 
 
 class DownloadJob:
@@ -226,8 +232,10 @@ class DownloadJob:
             is_beside = switch.is_beside
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
         work = Work(subset, request, scope)
+        whole = await in_thread(_whole_request, subset) if request.shard else ""
         retry = await in_thread(Retry, run, self._folder, work)
         if is_beside or not await in_thread(retry.is_retry, options):
+            run.whole_request = whole
             return await self._stage_with_others(session, work)
         if switch:  # a retry cannot tell which files of the old content to leave out
             raise UsageError(
@@ -285,7 +293,6 @@ class DownloadJob:
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
-        self.run.source = request.source.digest or request.source.url
         scope = replace(scope, shards=self.run.shards_once_ready())
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)

@@ -111,9 +111,8 @@ class _Job(abc.ABC):
         try:
             await self._stage()
             code = int(bool(self.report and self.report.failed))
-            self._outcome = replace(
-                self._outcome, state="failed" if code else "ready", exit_code=code
-            )
+            state = "failed" if code else "ready"
+            self._outcome = replace(self._outcome, state=state, exit_code=code)
         except StagerError as error:
             self._outcome = failed_with(self._outcome, error)
         except BaseException:

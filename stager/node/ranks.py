@@ -39,7 +39,7 @@ class RunStatus(NamedTuple):
     rank: str = ""
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
-    shares_of: str | None = None  # their source
+    shares_of: str | None = None  # a hash of the request that they are shards of
 
     def as_error(self) -> StagerError:
         report = self.report or {}
@@ -111,7 +111,7 @@ class SharedRun:
         self.adopted: RunStatus | None = None  # another rank's outcome, which is this one's too
         self.is_beside = False  # it adds labels to data
         self.share: str | None = None  # the shard, once it is known; "" for everything
-        self.source: str | None = None  # its URL or its manifest's digest, once that is known
+        self.whole_request: str | None = None  # as in `shares_of`, once it is known
         self._labels = labels
         self._content = content or dest
         self._arguments = arguments
@@ -134,7 +134,7 @@ class SharedRun:
 
     def shards_once_ready(self) -> dict[str, bool] | None:
         """For the ready marker, if several shards fill the folder."""
-        shares = self._shares(True, self.source) or {}
+        shares = self._shares(is_ready=True)[0] or {}
         shards = {share.partition(" ")[0]: is_ready for share, is_ready in shares.items()}
         return shards if len(shards) > 1 else None
 
@@ -211,9 +211,8 @@ class SharedRun:
             with folder.writing():
                 folder.withdraw_ready()
         earlier = [p._asdict() for p in self._past if (p.state, p.boot) == ("ready", status.boot)]
-        source = self.source or (self.previous.shares_of if self.previous else None)
-        shares = self._shares(status.state == "ready", source)
-        latest = status._replace(shares=shares, shares_of=source if shares else None)._asdict()
+        shares, whole = self._shares(is_ready=status.state == "ready")
+        latest = status._replace(shares=shares, shares_of=whole if shares else None)._asdict()
         content = {"version": VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
         try:
             folder.replace(STATUS, json.dumps(content).encode() + b"\n", flush=False)
@@ -221,11 +220,13 @@ class SharedRun:
             with contextlib.suppress(OSError):
                 os.close(folder.open(STATUS, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
 
-    def _shares(self, is_ready: bool, source: str | None) -> dict[str, bool] | None:
-        known = self.previous.shares if self.previous else None
-        if known and self.previous and self.previous.shares_of not in (None, source):
-            known = dict.fromkeys(known, False)  # they are shards of other content
+    def _shares(self, *, is_ready: bool) -> tuple[dict[str, bool] | None, str | None]:
+        """The `shares` and `shares_of` of this run's status. A retry continues the last request."""
+        previous = self.previous
+        known, whole = (previous.shares, previous.shares_of) if previous else (None, None)
+        if self.whole_request not in (None, whole):
+            known, whole = dict.fromkeys(known or (), False), self.whole_request
         if not self.share:
-            return None if self.share == "" and is_ready else known
+            return None if self.share == "" and is_ready else known, whole
         others = {one: ok for one, ok in (known or {}).items() if are_siblings(one, self.share)}
-        return others | {self.share: is_ready}
+        return others | {self.share: is_ready}, whole

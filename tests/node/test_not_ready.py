@@ -7,6 +7,7 @@ import pytest
 
 import stager as library
 from tests.harness import tree, wait_until
+from tests.harness.folders import write_list
 from tests.node.data import BLOBS
 from tests.node.test_wait import wait_while
 
@@ -269,7 +270,8 @@ def test_every_shard_of_a_shared_folder_is_rechecked(stager, photos, dest, monke
             node.setenv("STAGER_SHARD", shard)
             assert is_ready(dest) == (shard != "0/3")
     assert [failure.path for failure in library.verify(dest).failures] == [victim]
-    stage("0/3", sorted(set(BLOBS) - {victim})), stage("2/3")  # no shard asks for it any longer
+    for shard in ("0/3", "1/3", "2/3"):  # no shard asks for it any longer
+        stage(shard, sorted(set(BLOBS) - {victim}))
     assert is_ready(dest) and library.verify(dest).ready
 
 
@@ -282,3 +284,16 @@ def test_one_shard_does_not_make_up_for_what_verify_found_in_another(photos, des
     for shard in ("1/2", "0/2"):
         library.download(photos.url(), dest, shard=shard)
         assert is_ready(dest) == (shard == "0/2")
+
+
+@pytest.mark.parametrize("change", ["list", "glob"])
+def test_nor_do_shards_of_two_selections(stager, photos, dest, tmp_path, change):
+    def stage(shard, camera):
+        names = write_list(tmp_path / "l.txt", [name for name in BLOBS if camera in name])
+        flags = ["--files", names] if change == "list" else ["--include", camera]
+        stager("download", photos.url(), dest, "--shard", shard, *flags)
+
+    stage("0/2", "cam0"), stage("1/2", "cam0"), stage("0/2", "cam1")
+    assert "1/2 has not finished" in stager("wait", dest, "--timeout", "0", code=1).stderr
+    stage("1/2", "cam1")
+    assert is_ready(dest)
