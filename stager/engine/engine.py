@@ -36,7 +36,6 @@ class Engine:
         self.sleeping = 0
         self.last_error = ""
         self.worker_loads: dict[object, Load] = {}
-        self._attempts: set[Attempt] = set()  # in flight
         # The latest attempt of each request that is being tried again, and when it first failed.
         self._failing: dict[History, tuple[Attempt, float]] = {}
         self._throttled_at = -_THROTTLED_SHOWN_SECONDS
@@ -48,12 +47,13 @@ class Engine:
     def load(self) -> Load:
         """With that of the worker processes."""
         now, others = monotonic(), self.worker_loads.values()
-        held = [Load(attempt.silent_seconds, attempt.name) for attempt in self._attempts]
+        in_flight = {each for each in self.limiter.watchdog.attempts if each.owner is self}
+        held = [Load(attempt.silent_seconds, attempt.name) for attempt in in_flight]
         for attempt, since in self._failing.values():
-            if attempt not in self._attempts or attempt.silent_seconds or not attempt.seen:
+            if attempt not in in_flight or attempt.silent_seconds or not attempt.seen:
                 held.append(Load(now - since, attempt.name))
         seconds, name, _ = max([*held, *others], default=Load())
-        return Load(seconds, name, len(self._attempts) + sum(load.in_flight for load in others))
+        return Load(seconds, name, len(in_flight) + sum(load.in_flight for load in others))
 
     def count_in(self, requests: int, throttled: int, last_error: str) -> None:
         """What a worker process has done for the same operation."""
@@ -88,11 +88,10 @@ class Engine:
                 if not limiter.try_enter(sent_at, guess):
                     sent_at = await limiter.enter(guess, urgent)
                 self.requests += 1
-                watched = Attempt(task.cancel, 0, sent_at, policy.patience)
+                watched = Attempt(task.cancel, 0, sent_at, policy.patience, self)
                 if history is not None:
                     self._continue(history, watched, asked_at)
                 current_traffic.set(watched)
-                self._attempts.add(watched)
                 limiter.watch(watched)
                 try:
                     result = await attempt(*args)
@@ -107,7 +106,6 @@ class Engine:
                 else:
                     if watched.hung:  # it finished all the same
                         task.uncancel()
-                    self._attempts.remove(watched)
                     now = policy.answered_at = monotonic()
                     policy.streak = 0
                     limiter.succeeded(
@@ -139,7 +137,6 @@ class Engine:
     ) -> History:
         now, pacer = monotonic(), self.limiter.pacer
         history = earlier or History(now - watched.silent_seconds)
-        self._attempts.remove(watched)
         self._failing.setdefault(history, (watched, history.since))
         history.reissues = watched.reissues + watched.hung
         pacer.failed()

@@ -31,9 +31,10 @@ class Attempt(Traffic):
         reissues: int,
         sent_at: float = 0,
         patience: float = math.inf,
+        owner: object = None,
     ) -> None:
         """After `patience` seconds of silence, its request's time is up."""
-        self.cancel, self.reissues = cancel, reissues
+        self.cancel, self.reissues, self.owner = cancel, reissues, owner
         self.sent_at, self.patience = sent_at, patience
 
     @property
