@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import socket
 import ssl
 import tempfile
@@ -28,7 +29,8 @@ _TLS_TRIAL_SECONDS = 1.0
 _PROXY_ADVICE = "Check HTTPS_PROXY and NO_PROXY."
 
 
-def _keep_large_blocks() -> None:
+@functools.cache
+def keep_large_blocks() -> None:
     """Having freed one large block, glibc reuses such blocks instead of mapping each afresh."""
     bytes(30 * MIB)
 
@@ -48,7 +50,7 @@ class Client:
             self._common += _proxy_authorization(self._proxy)
         # Each read is parsed at once, so one buffer serves all and stays in the CPU's cache.
         self._buffer = memoryview(bytearray(SOCKET_READ + TLS_RECORD))
-        _keep_large_blocks()
+        keep_large_blocks()
         self._idle: list[Connection] = []
         self._outbox: list[tuple[Connection, bytes]] = []
         self._all: list[Connection] = []

@@ -1,7 +1,5 @@
 """Forks a mount's processes, replaces those that die, and adds more while they are busy."""
 
-import contextlib
-import ctypes
 import gc
 import os
 import pickle
@@ -23,6 +21,7 @@ from stager.reading.fuse.mount_table import call_libc
 from stager.reading.fuse.server import Server, Unmounted
 from stager.reading.fuse.shared import Counters, Shared
 from stager.reading.fuse.status import MountStatus
+from stager.storage.client import keep_large_blocks
 from stager.units import MIB
 
 _TICK_SECONDS = 0.1
@@ -31,7 +30,6 @@ _REST_SECONDS = 1.0  # before a process that failed by itself is started again
 _EXIT_SECONDS = 2.0
 _UNMOUNTED = 100  # an exit code
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Job = Callable[[], object]
 
@@ -53,10 +51,7 @@ def supervise(
         work = run_fetcher(prepared, shared, number, cache.space.run, announce)
         uvloop.new_event_loop().run_until_complete(work)
 
-    # glibc would return each large buffer to the kernel, and fault in pages for the next.
-    with contextlib.suppress(AttributeError):  # another libc
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
+    keep_large_blocks()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no child can be waited for
     servers = _Pool(
         lambda n: Server(shared, n, cache, url, checksum).run, shared.servers, _TICK_SECONDS
