@@ -11,6 +11,7 @@ from stager.cli.summaries import (
     aligned,
     download_summary,
     files_of,
+    restore_summary,
 )
 from stager.options import (
     BenchOptions,
@@ -150,14 +151,14 @@ def hook(config: Config, **options: Any) -> Output:
 
 
 def _hook_summary(report: "stager.HookReport") -> str:
-    return "\n".join(
-        download_summary(dataset.report) if dataset.report else _dataset_line(dataset)
-        for dataset in report.datasets
-        if not dataset.error
-    )
+    return "\n".join(_dataset_line(dataset) for dataset in report.datasets if not dataset.error)
 
 
 def _dataset_line(dataset: "stager.DatasetOutcome") -> str:
+    if isinstance(dataset.report, stager.RestoreReport):
+        return restore_summary(dataset.report)
+    if dataset.report:
+        return download_summary(dataset.report)
     if dataset.state == "checked":
         return f"{dataset.dest} can be written, and its source can be read."
     files = plural(dataset.files, "file")

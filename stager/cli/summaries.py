@@ -7,7 +7,7 @@ from stager.files import SWITCH_PREFIX
 from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from stager import Failure, Publication, Report, SaveReport, UploadReport
+    from stager import Failure, Publication, Report, RestoreReport, SaveReport, UploadReport
 
 _EXAMPLES = 5
 
@@ -33,6 +33,13 @@ def signed(names: Mapping[str, Iterable[str]]) -> list[str]:
 def aligned(rows: Sequence[Sequence[str]], pad: Callable[[str, int], str]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(pad, row, widths)).rstrip() for row in rows]
+
+
+def restore_summary(report: "RestoreReport", wanted: str | None = None) -> str:
+    if report.name is None:
+        named = f" named {wanted!r}" if wanted else ""
+        return f"There is no checkpoint{named} yet in {report.source}."
+    return f"Restored {report.name}. {download_summary(report)}"
 
 
 def download_summary(report: "Report") -> str:

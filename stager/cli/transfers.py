@@ -17,6 +17,7 @@ from stager.cli.summaries import (
     failure_report,
     files_of,
     requests_of,
+    restore_summary,
     signed,
 )
 from stager.options import (
@@ -128,11 +129,7 @@ def restore(
 ) -> Output:
     """Put the newest whole checkpoint in a folder, in place of any other."""
     report = stager.restore_checkpoint(url, dest, **options)
-    if report.name is None:
-        named = f" named {options['name']!r}" if options.get("name") else ""
-        summary = f"There is no checkpoint{named} yet in {report.source}."
-        return Output(report, summary=summary)
-    return Output(report, summary=f"Restored {report.name}. {download_summary(report)}")
+    return Output(report, summary=restore_summary(report, options.get("name")))
 
 
 @command("checkpoint list", ListCheckpointsOptions)

@@ -12,13 +12,15 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self, TypeVar, get_origin
 from urllib.parse import quote
 
 from stager.engine.engine import Engine
 from stager.engine.reads import read_chunks
-from stager.errors import UsageError
+from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.formats import Result, refuse_newer
 from stager.options import place_text
@@ -28,6 +30,7 @@ from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
 from stager.sources.listing import Lister
+from stager.sources.patterns import split_name
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
@@ -120,9 +123,31 @@ class Records:
     @classmethod
     async def open(cls, session: Session, url: Place) -> Self:
         require_blob_url(text := place_text(url, "URL"))
-        records = cls(Engine(session.limiter), await session.open_store(Address(text)))
+        records = await cls._at(session, text)
+        if not records.attempts:
+            await records._refuse_a_checkpoints_folder(session, text)
+        return records
+
+    @classmethod
+    async def _at(cls, session: Session, url: str) -> Self:
+        records = cls(Engine(session.limiter), await session.open_store(Address(url)))
         await records.refresh()
         return records
+
+    async def _refuse_a_checkpoints_folder(self, session: Session, url: str) -> None:
+        """`save` and `list` print such URLs, and one would pass for a run that has yet to start."""
+        above = None
+        if split := split_name(re.sub(r"/+(?=\?|$)", "", url, count=1)):
+            with suppress(StagerError):  # the credential may not reach that far
+                above = await self._at(session, split[0])
+        if above is None:
+            return
+        for attempt in above.newest_first():
+            if above.url_of(attempt) == self.store.url:
+                raise UsageError(
+                    f"{self.store.url} is the folder of one checkpoint. Give the run's URL, "
+                    f"{above.store.url}, and to restore this one add --name {attempt.name!r}."
+                )
 
     async def refresh(self) -> None:
         found: dict[tuple[str, int], Attempt] = {}
@@ -196,6 +221,12 @@ class Records:
                 raise DamagedError(
                     f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
                     "node's files their own names, or --exclude it on all nodes but one."
+                )
+        for folder in {PurePosixPath(path).parent for path in files}:
+            for path in files.keys() & map(str, [folder, *folder.parents]):
+                raise DamagedError(
+                    f"One node saved {path!r} of {where} as a file, and another as a folder. "
+                    "Rename one of them."
                 )
         for entry in files.values():
             if entry.path not in stored or not await self._holds(stored[entry.path], entry):

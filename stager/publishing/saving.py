@@ -1,10 +1,12 @@
 """`checkpoint save`: claim a place in an attempt, upload, and pin what was uploaded."""
 
+import asyncio
 import hashlib
 import io
 import os
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,10 +43,7 @@ from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
 _KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
-
-_saver = ThreadPoolExecutor(1, "stager-save")  # one at a time, so that the last is the newest
-# Python would wait for the saver only after it has closed the thread pools that a save needs.
-threading._register_atexit(_saver.shutdown)  # type: ignore[attr-defined]
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +58,31 @@ class SaveReport(Result):
     seconds: float
     requests: int
     throttled: int
+
+
+class _Background:
+    """This process's saves run one at a time, so that the last to be started is the newest."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
+
+    def _reset(self) -> None:
+        self.saves: list[Future[SaveReport]] = []
+        self._thread = ThreadPoolExecutor(1, "stager-save")
+
+    def start(self, work: Callable[[], SaveReport]) -> Future[SaveReport]:
+        future = self._thread.submit(work)
+        self.saves = [*(each for each in self.saves if not each.done()), future]
+        return future
+
+    def finish(self) -> None:
+        self._thread.shutdown()
+
+
+_background = _Background()
+# Python would wait for the thread only after it has closed the thread pools that a save needs.
+threading._register_atexit(_background.finish)  # type: ignore[attr-defined]
 
 
 class LocalCheckpoint(Finder):
@@ -76,8 +100,10 @@ class LocalCheckpoint(Finder):
             raise UsageError(f"There is no folder {self.path}. FOLDER comes first, then the URL.")
         self.name = os.path.basename(self.path)
         is_reserved = f"{self.name}/" == RECORDS or re.search(r"~[0-9]+$", self.name)
-        if is_reserved or name_problem(self.name):
-            raise UsageError(f"A checkpoint cannot be named {self.name!r}. Rename the folder.")
+        if why := "stager uses such names itself" if is_reserved else name_problem(self.name):
+            raise UsageError(
+                f"A checkpoint cannot be named {self.name!r}: {why}. Rename the folder."
+            )
         super().__init__(self.path, None, options)
         self._left_out: set[str] = set()
         self.files, problems = super().find()
@@ -126,12 +152,21 @@ def _why_unfinished(file: LocalFile) -> str | None:
 
 
 async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
+    """An earlier save in the background must end first, or it would become the newest."""
+    return await _save_after(_background.saves, local, url, options)
+
+
+async def _save_after(
+    earlier: list[Future[SaveReport]], local: LocalCheckpoint, url: Place, options: Options
+) -> SaveReport:
     saving = _Save(local, options)
     async with (
         deadline(options.timeout),
         reporting(options.progress, saving.progress),
         Session(options) as session,
     ):
+        while not all(each.done() for each in earlier):
+            await asyncio.sleep(_POLL_SECONDS)
         return await saving.run(session, url)
 
 
@@ -157,7 +192,8 @@ class _Save:
         self._records = records = await Records.open(session, url)
         self._writer = records.store.open_writer(records.engine.call)
         session.push_async_callback(self._writer.close)
-        activity = Activity("upload", self._local.path, records.store.url + name, self.progress)
+        # Under the run's URL, so that the next save takes the place of one that was killed.
+        activity = Activity("upload", self._local.path, records.store.url, self.progress)
         session.enter_context(activity).engine = records.engine
         await self._leave_out_other_nodes_files()
         self._claim = self._local.claim()
@@ -302,9 +338,9 @@ def save_checkpoint_in_background(
 
     def work() -> SaveReport:
         try:
-            return run(save(local, url, options))
+            return run(_save_after([], local, url, options))
         except Exception as error:
             log.error("The save of %r failed. %s", local.name, error)  # nobody may ask the future
             raise
 
-    return _saver.submit(work)
+    return _background.start(work)

@@ -102,6 +102,17 @@ def test_an_upload_is_shown_while_it_runs(sim, stager, registry, write, command)
     assert not [job for job in library.status().jobs if job.mode == "upload"]
 
 
+def test_a_killed_save_is_shown_until_the_next_step_is_saved(sim, stager, write):
+    url = sim.url("run", permissions="rlw")
+    sim.fail("run/step-1/a", on="put", delay=30)
+    run = stager.start("checkpoint", "save", write({"a": b"1"}, "step-1"), url)
+    only_job()
+    run.kill_group()
+    only_job(lambda job: job.state == "dead" and job.source.endswith("step-1"))
+    library.save_checkpoint(write({"a": b"2"}, "step-2"), url)
+    assert not [job for job in library.status().jobs if job.mode == "upload"]
+
+
 def test_a_download_needs_no_folder_for_its_status(sim, stager, tmp_path):
     sim.put_all(FILES)
     sim.fail("3.jpg", delay=0.5)

@@ -224,6 +224,15 @@ def test_a_first_start_leaves_no_file_of_another_run(sim, save, url, write):
     assert library.wait(dest, timeout=0).files == 0
 
 
+def test_the_url_of_one_checkpoint_is_no_first_start(sim, save, tmp_path):
+    for step in (b"1", b"2"):
+        url = f"{save('la st é', {'f': step}).url}?{sim.sas()}"
+        with pytest.raises(library.UsageError, match=r"/run/, and .* --name 'la st é'"):
+            library.restore_checkpoint(url, tmp_path, if_any=True)
+    sim.fail("run/.checkpoints/", on="list", status=403)
+    assert library.restore_checkpoint(sim.url("run/next"), tmp_path, if_any=True).name is None
+
+
 def test_a_refused_restore_leaves_dest_not_ready_and_stores_no_secret(stager, save, url, tmp_path):
     save("one", {"f": b"1"})
     for flag in ("--nmae", "--name"):
@@ -248,6 +257,9 @@ def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
     save("2", {"config": b"1"}, shard="0/2")
     with pytest.raises(library.UsageError, match="Two nodes saved different files as 'config'"):
         save("2", {"config": b"2"}, shard="1/2", keep=1)
+    save("3", {"config": b"1"}, shard="0/2")
+    with pytest.raises(library.UsageError, match=r"'config' of .* as a file, and another as a fo"):
+        save("3", {"config/a/b": b"2"}, shard="1/2", keep=1)
     assert restored() == ("1", {"config": b"1"})
 
 
@@ -353,6 +365,27 @@ def test_background_saves_run_in_order(sim, url, write, restored):
     assert restored() == ("a", {"f": b"a"})
 
 
+def test_a_final_save_waits_for_one_in_the_background(sim, url, write, restored):
+    sim.fail("run/step-1/f", on="put", delay=0.5)
+    earlier = library.save_checkpoint_in_background(write({"f": b"1"}, "step-1"), url, keep=1)
+    library.save_checkpoint(write({"f": b"2"}, "step-2"), url, keep=1)
+    assert earlier.result().whole
+    assert restored() == ("step-2", {"f": b"2"})
+
+
+def test_a_forked_process_saves_in_the_background_too(url, write, restored):
+    program = """if True:
+        import multiprocessing, stager, sys
+        def save(folder):
+            stager.save_checkpoint_in_background(folder, sys.argv[3]).result(20)
+        save(sys.argv[1])
+        multiprocessing.get_context("fork").Process(target=save, args=[sys.argv[2]]).start()
+    """
+    folders = [write({"f": name.encode()}, name) for name in "ab"]
+    subprocess.run([sys.executable, "-c", program, *folders, url], check=True)
+    assert restored() == ("b", {"f": b"b"})
+
+
 def test_a_program_waits_for_its_background_save(url, write, restored):
     program = "import stager, sys; stager.save_checkpoint_in_background(*sys.argv[1:])"
     subprocess.run([sys.executable, "-c", program, write({"f": LARGE}, "last"), url], check=True)
@@ -386,14 +419,14 @@ def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
     table = f'jitter = 0\n[[dataset]]\nmode = "restore"\nsource = "{url}"\ndest = "resume"\n'
     config.write_text(table + "if_any = true")
     stager("hook", config, "--check")
-    stager("hook", config)
+    assert "no checkpoint yet" in stager("hook", config).stderr
     stager("wait", config, "--timeout", "0")
     save("one", {"f": b"1"})
     save("two", {"g": b"2"})
     assert stager("hook", config, "--json").json["datasets"][0]["report"]["name"] == "two"
     config.write_text(table + 'name = "one"')
     stager("wait", config, "--timeout", "0", code=5)
-    stager("hook", config)
+    assert "Restored one." in stager("hook", config).stderr
     stager("wait", config, "--timeout", "0")
     assert tree(tmp_path / "resume") == {"f": b"1"}
 
@@ -436,7 +469,7 @@ def test_a_kill_at_any_request_leaves_a_whole_checkpoint(
     ("folder", "place", "cause"),
     [
         ("absent", None, "no folder"),
-        ("a~2", None, "Rename"),
+        ("a~2", None, "uses such names itself. Rename"),
         ("a", "here", "not in Blob storage"),
         ("a/f", None, "is a file"),
     ],
