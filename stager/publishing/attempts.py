@@ -9,7 +9,6 @@ have had the next ones by then. In doubt it begins another attempt.
 import asyncio
 import contextlib
 import os
-import re
 import time
 from collections.abc import AsyncIterator, Mapping
 
@@ -67,7 +66,7 @@ def run_began(written: float, restores: list[float]) -> float:
 async def is_too_late(records: Records, ours: list[Attempt], written: float) -> bool:
     """Whether files may be of a later step than the last of `ours`, this run's tries at a name."""
     attempt = ours[-1]
-    names_a_step = re.search("[0-9]", attempt.name) and not any(each.is_complete for each in ours)
+    names_a_step = attempt.name[-1].isdigit() and not any(each.is_complete for each in ours)
     for node, manifest in attempt.manifests.items():
         if manifest.stored + (_LONGEST_LAG if names_a_step else 0) < written:
             claim = await records.claim(attempt, node)

@@ -129,7 +129,9 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
     assert restored() == ("step-1", {"0": b"new", "1": b"new"})
 
 
-@pytest.mark.parametrize(("name", "missed"), [("last", 0), ("last", 1), ("llama3", 1)])
+@pytest.mark.parametrize(
+    ("name", "missed"), [("last", 0), ("last", 1), ("llama3-last", 0), ("llama3", 1)]
+)
 def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
     name, missed, save_step, restored
 ):
