@@ -45,7 +45,8 @@ class Check:
             raise RequestError(Cause.CHECKSUM, "The bytes in the pack do not match their checksum.")
         raise RequestError(
             Cause.CHECKSUM,
-            "The bytes do not match the stored MD5. If that is what is wrong, pass --no-checksum.",
+            "The bytes do not match the stored MD5. If that is what is wrong, download or mount "
+            "with --no-checksum.",
         )
 
 

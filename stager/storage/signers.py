@@ -56,8 +56,8 @@ class Sas(Signer):
         return f"{path}?{query}&{self.token}" if query else f"{path}?{self.token}", headers
 
     def missing_permission(self, action: str) -> str:
-        advice = ", or name the files with --files" if action == "list" else ""
-        return f"The SAS needs the {action} permission (sp={action[0]}) on this container{advice}."
+        advice = " A download needs none if --files has the names." if action == "list" else ""
+        return f"The SAS needs the {action} permission (sp={action[0]}) on this container.{advice}"
 
     def field(self, name: str) -> str:
         return unquote(f"&{self.token}".partition(f"&{name}=")[2].partition("&")[0])

@@ -44,7 +44,8 @@ def walk(
                 status = child.stat()
             except OSError as error:
                 if child.is_symlink() and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                    yield name, RequestError(Cause.NOT_FOUND, "It is a link to nothing.")
+                    detail = "It is a link to nothing. Remove it, or leave it out with --exclude."
+                    yield name, RequestError(Cause.NOT_FOUND, detail)
                 elif not isinstance(error, FileNotFoundError):
                     yield name, unreadable(error)
                 continue
