@@ -33,11 +33,16 @@ def needed_shards(marker: Mapping[str, Any]) -> dict[str, bool]:
 
     It gives whether each has finished.
     """
-    if not isinstance(finished := marker.get("shards"), dict):
+    if not isinstance(marker.get("shards"), dict):
         return {}
     count, own = Shard.parse(str(marker.get("shard"))).count, own_shard() or ""
     needed = [own] if own.endswith(f"/{count}") else [f"{k}/{count}" for k in range(count)]
-    return {shard: bool(finished.get(shard)) for shard in needed}
+    return {shard: is_finished(marker, shard) for shard in needed}
+
+
+def is_finished(marker: Mapping[str, Any], shard: str) -> bool:
+    """Whether it is one of several that fill the folder, and has finished the latest request."""
+    return isinstance(finished := marker.get("shards"), dict) and bool(finished.get(shard))
 
 
 def unfinished_shard(shards: Mapping[str, bool]) -> str | None:

@@ -18,11 +18,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote
 
 from stager.destination.folder import LOCK, Folder, home_of
-from stager.destination.ready import find_damage, needed_shards, read_ready, unfinished_shard
+from stager.destination.ready import (
+    find_damage,
+    is_finished,
+    needed_shards,
+    read_ready,
+    unfinished_shard,
+)
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, boot_id, local_path, steady_path, try_lock
 from stager.formats import Result
-from stager.launchers import detect_shard
 from stager.node.config import read_config
 from stager.node.ranks import STATUS, RunStatus, error_of, read_statuses
 from stager.options import (
@@ -83,15 +88,19 @@ class Readiness(NamedTuple):
     is_under_way: bool = False
     request: str | None = None  # the fingerprint of what it is ready for
     limit: int | None = None  # its --take or --sample
+    shards: tuple[str, ...] = ()  # those that were checked, if several fill the folder
 
 
 _UNDER_WAY = Readiness(is_under_way=True)
 
 
-def readiness_of(dest: str, *, every_file: bool = False, all_shards: bool = False) -> Readiness:
+def readiness_of(
+    dest: str, *, every_file: bool = False, all_shards: bool = False, shard: str | None = None
+) -> Readiness:
     """It blocks, but writes nothing and makes no request to storage.
 
-    Without `all_shards`, a folder that several shards fill stands for the last one only.
+    Without `all_shards`, a folder that several shards fill stands for the last one only, and
+    for `shard` if that has finished there.
     """
     if mount := read_status(dest):
         return mount_readiness(mount, dest)
@@ -102,7 +111,7 @@ def readiness_of(dest: str, *, every_file: bool = False, all_shards: bool = Fals
         # Opened anew each time, since a disk may be mounted over it.
         with contextlib.closing(Folder(steady_path(dest), create=False)) as folder:
             most_files = None if every_file else _QUICK_CHECK_FILES
-            found = _folder_readiness(folder, dest, most_files, all_shards)
+            found = _folder_readiness(folder, dest, most_files, all_shards, shard)
     # Until the first --switch, DEST is absent or empty, and the run has its status beside it.
     if found == Readiness() and os.path.isdir(home := home_of(dest)):
         return readiness_of(home)
@@ -182,7 +191,7 @@ def _lost_mount(dest: str, top: mount_table.Layer) -> Readiness:
 
 
 def _folder_readiness(
-    folder: Folder, dest: str, most_files: int | None, all_shards: bool
+    folder: Folder, dest: str, most_files: int | None, all_shards: bool, shard: str | None
 ) -> Readiness:
     status = next(iter(read_statuses(folder)), None)
     marker = read_ready(folder)
@@ -191,6 +200,8 @@ def _folder_readiness(
     if marker is None:
         return _UNDER_WAY if _has_run(folder) or read_ready(folder) else _full_disk(folder)
     shards = needed_shards(marker) if all_shards else {}
+    if shard and is_finished(marker, shard):
+        shards[shard] = True
     if unfinished := unfinished_shard(shards):
         return _not_ready(f"Several shards go into {dest}, and {unfinished}")
     damage = find_damage(folder, marker, shards, most_files)
@@ -203,6 +214,7 @@ def _folder_readiness(
         _ready(dest, marker),
         request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
+        shards=tuple(shards),
     )
 
 
@@ -252,15 +264,18 @@ class Watch:
     or a killed run, is final only once no new run has begun for `GRACE_SECONDS`.
     """
 
-    def __init__(self, dest: str, *, all_shards: bool = True) -> None:
+    def __init__(self, dest: str, *, all_shards: bool = True, shard: str | None = None) -> None:
         self.dest = os.path.abspath(dest)
         self.latest = Readiness()
         self._all_shards = all_shards
+        self._shard = shard
         self._first: Readiness | None = None
         self._final_at = math.inf
 
     def look(self, now: float) -> Ready | None:
-        self.latest = found = readiness_of(self.dest, every_file=True, all_shards=self._all_shards)
+        self.latest = found = readiness_of(
+            self.dest, every_file=True, all_shards=self._all_shards, shard=self._shard
+        )
         self._first = self._first or found
         self._final_at = min(self._final_at, now + GRACE_SECONDS) if found.error else math.inf
         is_new = found.failure_id not in (None, self._first.failure_id)
@@ -279,7 +294,7 @@ class _Waiter:
         connection: Mapping[str, Any],
         table: Mapping[str, Any] | None = None,
     ) -> None:
-        self.watch = Watch(dest, all_shards=table is None)
+        self.watch = Watch(dest, all_shards=table is None, shard=_shard_of(table))
         self.difference: str | None = None
         self._switch = Watch(home_of(dest), all_shards=False)
         self._compared: Readiness | None = None
@@ -351,17 +366,24 @@ class _Waiter:
         return re.fullmatch(NUMBER, Reference.parse(self._source).version) is not None
 
     def _selection_for(self, ready: Ready) -> Options:
-        """Any shard will do where none is asked for, or only the hook can tell which is meant."""
+        """Any shard will do where none is asked for, or only the hook can tell which is meant.
+
+        So will the last one, where the one that is asked for has finished beside it.
+        """
         if self._table is None:
             return Options(SelectionOptions, {"shard": ready.shard})
-        given = only(SelectionOptions, self._table)
-        options = Options(SelectionOptions, given)
-        if options.shard == "auto":
-            try:
-                detect_shard(os.environ)
-            except UsageError:
-                return Options(SelectionOptions, given | {"shard": ready.shard or "0/1"})
-        return options
+        given, own = only(SelectionOptions, self._table), _shard_of(self._table)
+        if (given.get("shard") == "auto" and own is None) or own in self.watch.latest.shards:
+            given |= {"shard": ready.shard or "0/1"}
+        return Options(SelectionOptions, given)
+
+
+def _shard_of(table: Mapping[str, Any] | None) -> str | None:
+    """The one that a config asks of this node, where that can be told."""
+    with contextlib.suppress(UsageError):
+        shard = selection_of(Options(SelectionOptions, only(SelectionOptions, table or {}))).shard
+        return shard and str(shard)
+    return None
 
 
 def _is_source_of(ready: Ready, source: Source) -> bool:

@@ -1,5 +1,7 @@
 """Opens a selection for reading at random: first its index, then a reader in each process."""
 
+from dataclasses import replace
+
 from stager.cache.contents import Cache, cache_dir_at
 from stager.engine.engine import Engine
 from stager.errors import UsageError
@@ -49,7 +51,8 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
             f"None of the names can be read from {subset.source.url}. The first is "
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
         )
-    return index, failures, subset.source
+    shard = subset.staged.shard if subset.staged else None
+    return index, failures, replace(subset.source, shard=shard)
 
 
 async def reopen(

@@ -40,6 +40,7 @@ class Source:
     address: Address = field(repr=False)
     dataset: str | None = None  # "NAME:3", for a registered one
     manifest: ManifestInfo | None = None  # with one, every file must arrive as it is pinned
+    shard: str | None = None  # of a staged folder or mount that has only a part, once it is listed
 
     @property
     def local_place(self) -> str | None:

@@ -1,23 +1,24 @@
-"""Rules for a local SOURCE that a download filled, so that nothing is trained on half of it.
+"""Rules for a local SOURCE that stager filled or mounted, so that nothing is trained on half of it.
 
-It must be ready, and then stands for the files of its last download. The staged folder may be
-SOURCE itself, or lie above or below it.
+It must be ready, and then stands for the files of its last download. If several shards fill it,
+it stands for those that `wait` needs: this node's, or else all. The staged folder may be SOURCE
+itself, or lie above or below it.
 """
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Any
 
 from stager.destination.folder import JOURNAL, Folder
-from stager.destination.journal import are_siblings
-from stager.destination.ready import read_ready
-from stager.destination.state import STATE, read_only_records
+from stager.destination.ready import is_needed, needed_shards, read_ready, unfinished_shard
+from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
 from stager.errors import UsageError
 from stager.formats import MOUNT_ATTRIBUTE
-from stager.launchers import own_shard
 from stager.progress import log
+from stager.selection import globs
 from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.sources.failures import OF_OTHER_SHARD
 from stager.threads import in_thread
@@ -37,31 +38,51 @@ def unfinished_files(top: str) -> set[str]:
 
 
 class StagedFolders:
-    """The staged folders that SOURCE touches. Every method but `wait_for_download` blocks."""
+    """The staged folders that SOURCE touches. Every method but `while_ready` blocks."""
 
     def __init__(self, source: str, *, is_split: bool) -> None:
         """`is_split` says that only a shard of SOURCE is selected."""
         self.allows_deletions = False  # as when the user has weeded a folder to publish it
+        self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
         self._by_folder: dict[str, _Staged | None] = {}
 
-    async def wait_for_download(self) -> None:
-        """Call it before listing. One rank may recheck the folder while another opens it."""
+    @contextlib.asynccontextmanager
+    async def while_ready(self) -> AsyncIterator[None]:
+        """List inside it. One rank may recheck the folder while another opens it."""
+        await in_thread(self._require_ready_mount)
+        with contextlib.ExitStack() as held:
+            if (top := await in_thread(_staged_top, self._source)) is not None:
+                folder = held.enter_context(contextlib.closing(Folder(top or "/", create=False)))
+                if (marker := await in_thread(read_ready, folder)) is None:
+                    log.info("Waiting for any download into %s to end.", folder.path)
+                if marker is None or _part(marker.get("shard")):
+                    await folder.lock_for_reading()
+                    self._by_folder.clear()
+                staged = await in_thread(self._around, self._source)
+                if staged and staged.shard:  # the lock stays, since another node's shard may come
+                    self.shard = staged.shard
+                else:
+                    held.close()
+                if staged and self._is_split:  # now, since this node's share may be empty
+                    self._require_usable(staged)
+            yield
+        await in_thread(self._require_ready_mount)  # listing it may have shown names to be missing
+
+    def _require_ready_mount(self) -> None:
         source = Path(self._source or "/")
-        for top in (source, *source.parents) if self._is_split else ():
-            with contextlib.suppress(OSError, ValueError):  # it is not the top of a mount
-                status = json.loads(await in_thread(os.getxattr, top, MOUNT_ATTRIBUTE))
-                _require_unsplit(str(top), status["shard"])
-        staged = await in_thread(self._around, self._source)
-        if staged and staged.is_unfinished:
-            with contextlib.closing(Folder(staged.top or "/", create=False)) as folder:
-                log.info("Waiting for any download into %s to end.", folder.path)
-                await folder.lock_for_reading()
-                self._by_folder.clear()
-                await in_thread(self._around, self._source)
-        elif staged and self._is_split:  # now, since this node's share may be empty
-            self._require_usable(staged)
+        for top in (source, *source.parents):
+            try:
+                status = json.loads(os.getxattr(top, MOUNT_ATTRIBUTE))
+            except (OSError, ValueError):  # it is not the top of a mount
+                continue
+            if trouble := _mount_trouble(status):
+                raise UsageError(f"The mount at {top} is not ready. {trouble}")
+            self.shard = _part(status["shard"])
+            if self._is_split:
+                _require_unsplit(str(top), self.shard)
+            return
 
     def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
         return [
@@ -82,21 +103,17 @@ class StagedFolders:
 
     def mention_leftovers(self) -> None:
         for staged in set(self._by_folder.values()):
-            if staged and staged.leftovers:
+            if staged and staged.outdated:
                 log.warning(
                     "Leaving out %s in %s that its last download did not select. To use them, "
                     "download all that you want in one request, which fetches nothing twice.",
-                    plural(len(staged.leftovers), "file"),
+                    plural(staged.outdated, "file"),
                     staged.top,
                 )
 
     def _require_usable(self, staged: "_Staged") -> None:
-        if shard := staged.contested_shard:
-            raise UsageError(
-                f"{staged.top} holds several shards, and is ready only for the last, {shard}. To "
-                "use all of them, download once more without --shard, which fetches nothing "
-                f"twice. To use that one, set STAGER_SHARD={shard}."
-            )
+        if staged.unfinished_shard:
+            raise UsageError(f"Several shards go into {staged.top}, and {staged.unfinished_shard}")
         if trouble := staged.trouble or ("" if self.allows_deletions else staged.deletion):
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
@@ -128,43 +145,68 @@ class _Staged:
 
     def __init__(self, top: str, prefix: str) -> None:
         self.top = top
-        self.leftovers: set[str] = set()
+        self.leftovers: set[str] = set()  # all that it does not stand for
         self.of_other_shards: set[str] = set()
-        self.is_unfinished = False
+        self.outdated = 0  # leftovers that are not simply another node's
         self.trouble = self.deletion = ""  # why it is not ready
-        self.shard: str | None = None
-        # The last shard, if others of its kind lie there too and it is not this node's own.
-        self.contested_shard: str | None = None
-        own_share, other_shares = "", set()
+        self.unfinished_shard: str | None = None
+        self.shard: str | None = None  # set if it stands for only a part
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
-            marker = read_ready(folder)
-            last = marker.get("shard") if marker else None
-            for record in read_only_records(folder):
-                if not record.path.startswith(prefix):
-                    continue
-                if marker is None:
-                    self.is_unfinished = True
-                    self.trouble = "its last download or `verify` did not succeed"
-                    return
-                if "sample" in marker and marker.get("leftovers"):  # records of version 1
-                    self.trouble = "it holds files of earlier selections"
-                    return
-                if folder.status(record.path) is None:
-                    if not (record.leftover or record.is_labels):
-                        self.deletion = f"{record.path!r} is gone"
-                elif record.leftover:
-                    self.leftovers.add(record.path)
-                    if last not in (None, "0/1", record.share.partition(" ")[0]):
-                        self.of_other_shards.add(record.path)
-                        other_shares.add(record.share)
-                elif not record.is_labels:
-                    own_share, self.shard = record.share, last
-        is_shared = last and any(are_siblings(own_share or last, one) for one in other_shares)
-        if is_shared and last != own_shard():
-            self.contested_shard = last
+            self._read(folder, prefix)
+
+    def _read(self, folder: Folder, prefix: str) -> None:
+        marker = read_ready(folder) or {}
+        shards, last = needed_shards(marker), marker.get("shard")
+        part = None if len(shards) > 1 else _part(next(iter(shards), last))
+        unfinished = unfinished_shard(shards)
+        # A file that every shard selects is recorded as the last one's.
+        is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
+        for record in read_only_records(folder):
+            if not record.path.startswith(prefix):
+                continue
+            if not marker:
+                self.trouble = "its last download or `verify` did not succeed"
+                return
+            if "sample" in marker and marker.get("leftovers"):  # records of version 1
+                self.trouble = "it holds files of earlier selections"
+                return
+            self.unfinished_shard = unfinished
+            is_held = is_needed(record, shards)
+            if shards and last not in shards and not (record.leftover or record.is_labels):
+                is_held = bool(is_everywhere(record.path))
+            if folder.status(record.path) is None:
+                if is_held and not record.is_labels:
+                    self.deletion = f"{record.path!r} is gone"
+            elif not is_held:
+                self.leftovers.add(record.path)
+                self.outdated += not (shards and record.leftover in (0, OF_OTHER_NODE))
+                if part not in (None, record.share.partition(" ")[0]):
+                    self.of_other_shards.add(record.path)
+            elif not record.is_labels:
+                self.shard = part
+
+
+def _staged_top(folder: str) -> str | None:
+    """The nearest staged folder at or above `folder`. The root is ""."""
+    if is_staged(folder):
+        return folder
+    return _staged_top(folder.rpartition("/")[0]) if folder else None
+
+
+def _mount_trouble(status: dict[str, Any]) -> str | None:
+    """Its listing leaves out the names that it lacks, so nothing else would tell of them."""
+    if error := (status.get("hold") or {}).get("error"):
+        return f"A later run there failed: {error}"
+    if status.get("unusable") or status.get("absent", 0) > status.get("allowed_missing", 0):
+        return "It lacks some of its names, and `stager wait` on it says more."
+    return None
+
+
+def _part(shard: str | None) -> str | None:
+    return None if shard == "0/1" else shard
 
 
 def _require_unsplit(top: str, shard: str | None) -> None:
     """Each node would take a share of its own share, and the rest would be on no node."""
-    if shard not in (None, "0/1"):
+    if shard:
         raise UsageError(f"{top} holds only shard {shard} already. Leave out --shard.")

@@ -3,7 +3,7 @@
 import abc
 import os
 from collections.abc import Iterator
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -134,9 +134,8 @@ class Subset(abc.ABC):
             raise ending from None
 
     async def _select_if_ready(self, spread: bool) -> Batches:
-        if self.staged:
-            await self.staged.wait_for_download()
-        async with aclosing(self._select(spread)) as batches:
+        ready = self.staged.while_ready() if self.staged else nullcontext()
+        async with ready, aclosing(self._select(spread)) as batches:
             async for batch in batches:
                 yield await in_thread(self.staged.checked, batch) if self.staged else batch
 

@@ -144,3 +144,18 @@ def test_the_old_mount_is_not_ready_while_another_source_is_resolved(
     wait_until(lambda: stall.hits)
     stager("wait", dest, "--timeout", "0", code=5)
     hook.kill_group()
+
+
+def test_a_mount_that_is_not_ready_is_no_source(stager, photos, dest, mounted, cache, tmp_path):
+    names = write_list(tmp_path / "l.txt", [*BLOBS, "gone.jpg"])
+    mount = ("mount", photos.url(), dest, "--daemon", "--cache-dir", cache, "--files", names)
+    photos.fail("gone.jpg", on=("get", "head"), delay=0.5)
+    stager(*mount)
+    with pytest.raises(library.UsageError, match="lacks some of its names"):
+        library.manifest(dest, tmp_path / "m.stager")
+    library.unmount(dest)
+    stager(*mount, "--allow-missing", "1")
+    assert library.manifest(dest, tmp_path / "m.stager").files == len(BLOBS)
+    stager(*mount, "--take", "1", code=2)
+    with pytest.raises(library.UsageError, match="A later run there failed"):
+        library.manifest(dest / "cam0", tmp_path / "m.stager")

@@ -111,17 +111,32 @@ def test_a_staged_folder_stands_for_its_last_request(photos, dest, caplog):
     assert listed(dest) == [*sorted(BLOBS), "notes.txt"]
 
 
-def test_only_its_own_node_takes_the_last_of_several_shards(photos, dest, tmp_path, monkeypatch):
-    for shard in ("0/2", "1/2"):
-        staged = library.download(photos.url(), dest, files=list(BLOBS), shard=shard)
-    for node in ("", "0/2"):
+def test_a_shared_folder_gives_a_node_its_shard_and_others_all(
+    photos, dest, tmp_path, monkeypatch, caplog, write_config
+):
+    selection = {"everywhere": max(BLOBS), "stable_shards": True}
+    config = write_config({"source": photos.url(), "dest": dest, "shard": "auto", **selection})
+    for shard in ("0/3", "1/3"):
+        library.download(photos.url(), dest, shard=shard, **selection)
+    for node in ("", "2/3"):
         monkeypatch.setenv("STAGER_SHARD", node)
-        with pytest.raises(library.UsageError, match="holds several shards"):
+        with pytest.raises(library.UsageError, match="2/3 has not finished"):
             listed(dest)
-    monkeypatch.setenv("STAGER_SHARD", "1/2")
-    assert library.download(dest, tmp_path / "copy", files=list(BLOBS)).downloaded == staged.files
-    assert library.download(photos.url(), dest).downloaded == 0
-    assert listed(dest) == sorted(BLOBS)
+    assert not is_ready(config)
+    library.hook(config)
+    for node in ("0/3", "1/3", "2/3"):
+        monkeypatch.setenv("STAGER_SHARD", node)
+        share = listed(photos.url(), shard=node, **selection)
+        assert listed(dest) == share and is_ready(config)
+        copy = library.download(dest, tmp_path / node, files=list(BLOBS))
+        assert copy.downloaded == len(share)
+    monkeypatch.delenv("STAGER_SHARD")
+    assert listed(dest) == sorted(BLOBS) and "Leaving out" not in caplog.text
+    (dest / listed(photos.url(), shard="0/3")[0]).unlink()
+    monkeypatch.setenv("STAGER_SHARD", "0/3")
+    assert not is_ready(config)
+    with pytest.raises(library.UsageError, match="is gone"):
+        listed(dest)
 
 
 def test_the_shard_of_an_earlier_job_is_only_left_out(photos, dest, monkeypatch):

@@ -62,7 +62,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         # A manifest vouches for its files, so they are read through the checks even when local.
         folder = None if self._files.source.manifest else self._files.source.local_path
         self._folder = LocalFolder(folder) if folder else None
-        held = self._folder and self._folder.shard
+        held = self._files.source.shard
         # Other nodes have the rest of a list's names. The sampler checks that they add up.
         allowed = self._files.options.allow_missing
         refuse_left_out(self.failures, len(index), ANY if held else allowed, url)

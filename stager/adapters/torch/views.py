@@ -6,7 +6,6 @@ by their *positions* in that Dataset's selection.
 
 import contextlib
 import operator
-import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -19,8 +18,6 @@ from typing import Any, SupportsIndex
 from torch.utils.data import ConcatDataset, Subset
 
 from stager.adapters.files import Files, Outcome, SharedList, or_raise
-from stager.destination.folder import READY, Folder
-from stager.destination.ready import read_ready
 from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import MountStatus, read_status
@@ -37,15 +34,8 @@ class LocalFolder:
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).resolve()
-        self.mount: MountStatus | None = None
-        self.shard: str | None = None  # set if it holds only a part of a dataset
-        for top in (self.path, *self.path.parents):
-            self.mount = read_status(top)
-            marker = {} if self.mount else _marker(top)
-            shard = self.mount.shard if self.mount else marker.get("shard")
-            if self.mount or shard:
-                self.shard = None if shard == "0/1" else shard
-                break
+        mounts = map(read_status, (self.path, *self.path.parents))
+        self.mount = next(filter(None, mounts), None)
 
     def read(self, name: str) -> bytes:
         with open(f"{self.path}/{name}", "rb", buffering=0) as file:
@@ -74,13 +64,6 @@ def announce_order(files: Iterable[tuple[LocalFolder, str]]) -> None:
                 "Mount as the user who trains, or with --fill.",
                 *(mount.mountpoint, error.strerror),
             )
-
-
-def _marker(path: Path) -> dict[str, Any]:
-    if not os.path.isfile(path / READY):
-        return {}
-    with contextlib.closing(Folder(str(path), create=False)) as folder:
-        return read_ready(folder) or {}
 
 
 class View:
