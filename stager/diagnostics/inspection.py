@@ -25,6 +25,7 @@ from stager.sources.failures import Failure
 from stager.sources.name_lists import ListedNames, NameList
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
+from stager.storage.urls import hide_signatures
 from stager.threads import deadline
 from stager.units import format_size, plural
 
@@ -202,7 +203,7 @@ class _Classes:
     def _note(self, entry: Entry, cells: dict[str, object]) -> None:
         (cell,) = cells.values()
         found = cell if isinstance(cell, list) else [cell]
-        values = [cell_text(value)[:200] for value in found]
+        values = [hide_signatures(cell_text(value))[:200] for value in found]
         classes = tuple(dict.fromkeys([*self._of_name.get(entry.path, ()), *values]))
         self._of_name[entry.path] = self._shared.setdefault(classes, classes)
 

@@ -18,7 +18,8 @@ from stager.selection.scratch import ScratchTable
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
 _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
-_SECRET = r"(?is)(\?|\bsig=|AccountKey=).*"
+_SECRET = r"(?is)(\?|\bsig=|%(?:26|3F)sig%3D|AccountKey=).*"
+_SAS = re.compile(r"[?&]sig=|%(?:26|3F)sig%3D")
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 NO_NAME = "the row has no name"
@@ -94,7 +95,7 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
             name = unquote(rest.partition("?")[0]) if is_url else rest
     if URL.match(name):
         return _located(name, row, base)
-    if "?sig=" in name or "&sig=" in name:
+    if _SAS.search(name):
         problem = "the name holds a SAS but is not a full URL"
         return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
     path = name if exact else relative(name)
@@ -110,7 +111,8 @@ def plain_entries(names: Sequence[str], rows: Sequence[int], base: ListBase) -> 
     if not _is_unicode(text) or max(map(len, names), default=0) > limits.MAX_NAME:
         return None
     # One character is found far faster than several.
-    if base.strip_prefix or (":" in text and "://" in text) or ("=" in text and "sig=" in text):
+    has_sas = ("=" in text and "sig=" in text) or ("%" in text and "sig%3D" in text)
+    if base.strip_prefix or (":" in text and "://" in text) or has_sas:
         entries = list(map(to_entry, names, rows, repeat(base)))
         is_odd = any(entry.problem or entry.path[-1] == "/" for entry in entries)
         return None if is_odd or not all(map(str.strip, names)) else entries

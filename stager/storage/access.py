@@ -213,9 +213,9 @@ class _SasFileCredential(Credential):
         try:
             super().__init__(self._read())
         except (OSError, ValueError) as error:
-            if "sig=" in path:
+            if "sig=" in path or path.endswith("=="):
                 raise CredentialError(
-                    "A SAS was given in place of the file that holds it. "
+                    "A SAS or a key was given in place of the file that holds it. "
                     "Give the file's path, or set AZURE_STORAGE_SAS_TOKEN."
                 ) from None
             reason = error.strerror if isinstance(error, OSError) else "it holds no SAS"

@@ -16,6 +16,8 @@ _AZURE_HOSTS = (
     ".blob.fabric.microsoft.com",
 )
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_WORD_START = r"(?:\b|(?<=%26)|(?<=%3F))"  # also after an encoded & or ?
+_SAS = re.compile(r"&sig=|sig=[^&]+&s[a-z]+=")  # its signature is any parameter, even the first
 
 
 def scheme_of(text: str) -> str:
@@ -27,7 +29,7 @@ def scheme_of(text: str) -> str:
 def hide_signatures(text: str) -> str:
     """Text without any SAS, key, or login in a web address, and otherwise unchanged."""
     text = re.sub(r"(?i)(https?://)[^/\s,'\"]*@", r"\1", text)  # a token may be the user's name
-    secret = r"(?i)\b(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\")]+(?<!:)"
+    secret = rf"(?i){_WORD_START}(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\")]+(?<!:)"
     return re.sub(secret, r"\1=…", text)
 
 
@@ -154,6 +156,8 @@ def parse_location(url: str, default: Endpoint | None) -> Location:
     if scheme not in BLOB_SCHEMES:
         raise UsageError(f"{redact(url)!r} is not a Blob storage URL.")
     rest, _, sas = url[len(scheme) + 3 :].partition("?")
+    if _SAS.search(unquote(rest)):  # as part of a prefix, it would be shown, recorded and uploaded
+        raise UsageError("A URL has its SAS inside its path. Put a plain ? before the SAS.")
     if scheme in ("http", "https"):
         endpoint, encoded = _split_endpoint(f"{scheme}://{rest}")
         container, _, path = unquote(encoded).partition("/")

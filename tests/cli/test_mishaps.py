@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from urllib.parse import quote
 
 import pytest
 from typer import Exit
@@ -9,6 +10,7 @@ from typer import Exit
 from stager.cli.output import reported_errors
 from tests.harness import tree
 from tests.harness.command import EXECUTABLE
+from tests.harness.folders import write_list
 
 
 @pytest.fixture
@@ -69,3 +71,25 @@ def test_an_unforeseen_error_never_reads_as_a_few_failed_files(capsys, kind, cod
     assert ending.value.exit_code == json.loads(out)["exit_code"] == code
     assert "https://host/c" in err
     assert "SECRET" not in out + err
+
+
+@pytest.mark.parametrize("joint", ["", "/", "&", "%3F"])
+def test_a_sas_without_its_question_mark_goes_nowhere(stager, sim, write, tmp_path, joint):
+    sas, dest = "sv=2025-11-05&sig=SECRET&sp=rl", tmp_path / "dest"
+    url = sim.url("v1", sas=False) + joint + (quote(sas) if joint == "%3F" else sas)
+    sim.put("v1/a.jpg", b"a")
+    for words in ("download", url, dest), ("upload", write({"a": b"a"}), url):
+        told = stager(*words, code=2).stderr
+        assert "? before the SAS" in told and "SECRET" not in told
+    assert not sim.stats.requests
+    names = write_list(tmp_path / "l.txt", ["a.jpg", url, quote(f"https://x/a?{sas}")])
+    assert "SECRET" not in stager("download", sim.url("v1"), dest, "--files", names, code=1).stderr
+    assert not [path for path in dest.iterdir() if b"SECRET" in path.read_bytes()]
+
+
+def test_inspect_shows_no_sas_from_a_column(stager, sim, tmp_path):
+    sim.put("a.jpg", b"a")
+    (names := tmp_path / "l.csv").write_text("image,from\na.jpg,https://x/a?sv=1&sig=SECRET\n")
+    page = tmp_path / "page.html"
+    options = ("--files", names, "--column", "image", "--by", "from", "--html", page)
+    assert "SECRET" not in stager("inspect", sim.url(), *options).stdout + page.read_text()
