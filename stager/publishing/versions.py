@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from time import monotonic
+from urllib.parse import unquote
 
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
-from stager.files import Place, is_within
+from stager.files import Place
 from stager.lists import Part, Query
 from stager.options import ListFiles, Options
 from stager.progress import Progress, log, reporting
@@ -24,6 +25,7 @@ from stager.publishing.notices import SweptError, condemned, shielded
 from stager.publishing.objects import Objects
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
+from stager.selection import globs
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.sources import registry
@@ -142,9 +144,8 @@ async def _publish(draft: "_Draft", source: Place) -> Publication:
     # The source has a pacer of its own, so that --max-bandwidth holds for each direction.
     reading = await session.enter_async_context(Session(options))
     subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
-    folder, registry_folder = subset.source.local_place, store.local_path
-    if folder and registry_folder and not subset.manifest and is_within(registry_folder, folder):
-        raise UsageError("The registry is inside SOURCE. Keep it somewhere else.")
+    folder = subset.source.local_place
+    draft.leave_out_registry(subset)
     if subset.staged:
         subset.staged.allows_deletions = True
     if isinstance(subset, ListedSubset):
@@ -210,6 +211,7 @@ async def _all_pinned(
 async def _register(draft: "_Draft", source: Place) -> Publication:
     session, options, catalog = draft.session, draft.options, draft.catalog
     subset = await session.open_subset(source, options, catalog.engine, keep_list=draft.keep_list)
+    draft.leave_out_registry(subset)
     draft.work = pinning = Pinning(subset, options.allow_missing)
     with open(draft.manifest_path, "wb") as out:
         info = await pinning.write(out)
@@ -265,6 +267,22 @@ class _Draft:
         session.push_async_callback(writer.close)
         objects = Objects(catalog, writer, self.name, await condemned(catalog))
         self.objects = session.enter_context(objects)
+
+    def leave_out_registry(self, subset: Subset) -> None:
+        """If it lies in SOURCE, each version would otherwise hold all the earlier ones."""
+        store, source = self.catalog.store, subset.source
+        if store.local_path and source.local_path:
+            inner, outer = (
+                f"{os.path.realpath(p)}/" for p in (store.local_path, source.local_path)
+            )
+        else:
+            inner, outer = unquote(store.url), unquote(source.url)
+        if not subset.is_listed or not inner.startswith(outer):
+            return
+        if inner == outer:
+            raise UsageError("The registry is SOURCE itself. Give it a folder of its own.")
+        exclude = (*subset.selection.exclude, f"/{globs.escape(inner[len(outer) :])}**")
+        subset.selection = replace(subset.selection, exclude=exclude)
 
     async def keep_list(self, parts: list[Part], query: Query) -> list[Part]:
         self.labels, copies = await in_thread(keep_lists, parts, query, self.scratch)

@@ -224,12 +224,25 @@ def test_a_file_that_could_not_be_staged_stops_the_version(any_registry, write):
     assert library.list_datasets() == []
 
 
-def test_the_registry_must_be_set_and_outside_the_folder(write):
+def test_the_registry_must_be_set_and_not_the_folder(write):
     folder = write(FILES)
     with pytest.raises(library.UsageError, match="STAGER_REGISTRY"):
         library.publish(folder, "photos")
-    with pytest.raises(library.UsageError, match="inside SOURCE"):
-        library.publish(folder, "photos", registry=folder / "registry")
+    with pytest.raises(library.UsageError, match="SOURCE itself"):
+        library.publish(folder, "photos", registry=folder)
+
+
+@pytest.mark.parametrize("make", [library.publish, library.register])
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_registry_inside_the_source_is_left_out(sim, write, make, is_local):
+    files = FILES | {"my [registry].txt": b"mine"}
+    if is_local:
+        registry = (source := write(files)) / "my [registry]"
+    else:
+        sim.put_all(files)
+        source, registry = sim.url(), sim.url("my [registry]", permissions="rlw")
+    made = [make(source, "photos", registry=registry) for _ in range(2)]
+    assert [(version.files, version.new) for version in made] == [(5, True), (5, False)]
 
 
 def test_a_folder_named_like_a_version_is_a_folder_only_where_that_is_clear(
