@@ -14,7 +14,7 @@ from itertools import groupby
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError, StagerError
-from stager.selection.entry import Entry, shared_start
+from stager.selection.entry import Entry, parents, shared_start
 from stager.selection.selection import Selection
 from stager.storage.base import Cause, Page, RequestError, Store
 from stager.storage.body import Properties
@@ -87,8 +87,8 @@ class Lister:
         size = first_page
         try:
             async for page in self.pages(prefix, most=first_page):
-                held += page.entries
-                while len(held) >= size:
+                held = _without_markers(held + page.entries)
+                while len(held) >= size and not (page.marker and _may_end_in_marker(held, size)):
                     yield held[:size]
                     held, size = held[size:], PAGE
         except RequestError as error:
@@ -127,9 +127,27 @@ class Lister:
                     return None
         except RequestError as error:
             raise error.ending(f"list {self._store.url}{prefix}") from None
+        entries = [entry for entry in entries if entry.size or f"{entry.path}/" not in folders]
         if len(folders) == 1 and not entries:
             return await self._split(folders.pop(), sample)
         return Page(entries, sorted(folders), "")
+
+
+def _without_markers(entries: list[Entry]) -> list[Entry]:
+    """An empty blob with blobs below it only marks a folder. As a file, it would keep them out."""
+    if all(entry.size for entry in entries):
+        return entries
+    folders = {folder for entry in entries for folder in parents(entry.path)}
+    return [entry for entry in entries if entry.size or entry.path not in folders]
+
+
+def _may_end_in_marker(listed: list[Entry], size: int) -> bool:
+    """Whether the next page may show one of the first `size` to be a marker.
+
+    Names such as `a.txt` come between `a` and `a/b`.
+    """
+    last = listed[-1].path
+    return any(entry.size == 0 and entry.path <= last < f"{entry.path}/" for entry in listed[:size])
 
 
 async def interleave(streams: list[Batches]) -> Batches:

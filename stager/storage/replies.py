@@ -94,6 +94,7 @@ def read_properties(
 ) -> Properties:
     if size == 0 and (
         headers.get(b"x-ms-meta-hdi_isfolder", b"").lower() == b"true"
+        or headers.get(b"x-ms-meta-is_directory", b"").lower() == b"true"
         or headers.get(b"x-ms-resource-type") == b"directory"
     ):
         raise RequestError(Cause.FOLDER, "This is a folder. Name its files, or use --include.")
@@ -160,6 +161,7 @@ def parse_listing(xml: Bytes, root: str) -> Page:
                 name[-1:] in ("", "/")
                 or properties.findtext("ResourceType") == "directory"
                 or "hdi_isfolder" in flags
+                or "is_directory" in flags
             ):
                 continue
             etag = properties.findtext("Etag", "").strip('"') or None

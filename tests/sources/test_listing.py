@@ -2,10 +2,12 @@ import asyncio
 
 import pytest
 
+import stager
 from stager.options import Options, SourceOptions
 from stager.simulator import GeneratedBlobs
 from stager.sources import listing
 from stager.sources.session import Session
+from tests.harness import tree
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +44,20 @@ def test_any_paging_gives_every_name_once_in_one_order(simulate, folder, per_fol
     sim.fail(on="list", cut=True, skip=5, times=1)
     sim.fail(f"{folder}0001/", on="list", delay=0.1, times=1)
     assert listed(sim.url("v/")) == first
+
+
+@pytest.mark.parametrize("page_size", [1, 2, 100])
+def test_an_empty_blob_does_not_keep_out_its_folder(sim, tmp_path, page_size):
+    files = {"a.txt": b"", "a/b/c": b"c", "a/d": b"d", "e": b"", "e1": b"1"}
+    sim.put_all(files | {"a": b"", "a/b": b""})
+    sim.put("empty", b"", metadata={"is_directory": "true"})
+    sim.configure(page_size=page_size)
+    assert not stager.download(sim.url(), tmp_path).failed
+    assert tree(tmp_path) == files
+
+
+@pytest.mark.parametrize("before", [97, 98, 99, 100])
+def test_nor_at_the_end_of_a_batch(sim, before):
+    files = [*(f"a/{number:03}" for number in range(before)), "b.txt", "b/1", "c.txt", "c/1"]
+    sim.put_all(dict.fromkeys(files, b"x") | {"b": b"", "c": b""})
+    assert sorted(listed(sim.url())) == files
