@@ -45,7 +45,7 @@ from stager.sources.registry import NUMBER, Reference, is_reference
 from stager.sources.request import Address, Source
 from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
-from stager.units import Allowance
+from stager.units import Allowance, plural
 
 if TYPE_CHECKING:
     from stager.sources.session import Session
@@ -149,6 +149,11 @@ def mount_readiness(mount: MountStatus, dest: str) -> Readiness:
             advice += " They do not exist: correct the list, or mount with --allow-missing."
         error = StagerError(f"The mount at {dest} lacks {count} of its names.{advice}")
         return Readiness(error=error, failure_id=mount.pid, is_under_way=not mount.confirmed)
+    if mount.stale:
+        return _not_ready(
+            f"Storage no longer has {plural(mount.stale, 'file')} of the mount at {dest} as it "
+            "was mounted. Run its hook or `stager mount` again."
+        )
     if not mount.confirmed:
         return _UNDER_WAY
     facts = mount.as_dict() | {"files": mount.present, "missing": mount.absent}

@@ -48,6 +48,7 @@ class Failures:
     def __init__(self, index: Index) -> None:
         self.latest: dict[int, RequestError] = {}  # by position, until a request succeeds
         self.corrupt: dict[int, RequestError] = {}  # for good, since parts of these were served
+        self.stale: set[int] = set()  # of `latest`, those whose version storage no longer has
         self._index = index
         self._quiet_until = 0.0
 
@@ -58,6 +59,8 @@ class Failures:
                 row = f" (row {entry.row})" if entry.row else ""
                 log.warning("Cannot read %r%s, %s: %s", entry.path, row, error.cause, error)
             self.latest[position] = error.with_traceback(None)
+            if self._errno(position, error) == errno.ESTALE:
+                self.stale.add(position)
         elif monotonic() > self._quiet_until:  # an outage fails every file alike
             self._quiet_until = monotonic() + 5
             trace = None if isinstance(error, StagerError) else error
@@ -66,15 +69,17 @@ class Failures:
     def clear(self, position: int) -> None:
         if position not in self.corrupt:
             self.latest.pop(position, None)
+            self.stale.discard(position)
 
     def as_os_error(self, position: int, error: RequestError | StagerError) -> OSError:
+        return OSError(self._errno(position, error), str(error), self._index.path(position))
+
+    def _errno(self, position: int, error: RequestError | StagerError) -> int:
         cause = error.cause if isinstance(error, RequestError) else None
-        code = errno.EIO
         if cause in (Cause.NOT_FOUND, Cause.FOLDER, Cause.CHANGED):
-            code = errno.ENOENT if self._index.size(position) is None else errno.ESTALE
-        elif cause is Cause.FORBIDDEN or isinstance(error, CredentialError):
-            code = errno.EACCES
-        return OSError(code, str(error), self._index.path(position))
+            return errno.ENOENT if self._index.size(position) is None else errno.ESTALE
+        is_refused = cause is Cause.FORBIDDEN or isinstance(error, CredentialError)
+        return errno.EACCES if is_refused else errno.EIO
 
 
 class _Shelf(OrderedDict[Block, Bytes]):

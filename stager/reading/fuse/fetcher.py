@@ -240,7 +240,7 @@ class _Fetcher:
         counters.bytes_per_second = round(self._pace.rate)
         counters.in_flight = engine.load().in_flight
         counters.busy_seconds = before.busy_seconds + thread_time()
-        counters.failed = len(reader.failures.latest)
+        counters.failed, counters.stale = len(reader.failures.latest), len(reader.failures.stale)
         counters.waiting, counters.waited_seconds = len(self._waiting), 0
         if oldest := next(iter(self._waiting.values()), None):
             counters.waiting_for = self._why(oldest).encode()[: Counters.waiting_for.size]

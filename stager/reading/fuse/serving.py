@@ -181,9 +181,10 @@ def _already_there(
 ) -> MountStatus | None:
     """With `clear`, a mount that is to be replaced is taken away."""
     found = kernel.prepare_folder(request.mountpoint)
-    if found is None or (found.request == identity and request.lifetime == "daemon"):
+    is_same = found is not None and found.request == identity and request.lifetime == "daemon"
+    if found is None or (is_same and not found.stale):
         return found
-    if not request.replace:
+    if not (request.replace or is_same):
         raise UsageError(
             f"{request.mountpoint} already holds a mount of {found.dataset or found.source}. "
             "Run `stager unmount` on it, or choose another folder."

@@ -18,7 +18,7 @@ RECORD = 64  # bytes: as much of a request as a fetcher needs
 LOGGED_READS = 1 << 14
 # The status has the sum of each over all fetchers. The first few go on from a predecessor's.
 TOTALS = "hits", "misses", "fetched_bytes", "requests", "throttled"
-GAUGES = "bytes_per_second", "in_flight", "failed", "waiting"
+GAUGES = "bytes_per_second", "in_flight", "failed", "stale", "waiting"
 _TAKEN_AT_ONCE = 32
 _MOST_SERVERS, _MOST_FETCHERS = 16, 8
 

@@ -34,6 +34,7 @@ class MountStatus(Result):
     files: int  # that are listed, whether or not they exist
     bytes: int | None  # None until every name is confirmed
     failed: int  # names left out, and files whose latest request failed
+    stale: int = 0  # of those, the ones that were found changed or deleted in storage
     # Every name that was asked for is in one of the three counts. Reads do not change them.
     confirmed: bool  # storage has answered for every name, so that the counts are final
     present: int  # files that exist or, until `confirmed`, may
