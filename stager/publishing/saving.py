@@ -243,8 +243,6 @@ class _Save:
         tried = attempts.tried(records, self._local.name, nodes, self._job)
         if not tried or node not in (attempt := tried[-1]).manifests:
             return None
-        if nodes == 1 and attempt is not records.newest_first()[0]:
-            return None  # it is to become the newest again
         if attempt.is_complete and not self._local.files:
             return None  # having no files looks the same each time, and the others need its record
         claim = await records.claim(attempt, node)

@@ -91,6 +91,15 @@ def test_the_newest_is_the_last_completed(save, restored, url):
     assert restored(name="b") == ("b", {"f": b"b"})
 
 
+def test_repeating_an_earlier_save_does_not_put_it_before_later_ones(url, write, restored):
+    folders = [write({"model": name.encode()}, name) for name in ("best", "step-2", "step-3")]
+    for folder in folders:
+        library.save_checkpoint(folder, url)
+    again = library.save_checkpoint(folders[0], url, keep=3)
+    assert (again.bytes, again.deleted) == (0, [])
+    assert restored() == ("step-3", {"model": b"step-3"})
+
+
 def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, restored, write):
     folder = write({"a": b"1", "b": b"1"}, "last")
     library.save_checkpoint(folder, url)
