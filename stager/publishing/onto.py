@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from itertools import islice
 
 from stager.errors import UsageError
-from stager.selection.entry import Entry, parents
+from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import ManifestInfo, write_manifest
 from stager.selection.scratch import EntryTable, Spool
@@ -63,7 +63,6 @@ class Base(ExitStack):
             added = self.enter_context(closing(Spool()))
             for batch in own.select(Selection()):
                 held = self.holding(entry.path for entry in batch)
-                self._refuse_files_above(batch, self._table)
                 added.add([entry for entry in batch if entry.path not in held])
             file.seek(0)
             file.truncate()
@@ -74,13 +73,5 @@ class Base(ExitStack):
 
     def _replaced_from(self, table: EntryTable) -> Iterator[Entry]:
         for batch in self._manifest.select(Selection()):
-            self._refuse_files_above(batch, table)
             newer = table.look_up(entry.path for entry in batch)
             yield from (newer.get(entry.path, entry) for entry in batch)
-
-    def _refuse_files_above(self, batch: list[Entry], others: EntryTable) -> None:
-        if clashes := others.look_up({folder for e in batch for folder in parents(e.path)}):
-            raise UsageError(
-                f"With the files of {self.version}, {min(clashes)!r} would be both a file and a "
-                "folder. Rename yours, or leave it out with --exclude."
-            )

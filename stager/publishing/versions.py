@@ -26,8 +26,11 @@ from stager.publishing.objects import Objects
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
 from stager.selection import globs
+from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
+from stager.selection.scratch import EntryTable
+from stager.selection.selection import Selection
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.catalog import DatasetVersion, Version
@@ -293,6 +296,11 @@ class _Draft:
     ) -> Publication:
         """`source` is where a reader of the version is to find its files."""
         objects, engine, description = self.objects, self.catalog.engine, self.options.description
+        if clash := await in_thread(_file_that_is_a_folder, self.manifest_path):
+            raise UsageError(
+                f"No version was made, since {clash!r} would be both a file and a folder in it. "
+                "Rename one of them, or leave it out with --exclude."
+            )
         labels = base.record.labels if base else None
         if self.labels is not None:
             # The bytes of a list such as Parquet do not show a SAS until it has been read.
@@ -371,6 +379,19 @@ class _Draft:
                 raise UnavailableError(f"Cannot make or read {catalog.store.url}{path}. Try again.")
             if taken.record.has_content_of(record) or (base and not taken.record.deleted):
                 return taken, taken.record == record
+
+
+def _file_that_is_a_folder(manifest_path: str) -> str | None:
+    """No disk can hold both `a` and `a/b`, so such a version could never be staged."""
+    with open(manifest_path, "rb") as file, contextlib.closing(EntryTable()) as folders:
+        manifest = Manifest(file, manifest_path)
+        for batch in manifest.select(Selection()):
+            folders.put(map(Entry, {folder for entry in batch for folder in parents(entry.path)}))
+        folders.index()
+        for batch in manifest.select(Selection()):
+            if clashes := folders.look_up(entry.path for entry in batch):
+                return min(clashes)
+    return None
 
 
 def _overtaken(base: Version, newer: Version) -> StagerError:

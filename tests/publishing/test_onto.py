@@ -63,6 +63,15 @@ def test_labels_are_carried_over_or_replaced_by_a_whole_list(any_registry, write
     assert staged(made.dataset, tmp_path) == OLD | NEW
 
 
+@pytest.mark.parametrize("make", [library.publish, library.register])
+def test_no_version_has_a_file_where_it_needs_a_folder(sim, registry, tmp_path, make):
+    sim.put_all({"a": b"file", "a/b/c": b"below", "marker": b"", "marker/d": b"d"})
+    with pytest.raises(library.UsageError, match="'a' would be both a file and a folder"):
+        make(sim.url(), "photos")
+    assert make(sim.url(), "photos", exclude="a/b/").dataset == "photos:1"
+    assert staged("photos:1", tmp_path) == {"a": b"file", "marker/d": b"d"}
+
+
 def test_what_cannot_be_built_on_is_refused(any_registry, write):
     library.publish(write(OLD), "photos")
     library.register(write(OLD), "pinned")
