@@ -267,6 +267,9 @@ class Folder:
         with contextlib.suppress(FileExistsError, FileNotFoundError):  # it may be removed meanwhile
             os.link(name, path, src_dir_fd=other.fd, dst_dir_fd=self.fd, follow_symlinks=False)
 
+    def make_folder(self, path: str) -> None:
+        self._check_folder(path, create=True)
+
     def _move(self, old: str, new: str) -> None:
         if self._may_be_ready:
             self.withdraw_ready()

@@ -212,9 +212,21 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
             folders.update(parents(name))
     with contextlib.closing(State(new)) as state:
         settle_pending(state)
+    for name in _empty_folders(old):
+        with contextlib.suppress(NotADirectoryError):  # a selected file has its place
+            new.make_folder(name)
+            folders.update([name, *parents(name)])
     for name in folders:  # a private folder stays private
         if os.path.isdir(f"{new.path}/{name}"):
             shutil.copymode(f"{old.path}/{name}", f"{new.path}/{name}")
+
+
+def _empty_folders(folder: Folder) -> Iterator[str]:
+    """They are the user's, since a download makes none."""
+    for path, below, files in os.walk(folder.path):
+        name = os.path.relpath(path, folder.path)
+        if not (below or files or name.startswith(RESERVED_PREFIX)):
+            yield name
 
 
 def _exchange(one: str, other: str) -> bool:

@@ -115,6 +115,14 @@ def test_the_users_files_are_carried_over_when_an_adopted_one_is_replaced(sim, w
     assert tree(dest) == own | {"model": b"2"}
 
 
+def test_the_users_empty_folders_are_carried_over(url, dest):
+    for name in ("runs/logs", "new"):
+        (dest / name).mkdir(0o700, parents=True)
+    library.download(url, dest, switch=True)
+    assert (tree(dest), (dest / "gone").exists()) == (TWO, False)
+    assert (dest / "runs/logs").stat().st_mode & 0o777 == 0o700
+
+
 def test_damage_is_repaired(url, dest):
     library.download(url, dest, switch=True)
     (dest / "new").unlink()
