@@ -141,8 +141,13 @@ def own_shard() -> str | None:
         return None
 
 
+def is_renumbered(environ: Mapping[str, str]) -> bool:
+    """torchrun runs inside the other launchers, and numbers the nodes anew."""
+    return bool(environ.get(_TORCHRUN.rank))
+
+
 def _launched(environ: Mapping[str, str]) -> Shard:
-    if environ.get(_TORCHRUN.rank):  # it runs inside the others, and numbers the nodes anew
+    if is_renumbered(environ):
         return _read(_TORCHRUN, environ)
     present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.rank)]
     if not present:

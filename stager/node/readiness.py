@@ -28,6 +28,7 @@ from stager.destination.ready import (
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, boot_id, local_path, steady_path, try_lock
 from stager.formats import Result
+from stager.launchers import is_renumbered, own_shard
 from stager.node.config import read_config
 from stager.node.ranks import STATUS, RunStatus, error_of, read_statuses
 from stager.options import (
@@ -205,6 +206,10 @@ def _folder_readiness(
     if marker is None:
         return _UNDER_WAY if _has_run(folder) or read_ready(folder) else _full_disk(folder)
     shards = needed_shards(marker) if all_shards else {}
+    if all_shards and not shards and (own := _lacking_own_shard(marker, status)):
+        return _not_ready(
+            f"{dest} holds only shard {marker['shard']}, and this node's is {own}. Download that."
+        )
     if shard and is_finished(marker, shard):
         shards[shard] = True
     if unfinished := unfinished_shard(shards):
@@ -221,6 +226,15 @@ def _folder_readiness(
         limit=selection.get("take") or selection.get("sample"),
         shards=tuple(shards),
     )
+
+
+def _lacking_own_shard(marker: Mapping[str, Any], status: RunStatus | None) -> str | None:
+    """This node's shard, if the folder's only one is another node's."""
+    held, own = str(marker.get("shard")), own_shard()
+    if own is None or own == held or own.partition("/")[2] != held.partition("/")[2]:
+        return None
+    # This machine may have staged it under the number that it had before torchrun started.
+    return None if is_renumbered(os.environ) and status and status.boot == boot_id() else own
 
 
 def _unfinished_run(folder: Folder, status: RunStatus) -> Readiness:

@@ -101,15 +101,15 @@ class StagedFolders:
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
 
-    def mention_leftovers(self) -> None:
-        for staged in set(self._by_folder.values()):
-            if staged and staged.outdated:
-                log.warning(
-                    "Leaving out %s in %s that its last download did not select. To use them, "
-                    "download all that you want in one request, which fetches nothing twice.",
-                    plural(staged.outdated, "file"),
-                    staged.top,
-                )
+    def left_out(self) -> list[str]:
+        """What to tell the user of the leftovers that a listing has met."""
+        return [
+            f"Leaving out {plural(staged.outdated, 'file')} in {staged.top} that its last download "
+            "did not select. To use them, download all that you want in one request, which fetches "
+            "nothing twice, or give each download a folder of its own."
+            for staged in set(self._by_folder.values())
+            if staged and staged.outdated
+        ]
 
     def _require_usable(self, staged: "_Staged") -> None:
         if staged.unfinished_shard:

@@ -11,6 +11,7 @@ from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError, UsageError
 from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
+from stager.progress import log
 from stager.selection import globs
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
@@ -197,6 +198,11 @@ class Subset(abc.ABC):
                     yield await in_thread(selector.feed, batch)  # it may wait for its disk
                     if selector.done:
                         break
+            left_out = self.staged.left_out() if self.staged and self.is_listed else []
+            if left_out and not selector.matched:
+                raise UsageError(f"Nothing under {self.store.url} is selected. {left_out[0]}")
+            for message in left_out:
+                log.warning("%s", message)
             if not seen:
                 raise UsageError(
                     f"Found no files under {self.store.url}. Check SOURCE and any --include; "
@@ -225,8 +231,6 @@ class ListedSubset(Subset):
             async with aclosing(stream):
                 async for batch in stream:
                     yield await in_thread(staged.without_leftovers, batch) if staged else batch
-        if staged:
-            staged.mention_leftovers()
 
 
 class NamedSubset(Subset):

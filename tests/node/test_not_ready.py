@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import stager as library
+from stager.files import boot_id
 from tests.harness import tree, wait_until
 from tests.harness.folders import write_list
 from tests.node.data import BLOBS
@@ -137,6 +138,29 @@ def test_a_shared_folder_gives_a_node_its_shard_and_others_all(
     assert not is_ready(config)
     with pytest.raises(library.UsageError, match="is gone"):
         listed(dest)
+
+
+@pytest.mark.parametrize("is_torchrun", [False, True])
+def test_another_nodes_shard_does_not_end_a_wait(photos, dest, monkeypatch, is_torchrun):
+    library.download(photos.url(), dest, shard="0/2")
+    monkeypatch.setenv("GROUP_RANK" if is_torchrun else "SLURM_NODEID", "1")
+    monkeypatch.setenv("GROUP_WORLD_SIZE" if is_torchrun else "SLURM_STEP_NUM_NODES", "2")
+    if is_torchrun:
+        assert is_ready(dest)  # it may have given this machine a new number
+        status = dest / ".stager-status"
+        status.write_text(status.read_text().replace(boot_id(), "another machine"))
+    with pytest.raises(library.StagerError, match="only shard 0/2, and this node's is 1/2"):
+        library.wait(dest, timeout=0)
+    library.download(photos.url(), dest, shard="auto")
+    assert is_ready(dest)
+
+
+def test_a_source_of_nothing_but_leftovers_is_explained(photos, dest):
+    for folder in ("cam0/", "cam1/"):
+        library.download(photos.url(), dest, include=folder)
+    for source, include in (dest / "cam0", ()), (dest, "cam0/"), (dest, "cam0"):
+        with pytest.raises(library.UsageError, match=r"last download did not select.*one request"):
+            listed(source, include=include)
 
 
 def test_the_shard_of_an_earlier_job_is_only_left_out(photos, dest, monkeypatch):
