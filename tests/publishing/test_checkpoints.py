@@ -448,7 +448,9 @@ def test_a_kill_at_any_request_leaves_a_whole_checkpoint(
 ):
     """Two nodes save `last` again and again. One is killed at a drawn request, or before any."""
     draw, whole, kills, victim = random.Random(1), None, 0, 0
-    for step, kill in enumerate([None, "drawn", "early", "drawn", "drawn", None, "early", None]):
+    # After three saves in a row that made no checkpoint, the next would rightly fail.
+    steps = [None, "drawn", "early", None, "drawn", "drawn", None, "early", None]
+    for step, kill in enumerate(steps):
         parts = [{f"{node}/{n}": b"%d" % step * 20**n for n in range(3)} for node in (0, 1)]
         folders = [write(files, f"node{node}/last") for node, files in enumerate(parts)]
         flags = ["--keep", "1", *(["--attempt", step] if has_attempt else [])]
