@@ -13,7 +13,7 @@ from stager.selection.entry import Entry, name_bytes
 if TYPE_CHECKING:
     import sqlite3
 
-DEDUPE_BYTES = 48 << 20
+DEDUPE_BYTES = 40 << 20
 _BYTES_PER_NAME = 100  # what a string and its place in a set cost, besides the text
 _BATCH = 5000
 _PARAMETERS = 900  # in one statement; older SQLite builds take 999
