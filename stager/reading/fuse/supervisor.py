@@ -14,6 +14,7 @@ from typing import NoReturn
 import uvloop
 
 from stager.cache.contents import Cache
+from stager.engine.workers import IdleCores
 from stager.errors import StagerError
 from stager.progress import log
 from stager.reading.fuse.fetcher import PUBLISH_SECONDS, Prepared, run_fetcher
@@ -56,7 +57,10 @@ def supervise(
     servers = _Pool(
         lambda n: Server(shared, n, cache, url, checksum).run, shared.servers, _TICK_SECONDS
     )
-    fetchers = _Pool(lambda n: partial(fetch, n), shared.fetchers, 2 * PUBLISH_SECONDS)
+    # A fetcher opens connections of its own, which pays only if it has a core to itself.
+    fetchers = _Pool(
+        lambda n: partial(fetch, n), shared.fetchers, 2 * PUBLISH_SECONDS, IdleCores().lately
+    )
     try:
         while fetchers.tend() and servers.tend():
             if is_up:
@@ -80,12 +84,17 @@ class _Pool:
     """Processes of one kind, each of which has a number, and keeps it through restarts."""
 
     def __init__(
-        self, job_for: Callable[[int], Job], counters: Sequence[Counters], sample_seconds: float
+        self,
+        job_for: Callable[[int], Job],
+        counters: Sequence[Counters],
+        sample_seconds: float,
+        free_cores: Callable[[], int] = lambda: 1,
     ) -> None:
         """There are never more processes than `counters`, which are compared this often."""
         self._job_for = job_for
         self._counters = counters
         self._sample_seconds = sample_seconds
+        self._free_cores = free_cores
         self._jobs = [job_for(0)]
         self._running: dict[int, int] = {}  # numbers, by process id
         self._due = {0: 0.0}  # when to start, by number
@@ -96,7 +105,8 @@ class _Pool:
         if (elapsed := now - self._sampled_at) < self._sample_seconds:
             return
         size = len(self._jobs)
-        if busy - self._busy > _BUSY * elapsed * size and size < len(self._counters):
+        has_room = self._free_cores() and size < len(self._counters)
+        if has_room and busy - self._busy > _BUSY * elapsed * size:
             self._jobs.append(self._job_for(size))
             self._due[size] = now
         self._sampled_at, self._busy = now, busy

@@ -25,6 +25,7 @@ from tests.reading.fuse.support import KIB, MIB, error_of, is_running
 ON_A_LARGE_MACHINE = """
 from stager.reading.fuse import shared, supervisor
 shared.usable_cores, supervisor._BUSY = lambda: 3, -1
+supervisor.IdleCores.lately = lambda _: 3
 from stager.cli.main import main
 main()
 """
