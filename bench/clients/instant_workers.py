@@ -26,7 +26,7 @@ class InstantWorker(FolderWorker):
         self._not_landed, self._digesting = {}, True
 
     async def handle(self, job: Job) -> Result:
-        return job, [Part(entry, _FOUND, 0, _FOUND.size, True) for entry in job.entries], ()
+        return [Part(entry, _FOUND, 0, _FOUND.size, True) for entry in job.entries]
 
 
 def main() -> None:

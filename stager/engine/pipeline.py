@@ -133,14 +133,13 @@ class Pipeline:
         finally:
             body.close()
 
-    async def deliver(
+    def deliver(
         self, entry: Entry, found: Properties, start: int, opening: bool, body: Body
-    ) -> list[Outcome]:
+    ) -> Awaitable[list[Outcome]]:
         """Pass on bytes of one file, from whichever source. The arguments are a `Part`'s."""
-        if opening and body.length == found.size <= PIECE:
-            return await self._sink.put([self._checked(entry, found, await body.read(found.size))])
-        part = Part(entry, found, start, body.length, opening)
-        return [await self._stream(part, body)]
+        if opening and len(data := body.held) == found.size <= PIECE:
+            return self._sink.put([self._checked(entry, found, data)])
+        return self._stream(Part(entry, found, start, body.length, opening), body)
 
     def _describe(self, entry: Entry, blob: Properties, is_pinned: bool) -> Properties:
         """The file's own properties, given its blob's."""
@@ -163,11 +162,11 @@ class Pipeline:
             crc32 = checked_crc32(data)
         return tuple.__new__(Part, (entry, found, 0, found.size, True, crc32)), data
 
-    async def _stream(self, part: Part, body: Body) -> Part:
+    async def _stream(self, part: Part, body: Body) -> list[Outcome]:
         is_checked = self._checksum and part.is_whole
         check = Check(part.found.md5, part.entry.crc32) if is_checked else Check()
         await self._sink.stream(part, body, check)
-        return part._replace(crc32=check.crc32)
+        return [part._replace(crc32=check.crc32)]
 
     async def _unpack(self, run: list[Entry], body: Body, start: int) -> tuple[list[Outcome], int]:
         """An attempt that brings some files has succeeded, and the next one asks for the rest."""
@@ -181,7 +180,7 @@ class Pipeline:
                 if found.size > PIECE:
                     await body.read((first.offset or 0) - position)
                     part = Part(first, found, 0, found.size, True)
-                    outcomes.append(await self._stream(part, body))
+                    outcomes += await self._stream(part, body)
                 else:
                     limit = min((first.offset or 0) + PIECE, body.properties.size)
                     while done < len(run) and _end(run[done]) <= limit:

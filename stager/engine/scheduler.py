@@ -19,9 +19,15 @@ _PROBE_TICKS = 5
 class Scheduler(Generic[T]):
     """Awaits `handle(item)` for every item. A handler makes its requests one after another."""
 
-    def __init__(self, engine: Engine, handle: Callable[[T], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        handle: Callable[[T], Awaitable[Any]],
+        on_result: Callable[[T, Any], None] = lambda *_: None,
+    ) -> None:
         self._engine = engine
         self._handle = handle
+        self._on_result = on_result
         self._items: deque[T] = deque()
         self._runners: set[asyncio.Task[None]] = set()
         self._running = 0
@@ -86,7 +92,8 @@ class Scheduler(Generic[T]):
         items, pacer = self._items, self._engine.limiter.pacer
         try:
             while items and (self._running <= pacer.window or self._running <= self._width()):
-                await self._handle(items.popleft())
+                item = items.popleft()
+                self._on_result(item, await self._handle(item))
                 if self._running < pacer.window:
                     self._widen()
         finally:
@@ -111,7 +118,7 @@ Batch = tuple[int, list[Any]]  # its number, and its jobs
 class Handler(Protocol):
     """Does a worker's jobs."""
 
-    async def handle(self, job: Any) -> Any: ...
+    def handle(self, job: Any) -> Awaitable[Any]: ...
 
     async def summarize(self, results: list[Any]) -> Any:
         """Finish some jobs and add up their results, so that the parent has no work for each."""
@@ -151,7 +158,9 @@ class Lanes:
 
     async def run(self) -> None:
         """It ends only by failing."""
-        scheduler = asyncio.create_task(Scheduler(self._engine, self._do).run(self._jobs()))
+        # A coroutine around each job would cost more: Python resumes them one inside the other.
+        lanes = Scheduler(self._engine, lambda item: self._handler.handle(item[2]), self._finished)
+        scheduler = asyncio.create_task(lanes.run(self._jobs()))
         scheduler.add_done_callback(lambda _: self._due.set())
         try:
             while not scheduler.done():
@@ -170,8 +179,7 @@ class Lanes:
             number, jobs = await self._batches.get()
             yield [(number, place, job) for place, job in enumerate(jobs)]
 
-    async def _do(self, item: tuple[int, int, Any]) -> None:
-        result = await self._handler.handle(item[2])
+    def _finished(self, item: tuple[int, int, Any], result: Any) -> None:
         self._results.append((item[0], item[1], result))
         self._unfinished -= 1
         if self._unfinished < self._engine.limiter.pacer.window:  # lanes are about to stand idle

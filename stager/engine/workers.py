@@ -26,7 +26,7 @@ _WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to sta
 _MOST_DEATHS = 8
 _TICK_SECONDS = 0.1
 _FROZEN_TICKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
-_REPORT_SECONDS = 0.01  # of the parent's own lanes
+_REPORT_SECONDS = 0.004  # of the parent's own lanes, so that held files stay in the CPU's cache
 
 
 def workers_wanted(wanted: int, most: int, cpu_shares: Sequence[float], seconds_left: float) -> int:

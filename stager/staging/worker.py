@@ -1,8 +1,9 @@
 """A download's jobs as each of its processes does them: from the cache, or else from storage."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from stager.cache.keys import SMALL_FILE
@@ -19,7 +20,20 @@ from stager.storage.base import RequestError, Store
 from stager.storage.body import Body
 from stager.storage.checksums import Check
 
-Result = tuple[Job, list[Outcome], Sequence[Part]]  # the last are those that came from the cache
+
+class _Cached(NamedTuple):
+    entry: Entry
+
+
+class _Unchanged(NamedTuple):
+    """The folder's copy has the blob's ETag still."""
+
+    entry: Entry
+    etag: str
+    size: int
+
+
+Result = Sequence[Outcome | _Cached | _Unchanged]
 
 
 class Summary(NamedTuple):
@@ -69,16 +83,24 @@ class FolderWorker:
         place = folder.path, folder.fd, folder.temporary_prefix
         return partial(_open, place, self.landing.rules, access, self._pinned, self._digesting)
 
-    async def handle(self, job: Job) -> Result:
+    def handle(self, job: Job) -> Awaitable[Result]:
+        if job.unless:
+            return self._fetch_if_changed(job, *job.unless)
         if self._cache is None or job.length is not None or job.entries[0].size is None:
-            return job, await self._holding.fetch(job), ()
-        cached = await self._from_cache(self._cache, job.entries)
+            return self._holding.fetch(job)
+        return self._fetch_uncached(job, self._cache)
+
+    async def _fetch_if_changed(self, job: Job, etag: str, size: int) -> Result:
+        return await self._holding.fetch(job) or [_Unchanged(job.entries[0], etag, size)]
+
+    async def _fetch_uncached(self, job: Job, cache: FolderCache) -> Result:
+        cached = await self._from_cache(cache, job.entries)
         have = {part.entry.path for part in cached}
         rest = [entry for entry in job.entries if entry.path not in have]
-        outcomes: list[Outcome] = []
+        outcomes: list[Outcome | _Cached] = [_Cached(part.entry) for part in cached]
         for run in join_neighbours(rest, self._pacer) if have else [rest]:
             outcomes += await self._holding.fetch(job._replace(entries=run))
-        return job, outcomes, cached
+        return outcomes
 
     async def _from_cache(self, cache: FolderCache, entries: list[Entry]) -> list[Part]:
         """What fails to land is left for storage's copy, which meets the same and reports it."""
@@ -124,21 +146,21 @@ class FolderWorker:
         if self._held.files:
             await self._land_held()
         summary = Summary(tally := Tally(digesting=self._digesting), [], [])
-        for job, outcomes, cached in results:
-            for outcome in outcomes:
-                if self._not_landed:
-                    outcome = self._not_landed.pop(outcome.entry.path, outcome)
-                if isinstance(outcome, Failed):
-                    summary.failed.append(outcome)
-                elif outcome.is_whole:
+        for outcome in chain.from_iterable(results):
+            if self._not_landed:
+                outcome = self._not_landed.pop(outcome.entry.path, outcome)
+            if isinstance(outcome, Part):
+                if outcome.is_whole:
                     tally.land(outcome.entry.path, outcome.length, outcome.found.etag)
                 else:
                     summary.ranges.append(outcome)
-            for part in cached:
-                tally.reuse("cached", part.entry)
-            if job.unless and not outcomes and not cached:
+            elif isinstance(outcome, Failed):
+                summary.failed.append(outcome)
+            elif isinstance(outcome, _Cached):
+                tally.reuse("cached", outcome.entry)
+            else:
                 tally.skipped += 1
-                tally.add(job.entries[0].path, job.unless[1], job.unless[0])
+                tally.add(outcome.entry.path, outcome.size, outcome.etag)
         tally.bytes, self._holding.moved = self._holding.moved, 0
         tally.fold()
         return summary

@@ -21,20 +21,20 @@ class Properties(NamedTuple):
 class Body:
     """Read it in order, then close it. This class holds all of it, and a subclass gets the rest."""
 
-    __slots__ = ("_held", "length", "properties")
+    __slots__ = ("held", "length", "properties")
 
     def __init__(self, properties: Properties, length: int, held: Bytes) -> None:
         self.properties = properties
         self.length = length
-        self._held = held
+        self.held = held  # what has arrived, and has not been read
 
     async def read(self, size: int) -> Bytes:
         """Exactly the next `size` bytes."""
-        if size == len(self._held):
-            data, self._held = self._held, b""
-        elif size < len(self._held):
-            held = memoryview(self._held)
-            data, self._held = held[:size], held[size:]
+        if size == len(self.held):
+            data, self.held = self.held, b""
+        elif size < len(self.held):
+            held = memoryview(self.held)
+            data, self.held = held[:size], held[size:]
         else:
             data = bytearray(size)
             await self.readinto(memoryview(data))
@@ -43,11 +43,11 @@ class Body:
     async def readinto(self, space: memoryview) -> None:
         """Fill all of `space`."""
         while space:
-            if not self._held:
-                self._held = await self._receive(space)
-                if not self._held:
+            if not self.held:
+                self.held = await self._receive(space)
+                if not self.held:
                     return
-            count = min(len(self._held), len(space))
+            count = min(len(self.held), len(space))
             space[:count] = await self.read(count)
             space = space[count:]
 

@@ -179,6 +179,8 @@ class FilesystemStore:
             return await self._call(self._read_unchanged, *arguments, size=stop - start)
 
         end = min(properties.size, read.offset + read.length)
+        if 0 < (length := end - read.offset) <= _CHUNK:
+            return Body(properties, length, await read_chunk(read.offset, end))
         return _ChunkedBody(properties, read.offset, end, read_chunk)
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:

@@ -29,7 +29,7 @@ class _LongBody(Body):
         self._reply, reply.content = reply, b""
 
     async def feed(self, size: int, take: Callable[[Bytes], None]) -> None:
-        connection, held = self._reply.connection, len(self._held)
+        connection, held = self._reply.connection, len(self.held)
         if connection is None or not held < size <= held + self._reply.missing:
             return await super().feed(size, take)
         if held:
