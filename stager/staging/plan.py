@@ -258,7 +258,12 @@ class Plan:
     ) -> list[Entry]:
         """Those whose file an MD5 can vouch for. Storage is asked for the times `blobs` lacks."""
         folder = self._folder
-        here = await in_thread(lambda: [entry for entry in entries if folder.status(entry.path)])
+
+        def has_size(entry: Entry) -> bool:
+            status = folder.status(entry.path)
+            return status is not None and status.st_size == entry.size
+
+        here = await in_thread(lambda: list(filter(has_size, entries)))
         unknown = {entry.blob_name for entry in here if has_stored_md5(entry)} - blobs.keys()
         if unknown:
             blobs = blobs | await look_up(self._engine, self._store, unknown)
