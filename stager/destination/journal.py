@@ -70,7 +70,8 @@ class JournalWriter:
             f"{size}\t{mtime_ns}\t{origin}\t{etag}\t{md5}\t{trust}\t{crc32}\t{written}\t{path}\0"
             for path, size, mtime_ns, origin, etag, md5, trust, crc32, written in records
         ]
-        self._append("".join(items))
+        # A full disk may have cut another process's item short, which must not swallow ours.
+        self._append("\0" + "".join(items))
 
     def size(self) -> int:
         return os.fstat(self._fd).st_size

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stager.destination.folder import Folder
+from stager.destination.journal import JournalWriter, read_records
 from stager.destination.state import State
 from stager.errors import StagerError
 from stager.staging.assembly import Partial
@@ -119,3 +120,13 @@ def test_no_damage_gets_past_the_readers_as_a_crash(tmp_path_factory, name, edit
         assert all(path == record.path for path, record in state.look_up(SMALL).items())
         if partial := Partial.resume(folder, "large", ORIGIN):
             assert all(0 <= start < end <= 3000 for start, end in partial.done.items())
+
+
+def test_a_record_survives_the_item_that_a_full_disk_cut_short_before_it(tmp_path):
+    record = "a", 1, 2, "origin", "etag", "", 2, 3, 1
+    with contextlib.closing(Folder(str(tmp_path))) as folder:
+        with contextlib.closing(JournalWriter(folder)) as journal:
+            with (tmp_path / ".stager-journal").open("ab") as other_process:
+                other_process.write(b"5\t6\tori")
+            journal.add([record])
+        assert [each[:9] for each in read_records(folder)] == [record]
