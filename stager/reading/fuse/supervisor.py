@@ -105,7 +105,7 @@ class _Pool:
         if (elapsed := now - self._sampled_at) < self._sample_seconds:
             return
         size = len(self._jobs)
-        has_room = self._free_cores() and size < len(self._counters)
+        has_room = size < len(self._counters) and self._free_cores()
         if has_room and busy - self._busy > _BUSY * elapsed * size:
             self._jobs.append(self._job_for(size))
             self._due[size] = now
