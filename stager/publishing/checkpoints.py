@@ -14,7 +14,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Self, TypeVar, get_origin
 from urllib.parse import quote
 
@@ -26,7 +25,7 @@ from stager.formats import Result, refuse_newer
 from stager.options import place_text
 from stager.progress import log
 from stager.publishing.uploader import require_blob_url
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
 from stager.sources.listing import Lister
@@ -222,12 +221,11 @@ class Records:
                     f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
                     "node's files their own names, or --exclude it on all nodes but one."
                 )
-        for folder in {PurePosixPath(path).parent for path in files}:
-            for path in files.keys() & map(str, [folder, *folder.parents]):
-                raise DamagedError(
-                    f"One node saved {path!r} of {where} as a file, and another as a folder. "
-                    "Rename one of them."
-                )
+        if clashes := files.keys() & {folder for path in files for folder in parents(path)}:
+            raise DamagedError(
+                f"One node saved {min(clashes)!r} of {where} as a file, and another as a folder. "
+                "Rename one of them."
+            )
         for entry in files.values():
             if entry.path not in stored or not await self._holds(stored[entry.path], entry):
                 raise DamagedError(f"{entry.path!r} of {where} has been deleted or replaced.")
