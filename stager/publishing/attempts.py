@@ -9,6 +9,7 @@ have had the next ones by then. In doubt it begins another attempt.
 import asyncio
 import contextlib
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Mapping
 
@@ -31,6 +32,9 @@ from stager.threads import cancel_and_wait
 
 # A restart may leave no sign, so even under a step's name files come at most so many seconds late.
 _LONGEST_LAG = 600
+_STEP = re.compile(r"(step|epoch|iter|iteration)s?[-_= ]?\d", re.IGNORECASE)
+_COUNTER = re.compile(r"(checkpoint|ckpt)?[-_]?\d+", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+")
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
@@ -63,10 +67,23 @@ def run_began(written: float, restores: list[float]) -> float:
     return max((start for start in starts if start < written), default=0)
 
 
-async def is_too_late(records: Records, ours: list[Attempt], written: float) -> bool:
-    """Whether files may be of a later step than the last of `ours`, this run's tries at a name."""
-    attempt = ours[-1]
-    names_a_step = attempt.name[-1].isdigit() and not any(each.is_complete for each in ours)
+def _names_a_step(name: str, run: list[Attempt]) -> bool:
+    """A number alone does not show that: a trainer may save as `resnet50` again and again."""
+    if any(attempt.is_complete for attempt in run if attempt.name == name):
+        return False
+    if _STEP.search(name):
+        return True
+    alike = {each.name for each in run if _NUMBER.split(each.name) == _NUMBER.split(name)}
+    counts_saves = bool(_COUNTER.fullmatch(name)) or len(alike) > 1
+    # A counter may come round again, but only after another name.
+    return counts_saves and max(run, key=lambda each: each.header.began).name == name
+
+
+async def is_too_late(records: Records, attempt: Attempt, began: float, written: float) -> bool:
+    """Whether files may be of a later step than `attempt`. This run of the job `began` earlier."""
+    of_job = (each for each in records.attempts if each.header.job == attempt.header.job)
+    run = [each for each in of_job if each.header.began >= began]
+    names_a_step = _names_a_step(attempt.name, run)
     for node, manifest in attempt.manifests.items():
         if manifest.stored + (_LONGEST_LAG if names_a_step else 0) < written:
             claim = await records.claim(attempt, node)

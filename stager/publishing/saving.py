@@ -270,7 +270,7 @@ class _Save:
         ours = [attempt for attempt in tried if attempt.header.began >= began]
         if node in ours[-1].claims or not local.files:
             return True
-        if not await attempts.is_too_late(records, ours, written + records.clock_offset):
+        if not await attempts.is_too_late(records, ours[-1], began, written + records.clock_offset):
             return True
         log.warning(
             "These files were written after another node had saved %r, so they begin a new "

@@ -80,14 +80,14 @@ def test_the_commands_on_azurite(stager, container, write, tmp_path):
 
 
 def test_the_newest_is_the_last_completed(save, restored, url):
-    save("z1", {"0": b"z0"}, shard="0/2")
+    save("step-1", {"0": b"z0"}, shard="0/2")
     assert restored() == (None, {})
     save("b", {"f": b"b"})
     save("a", {"f": b"a", "g": b"a"})
     assert restored(include="g") == ("a", {"g": b"a"})
-    assert save("z1", {"1": b"z1"}, shard="1/2").whole
-    assert [each.name for each in library.list_checkpoints(url)] == ["b", "a", "z1"]
-    assert restored() == ("z1", {"0": b"z0", "1": b"z1"})
+    assert save("step-1", {"1": b"step-1"}, shard="1/2").whole
+    assert [each.name for each in library.list_checkpoints(url)] == ["b", "a", "step-1"]
+    assert restored() == ("step-1", {"0": b"z0", "1": b"step-1"})
     assert restored(name="b") == ("b", {"f": b"b"})
 
 
@@ -139,7 +139,7 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
 
 
 @pytest.mark.parametrize(
-    ("name", "missed"), [("last", 0), ("last", 1), ("llama3-last", 0), ("llama3", 1)]
+    ("name", "missed"), [("last", 0), ("last", 1), ("llama3-last", 0), ("llama3", 0), ("step-1", 1)]
 )
 def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
     name, missed, save_step, restored
@@ -153,6 +153,24 @@ def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
     for step, nodes in ((b"4", "01"), (b"5", "10")):
         assert save_step(step, nodes, name) == [False, True]
         assert restored() == (name, {"0": step, "1": step})
+
+
+@pytest.mark.parametrize("name", ["step-5", "epoch=3-val", "iter_007", "checkpoint-500", "500"])
+def test_a_slow_node_joins_under_the_name_of_a_step(name, save, restored):
+    save(name, {"0": b"1"}, shard="0/2")
+    time.sleep(0.02)  # a tick of the files' clock
+    assert save(name, {"1": b"1"}, shard="1/2").whole
+    assert restored() == (name, {"0": b"1", "1": b"1"})
+
+
+def test_a_number_counts_saves_once_it_has_changed_and_until_it_comes_round(save_step, restored):
+    assert save_step(b"1", "01", "slot-1") == [False, True]
+    save_step(b"2", "0", "slot-2")
+    assert save_step(b"2", "1", "slot-2") == [True]
+    save_step(b"3", "0", "slot-3")
+    assert save_step(b"4", "01", "slot-1") == [False, True]
+    assert save_step(b"5", "1", "slot-3") == [False]
+    assert restored() == ("slot-1", {"0": b"4", "1": b"4"})
 
 
 def test_nodes_that_take_turns_under_one_name_are_told_what_to_do(save, restored):
