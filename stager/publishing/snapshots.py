@@ -1,8 +1,8 @@
 """Reading a file as it was at one moment, and deciding whether it may replace its blob.
 
 A file that is open for writing, or that grows meanwhile, is unfinished. It may be half of a
-checkpoint, so it replaces its blob only if it starts with all of that blob's bytes, or is named
-like a log. The same goes for a checkpoint whose bytes show that it is cut short.
+checkpoint, so it replaces its blob only if it starts with all of that blob's bytes. The same goes
+for a checkpoint whose bytes show that it is cut short.
 """
 
 import asyncio
@@ -94,7 +94,7 @@ class Snapshot:
 
     @property
     def _may_be_torn(self) -> bool:
-        return self._is_cut_short or (self.is_unfinished and not is_log(self.file.name))
+        return self._is_cut_short or self.is_unfinished
 
     def check_may_replace(self) -> None:
         if self._is_cut_short and self.is_unfinished:
@@ -104,8 +104,8 @@ class Snapshot:
 
     @property
     def may_replace(self) -> bool:
-        """Once it has been checked. A blob that could not be seen may be whole."""
-        return self.blob is not None or not self._may_be_torn
+        """Once it has been checked. A blob that is unseen may be whole, but a log only grows."""
+        return self.blob is not None or not self._may_be_torn or bool(is_log(self.file.name))
 
     def refusal(self) -> RequestError:
         if self._is_cut_short:
@@ -124,7 +124,9 @@ class Snapshot:
 
     def wait_for_unseen_writer(self) -> None:
         """If the kernel cannot tell whether the file is open, go by its age and by /proc."""
-        if self._has_writer is not None or self.is_unfinished or is_log(self.file.name):
+        if self._has_writer is not None or self.is_unfinished:
+            return
+        if is_log(self.file.name) and (self.blob is None or self.extends_blob()):
             return
         age = time.time() - self.stamp.modified_ns / 1e9
         before = self.blob.size if self.blob else 0

@@ -70,17 +70,24 @@ def test_an_open_file_is_sent_if_it_is_new_or_has_only_grown(sim, upload, write,
         assert (upload(folder).failed, sim.content("rows")) == (0, whole + b"more")
 
 
-@pytest.mark.parametrize("permissions", ["rwl", "w"])
-def test_an_open_log_replaces_that_of_an_earlier_run(sim, upload, write, permissions):
-    logs = {"train.log": LARGE, "slurm-1.out": b"1\n", "a/std_log.txt": b"1\n"}
-    others = {"catalog.txt": b"1\n", "logs/last.pt": b"1\n"}
-    sim.put_all(dict.fromkeys(logs | others, b"of the earlier run\n"))
-    folder = write(logs | others)
+def test_an_open_log_replaces_only_its_own_start(sim, upload, write):
+    earlier = dict.fromkeys(["train.log", "scores.out", "a/log.txt"], b"of the earlier run\n")
+    sim.put_all(earlier | {"grown.log": b"1\n"})
+    folder = write({"train.log": LARGE, "scores.out": b"", "a/log.txt": b"1", "grown.log": b"1\n2"})
     with contextlib.ExitStack() as stack:
-        for name in logs | others:
+        for name in [*earlier, "grown.log"]:
             stack.enter_context((folder / name).open("ab"))
-        assert causes(upload(folder, permissions)) == dict.fromkeys(others, "changed")
-    assert {name: sim.content(name) for name in logs} == logs
+        assert causes(upload(folder)) == dict.fromkeys(earlier, "changed")
+        assert {name: sim.content(name) for name in earlier} == earlier
+        assert sim.content("grown.log") == b"1\n2"
+
+
+def test_a_credential_that_cannot_see_blobs_sends_an_open_file_only_if_a_log(sim, upload, write):
+    sim.put_all({"train.log": b"1\n", "catalog.txt": b"1\n"})
+    folder = write({"train.log": b"1\n2\n", "catalog.txt": b"hal"})
+    with (folder / "train.log").open("ab"), (folder / "catalog.txt").open("ab"):
+        assert causes(upload(folder, "w")) == {"catalog.txt": "changed"}
+    assert (sim.content("train.log"), sim.content("catalog.txt")) == (b"1\n2\n", b"1\n")
 
 
 @SIZES
