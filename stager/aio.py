@@ -413,7 +413,7 @@ async def wait(dest: Place | Sequence[Place], **keywords: Unpack[WaitOptions]) -
     and its `datasets` every one. With `for_source`, a folder that holds anything else is not ready.
     When `timeout` passes it raises `UnavailableError`; 0 looks once.
     """
-    from stager.node.readiness import wait_until_ready
+    from stager.node.waiting import wait_until_ready
 
     options = Options(WaitOptions, keywords)
     places = [dest] if isinstance(dest, str) or not isinstance(dest, Sequence) else dest

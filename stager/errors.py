@@ -32,3 +32,8 @@ class UnavailableError(StagerError):
     """The deadline passed, or storage could not be reached."""
 
     exit_code = 5
+
+
+def error_of(exit_code: int | None, message: str) -> StagerError:
+    kinds = (UsageError, CredentialError, DiskError, UnavailableError)
+    return next((kind for kind in kinds if kind.exit_code == exit_code), StagerError)(message)

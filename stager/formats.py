@@ -5,8 +5,6 @@ from typing import Any
 
 from stager.errors import UsageError
 
-MOUNT_ATTRIBUTE = b"user.stager"  # of a mount's top folder, with its status as JSON
-
 
 def refuse_newer(what: str, version: int, known: int, noun: str = "format version") -> None:
     """Every stored format carries a version, and a newer one is refused by name."""

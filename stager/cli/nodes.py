@@ -26,8 +26,8 @@ from stager.options import (
 from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
+    from stager.destination.mount_status import MountStatus
     from stager.engine.activity import Job
-    from stager.reading.fuse.status import MountStatus
 
 Config = Annotated[
     str, Argument(metavar="CONFIG.toml", help="The datasets, one [[dataset]] table for each.")

@@ -32,7 +32,7 @@ from stager.options import (
 from stager.units import format_duration, format_size, plural
 
 if TYPE_CHECKING:
-    from stager.reading.fuse.status import MountStatus
+    from stager.destination.mount_status import MountStatus
 
 Url = Annotated[str, Argument(metavar="URL", help="The run's prefix in Blob storage.")]
 Mountpoint = Annotated[str, Argument(metavar="MOUNTPOINT", help="The folder that shows the files.")]
@@ -160,7 +160,7 @@ def mount(
     Without --daemon it runs until it is unmounted or interrupted.
     """
     from stager.blocking import run
-    from stager.node.readiness import mount_readiness
+    from stager.destination.mount_status import is_being_replaced, mount_error
     from stager.node.refusals import record_refusal
     from stager.reading.fuse.launching import MountRequest, mount_folder, start_daemon
 
@@ -171,7 +171,7 @@ def mount(
         parsed = Options(MountOptions, options)
         if daemon:
             announce(status := run(start_daemon(source, mountpoint, parsed)))
-            raise Exit(1 if mount_readiness(status, mountpoint).error else 0)
+            raise Exit(1 if mount_error(status) and not is_being_replaced(status) else 0)
         from stager.reading.fuse.serving import serve
 
         os.umask(0o022)  # so that --allow-other holds for a filled copy

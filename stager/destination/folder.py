@@ -21,6 +21,7 @@ from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
 READY = ".stager-ready"
+STATUS = ".stager-status"
 LOCK = ".stager-lock"
 JOURNAL = ".stager-journal"
 TEMPORARY = ".stager-tmp-"

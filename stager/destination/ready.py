@@ -1,16 +1,19 @@
 """Whether a folder still holds all that its ready marker says. It needs no right to write."""
 
+import os
 from collections.abc import Container, Mapping
 from itertools import islice
 from typing import Any
 
-from stager.destination.folder import LOCK, READY, Folder
+from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
-from stager.launchers import own_shard
+from stager.files import boot_id
+from stager.launchers import is_renumbered, own_shard
 from stager.selection.shards import Shard
 
 VERSION = 1
+STATUS_VERSION = 1
 
 
 def read_ready(folder: Folder) -> dict[str, Any] | None:
@@ -45,14 +48,22 @@ def is_finished(marker: Mapping[str, Any], shard: str) -> bool:
     return isinstance(finished := marker.get("shards"), dict) and bool(finished.get(shard))
 
 
-def unfinished_shard(shards: Mapping[str, bool]) -> str | None:
-    """What is wrong, if one of the `needed_shards` has not finished."""
-    if (lacking := next((shard for shard in shards if not shards[shard]), None)) is None:
+def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
+    """What is wrong, if the folder lacks a shard that this node needs."""
+    shards = needed_shards(marker)
+    if lacking := next((shard for shard in shards if not shards[shard]), None):
+        return (
+            f"Several shards go into {folder.path}, and {lacking} has not finished. Download that "
+            "shard. To use one shard only, set STAGER_SHARD=K/N."
+        )
+    held, own = str(marker.get("shard")), own_shard()
+    if shards or own is None or own == held or own.partition("/")[2] != held.partition("/")[2]:
         return None
-    return (
-        f"{lacking} has not finished. Download that shard. To use one shard only, set "
-        "STAGER_SHARD=K/N."
-    )
+    # This machine may have staged it under the number that it had before torchrun started.
+    status = folder.read_json(STATUS, STATUS_VERSION) or {}
+    if is_renumbered(os.environ) and status.get("boot") == boot_id():
+        return None
+    return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
 
 
 def is_needed(record: FileRecord, shards: Container[str]) -> bool:

@@ -10,15 +10,13 @@ import os
 import time
 from typing import Any, NamedTuple
 
-from stager.destination.folder import LOCK, READY, Folder
+from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import are_siblings
-from stager.destination.ready import is_of_labels, read_ready
-from stager.errors import CredentialError, DiskError, StagerError, UnavailableError, UsageError
+from stager.destination.ready import STATUS_VERSION, is_of_labels, read_ready
+from stager.errors import CredentialError, DiskError, StagerError, error_of
 from stager.files import boot_id
 from stager.launchers import asked_at, launch_of
 
-STATUS = ".stager-status"
-VERSION = 1
 _EARLIER_KEPT = 7  # when ranks stage several lists in one folder, some may be that far behind
 
 
@@ -48,14 +46,9 @@ class RunStatus(NamedTuple):
         return error_of(self.exit_code, message)
 
 
-def error_of(exit_code: int | None, message: str) -> StagerError:
-    kinds = (UsageError, CredentialError, DiskError, UnavailableError)
-    return next((kind for kind in kinds if kind.exit_code == exit_code), StagerError)(message)
-
-
 def read_statuses(folder: Folder) -> list[RunStatus]:
     """The latest run's, then those of some before it. A damaged file counts as none."""
-    latest = folder.read_json(STATUS, VERSION) or {}
+    latest = folder.read_json(STATUS, STATUS_VERSION) or {}
     try:
         return [_parse(fields) for fields in (latest, *latest["earlier"])]
     except (LookupError, TypeError):
@@ -213,7 +206,7 @@ class SharedRun:
         earlier = [p._asdict() for p in self._past if (p.state, p.boot) == ("ready", status.boot)]
         shares, whole = self._shares(is_ready=status.state == "ready")
         latest = status._replace(shares=shares, shares_of=whole if shares else None)._asdict()
-        content = {"version": VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
+        content = {"version": STATUS_VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
         try:
             folder.replace(STATUS, json.dumps(content).encode() + b"\n", flush=False)
         except OSError:  # an empty file takes no space, and tells `wait` that the disk is full

@@ -21,16 +21,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stager.cache.usage import CacheReport, describe
+from stager.destination.mount_status import MountStatus
 from stager.engine.activity import Job, transfers
-from stager.errors import StagerError, UsageError
+from stager.errors import StagerError, UsageError, error_of
 from stager.files import atomic_write
 from stager.formats import Result
 from stager.node.config import STATUS_FILES
-from stager.node.ranks import error_of
 from stager.node.readiness import Readiness, readiness_of
 from stager.progress import log
 from stager.reading.fuse import mount_table
-from stager.reading.fuse.status import MountStatus, read_status
+from stager.reading.fuse.status import read_status
 from stager.staging.report import Report
 from stager.threads import in_thread
 

@@ -5,24 +5,25 @@ it stands for those that `wait` needs: this node's, or else all. The staged fold
 itself, or lie above or below it.
 """
 
+import asyncio
 import contextlib
-import json
 import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
 
 from stager.destination.folder import JOURNAL, Folder
-from stager.destination.ready import is_needed, needed_shards, read_ready, unfinished_shard
+from stager.destination.mount_status import is_being_replaced, mount_error, read_label
+from stager.destination.ready import is_needed, lacking_shard, needed_shards, read_ready
 from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
 from stager.errors import UsageError
-from stager.formats import MOUNT_ATTRIBUTE
 from stager.progress import log
 from stager.selection import globs
 from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.sources.failures import OF_OTHER_SHARD
 from stager.threads import in_thread
 from stager.units import plural
+
+_POLL_SECONDS = 0.2
 
 
 def is_staged(folder: str) -> bool:
@@ -51,7 +52,7 @@ class StagedFolders:
     @contextlib.asynccontextmanager
     async def while_ready(self) -> AsyncIterator[None]:
         """List inside it. One rank may recheck the folder while another opens it."""
-        await in_thread(self._require_ready_mount)
+        await self._require_ready_mount()
         with contextlib.ExitStack() as held:
             if (top := await in_thread(_staged_top, self._source)) is not None:
                 folder = held.enter_context(contextlib.closing(Folder(top or "/", create=False)))
@@ -68,20 +69,21 @@ class StagedFolders:
                 if staged and self._is_split:  # now, since this node's share may be empty
                     self._require_usable(staged)
             yield
-        await in_thread(self._require_ready_mount)  # listing it may have shown names to be missing
+        await self._require_ready_mount()  # listing it may have shown names to be missing
 
-    def _require_ready_mount(self) -> None:
+    async def _require_ready_mount(self) -> None:
+        """Its listing leaves out the names that it lacks, so nothing else would tell of them."""
         source = Path(self._source or "/")
-        for top in (source, *source.parents):
-            try:
-                status = json.loads(os.getxattr(top, MOUNT_ATTRIBUTE))
-            except (OSError, ValueError):  # it is not the top of a mount
+        for top in map(str, (source, *source.parents)):
+            while (mount := await in_thread(read_label, top)) and is_being_replaced(mount):
+                await asyncio.sleep(_POLL_SECONDS)
+            if mount is None:
                 continue
-            if trouble := _mount_trouble(status):
-                raise UsageError(f"The mount at {top} is not ready. {trouble}")
-            self.shard = _part(status["shard"])
+            if error := mount_error(mount):
+                raise UsageError(f"{top} is not ready. {error}")
+            self.shard = _part(mount.shard)
             if self._is_split:
-                _require_unsplit(str(top), self.shard)
+                _require_unsplit(top, self.shard)
             return
 
     def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
@@ -112,8 +114,8 @@ class StagedFolders:
         ]
 
     def _require_usable(self, staged: "_Staged") -> None:
-        if staged.unfinished_shard:
-            raise UsageError(f"Several shards go into {staged.top}, and {staged.unfinished_shard}")
+        if staged.lacking_shard:
+            raise UsageError(staged.lacking_shard)
         if trouble := staged.trouble or ("" if self.allows_deletions else staged.deletion):
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
@@ -149,7 +151,7 @@ class _Staged:
         self.of_other_shards: set[str] = set()
         self.outdated = 0  # leftovers that are not simply another node's
         self.trouble = self.deletion = ""  # why it is not ready
-        self.unfinished_shard: str | None = None
+        self.lacking_shard: str | None = None
         self.shard: str | None = None  # set if it stands for only a part
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             self._read(folder, prefix)
@@ -158,7 +160,7 @@ class _Staged:
         marker = read_ready(folder) or {}
         shards, last = needed_shards(marker), marker.get("shard")
         part = None if len(shards) > 1 else _part(next(iter(shards), last))
-        unfinished = unfinished_shard(shards)
+        lacking = lacking_shard(folder, marker)
         # A file that every shard selects is recorded as the last one's.
         is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
         for record in read_only_records(folder):
@@ -170,7 +172,7 @@ class _Staged:
             if "sample" in marker and marker.get("leftovers"):  # records of version 1
                 self.trouble = "it holds files of earlier selections"
                 return
-            self.unfinished_shard = unfinished
+            self.lacking_shard = lacking
             is_held = is_needed(record, shards)
             if shards and last not in shards and not (record.leftover or record.is_labels):
                 is_held = bool(is_everywhere(record.path))
@@ -191,15 +193,6 @@ def _staged_top(folder: str) -> str | None:
     if is_staged(folder):
         return folder
     return _staged_top(folder.rpartition("/")[0]) if folder else None
-
-
-def _mount_trouble(status: dict[str, Any]) -> str | None:
-    """Its listing leaves out the names that it lacks, so nothing else would tell of them."""
-    if error := (status.get("hold") or {}).get("error"):
-        return f"A later run there failed: {error}"
-    if status.get("unusable") or status.get("absent", 0) > status.get("allowed_missing", 0):
-        return "It lacks some of its names, and `stager wait` on it says more."
-    return None
 
 
 def _part(shard: str | None) -> str | None:

@@ -10,7 +10,7 @@ from time import monotonic
 
 from stager.destination.folder import JOURNAL, LOCK, READY, Folder
 from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord
-from stager.destination.ready import is_needed, needed_shards, read_ready, unfinished_shard
+from stager.destination.ready import is_needed, lacking_shard, needed_shards, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.errors import UsageError
 from stager.formats import Result
@@ -79,8 +79,8 @@ class Verification:
         if not (marker or failures):
             detail = "The last download did not finish, so the folder may lack files."
             failures.append(Failure(READY, None, Cause.NOT_FOUND.value, detail))
-        if unfinished := unfinished_shard(self._shards):
-            failures.append(Failure(READY, None, Cause.NOT_FOUND.value, f"Shard {unfinished}"))
+        if lacking := lacking_shard(folder, marker or {}):
+            failures.append(Failure(READY, None, Cause.NOT_FOUND.value, lacking))
         if failures:
             summary_log.warning("%d of %d files failed", len(failures), self._files)
         return VerifyReport(

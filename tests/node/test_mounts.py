@@ -128,6 +128,8 @@ def test_wait_ends_if_the_hook_that_replaces_a_mount_is_killed(
     hook.wait()
     with pytest.raises(library.StagerError, match="was stopped"):
         library.wait(dest, timeout=0)
+    with pytest.raises(library.UsageError, match="was stopped"):
+        library.manifest(dest, config.parent / "m.stager")
     assert tree(dest) == BLOBS
     photos.clear_faults()
     library.hook(config)
@@ -151,11 +153,20 @@ def test_a_mount_that_is_not_ready_is_no_source(stager, photos, dest, mounted, c
     mount = ("mount", photos.url(), dest, "--daemon", "--cache-dir", cache, "--files", names)
     photos.fail("gone.jpg", on=("get", "head"), delay=0.5)
     stager(*mount)
-    with pytest.raises(library.UsageError, match="lacks some of its names"):
+    with pytest.raises(library.UsageError, match=r"lacks .*1 of its names"):
         library.manifest(dest, tmp_path / "m.stager")
     library.unmount(dest)
     stager(*mount, "--allow-missing", "1")
     assert library.manifest(dest, tmp_path / "m.stager").files == len(BLOBS)
     stager(*mount, "--take", "1", code=2)
-    with pytest.raises(library.UsageError, match="A later run there failed"):
+    with pytest.raises(library.UsageError, match="is not ready"):
         library.manifest(dest / "cam0", tmp_path / "m.stager")
+
+
+def test_a_mount_whose_blob_has_changed_is_no_source(photos, dest, mounted, write_config, tmp_path):
+    library.hook(write_config(mounted))
+    photos.put(min(BLOBS), b"newer")
+    with pytest.raises(OSError, match="Stale"):
+        (dest / min(BLOBS)).read_bytes()
+    with pytest.raises(library.UsageError, match="no longer has 1 file"):
+        library.download(dest, tmp_path / "copy", include=max(BLOBS))

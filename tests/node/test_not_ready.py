@@ -151,6 +151,9 @@ def test_another_nodes_shard_does_not_end_a_wait(photos, dest, monkeypatch, is_t
         status.write_text(status.read_text().replace(boot_id(), "another machine"))
     with pytest.raises(library.StagerError, match="only shard 0/2, and this node's is 1/2"):
         library.wait(dest, timeout=0)
+    with pytest.raises(library.UsageError, match="only shard 0/2, and this node's is 1/2"):
+        listed(dest)
+    assert not library.verify(dest).ready
     library.download(photos.url(), dest, shard="auto")
     assert is_ready(dest)
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import stager as library
-from stager.node.readiness import GRACE_SECONDS, Watch
+from stager.node.waiting import GRACE_SECONDS, Watch
 from tests.harness import tree, wait_until
 from tests.node.data import BLOBS, status
 

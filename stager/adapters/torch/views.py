@@ -18,9 +18,10 @@ from typing import Any, SupportsIndex
 from torch.utils.data import ConcatDataset, Subset
 
 from stager.adapters.files import Files, Outcome, SharedList, or_raise
+from stager.destination.mount_status import MountStatus
 from stager.progress import log
 from stager.reading.fuse import orders
-from stager.reading.fuse.status import MountStatus, read_status
+from stager.reading.fuse.status import read_status
 from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole

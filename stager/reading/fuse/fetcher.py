@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from time import monotonic, thread_time
 from typing import NamedTuple
 
+from stager.destination.mount_status import MountStatus, as_label
 from stager.errors import StagerError
 from stager.progress import Pace, Progress, log
 from stager.reading.fuse import protocol
@@ -22,7 +23,7 @@ from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
 from stager.reading.fuse.protocol import HEADER, reply
 from stager.reading.fuse.shared import GAUGES, LOGGED_READS, TOTALS, Counters, Shared
-from stager.reading.fuse.status import HOLD, MountStatus, as_label, read_hold
+from stager.reading.fuse.status import HOLD, read_hold
 from stager.reading.index import Index
 from stager.reading.opening import reopen
 from stager.reading.reader import Reader

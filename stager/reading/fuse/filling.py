@@ -9,13 +9,12 @@ from dataclasses import replace
 from stager.cache.copying import NEW_FILE, READ_ONLY
 from stager.cache.keys import SMALL_FILE
 from stager.cache.space import View
+from stager.destination.mount_status import MOUNT_ATTRIBUTE, MountStatus, as_label
 from stager.errors import DiskError, StagerError, UnavailableError
-from stager.formats import MOUNT_ATTRIBUTE
 from stager.progress import log
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.protocol import MODE, Inodes
-from stager.reading.fuse.status import MountStatus, as_label
 from stager.reading.reader import RETRY_SECONDS, Reader
 from stager.storage.base import Cause
 from stager.threads import in_thread

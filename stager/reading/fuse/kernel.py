@@ -11,10 +11,11 @@ import subprocess
 from pathlib import Path
 
 from stager.cache.keys import BLOCK_SIZE
+from stager.destination.mount_status import MountStatus
 from stager.errors import CredentialError, DiskError, UsageError
 from stager.progress import log
 from stager.reading.fuse import mount_table, protocol
-from stager.reading.fuse.status import MountStatus, read_status
+from stager.reading.fuse.status import read_status
 from stager.selection.entry import RESERVED_PREFIX
 from stager.units import KIB
 

@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stager.cache.contents import own_folder
+from stager.destination.mount_status import MountStatus
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.options import ListFiles, MountOptions, Options
 from stager.progress import log
 from stager.reading.fuse import mount_table
-from stager.reading.fuse.status import MountStatus
 from stager.threads import in_thread
 
 _EXIT_SECONDS = 5.0

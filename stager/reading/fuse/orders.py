@@ -7,13 +7,13 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO
 
+from stager.destination.mount_status import MountStatus
 from stager.errors import StagerError, UsageError
 from stager.files import atomic_write
 from stager.formats import refuse_newer
 from stager.lists import ListBase, Pattern, Query
 from stager.options import Options, query_of
 from stager.progress import log
-from stager.reading.fuse.status import MountStatus
 from stager.reading.index import Index
 from stager.sources.name_lists import GivenNames, ListedNames, NameList, open_part
 from stager.sources.session import Session

@@ -11,11 +11,11 @@ import socket
 import sys
 from logging.handlers import MemoryHandler
 
+from stager.destination.mount_status import MountStatus
 from stager.errors import StagerError
 from stager.progress import log
 from stager.reading.fuse.launching import MountRequest, inherited_files
 from stager.reading.fuse.serving import serve
-from stager.reading.fuse.status import MountStatus
 from stager.storage.urls import hide_signatures
 
 _PARENT_POLL_SECONDS = 0.2

@@ -11,7 +11,7 @@ from time import monotonic
 
 from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
-from stager.formats import MOUNT_ATTRIBUTE
+from stager.destination.mount_status import MOUNT_ATTRIBUTE
 from stager.progress import log
 from stager.reading.fuse import protocol
 from stager.reading.fuse.protocol import ARGUMENTS, HEADER, LOOKUP, RANGE, READ, reply

@@ -13,6 +13,7 @@ from multiprocessing import get_context
 
 from stager.blocking import run
 from stager.cache.contents import Cache
+from stager.destination.mount_status import MountStatus
 from stager.engine.reads import probe
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
@@ -21,7 +22,7 @@ from stager.reading.fuse import kernel, mount_table
 from stager.reading.fuse.fetcher import Prepared
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
-from stager.reading.fuse.status import HOLD, MountStatus, release_hold
+from stager.reading.fuse.status import HOLD, release_hold
 from stager.reading.fuse.supervisor import follow_parent, supervise
 from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine

@@ -1,0 +1,217 @@
+"""`wait`: following folders until all are ready and hold what is asked for, or one has failed."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from stager.destination.folder import home_of
+from stager.errors import UnavailableError, UsageError
+from stager.files import Place, local_path
+from stager.node.config import read_config
+from stager.node.readiness import Readiness, Ready, readiness_of
+from stager.options import (
+    ConnectionOptions,
+    Options,
+    SelectionOptions,
+    only,
+    place_text,
+    selection_of,
+)
+from stager.progress import log
+from stager.sources.registry import NUMBER, Reference, is_reference
+from stager.sources.request import Address, Source
+from stager.storage.urls import redact
+from stager.threads import deadline, in_thread
+from stager.units import Allowance
+
+if TYPE_CHECKING:
+    from stager.sources.session import Session
+
+GRACE_SECONDS = 10.0
+_POLL_SECONDS = 0.2
+
+
+class Watch:
+    """Follows one folder, and decides when an error is final.
+
+    A run that fails during the watch is final at once. Any other error, such as an earlier failure
+    or a killed run, is final only once no new run has begun for `GRACE_SECONDS`.
+    """
+
+    def __init__(self, dest: str, *, all_shards: bool = True, shard: str | None = None) -> None:
+        self.dest = os.path.abspath(dest)
+        self.latest = Readiness()
+        self._all_shards = all_shards
+        self._shard = shard
+        self._first: Readiness | None = None
+        self._final_at = math.inf
+
+    def look(self, now: float) -> Ready | None:
+        self.latest = found = readiness_of(
+            self.dest, every_file=True, all_shards=self._all_shards, shard=self._shard
+        )
+        self._first = self._first or found
+        self._final_at = min(self._final_at, now + GRACE_SECONDS) if found.error else math.inf
+        is_new = found.failure_id not in (None, self._first.failure_id)
+        if found.error and (is_new or now >= self._final_at):
+            raise found.error
+        return found.ready
+
+
+class _Waiter:
+    """Waits for one folder: with `source` to hold that, and with `table` a config's dataset."""
+
+    def __init__(
+        self,
+        dest: str,
+        source: Place | None,
+        connection: Mapping[str, Any],
+        table: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.watch = Watch(dest, all_shards=table is None, shard=_shard_of(table))
+        self.difference: str | None = None
+        self._switch = Watch(home_of(dest), all_shards=False)
+        self._compared: Readiness | None = None
+        self._table = table
+        self._source = "" if source is None else place_text(source, "--for")
+        self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
+
+    async def look(self, timeout: float | None) -> Ready | None:
+        ready = await in_thread(self.watch.look, time.monotonic())
+        if ready is None or not self._source:
+            self.difference = self._compared = None
+            return ready
+        # Storage is asked only when the folder has changed, since many nodes may be waiting.
+        if (found := self.watch.latest) != self._compared:
+            async with deadline(timeout or None):
+                self.difference, self._compared = await self._difference(found), found
+            if self.difference and timeout != 0:
+                log.warning("Waiting, since %s %s.", ready.dest, self.difference)
+        if self.difference:  # a run with --switch that fails leaves the old content ready
+            await in_thread(self._switch.look, time.monotonic())
+        return None if self.difference else ready
+
+    async def _difference(self, found: Readiness) -> str | None:
+        """How a ready folder differs from what is expected, in words that follow its name."""
+        from stager.sources.session import Session
+
+        ready, table = found.ready, self._table
+        assert ready is not None
+        async with Session(self._connection) as session:
+            if table and table.get("mode") == "restore":
+                url = (await session.open_store(Address(self._source))).url
+                return _other_checkpoint(ready, url, table.get("name"))
+            if other := await self._other_request(session, ready, found.request):
+                return other
+        names = (ready.files or 0) + ready.missing
+        if table:
+            allowance = Allowance.parse(table.get("allow_missing", 0), "allow_missing")
+            if not allowance.covers(ready.missing, names):
+                return "lacks more names than the config allows"
+        elif found.limit and (ready.shard or names >= found.limit):
+            return "holds only a --take or --sample of it. For that, leave out --for"
+        return None
+
+    async def _other_request(
+        self, session: "Session", ready: Ready, held: str | None
+    ) -> str | None:
+        from stager.engine.engine import Engine
+        from stager.sources.subset import fingerprint
+
+        options, is_exact = self._selection_for(ready), self._table is not None
+        other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
+        if self._is_numbered():  # so a probe needs no registry and no credentials
+            if ready.dataset != self._source:
+                return other_source
+            names = await session.open_names(options, Engine(session.limiter), None)
+            asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
+        else:
+            subset = await session.open_subset(self._source, options)
+            if not _is_source_of(ready, subset.source):
+                return other_source
+            asked = (await subset.request()).fingerprint
+            # One file or a glob, as SOURCE, is a selection in itself.
+            is_exact = is_exact or bool(subset.source.file or subset.selection.include)
+        return "holds another selection than is asked for" if is_exact and held != asked else None
+
+    def _is_numbered(self) -> bool:
+        if not is_reference(self._source, self._connection.registry):
+            return False
+        return re.fullmatch(NUMBER, Reference.parse(self._source).version) is not None
+
+    def _selection_for(self, ready: Ready) -> Options:
+        """Any shard will do where none is asked for, or only the hook can tell which is meant.
+
+        So will the last one, where the one that is asked for has finished beside it.
+        """
+        if self._table is None:
+            return Options(SelectionOptions, {"shard": ready.shard})
+        given, own = only(SelectionOptions, self._table), _shard_of(self._table)
+        if (given.get("shard") == "auto" and own is None) or own in self.watch.latest.shards:
+            given |= {"shard": ready.shard or "0/1"}
+        return Options(SelectionOptions, given)
+
+
+def _shard_of(table: Mapping[str, Any] | None) -> str | None:
+    """The one that a config asks of this node, where that can be told."""
+    with contextlib.suppress(UsageError):
+        shard = selection_of(Options(SelectionOptions, only(SelectionOptions, table or {}))).shard
+        return shard and str(shard)
+    return None
+
+
+def _is_source_of(ready: Ready, source: Source) -> bool:
+    if source.manifest is None:
+        return ready.source == source.url
+    return ready.digest == source.digest and source.dataset in (None, ready.dataset)
+
+
+def _other_checkpoint(ready: Ready, url: str, name: str | None) -> str | None:
+    """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
+    folder = re.escape(quote(name)) + "(~[0-9]+)?" if name else "[^/]+"
+    if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
+        return None
+    return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
+
+
+def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:
+    given = {k: v for k, v in only(ConnectionOptions, vars(options)).items() if v is not None}
+    for place in places:
+        path = local_path(place, "DEST must be a local folder, or the config of a hook.")
+        if not os.path.isfile(path) and (os.path.isdir(path) or not path.endswith(".toml")):
+            yield _Waiter(path, options.for_source, given)
+        elif options.for_source is not None:
+            raise UsageError("A config says what each folder is to hold. Leave out --for.")
+        else:
+            config = read_config(path)
+            connection = config.settings | given
+            for table in config.datasets:
+                yield _Waiter(table["dest"], table["source"], connection, table)
+
+
+async def wait_until_ready(places: Sequence[Place], options: Options) -> Ready:
+    """Each of `places` is a folder or a hook's config. All must be ready at the same time."""
+    if not (waiters := list(_waiters(places, options))):
+        raise UsageError("Give a folder to wait for, or the config of a hook.")
+    timeout = options.timeout
+    ends_at = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        began = time.monotonic()
+        found = [await waiter.look(timeout) for waiter in waiters]
+        if len(ready := [one for one in found if one]) == len(waiters):
+            return replace(ready[0], datasets=ready)
+        if (now := time.monotonic()) >= ends_at:
+            late = waiters[found.index(None)]
+            after = f" after {timeout:g} s" if timeout else ""
+            why = f": it {late.difference}" if late.difference else ""
+            message = f"{late.watch.dest} is not ready{after}{why}."
+            raise late.watch.latest.error or UnavailableError(message)
+        # Checking every file may be slow, and should take at most half of the time.
+        await asyncio.sleep(min(ends_at - now, max(_POLL_SECONDS, now - began)))
