@@ -57,9 +57,10 @@ def test_a_source_inside_dest_is_never_overwritten(stager, tmp_path):
     assert tree(tmp_path) == {"a": b"outer", "photos/a": b"outer", "photos/photos/a": b"inner"}
 
 
-def test_a_sas_given_for_its_file_is_not_repeated(stager, sim, tmp_path):
-    result = stager("download", sim.url(sas=False), tmp_path, "--sas-file", "sig=SECRET", code=3)
-    assert "in place of the file" in result.stderr
+@pytest.mark.parametrize("secret", ["sig=SECRET", "SECRET" + "a" * 80 + "=="])
+def test_a_secret_given_for_its_file_is_not_repeated(stager, sim, tmp_path, secret):
+    result = stager("download", sim.url(sas=False), tmp_path, "--sas-file", secret, code=3)
+    assert "in place of the file" in result.stderr and "SECRET" not in result.stderr
     assert not [path for path in tmp_path.iterdir() if b"SECRET" in path.read_bytes()]
 
 
