@@ -13,7 +13,7 @@ _HOMES = {
     "CacheReport": "stager.cache.usage",
     "Checkpoint": "stager.publishing.checkpoints",
     "CredentialError": "stager.errors",
-    "DatasetOutcome": "stager.node.status",
+    "DatasetOutcome": "stager.node.hook_report",
     "DatasetVersion": "stager.sources.catalog",
     "Deletion": "stager.publishing.editing",
     "DemoReport": "stager.diagnostics.demo",
@@ -22,7 +22,7 @@ _HOMES = {
     "DoctorReport": "stager.diagnostics.doctor",
     "Failure": "stager.sources.failures",
     "GcReport": "stager.publishing.gc",
-    "HookReport": "stager.node.status",
+    "HookReport": "stager.node.hook_report",
     "InspectReport": "stager.diagnostics.inspection",
     "ListFiles": "stager.options",
     "Listed": "stager.diagnostics.browsing",
@@ -30,7 +30,7 @@ _HOMES = {
     "NodeStatus": "stager.node.status",
     "Preview": "stager.staging.preview",
     "Progress": "stager.progress",
-    "Publication": "stager.publishing.versions",
+    "Publication": "stager.publishing.draft",
     "Ready": "stager.node.readiness",
     "Recipe": "stager.node.recipes",
     "Report": "stager.staging.report",
@@ -60,16 +60,17 @@ if TYPE_CHECKING:
     from stager.errors import StagerError as StagerError
     from stager.errors import UnavailableError as UnavailableError
     from stager.errors import UsageError as UsageError
+    from stager.node.hook_report import DatasetOutcome as DatasetOutcome
+    from stager.node.hook_report import HookReport as HookReport
     from stager.node.readiness import Ready as Ready
     from stager.node.recipes import Recipe as Recipe
     from stager.node.restore_job import RestoreReport as RestoreReport
-    from stager.node.status import DatasetOutcome as DatasetOutcome
-    from stager.node.status import HookReport as HookReport
     from stager.node.status import NodeStatus as NodeStatus
     from stager.options import ListFiles as ListFiles
     from stager.progress import Progress as Progress
     from stager.publishing.checkpoints import Checkpoint as Checkpoint
     from stager.publishing.diff import Difference as Difference
+    from stager.publishing.draft import Publication as Publication
     from stager.publishing.editing import Alias as Alias
     from stager.publishing.editing import Deletion as Deletion
     from stager.publishing.gc import GcReport as GcReport
@@ -78,7 +79,6 @@ if TYPE_CHECKING:
         save_checkpoint_in_background as save_checkpoint_in_background,
     )
     from stager.publishing.uploads import UploadReport as UploadReport
-    from stager.publishing.versions import Publication as Publication
     from stager.sources.catalog import DatasetVersion as DatasetVersion
     from stager.sources.failures import Failure as Failure
     from stager.sources.pinning import ManifestReport as ManifestReport

@@ -305,7 +305,7 @@ async def list_datasets(
     name: str | None = None, **keywords: Unpack[ListDatasetsOptions]
 ) -> "list[stager.DatasetVersion]":
     """The versions of one dataset or of all, by name and number, that have all of `tags`."""
-    from stager.publishing.versions import checked_tags
+    from stager.publishing.draft import checked_tags
 
     options = Options(ListDatasetsOptions, keywords)
     wanted = checked_tags(options.tags).items()
@@ -388,8 +388,8 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> "stager.HookRe
     from stager.node.checking import check_hook
     from stager.node.config import read_config
     from stager.node.hook import run_hook, supervise
+    from stager.node.hook_report import refuse_foreign_files
     from stager.node.refusals import dests_of_config, recording_refusal
-    from stager.node.status import refuse_foreign_files
 
     def dests() -> list[object]:
         return dests_of_config(config, check=bool(keywords.get("check")))

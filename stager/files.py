@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -16,22 +15,6 @@ Place = str | os.PathLike[str]
 OUT_TEMPORARY = ".stager-out-"
 SWITCH_PREFIX = ".stager-switch-"
 _LOCK_POLL_SECONDS = 0.05
-
-
-@functools.cache
-def boot_id() -> str:
-    """Changes at each boot, when unflushed writes may have been lost. Empty if unknown."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
-def current_umask() -> int:
-    """`os.umask` would change it for a moment, under other threads."""
-    with open("/proc/self/status") as status:
-        return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
 
 
 def nearest_existing(path: str) -> str:
@@ -160,13 +143,3 @@ class OutFile:
         temporary = os.path.join(os.path.dirname(self.path), OUT_TEMPORARY + os.urandom(6).hex())
         with writing_to(self.path), atomic_write(self.path, temporary=temporary) as file:
             yield file
-
-
-def memory_file(name: str) -> int:
-    """A file with no path, which other processes can inherit. `name` shows only in /proc."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
-    import tempfile  # some builds of Python lack the call
-
-    with tempfile.TemporaryFile(dir="/dev/shm") as file:
-        return os.dup(file.fileno())

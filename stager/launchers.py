@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stager.errors import UsageError
+from stager.linux import process_age
 from stager.selection.shards import Shard
 
 MASTER_PORT = 29500  # torch.distributed's usual one
@@ -199,10 +200,8 @@ def note_command_start() -> None:
     global _command_began_at
     # A process that has had children may be a shell that ran other commands, then became this one.
     if not any(resource.getrusage(resource.RUSAGE_CHILDREN)):
-        with contextlib.suppress(OSError), open("/proc/self/stat", "rb") as file:
-            ticks = int(file.read().rpartition(b")")[2].split()[19]) + 1  # rounded up
-            age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-            _command_began_at = time.monotonic() - max(0, age)
+        with contextlib.suppress(OSError):
+            _command_began_at = time.monotonic() - process_age("self")
 
 
 def asked_at() -> float:

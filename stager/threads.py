@@ -2,25 +2,13 @@
 
 import asyncio
 import contextlib
-import os
-import resource
 import threading
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 from stager.errors import UnavailableError
 
 T = TypeVar("T")
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, less what its container's quota withholds."""
-    cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = map(int, file.read().split())
-        return max(1, min(cores, quota // period))
-    return cores
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
@@ -85,20 +73,6 @@ class Budget:
     def give_back(self, size: int) -> None:
         self._free += size
         self._freed.set()
-
-
-def times_slept() -> int:
-    """How often this thread has given up its core to wait for something."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-
-def busy_seconds(task: int | str = "thread-self") -> float:
-    """How long a process's main thread, or this thread, has run or waited for a core."""
-    try:
-        with open(f"/proc/{task}/schedstat", "rb", buffering=0) as file:
-            return sum(map(int, file.read().split()[:2])) / 1e9 or time.thread_time()
-    except (OSError, ValueError):
-        return time.thread_time()
 
 
 @contextlib.asynccontextmanager

@@ -29,6 +29,7 @@ from typing import NamedTuple
 from stager.cache.copying import Opened
 from stager.cache.keys import BUCKETS, DATA
 from stager.files import try_lock
+from stager.linux import mounts
 from stager.units import GIB, MIB
 
 DEFAULT_SIZE = 50 * GIB
@@ -449,8 +450,7 @@ class Space:
 
 
 def _is_mounted(holder: str) -> bool:
-    with open("/proc/self/mountinfo", "rb") as table:
-        return os.fsencode(f"/{holder}/{VIEW} ") in table.read()
+    return any(mount.root.endswith(f"/{holder}/{VIEW}") for mount in mounts())
 
 
 def _make_private(folder: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import fcntl
-import functools
 import json
 import os
 import shutil
@@ -16,6 +15,7 @@ from typing import Any
 from stager.errors import DiskError, UsageError
 from stager.files import SWITCH_PREFIX, atomic_write, try_lock, wait_for_lock
 from stager.formats import refuse_newer
+from stager.linux import call_libc
 from stager.selection.entry import RESERVED_PREFIX, parents
 from stager.storage.base import Cause, RequestError
 from stager.units import MIB
@@ -304,13 +304,10 @@ class Folder:
 
     def flush(self, only: list[Stamp] | None = None) -> None:
         """Put these files on the disk, or by default all that was written to its filesystem."""
-        import ctypes
-
         with self._flushing:
             try:
-                is_done = self._flush_errno or (only is not None and self._flush_each(only))
-                if not is_done and ctypes.CDLL(None, use_errno=True).syncfs(self.fd):
-                    self._flush_errno = ctypes.get_errno()
+                if not (self._flush_errno or (only is not None and self._flush_each(only))):
+                    call_libc("syncfs", self.fd)
             except OSError as error:
                 self._flush_errno = error.errno or errno.EIO
         if self._flush_errno:
@@ -344,16 +341,8 @@ class Folder:
 
 def start_writeback(fd: int, start: int, length: int) -> None:
     """Let the disk work while more arrives. A failure is left for the flush to report."""
-    _sync_file_range()(fd, start, length, 2)  # SYNC_FILE_RANGE_WRITE
-
-
-@functools.cache
-def _sync_file_range() -> Any:
-    import ctypes
-
-    call = ctypes.CDLL(None).sync_file_range
-    call.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
-    return call
+    with contextlib.suppress(OSError):
+        call_libc("sync_file_range", fd, start, length, 2)  # SYNC_FILE_RANGE_WRITE
 
 
 def link_of(dest: str) -> str:

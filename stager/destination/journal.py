@@ -13,8 +13,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from stager.destination.folder import JOURNAL, Folder
-from stager.files import boot_id
 from stager.formats import refuse_newer
+from stager.linux import boot_id
 
 VERSION = 2
 NO_CRC = -1

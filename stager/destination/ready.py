@@ -8,8 +8,8 @@ from typing import Any
 from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
-from stager.files import boot_id
 from stager.launchers import is_renumbered, own_shard
+from stager.linux import boot_id
 from stager.selection.shards import Shard
 
 VERSION = 1

@@ -15,12 +15,12 @@ from stager.engine.pacer import DEFAULT_CONCURRENCY
 from stager.errors import UsageError
 from stager.files import Place
 from stager.formats import Result
+from stager.linux import usable_cores
 from stager.options import Options
 from stager.progress import Progress, reporting
 from stager.publishing.packs import Packing, would_pack
 from stager.simulator import GeneratedBlobs
 from stager.sources.session import Session
-from stager.threads import usable_cores
 from stager.units import KIB, MIB, format_duration, format_size, plural
 
 # docs/bench.md gives the rules in which these are used.

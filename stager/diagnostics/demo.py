@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stager.errors import StagerError
-from stager.publishing.versions import Publication
+from stager.publishing.draft import Publication
 from stager.simulator import GeneratedBlobs, SimulatorProcess
 from stager.staging.report import Report
 from stager.threads import in_thread

@@ -21,6 +21,7 @@ from stager.engine.scheduler import Scheduler
 from stager.engine.workers import Workers
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.formats import Result
+from stager.linux import busy_seconds
 from stager.options import Options
 from stager.selection.entry import Entry
 from stager.sources.subset import Subset
@@ -28,7 +29,7 @@ from stager.staging.landing import Holding, Landing, Rules
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.body import Body
 from stager.storage.checksums import Check
-from stager.threads import busy_seconds, in_thread, task_group
+from stager.threads import in_thread, task_group
 from stager.units import MIB
 
 _WARM_UP = 0.3  # of a trial, spent on opening connections and finding any limit

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stager.engine.pacer import DEFAULT_CONCURRENCY, LARGE_REQUEST, OBSERVE_SECONDS, Pacer
 from stager.engine.watchdog import TICK_SECONDS, Attempt, Watchdog
 from stager.errors import UsageError
-from stager.threads import busy_seconds, times_slept
+from stager.linux import busy_seconds, times_slept
 
 _URGENT_EXTRA = 64  # places beyond the window, so that readers do not wait for each other
 _RESERVED_FILES = 24

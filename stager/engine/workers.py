@@ -16,8 +16,9 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import Job
 from stager.engine.processes import OpenHandler, Process
 from stager.engine.scheduler import Done, Handler, Lanes
+from stager.linux import usable_cores
 from stager.storage.base import Store
-from stager.threads import cancel_and_wait, usable_cores
+from stager.threads import cancel_and_wait
 
 T = TypeVar("T")
 

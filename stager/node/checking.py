@@ -9,8 +9,8 @@ from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import nearest_existing
 from stager.node.config import STATUS_FILES, Config, disk_key, refuse_moving_shards, written_folder
+from stager.node.hook_report import DatasetOutcome, HookReport, failed_with
 from stager.node.readiness import is_mounted
-from stager.node.status import DatasetOutcome, HookReport, failed_with
 from stager.options import ConnectionOptions, DownloadOptions, Options, SourceOptions, only
 from stager.publishing.checkpoints import Records
 from stager.selection.entry import Entry

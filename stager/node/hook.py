@@ -13,15 +13,11 @@ from typing import Any, NoReturn
 
 from stager.destination.mount_status import announce_replacement
 from stager.errors import CredentialError, StagerError, UnavailableError, error_of
-from stager.files import current_umask
+from stager.linux import current_umask
 from stager.node.checking import require_mount
 from stager.node.config import STATUS_FILES, Config
 from stager.node.download_job import DownloadJob, arguments_key
-from stager.node.ranks import SharedRun
-from stager.node.readiness import Ready, is_mounted, readiness_of
-from stager.node.refusals import recording_refusal
-from stager.node.restore_job import RestoreJob
-from stager.node.status import (
+from stager.node.hook_report import (
     CHECK_SECONDS,
     WRITE_SECONDS,
     DatasetOutcome,
@@ -31,6 +27,10 @@ from stager.node.status import (
     notify_systemd,
     rechecked,
 )
+from stager.node.ranks import SharedRun
+from stager.node.readiness import Ready, is_mounted, readiness_of
+from stager.node.refusals import recording_refusal
+from stager.node.restore_job import RestoreJob
 from stager.options import (
     ConnectionOptions,
     DownloadOptions,

@@ -14,8 +14,8 @@ from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import are_siblings
 from stager.destination.ready import STATUS_VERSION, is_of_labels, read_ready
 from stager.errors import CredentialError, DiskError, StagerError, error_of
-from stager.files import boot_id
 from stager.launchers import asked_at, launch_of
+from stager.linux import boot_id
 
 _EARLIER_KEPT = 7  # when ranks stage several lists in one folder, some may be that far behind
 

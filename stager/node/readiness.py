@@ -22,8 +22,9 @@ from stager.destination.ready import (
     read_ready,
 )
 from stager.errors import DiskError, StagerError
-from stager.files import boot_id, steady_path, try_lock
+from stager.files import steady_path, try_lock
 from stager.formats import Result
+from stager.linux import boot_id
 from stager.node.ranks import RunStatus, read_statuses
 from stager.reading.fuse import mount_table
 from stager.reading.fuse.status import read_status

@@ -14,7 +14,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 
 from stager.errors import StagerError, UnavailableError
-from stager.files import boot_id
+from stager.linux import boot_id, process_age
 from stager.progress import log
 from stager.publishing.checkpoints import (
     HEADER,
@@ -57,10 +57,8 @@ def job_of(environ: Mapping[str, str]) -> str:
 def run_began(written: float, restores: list[float]) -> float:
     """The last sign that the job had started anew, before this node's files were `written`."""
     starts = list(restores)  # a run begins with one, whatever started it
-    with contextlib.suppress(OSError), open("/proc/1/stat", "rb") as file:  # the node or container
-        ticks = int(file.read().rpartition(b")")[2].split()[19])
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-        starts.append(time.time() - age)
+    with contextlib.suppress(OSError):
+        starts.append(time.time() - process_age(1))  # the node or container
     with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
         ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
         starts.append(os.stat(ranks).st_mtime)

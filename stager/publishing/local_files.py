@@ -17,7 +17,7 @@ from stager.files import is_within
 from stager.options import Options
 from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
-from stager.sources.staged import is_staged, unfinished_files
+from stager.sources.staged import staged_top, unfinished_files
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, is_log
@@ -90,15 +90,8 @@ class Finder:
 
         Its files are whole, so they go all the same, as do the results that lie among them.
         """
-
-        @functools.cache
-        def download_around(folder: str) -> str | None:
-            if is_staged(folder):
-                return folder
-            return download_around(folder.rpartition("/")[0]) if folder else None
-
         root, kept = os.path.realpath(self.path).rstrip("/"), []
-        unfinished = functools.cache(unfinished_files)
+        unfinished, download_around = functools.cache(unfinished_files), functools.cache(staged_top)
         for file in files:
             path = f"{root}/{file.name}"
             if (top := download_around(path.rpartition("/")[0])) is not None:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, aclosing, closing
 from typing import NamedTuple
 
 from stager.engine.scheduler import Scheduler
+from stager.linux import usable_cores
 from stager.progress import Progress
 from stager.publishing.loading import Loaded, Loader
 from stager.publishing.objects import Objects
@@ -20,7 +21,7 @@ from stager.selection.scratch import Deduper, Spool
 from stager.sources import registry
 from stager.sources.listing import Batches
 from stager.storage.content import Content
-from stager.threads import Budget, cancel_and_wait, in_thread, usable_cores
+from stager.threads import Budget, cancel_and_wait, in_thread
 
 _NO_NEW_PACK = -1
 

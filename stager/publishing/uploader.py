@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar, cast
 from stager.engine.engine import Engine
 from stager.engine.scheduler import Scheduler
 from stager.errors import CredentialError, UsageError
+from stager.linux import usable_cores
 from stager.options import Options
 from stager.progress import Progress, log
 from stager.publishing.known_hashes import KnownHashes
@@ -27,7 +28,7 @@ from stager.storage.body import Properties
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, changing, is_log
 from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
-from stager.threads import Budget, in_thread, usable_cores
+from stager.threads import Budget, in_thread
 from stager.units import MIB
 
 T = TypeVar("T")

@@ -54,7 +54,7 @@ class StagedFolders:
         """List inside it. One rank may recheck the folder while another opens it."""
         await self._require_ready_mount()
         with contextlib.ExitStack() as held:
-            if (top := await in_thread(_staged_top, self._source)) is not None:
+            if (top := await in_thread(staged_top, self._source)) is not None:
                 folder = held.enter_context(contextlib.closing(Folder(top or "/", create=False)))
                 if (marker := await in_thread(read_ready, folder)) is None:
                     log.info("Waiting for any download into %s to end.", folder.path)
@@ -188,11 +188,11 @@ class _Staged:
                 self.shard = part
 
 
-def _staged_top(folder: str) -> str | None:
+def staged_top(folder: str) -> str | None:
     """The nearest staged folder at or above `folder`. The root is ""."""
     if is_staged(folder):
         return folder
-    return _staged_top(folder.rpartition("/")[0]) if folder else None
+    return staged_top(folder.rpartition("/")[0]) if folder else None
 
 
 def _part(shard: str | None) -> str | None:

@@ -4,6 +4,7 @@ On its way, its bytes lie in one hidden file, and its finished ranges are listed
 """
 
 import asyncio
+import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -14,8 +15,8 @@ from zlib_ng import zlib_ng
 from stager.destination.folder import Folder
 from stager.engine.jobs import gaps
 from stager.engine.pipeline import Part
-from stager.files import boot_id
 from stager.formats import refuse_newer
+from stager.linux import boot_id, call_libc
 from stager.selection.entry import Entry
 from stager.staging.landing import Landing, partial_name
 from stager.staging.plan import require_room
@@ -108,10 +109,9 @@ class Partial:
 
     def reserve(self, start: int, length: int) -> None:
         """Allocate ahead, which makes writes cheaper. A failure is left for them to report."""
-        import ctypes
-
         fd = self._folder.open(self.name, os.O_WRONLY)
-        ctypes.CDLL(None).fallocate(fd, _KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(length))
+        with contextlib.suppress(OSError):
+            call_libc("fallocate", fd, _KEEP_SIZE, start, length)
         os.close(fd)
 
     def read(self, start: int, end: int) -> Iterator[bytes]:

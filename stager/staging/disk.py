@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import TypeVar
 
-from stager.threads import times_slept, usable_cores
+from stager.linux import times_slept, usable_cores
 from stager.units import KIB, MIB
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
@@ -14,7 +14,7 @@ from stager.cache.keys import Key, key_of, record_name
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
 from stager.engine.pipeline import File, Part
-from stager.files import current_umask
+from stager.linux import call_libc, current_umask
 from stager.options import Options
 from stager.selection.entry import Entry
 from stager.storage.body import Properties
@@ -177,15 +177,9 @@ def _arrival(folder: Folder, path: str) -> int:
     import ctypes
 
     found = ctypes.create_string_buffer(_STATX_BYTES)  # what statx cannot tell stays 0
-    _libc().statx(folder.fd, os.fsencode(path), 0, _STATX_MTIME_AND_BTIME, found)
+    with contextlib.suppress(OSError):
+        call_libc("statx", folder.fd, os.fsencode(path), 0, _STATX_MTIME_AND_BTIME, found)
     return int(max(_STATX_TIMES.unpack_from(found)))
-
-
-@functools.cache
-def _libc() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None)
 
 
 def matching_file(folder: Folder, entry: Entry) -> os.stat_result | None:

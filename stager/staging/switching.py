@@ -24,6 +24,7 @@ from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.errors import UsageError
 from stager.files import is_within
+from stager.linux import call_libc
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
 from stager.staging.keeping import KEPT, settle_pending
@@ -151,10 +152,13 @@ class Switch(contextlib.ExitStack):
         os.symlink(target, made := f"{home.path}/{name}")
         if not is_plain:
             os.rename(made, link)
-        elif not _exchange(made, link):  # as on NFS, where DEST is then absent for a moment
-            home.remove(name)
-            os.rename(link, made)
-            os.symlink(target, link)
+        else:
+            try:  # the paths are absolute, so they need no folder
+                call_libc("renameat2", 0, os.fsencode(made), 0, os.fsencode(link), _RENAME_EXCHANGE)
+            except OSError:  # as on NFS, where DEST is then absent for a moment
+                home.remove(name)
+                os.rename(link, made)
+                os.symlink(target, link)
         home.flush()  # before anything that the old link led to is removed
 
     def tidy(self) -> None:
@@ -227,10 +231,3 @@ def _empty_folders(folder: Folder) -> Iterator[str]:
         name = os.path.relpath(path, folder.path)
         if not (below or files or name.startswith(RESERVED_PREFIX)):
             yield name
-
-
-def _exchange(one: str, other: str) -> bool:
-    import ctypes
-
-    paths = 0, os.fsencode(one), 0, os.fsencode(other)  # absolute, so they need no folder
-    return not ctypes.CDLL(None).renameat2(*paths, _RENAME_EXCHANGE)

@@ -14,11 +14,12 @@ from stager.destination.ready import is_needed, lacking_shard, needed_shards, re
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged
 from stager.errors import UsageError
 from stager.formats import Result
+from stager.linux import usable_cores
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
 from stager.storage.base import Cause
 from stager.storage.checksums import matches
-from stager.threads import in_thread, iterate_in_thread, task_group, usable_cores
+from stager.threads import in_thread, iterate_in_thread, task_group
 from stager.units import MIB, plural
 
 _JOB_BYTES = 32 * MIB

@@ -19,6 +19,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from stager.linux import mounts
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE, Content, block_count, block_span, changed
 from stager.storage.walking import unreadable
@@ -101,11 +102,7 @@ def _has_writer(fd: int, filesystem: str) -> bool | None:
 @functools.cache
 def _filesystem(device: int) -> str:
     number = f"{os.major(device)}:{os.minor(device)}"
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
-        for line in mounts:
-            if line.split()[2] == number:
-                return line.partition(" - ")[2].split()[0]
-    return ""
+    return next((mount.filesystem for mount in mounts() if mount.number == number), "")
 
 
 def is_seen_open(path: str) -> bool:

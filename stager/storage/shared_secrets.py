@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from stager.files import memory_file
+from stager.linux import memory_file
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.02

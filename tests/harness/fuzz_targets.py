@@ -18,7 +18,7 @@ from stager.destination.folder import JOURNAL, READY, Folder
 from stager.destination.ready import read_ready
 from stager.destination.state import STATE, State, is_unchanged
 from stager.errors import StagerError, UsageError
-from stager.files import boot_id
+from stager.linux import boot_id
 from stager.lists import ListBase, Part, Pattern, Query, read_lists
 from stager.selection import manifest_format, tar_format
 from stager.selection.entry import Entry, mark_problems

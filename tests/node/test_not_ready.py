@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import stager as library
-from stager.files import boot_id
+from stager.linux import boot_id
 from tests.harness import tree, wait_until
 from tests.harness.folders import write_list
 from tests.node.data import BLOBS

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import ctypes
 import errno
 import os
 import random
 import resource
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
@@ -114,15 +112,13 @@ def test_links_in_the_destination_are_never_followed(stager, sim, large, dest, t
 def test_after_lost_writes_nothing_is_ready_or_remembered(dest, monkeypatch, files):
     errors = [errno.EIO]  # the kernel tells only once
 
-    def fsync(_fd):
+    def fsync(*_):
         if errors:
             raise OSError(errors[0], os.strerror(errors.pop()))
 
-    def syncfs(_fd):
-        ctypes.set_errno(errors.pop() if errors else 0)
-        return -bool(ctypes.get_errno())
-
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: SimpleNamespace(syncfs=syncfs))
+    monkeypatch.setattr(
+        "stager.destination.folder.call_libc", lambda name, *_: name == "syncfs" and fsync()
+    )
     monkeypatch.setattr(os, "fsync", fsync)
     with contextlib.closing(Folder(dest)) as folder:
         (dest / partial_name("large")).touch()

@@ -1,6 +1,5 @@
 """A run's files reach the disk, and a small run does not wait for those of other programs."""
 
-import ctypes
 import errno
 import os
 
@@ -8,25 +7,25 @@ import pytest
 
 from stager import download
 from stager.destination.folder import JOURNAL, Folder
+from stager.linux import call_libc
 
 
 @pytest.fixture
 def flushed(monkeypatch):
     """The paths that were flushed, with "all" for the whole filesystem."""
-    paths, fsync, libc = set(), os.fsync, ctypes.CDLL(None, use_errno=True)
+    paths, fsync = set(), os.fsync
 
     def spy(fd):
         paths.add(os.readlink(f"/proc/self/fd/{fd}"))
         fsync(fd)
 
-    class SpiedLibc:
-        def __getattr__(self, name):
-            if name == "syncfs":
-                paths.add("all")
-            return getattr(libc, name)
+    def spy_on_libc(function, *args):
+        if function == "syncfs":
+            paths.add("all")
+        call_libc(function, *args)
 
     monkeypatch.setattr(os, "fsync", spy)
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: SpiedLibc())
+    monkeypatch.setattr("stager.destination.folder.call_libc", spy_on_libc)
     return paths
 
 

@@ -66,7 +66,7 @@ def test_the_old_content_is_served_until_a_run_succeeds(stager, sim, url, dest):
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_wait_is_told_of_a_failure(sim, dest, monkeypatch, is_first):
-    monkeypatch.setattr("stager.node.readiness.GRACE_SECONDS", 0)
+    monkeypatch.setattr("stager.node.waiting.GRACE_SECONDS", 0)
     sim.put_all({"1/a": b"a", "2/a": b"b"})
     if not is_first:
         library.download(sim.url("1"), dest, switch=True)

@@ -22,7 +22,8 @@ from stager.engine.jobs import RANGE_SIZE, Job, range_size, ranges
 from stager.engine.reads import SlotWorker, read_chunks, read_entry, read_range
 from stager.engine.workers import Workers
 from stager.errors import UsageError
-from stager.files import Place, memory_file
+from stager.files import Place
+from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
 from stager.sources.name_lists import ExactNames
@@ -30,7 +31,7 @@ from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
 from stager.storage.urls import redact, scheme_of
-from stager.threads import Budget, cancel_and_wait, task_group, usable_cores
+from stager.threads import Budget, cancel_and_wait, task_group
 from stager.units import KIB, MIB
 
 Choice = Callable[[str, tuple[int, ...]], bool | slice]

@@ -7,28 +7,19 @@ from a thread.
 
 import errno
 import os
-import re
 import subprocess
 import tempfile
-from typing import NamedTuple
 
 from stager.cache.space import VIEW
 from stager.errors import CredentialError, UsageError
+from stager.linux import Mount, call_libc, mounts
 
 SUBTYPE = "stager"
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT, _NOATIME, _BIND = 1, 2, 4, 8, 32, 1024, 4096
 _DETACH, _NOFOLLOW = 2, 8
 
 
-class Layer(NamedTuple):
-    """One line of the table."""
-
-    number: str  # the device's, as "major:minor"
-    root: str
-    mountpoint: str
-    filesystem: str
-    device: str
-
+class Layer(Mount):
     @property
     def is_fuse(self) -> bool:
         return self.filesystem == f"fuse.{SUBTYPE}"
@@ -44,13 +35,7 @@ class Layer(NamedTuple):
 
 
 def table() -> list[Layer]:
-    with open("/proc/self/mountinfo", "rb") as file:
-        lines = [line.rstrip(b"\n").split(b" ") for line in file]
-    return [Layer(*map(_unescape, (*line[2:5], *line[-3:-1]))) for line in lines]
-
-
-def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+    return list(map(Layer._make, mounts()))
 
 
 def real_path(path: str | os.PathLike[str]) -> str:
@@ -76,13 +61,6 @@ def device_name() -> str:
 def process_of(layers: list[Layer]) -> int | None:
     numbers = (layer.device.removeprefix(f"{SUBTYPE}-") for layer in layers if layer.is_fuse)
     return next((int(number) for number in numbers if number.isdecimal()), None)
-
-
-def call_libc(function: str, *args: bytes | int | None) -> None:
-    import ctypes
-
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*args):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def mount_fuse(mountpoint: str, options: str) -> None:

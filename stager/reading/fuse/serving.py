@@ -17,6 +17,7 @@ from stager.destination.mount_status import MountStatus
 from stager.engine.reads import probe
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
+from stager.linux import usable_cores
 from stager.progress import log
 from stager.reading.fuse import kernel, mount_table
 from stager.reading.fuse.fetcher import Prepared
@@ -35,7 +36,7 @@ from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
 from stager.storage.shared_secrets import SharedSecrets
-from stager.threads import in_thread, usable_cores
+from stager.threads import in_thread
 from stager.units import Allowance
 
 _LARGE_MANIFEST = 100_000  # files

@@ -7,11 +7,11 @@ import mmap
 import os
 from typing import TypeVar
 
+from stager.linux import usable_cores
 from stager.reading.ahead import LARGEST_REQUEST
 from stager.reading.checks import shared_numbers
 from stager.reading.fuse.protocol import WAITING_READS, Inodes
 from stager.reading.index import Index
-from stager.threads import usable_cores
 from stager.units import MIB
 
 RECORD = 64  # bytes: as much of a request as a fetcher needs

@@ -17,9 +17,9 @@ from stager.cache.contents import Cache
 from stager.destination.mount_status import MountStatus
 from stager.engine.workers import IdleCores
 from stager.errors import StagerError
+from stager.linux import call_libc
 from stager.progress import log
 from stager.reading.fuse.fetcher import PUBLISH_SECONDS, Prepared, run_fetcher
-from stager.reading.fuse.mount_table import call_libc
 from stager.reading.fuse.server import Server, Unmounted
 from stager.reading.fuse.shared import Counters, Shared
 from stager.storage.client import keep_large_blocks
