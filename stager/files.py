@@ -17,6 +17,10 @@ SWITCH_PREFIX = ".stager-switch-"
 _LOCK_POLL_SECONDS = 0.05
 
 
+def cache_home() -> str:
+    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+
+
 def nearest_existing(path: str) -> str:
     """`path`, or the closest folder above it that exists, with links followed."""
     path = os.path.realpath(path)

@@ -14,7 +14,7 @@ from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
 from stager.publishing.checkpoints import Records
-from stager.publishing.restoring import drop_stored, set_others_aside
+from stager.publishing.restoring import drop_stored, note_restore, set_others_aside
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.sources.request import Address
@@ -52,6 +52,7 @@ class RestoreJob(DownloadJob):
         if self.run.adopted:
             return await super().attempt(session)
         self._records = records = await Records.open(session, self._source)
+        note_restore(records.store.url)
         if found := await records.choose(self._wanted.name, if_any=self._wanted.if_any):
             self._checkpoint, self._files = found
             report = await super().attempt(session)

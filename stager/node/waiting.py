@@ -175,7 +175,7 @@ def _is_source_of(ready: Ready, source: Source) -> bool:
 
 def _other_checkpoint(ready: Ready, url: str, name: str | None) -> str | None:
     """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
-    folder = re.escape(quote(name)) + "(~[0-9]+)?" if name else "[^/]+"
+    folder = re.escape(quote(name.removesuffix("~1"))) + "(~[0-9]+)?" if name else "[^/]+"
     if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
         return None
     return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"

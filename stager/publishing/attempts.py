@@ -151,6 +151,11 @@ def this_process() -> str:
     return f"{boot_id()} {os.geteuid()} {os.stat('/proc/self/ns/pid').st_ino} {os.getpid()}"
 
 
+async def has_node_here(records: Records, attempt: Attempt) -> bool:
+    claims = await together(records.claim(attempt, node) for node in attempt.claims)
+    return any(claim and claim.process.startswith(f"{boot_id()} ") for claim in claims)
+
+
 @contextlib.asynccontextmanager
 async def running(
     records: Records, writer: Writer, attempt: Attempt, node: int, claim: Claim
@@ -227,7 +232,8 @@ async def _delete(records: Records, writer: Writer, attempt: Attempt) -> None:
     files = [
         blob
         for name, blob in stored.items()
-        if (name, blob.size) in claimed and pinned.get(name, blob.md5) == blob.md5
+        if (name, blob.size) in claimed
+        and (pinned[name] == blob.md5 if name in pinned else blob in records.saved)
     ]
     for blobs in (files, set(attempt.blobs) - {header}, [header]):
         await together(writer.delete(blob.path, blob.etag) for blob in blobs)

@@ -94,6 +94,10 @@ class Attempt:
     def prefix(self) -> str:
         return f"{RECORDS}{self.name}/{self.number}/"
 
+    def goes_by(self, name: str | None) -> bool:
+        """`last~1` tells the first of several `last` from the others."""
+        return name in (None, self.name, f"{self.name}~{self.number}")
+
     @property
     def is_complete(self) -> bool:
         return self.manifests.keys() >= set(range(self.header.nodes))
@@ -117,18 +121,19 @@ class Records:
         self.last_numbers: defaultdict[str, int] = defaultdict(int)  # by name
         self.last_sequence = 0
         self.clock_offset = 0.0  # how far storage's clock is ahead of ours
+        self.saved: set[Entry] = set()  # of the blobs listed so far, those that a save has stored
         self._read: dict[Entry, bytes] = {}
 
     @classmethod
     async def open(cls, session: Session, url: Place) -> Self:
         require_blob_url(text := place_text(url, "URL"))
-        records = await cls._at(session, text)
+        records = await cls.at(session, text)
         if not records.attempts:
             await records._refuse_a_checkpoints_folder(session, text)
         return records
 
     @classmethod
-    async def _at(cls, session: Session, url: str) -> Self:
+    async def at(cls, session: Session, url: str) -> Self:
         records = cls(Engine(session.limiter), await session.open_store(Address(url)))
         await records.refresh()
         return records
@@ -138,7 +143,7 @@ class Records:
         above = None
         if split := split_name(re.sub(r"/+(?=\?|$)", "", url, count=1)):
             with suppress(StagerError):  # the credential may not reach that far
-                above = await self._at(session, split[0])
+                above = await self.at(session, split[0])
         if above is None:
             return
         for attempt in above.newest_first():
@@ -191,7 +196,7 @@ class Records:
     async def whole(self, name: str | None = None) -> AsyncIterator[tuple[Attempt, list[Entry]]]:
         """The checkpoints and their files, newest first."""
         for attempt in self.newest_first():
-            if name in (None, attempt.name):
+            if attempt.goes_by(name):
                 try:
                     yield attempt, await self.checked_files(attempt)
                 except DamagedError as error:
@@ -203,7 +208,7 @@ class Records:
             return found
         url, names = self.store.url, [attempt.name for attempt in self.newest_first()]
         named = "" if name is None else f" named {redact(name)!r}"
-        if any(name in (None, each) for each in names):  # so this is no first start
+        if any(each.goes_by(name) for each in self.newest_first()):  # so this is no first start
             raise UsageError(f"Each checkpoint{named} in {url} is damaged. Restore another one.")
         if if_any:
             return None
@@ -219,7 +224,8 @@ class Records:
             if files.setdefault(entry.path, entry) != entry:
                 raise DamagedError(
                     f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
-                    "node's files their own names, or --exclude it on all nodes but one."
+                    "node's files their own names, or --exclude it on all nodes but one. If a "
+                    "restore left it, save from a new folder."
                 )
         if clashes := files.keys() & {folder for path in files for folder in parents(path)}:
             raise DamagedError(
@@ -286,6 +292,7 @@ class Records:
         try:
             async for page in Lister(self.engine, self.store).pages(prefix):
                 found += [(blob, page.modified.get(blob.path, 0)) for blob in page.entries]
+                self.saved.update(b for b in page.entries if b.path in page.of_checkpoints)
                 if page.now is not None:  # it is cut to the second, and ours is trusted that far
                     self.clock_offset = min(max(0, page.now - time.time()), page.now + 1 - asked)
         except RequestError as error:

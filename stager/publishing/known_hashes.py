@@ -11,6 +11,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from stager.files import cache_home
 from stager.progress import log
 from stager.storage.open_files import Stamp
 
@@ -30,9 +31,8 @@ class KnownHashes(contextlib.AbstractContextManager["KnownHashes"]):
 
     def __init__(self, root: str, *, rehash: bool = False) -> None:
         """With `rehash`, it recalls nothing and only learns."""
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         key = hashlib.sha256(os.fsencode(os.path.realpath(root))).hexdigest()[:32]
-        self._path = f"{home}/stager-hashes/{key}-{_FORMAT}.sqlite"
+        self._path = f"{cache_home()}/stager-hashes/{key}-{_FORMAT}.sqlite"
         self._database: sqlite3.Connection | None = None
         self._recalls = not rehash and os.path.exists(self._path)
         self._is_usable = True

@@ -6,6 +6,7 @@ storage has its bytes. A name that no checkpoint has is the user's, and is not t
 """
 
 import contextlib
+import hashlib
 import json
 import os
 from collections import defaultdict
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
+from stager.files import cache_home
 from stager.publishing.checkpoints import RECORDS, Records, together
 from stager.publishing.known_hashes import KnownHashes
 from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
@@ -93,12 +95,42 @@ def restored_into(path: str) -> set[str]:
         return {each.path for each in records if not each.share and is_unchanged(folder, each)}
 
 
-def restore_times(path: str, url: str) -> list[float]:
-    """When this folder, and those beside it, were last restored from `url`."""
-    times = []
+def origin_of(path: str) -> str | None:
+    """The URL of the run that this folder was restored from."""
+    source = _source_of(Path(path))
+    return source and source.rstrip("/").rpartition("/")[0]
+
+
+def _source_of(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads((folder / READY).read_bytes())["source"])
+    return None
+
+
+def note_restore(url: str) -> None:
     with suppress(OSError):
-        for folder in Path(path).parent.iterdir():
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                if json.loads((folder / READY).read_bytes())["source"][: len(url)] == url:
-                    times.append(os.stat(folder / READY).st_mtime)
-    return times
+        (trace := _trace_of(url)).parent.mkdir(0o700, parents=True, exist_ok=True)
+        trace.touch()
+
+
+def last_restore(url: str) -> list[float]:
+    """When this user last restored from `url` on this machine, if ever."""
+    return _times([_trace_of(url)])
+
+
+def restores_beside(path: str, url: str) -> list[float]:
+    """When this folder, and those beside it, were last restored from `url`."""
+    with suppress(OSError):
+        beside = Path(path).parent.iterdir()
+        return _times([each / READY for each in beside if (_source_of(each) or "").startswith(url)])
+    return []
+
+
+def _times(files: list[Path]) -> list[float]:
+    return [file.stat().st_mtime for file in files if os.path.exists(file)]
+
+
+def _trace_of(url: str) -> Path:
+    """Nodes may share a home folder."""
+    name = hashlib.sha256(url.encode()).hexdigest()[:32]
+    return Path(cache_home(), "stager", "restores", os.uname().nodename, name)

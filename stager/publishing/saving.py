@@ -38,12 +38,14 @@ from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
 from stager.selection.shards import Shard
 from stager.sources.session import Session
-from stager.storage.base import RequestError
+from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
 _KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
 _POLL_SECONDS = 0.05
+# A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
+_MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,8 +147,8 @@ def _why_unfinished(file: LocalFile) -> str | None:
     with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
-        # A rank that has nothing to write leaves an empty file.
-        if file.stamp.size and is_cut_short(file.name, fd, file.stamp.size):
+        is_rightly_empty = not file.stamp.size and _MAY_BE_EMPTY.search(file.name)
+        if not is_rightly_empty and is_cut_short(file.name, fd, file.stamp.size):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 
@@ -228,14 +230,17 @@ class _Save:
 
     async def _leave_out_other_nodes_files(self) -> None:
         """A restore brings every node's files. Those of the others are stale by the next save."""
-        records, (node, nodes) = self._records, self._shard
-        newest = next((each for each in records.newest_first() if each.header.nodes == nodes), None)
-        if nodes == 1 or newest is None:
+        records, path, (node, nodes) = self._records, self._local.path, self._shard
+        if nodes == 1 or not (restored := await in_thread(restoring.restored_into, path)):
             return
-        if restored := await in_thread(restoring.restored_into, self._local.path):
-            claims = await together(records.claim(newest, each) for each in range(nodes))
-            names = [set(claim.files if claim else ()) for claim in claims]
-            self._local.leave_out(restored & set().union(*names) - names[node])
+        if not records.newest_first() and (origin := restoring.origin_of(path)):
+            with suppress(StagerError):  # this run has branched off one that may be out of reach
+                records = await Records.at(self._session, origin)
+        # After a change of size, the nodes that remain keep their numbers and so their files.
+        for newest in sorted(records.newest_first(), key=lambda a: a.header.nodes != nodes)[:1]:
+            claims = await together(records.claim(newest, k) for k in range(newest.header.nodes))
+            names = {k: set(claim.files) for k, claim in enumerate(claims) if claim}
+            self._local.leave_out(restored & set().union(*names.values()) - names.get(node, set()))
 
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""
@@ -258,17 +263,20 @@ class _Save:
     async def _may_join(self) -> bool:
         """Whether this node's files are known to belong with those of the latest attempt."""
         records, local, (node, nodes) = self._records, self._local, self._shard
-        if nodes == 1 or self._options.attempt:
+        if nodes == 1:
             return True
         # Not the time of modification, which a copy may keep.
         written = max((file.stamp.changed_ns / 1e9 for file in local.files), default=time())
-        restores = await in_thread(restoring.restore_times, local.path, records.store.url)
-        began = attempts.run_began(written, restores) + records.clock_offset
         tried = attempts.tried(records, local.name, nodes, self._job)
+        restores = await in_thread(restoring.restores_beside, local.path, records.store.url)
+        # Where nodes share a machine, a restore elsewhere on it may be another's.
+        if tried and not await attempts.has_node_here(records, tried[-1]):
+            restores += restoring.last_restore(records.store.url)
+        began = attempts.run_began(written, restores) + records.clock_offset
         if not tried or tried[-1].header.began < began:
             return False
         ours = [attempt for attempt in tried if attempt.header.began >= began]
-        if node in ours[-1].claims or not local.files:
+        if self._options.attempt or node in ours[-1].claims or not local.files:
             return True
         if not await attempts.is_too_late(records, ours[-1], began, written + records.clock_offset):
             return True
@@ -312,6 +320,7 @@ class _Save:
         store = self._records.store.subfolder(f"{attempt.header.folder}/")
         session.push_async_callback(store.close)
         uploader = Uploader(session, self._records.engine, store, local, self._options)
+        uploader.writer.flag = CHECKPOINT_FLAG
         self._pass = upload = Pass(uploader, dry_run=dry_run)
         await upload.run()
         await in_thread(local.find)

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -9,7 +10,7 @@ from stager.errors import CredentialError, StagerError, UnavailableError
 from stager.selection.entry import Entry
 from stager.storage.body import Body, Properties
 from stager.storage.content import Content
-from stager.storage.signers import Signer
+from stager.storage.signers import Sas, Signer
 
 T = TypeVar("T")
 
@@ -93,6 +94,11 @@ class Credential:
     def __init__(self, signer: Signer) -> None:
         self.signer = signer
 
+    def has_expired(self) -> bool:
+        """For good, as a SAS that nothing renews."""
+        is_fixed = self.renew_at == math.inf
+        return is_fixed and isinstance(self.signer, Sas) and self.signer.expiry() < time.time()
+
     def for_listing(self) -> "Credential":
         return self
 
@@ -119,6 +125,9 @@ class Read(NamedTuple):
     version_id: str | None = None
 
 
+CHECKPOINT_FLAG = "stager_checkpoint"  # in the metadata of each blob that a save has stored
+
+
 class Page(NamedTuple):
     """Part of a listing, with names relative to the store. Only an empty marker ends it."""
 
@@ -128,6 +137,7 @@ class Page(NamedTuple):
     modified: Mapping[str, float] = {}  # of the entries, by name, as Unix times
     archived: frozenset[str] = frozenset()  # names
     now: float | None = None  # by storage's clock
+    of_checkpoints: frozenset[str] = frozenset()  # names of those with `CHECKPOINT_FLAG`
 
 
 class Store(Protocol):

@@ -33,6 +33,7 @@ class BlobWriter:
         self.sent = 0
         self.reused = 0  # bytes of the blocks that storage already had
         self.soft_deleted = False
+        self.flag: str | None = None  # is set to "true" in the metadata of every blob
         self._call = call
         self._store = store
         self._root = location.url.removeprefix(location.endpoint.origin)
@@ -55,7 +56,7 @@ class BlobWriter:
             blocks = "".join(f"<Latest>{_encoded(block_id)}</Latest>" for block_id in ids)
             body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
             headers = "content-type: application/xml\r\n"
-            headers += _blob_headers(payload.md5, replace, content_type)
+            headers += self._blob_headers(payload.md5, replace, content_type)
             try:
                 await self._request("PUT", name, "comp=blocklist", headers, body.encode())
                 return
@@ -107,8 +108,16 @@ class BlobWriter:
         self, name: str, data: bytes, md5: str, replace: bool, content_type: str | None = None
     ) -> Awaitable[Reply]:
         headers = f"x-ms-blob-type: BlockBlob\r\ncontent-md5: {md5}\r\n"
-        headers += _blob_headers(md5, replace, content_type)
+        headers += self._blob_headers(md5, replace, content_type)
         return self._request("PUT", name, "", headers, data)
+
+    def _blob_headers(self, md5: str, replace: bool, content_type: str | None) -> str:
+        headers = f"x-ms-blob-content-md5: {md5}\r\n"
+        if content_type:
+            headers += f"x-ms-blob-content-type: {content_type}\r\n"
+        if self.flag:
+            headers += f"x-ms-meta-{self.flag}: true\r\n"
+        return headers if replace else headers + "if-none-match: *\r\n"
 
     async def _put_blocks(
         self, name: str, payload: Payload, stored: set[str], id_length: int
@@ -190,13 +199,6 @@ class BlobWriter:
         if reply.headers.get(b"x-ms-error-code") == b"Md5Mismatch":
             raise RequestError(Cause.CHECKSUM, "The bytes were damaged on their way to storage.")
         raise classify(reply.status, reply.headers, bytes(reply.content), signer, action)
-
-
-def _blob_headers(md5: str, replace: bool, content_type: str | None) -> str:
-    headers = f"x-ms-blob-content-md5: {md5}\r\n"
-    if content_type:
-        headers += f"x-ms-blob-content-type: {content_type}\r\n"
-    return headers if replace else headers + "if-none-match: *\r\n"
 
 
 def _encoded(block_id: str) -> str:

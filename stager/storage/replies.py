@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from stager.selection.entry import Entry
-from stager.storage.base import Cause, Page, Read, RequestError
+from stager.storage.base import CHECKPOINT_FLAG, Cause, Page, Read, RequestError
 from stager.storage.body import Body, Bytes, Properties
 from stager.storage.connection import Reply
 from stager.storage.http import Headers
@@ -148,7 +148,7 @@ def parse_listing(xml: Bytes, root: str) -> Page:
         blobs = results.find("Blobs")
         if results.tag != "EnumerationResults" or blobs is None:
             raise ValueError
-        entries, modified, archived = [], {}, []
+        entries, modified, archived, flagged = [], {}, [], []
         for blob in blobs.findall("Blob"):
             name, properties = name_of(blob), blob.find("Properties")
             if properties is None:
@@ -173,11 +173,12 @@ def parse_listing(xml: Bytes, root: str) -> Page:
             entries.append(Entry(name, size, etag, md5, version, None, None, problem))
             if properties.findtext("AccessTier") == "Archive":
                 archived.append(name)
+            if CHECKPOINT_FLAG in flags:
+                flagged.append(name)
             if (time := _unix_time(properties.findtext("Last-Modified", "").encode())) is not None:
                 modified[name] = time
         folders = [name_of(folder) for folder in blobs.findall("BlobPrefix")]
     except (ElementTree.ParseError, ValueError, LookupError):
         raise unexpected("a listing that cannot be read") from None
-    return Page(
-        entries, folders, results.findtext("NextMarker") or "", modified, frozenset(archived)
-    )
+    marker = results.findtext("NextMarker") or ""
+    return Page(entries, folders, marker, modified, frozenset(archived), None, frozenset(flagged))

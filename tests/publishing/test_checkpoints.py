@@ -185,12 +185,17 @@ def test_nodes_that_take_turns_under_one_name_are_told_what_to_do(save, restored
     assert [save_late(node, attempt="1") for node in "01"] == [False, True]
 
 
-@pytest.mark.parametrize("dest", ["step-1", "resume"])
-def test_a_restore_shows_that_the_job_has_restarted(dest, restored, url, write, tmp_path):
+@pytest.mark.parametrize("attempt", [None, "1"])
+@pytest.mark.parametrize("dest", ["step-1", "resume", "else/where"])
+def test_a_restore_shows_that_the_job_has_restarted(
+    dest, attempt, restored, url, write, tmp_path, monkeypatch
+):
     def save(node, data):
+        if dest == "else/where":
+            monkeypatch.setattr("stager.publishing.attempts.boot_id", lambda: f"machine-{node}")
         time.sleep(0.02)  # a tick of the files' clock
         folder = write({node: data}, f"{node}/step-1")
-        return library.save_checkpoint(folder, url, shard=f"{node}/2").whole
+        return library.save_checkpoint(folder, url, shard=f"{node}/2", attempt=attempt).whole
 
     def restart():
         time.sleep(0.02)
@@ -214,6 +219,44 @@ def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url
         for node, folder in enumerate([write({n: step}, f"{n}/last") for n in "01"]):
             library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
         assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
+
+
+@pytest.mark.parametrize(("nodes", "run"), [(2, "run"), (4, "run"), (3, "branch")])
+def test_a_restored_job_may_change_its_size_or_url(sim, save, url, write, tmp_path, nodes, run):
+    for node in range(3):
+        own = {f"rank{node}": b"old"} | ({} if node else {"config": b"1"})
+        save("last", own, shard=f"{node}/3", attempt="1")
+    for node in range(nodes):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    folders = [write({f"rank{node}": b"new"}, f"{node}/last") for node in range(nodes)]
+    target = sim.url(run, permissions="rwl")
+    for node, folder in enumerate(folders):
+        library.save_checkpoint(folder, target, shard=f"{node}/{nodes}")
+    library.restore_checkpoint(target, tmp_path / "dest")
+    assert tree(tmp_path / "dest") == {f"rank{n}": b"new" for n in range(nodes)} | {"config": b"1"}
+
+
+@pytest.mark.parametrize("name", ["model.pt", "a.safetensors", "pytorch_model.bin"])
+def test_weights_that_were_never_written_are_not_saved(name, save):
+    assert save("a", {"__1_0.distcp": b"", "empty.bin": b""}).whole
+    with pytest.raises(library.StagerError, match="cut short"):
+        save("b", {name: b""}, keep=1)
+
+
+def test_keep_spares_a_blob_that_took_the_place_of_an_unfinished_saves(sim, save):
+    sim.fail("run/final/b", on="put", status=400)
+    with pytest.raises(library.StagerError, match="not saved"):
+        save("final", {"a": b"1", "b": b"1"})
+    sim.put("run/final/b", b"2")
+    save("next", {"f": b"1"}, keep=5)
+    assert blobs(sim) == ["final/b", "next/f"]
+
+
+def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
+    for data in b"1", b"2", b"3":
+        save("last", {"f": data})
+    found = [restored(name=name)[1]["f"] for name in ("last~1", "last~2", "last")]
+    assert found == [b"1", b"2", b"3"]
 
 
 def test_a_node_without_files_takes_part_in_each_save(save, restored):
@@ -341,8 +384,8 @@ def test_keep_spares_a_running_save_and_deletes_a_dead_one(stager, sim, url, sav
     assert blobs(sim) == ["one/f", "slow/big"]
     slow.kill()
     slow.wait()
+    sim.put("run/far/f", b"1", metadata={"stager_checkpoint": "true"})
     far = {
-        "run/far/f": b"1",
         "run/.checkpoints/far/1/attempt.json": record("attempt", folder="far"),
     }
     sim.put_all(
