@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import unquote
 
 from stager.errors import StagerError
-from stager.files import try_lock
+from stager.files import cache_home, try_lock
 from stager.formats import Result, refuse_newer
 from stager.progress import Pace, Progress
 from stager.storage.urls import redact
@@ -69,6 +69,7 @@ class Activity:
     def __init__(self, mode: str, source: object, dest: str, read: Callable[[], Progress]) -> None:
         self.engine: Engine | None = None
         self.job = Job(mode=mode, source=redact(str(source)), dest=redact(dest), pid=os.getpid())
+        self._failing: tuple[float, str] | None = None
         self._read = read
         self._pace = Pace()
         self._key = hashlib.sha256(ascii((mode, self.job.dest)).encode()).hexdigest()[:16]
@@ -93,6 +94,11 @@ class Activity:
                 os.unlink(self._path)
             with contextlib.suppress(OSError):
                 os.close(self._fd)
+
+    def note_failure(self, error: StagerError | None) -> None:
+        """For a job that goes on after errors. It is stalled until None says that it works."""
+        since = self._failing[0] if self._failing else time.monotonic()
+        self._failing = (since, redact(str(error))) if error else None
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_EVERY_SECONDS, self._tick)
@@ -124,15 +130,18 @@ class Activity:
         if (engine := self.engine) is None:
             return job
         seconds, name, in_flight = engine.load()
+        job = replace(
+            job, requests=engine.requests, throttled=engine.throttled, in_flight=in_flight
+        )
+        if self._failing:
+            seconds = round(time.monotonic() - self._failing[0], 1)
+            return replace(job, state="stalled", stuck=self._failing[1], stuck_seconds=seconds)
         is_stuck = seconds >= _STUCK_SECONDS
         why = f" The last failure was: {engine.last_error}" if engine.last_error else ""
         is_stalled = seconds >= _STALLED_SECONDS and not job.bytes_per_second
         return replace(
             job,
             state="stalled" if is_stalled else job.state,
-            requests=engine.requests,
-            throttled=engine.throttled,
-            in_flight=in_flight,
             stuck=redact(f"The request for {unquote(name)!r} is held up.{why}")
             if is_stuck
             else None,
@@ -147,8 +156,7 @@ def transfers() -> list[Job]:
 
 def _folder() -> str:
     """Nodes may share a home folder."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.abspath(f"{home}/stager/jobs/{os.uname().nodename}")
+    return os.path.abspath(f"{cache_home()}/stager/jobs/{os.uname().nodename}")
 
 
 def _recorded() -> Iterator[tuple[str, Job]]:

@@ -67,7 +67,7 @@ async def upload_files(source: Place, url: Place, options: Options) -> UploadRep
         try:
             with Activity("upload", finder.path, target, upload.progress) as activity:
                 activity.engine = engine
-                await upload.run()
+                await upload.run(activity)
         except StagerError as error:
             error.report = upload.report()
             raise
@@ -92,11 +92,11 @@ class _Upload:
     def progress(self) -> Progress:
         return self._latest.progress()
 
-    async def run(self) -> None:
+    async def run(self, activity: Activity) -> None:
         options = self._options
         while options.every and not self._is_stopped():
             due = monotonic() + options.every
-            await self._pass_that_may_fail()
+            activity.note_failure(await self._pass_that_may_fail())
             while monotonic() < due and not self._is_stopped():
                 await asyncio.sleep(_STOP_POLL_SECONDS)
         gives_up_at = monotonic() + (_GRACE_SECONDS if options.every else 0)
@@ -117,7 +117,7 @@ class _Upload:
     def _is_stopped(self) -> bool:
         return self._options.stop is not None and bool(self._options.stop.is_set())
 
-    async def _pass_that_may_fail(self) -> None:
+    async def _pass_that_may_fail(self) -> StagerError | None:
         """Trouble that may pass does not end the upload. A credential that never worked does."""
         try:
             await self._pass()
@@ -125,9 +125,11 @@ class _Upload:
             if isinstance(error, CredentialError) and not self._uploader.in_storage:
                 raise
             log.warning("The next pass will try again. %s", error)
+            return error
         if failures := self._latest.failures:
             first, count = failures[0], plural(len(failures), "file")
             log.warning("%s not sent in this pass, such as %r: %s", count, first.path, first.detail)
+        return None
 
     async def _pass(self) -> None:
         self._passes += 1

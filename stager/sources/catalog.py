@@ -11,7 +11,7 @@ from typing import BinaryIO, Literal, NamedTuple, TypeVar
 from stager.engine.engine import Engine
 from stager.engine.reads import read_range
 from stager.engine.scheduler import Scheduler
-from stager.errors import CredentialError, UsageError
+from stager.errors import CredentialError, UnavailableError, UsageError
 from stager.formats import Result
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
@@ -120,14 +120,17 @@ class Catalog:
         return Version(name, number, registry.decode(data, self.store.url + path))
 
     async def read_many(self, keys: list[tuple[str, int]]) -> list[Version]:
-        """Those that are not deleted."""
-        versions: dict[tuple[str, int], Version | None] = {}
+        """Of versions that were listed, those that are not deleted."""
+        versions: dict[tuple[str, int], Version] = {}
 
         async def read(key: tuple[str, int]) -> None:
-            versions[key] = await self.read(*key)
+            if (version := await self.read(*key)) is None:  # a deleted one keeps its record
+                url = self.store.url + registry.record_path(*key)
+                raise UnavailableError(f"{url} is listed, but cannot be read. Try again.")
+            versions[key] = version
 
         await self.for_each(read, keys)
-        return [found for key in keys if (found := versions[key]) and not found.record.deleted]
+        return [versions[key] for key in keys if not versions[key].record.deleted]
 
     async def latest(self, name: str) -> Version | None:
         """The newest version that is not deleted."""

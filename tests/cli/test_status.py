@@ -119,3 +119,18 @@ def test_a_download_needs_no_folder_for_its_status(sim, stager, tmp_path):
     (tmp_path / "file").touch()
     env = {"XDG_CACHE_HOME": tmp_path / "file"}
     assert stager("download", sim.url(), tmp_path / "d", "--json", env=env).json["downloaded"] == 10
+
+
+def test_an_upload_whose_passes_are_refused_is_stalled(sim, stager, write):
+    def states():
+        return [(job.state, bool(job.stuck)) for job in library.status().jobs]
+
+    upload = stager.start("upload", write({"a": b"1"}), sim.url(permissions="rwl"), "--every", 0.1)
+    wait_until(sim.names)
+    sim.fail(on=("put", "list", "head"), status=403, code="AuthenticationFailed")
+    write({"b": b"2"})
+    wait_until(lambda: states() == [("stalled", True)])
+    sim.clear_faults()
+    wait_until(lambda: states() == [("running", False)])
+    upload.terminate()
+    upload.wait()

@@ -291,3 +291,11 @@ def test_stored_aliases_deletions_and_notices_are_still_read(tmp_path):
     assert (version.dataset, version.aliases) == ("sample:1", ["prod"])
     assert gc(registry=registry).deleted == 0
     assert not list(registry.glob("notices/gc/*"))
+
+
+def test_a_version_whose_record_is_listed_but_not_found_loses_nothing(sim, registry, publish):
+    publish(OLD)
+    sim.fail(f"reg/{VERSIONS}*", status=404, times=1)
+    with pytest.raises(library.UnavailableError, match="is listed, but cannot be read"):
+        gc()
+    assert content("photos:1") == OLD
