@@ -14,7 +14,7 @@ import struct
 from dataclasses import dataclass, fields
 from typing import Any
 
-from stager.errors import StagerError, error_of
+from stager.errors import CredentialError, StagerError, error_of
 from stager.formats import Result, refuse_newer
 from stager.units import plural
 
@@ -35,6 +35,8 @@ class MountStatus(Result):
     bytes: int | None  # None until every name is confirmed
     failed: int  # names left out, and files whose latest request failed
     stale: int = 0  # of those, the ones that were found changed or deleted in storage
+    unreadable: str | None = None  # one of them that waiting will not mend
+    refused: bool = False  # its credential has expired, or storage has refused it
     # Every name that was asked for is in one of the three counts. Reads do not change them.
     confirmed: bool  # storage has answered for every name, so that the counts are final
     present: int  # files that exist or, until `confirmed`, may
@@ -91,6 +93,17 @@ def mount_error(mount: MountStatus) -> StagerError | None:
         return error_of(mount.hold["exit_code"], mount.hold["error"])
     if mount.hold:
         return StagerError(f"The hook that was replacing {dest} was stopped. Run it again.")
+    return storage_error(mount)
+
+
+def storage_error(mount: MountStatus) -> StagerError | None:
+    """What keeps it from serving all of its names. Mounting again may mend that."""
+    dest = mount.mountpoint
+    if mount.refused:
+        return CredentialError(
+            f"The credential of the mount at {dest} has expired or is refused. Run its hook or "
+            "`stager mount` again, with one that works."
+        )
     if mount.unusable or mount.absent > mount.allowed_missing:
         count = f"{'' if mount.confirmed else 'at least '}{mount.absent + mount.unusable:,}"
         advice = f" See {mount.log}." if mount.log else ""
@@ -101,6 +114,11 @@ def mount_error(mount: MountStatus) -> StagerError | None:
         return StagerError(
             f"Storage no longer has {plural(mount.stale, 'file')} of the mount at {dest} as it "
             "was mounted. Run its hook or `stager mount` again."
+        )
+    if mount.unreadable:
+        return StagerError(
+            f"The mount at {dest} cannot read {mount.unreadable!r}: it is archived, forbidden or "
+            "damaged. Mend that, and run its hook or `stager mount` again."
         )
     return None
 

@@ -164,6 +164,6 @@ def _ask_mount(mountpoint: str) -> MountHealth:
         return MountHealth(mountpoint, "dead")
     if status.is_stalled:
         return MountHealth(mountpoint, "stalled", status)
-    if status.failed or status.fill == "failed":
+    if status.failed or status.refused or status.fill == "failed":
         return MountHealth(mountpoint, "degraded", status)
     return MountHealth(mountpoint, "ok" if status.confirmed else "confirming", status)

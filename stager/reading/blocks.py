@@ -30,6 +30,7 @@ _FAILURE_KEPT_SECONDS = 1.0
 _MOST_UNWRITTEN = 32 * MIB  # that may wait for the disk; behind them, readers wait too
 _BOOKKEEPING = 256  # bytes for each block in memory
 _ONE_BLOCK = range(1)
+_LASTING = Cause.ARCHIVED, Cause.FORBIDDEN
 
 Block = tuple[int, int]  # a file's position, and a number; a small file is one block
 
@@ -49,6 +50,8 @@ class Failures:
         self.latest: dict[int, RequestError] = {}  # by position, until a request succeeds
         self.corrupt: dict[int, RequestError] = {}  # for good, since parts of these were served
         self.stale: set[int] = set()  # of `latest`, those whose version storage no longer has
+        self.lasting: set[int] = set()  # of `latest`, those that waiting will not mend
+        self.is_refused = False  # the credential was, and no request has succeeded since
         self._index = index
         self._quiet_until = 0.0
 
@@ -61,14 +64,20 @@ class Failures:
             self.latest[position] = error.with_traceback(None)
             if self._errno(position, error) == errno.ESTALE:
                 self.stale.add(position)
-        elif monotonic() > self._quiet_until:  # an outage fails every file alike
+            if position in self.stale or position in self.corrupt or error.cause in _LASTING:
+                self.lasting.add(position)
+            return
+        self.is_refused |= isinstance(error, CredentialError)
+        if monotonic() > self._quiet_until:  # an outage fails every file alike
             self._quiet_until = monotonic() + 5
             trace = None if isinstance(error, StagerError) else error
             log.error("Cannot read %r: %s", self._index.path(position), error, exc_info=trace)
 
     def clear(self, position: int) -> None:
+        self.is_refused = False
         if position not in self.corrupt:
             self.latest.pop(position, None)
+            self.lasting.discard(position)
             self.stale.discard(position)
 
     def as_os_error(self, position: int, error: RequestError | StagerError) -> OSError:

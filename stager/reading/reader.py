@@ -43,6 +43,7 @@ class Reader:
     ) -> None:
         self.index = index
         self.engine = engine
+        self.store = store
         self.cache = cache
         self.failures = Failures(index)
         self.names = Names(index, engine, store, self.failures)
@@ -249,7 +250,7 @@ class Reader:
             if error := fetch.errors.get(file.position):
                 self._lost.add(file.position)
                 self.failures.note(file.position, error)
-            elif self.failures.latest:
+            elif self.failures.latest or self.failures.is_refused:
                 self.failures.clear(file.position)
         if fetch.data and not fetch.files[0].is_small:
             self.checks.stored(fetch.files[0])

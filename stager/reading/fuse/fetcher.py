@@ -242,6 +242,8 @@ class _Fetcher:
         counters.in_flight = engine.load().in_flight
         counters.busy_seconds = before.busy_seconds + thread_time()
         counters.failed, counters.stale = len(reader.failures.latest), len(reader.failures.stale)
+        counters.unreadable = next(iter(reader.failures.lasting), -1) + 1
+        counters.refused = reader.failures.is_refused or reader.store.credential.has_expired()
         counters.waiting, counters.waited_seconds = len(self._waiting), 0
         if oldest := next(iter(self._waiting.values()), None):
             counters.waiting_for = self._why(oldest).encode()[: Counters.waiting_for.size]
@@ -275,6 +277,8 @@ class _Fetcher:
         sums = {name: sum(getattr(each, name) for each in processes) for name in TOTALS + GAUGES}
         sums["failed"] += prepared.left_out.total()
         slowest = max(shared.fetchers, key=lambda counters: counters.waited_seconds)
+        is_refused = bool(sums.pop("refused")) and self._fill.state not in ("complete", "bound")
+        unreadable = max(counters.unreadable for counters in shared.fetchers)
         return MountStatus(
             mountpoint=mount.mountpoint,
             source=source.url,
@@ -288,6 +292,8 @@ class _Fetcher:
             absent=causes[Cause.NOT_FOUND],
             unusable=causes.total() - causes[Cause.NOT_FOUND],
             allowed_missing=self._allowed_missing,
+            unreadable=prepared.index.path(unreadable - 1) if unreadable else None,
+            refused=is_refused,
             fingerprint=request.fingerprint,
             fill=self._fill.state,
             fill_error=self._fill.error,

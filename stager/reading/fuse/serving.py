@@ -13,8 +13,8 @@ from multiprocessing import get_context
 
 from stager.blocking import run
 from stager.cache.contents import Cache
-from stager.destination.mount_status import MountStatus
-from stager.engine.reads import probe
+from stager.destination.mount_status import MountStatus, storage_error
+from stager.engine.reads import probe, read_range
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
 from stager.linux import usable_cores
@@ -23,7 +23,7 @@ from stager.reading.fuse import kernel, mount_table
 from stager.reading.fuse.fetcher import Prepared
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
-from stager.reading.fuse.status import HOLD, release_hold
+from stager.reading.fuse.status import HOLD, read_status, release_hold
 from stager.reading.fuse.supervisor import follow_parent, supervise
 from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
@@ -106,6 +106,7 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
         await _check_storage(subset, index, options.allow_missing or Allowance())
+        await _retry_unreadable(subset, index, await in_thread(read_status, request.mountpoint))
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
@@ -184,7 +185,7 @@ def _already_there(
     """With `clear`, a mount that is to be replaced is taken away."""
     found = kernel.prepare_folder(request.mountpoint)
     is_same = found is not None and found.request == identity and request.lifetime == "daemon"
-    if found is None or (is_same and not found.stale):
+    if found is None or (is_same and not storage_error(found)):
         return found
     if not (request.replace or is_same):
         raise UsageError(
@@ -208,6 +209,18 @@ async def _check_storage(subset: Subset, index: Index, allowance: Allowance) -> 
             await _try(subset, index, 0)
     except (TimeoutError, UnavailableError):
         log.warning("Storage has not answered yet. %s", subset.engine.last_error)
+
+
+async def _retry_unreadable(subset: Subset, index: Index, old: MountStatus | None) -> None:
+    """A new mount would pass for ready until it met the file that the old one could not read."""
+    if old and old.unreadable and (position := index.find(old.unreadable)) is not None:
+        entry = index[position]
+        try:
+            await read_range(subset.engine, subset.store, entry, 0, 1)
+        except RequestError as error:
+            if error.cause is not Cause.NOT_FOUND or entry.size is not None:  # else it is counted
+                with subset.ending_on_failure(entry):
+                    raise
 
 
 async def _try(subset: Subset, index: Index, position: int) -> bool:

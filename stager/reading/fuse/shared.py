@@ -18,7 +18,7 @@ RECORD = 64  # bytes: as much of a request as a fetcher needs
 LOGGED_READS = 1 << 14
 # The status has the sum of each over all fetchers. The first few go on from a predecessor's.
 TOTALS = "hits", "misses", "fetched_bytes", "requests", "throttled"
-GAUGES = "bytes_per_second", "in_flight", "failed", "stale", "waiting"
+GAUGES = "bytes_per_second", "in_flight", "failed", "stale", "refused", "waiting"
 _TAKEN_AT_ONCE = 32
 _MOST_SERVERS, _MOST_FETCHERS = 16, 8
 
@@ -30,6 +30,7 @@ class Counters(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in TOTALS + GAUGES),
+        ("unreadable", ctypes.c_int64),  # 1 more than the position of such a file
         ("busy_seconds", ctypes.c_double),
         ("waited_seconds", ctypes.c_double),
         ("waiting_for", ctypes.c_char * 456),

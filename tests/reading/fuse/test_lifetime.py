@@ -199,3 +199,46 @@ def test_the_order_can_be_replaced_while_mounted(sim, list_of):
         wait_until(lambda: fetched(sim) == {"d/5.jpg", "d/2.jpg", "d/7.jpg"})
     assert not is_mounted(path)
     assert not path.exists()
+
+
+def test_a_mount_whose_sas_has_expired_is_replaced_by_one_with_a_new_sas(stager, sim, mount, mnt):
+    mount(sim.url(lifetime=4))
+    wait_until(lambda: read_status(mnt).refused)
+    assert "has expired" in stager("wait", mnt, "--timeout", 0, code=3).stderr
+    mount(sim.url())
+    stager("wait", mnt, "--timeout", 0)
+    assert tree(mnt) == FILES
+
+
+def test_a_mount_whose_credential_is_refused_is_not_ready_until_a_read_works(sim, mount, mnt):
+    mount(sim.url())
+    sim.fail(status=403, code="AuthenticationFailed")
+    assert error_of((mnt / "d/3.jpg").read_bytes) == errno.EACCES
+    assert read_status(mnt).refused
+    sim.clear_faults()
+    assert (mnt / "d/4.jpg").read_bytes() == FILES["d/4.jpg"]
+    assert not read_status(mnt).refused
+
+
+def test_mounting_again_finds_a_name_that_has_come(stager, sim, mount, mnt, list_of):
+    names = list_of([*FILES, "late.jpg"])
+    stager.start("mount", sim.url(), mnt, "--daemon", "--files", names).wait()
+    assert "lacks" in stager("wait", mnt, "--timeout", 1, code=1).stderr
+    sim.put("late.jpg", b"late")
+    mount(sim.url(), "--files", names)
+    stager("wait", mnt, "--timeout", 30)
+
+
+@pytest.mark.parametrize("fault", ["archived", "deleted"])
+def test_a_mount_stays_unready_while_a_file_cannot_be_read(stager, sim, mount, mnt, signed, fault):
+    source = sim.url()
+    if fault == "archived":
+        sim.put("d/3.jpg", FILES["d/3.jpg"], tier="Archive")
+    else:
+        stager("manifest", sim.url(), source := mnt.parent / "m.stager")
+        sim.delete("d/3.jpg")
+    mount(source, env=signed)
+    assert error_of((mnt / "d/3.jpg").read_bytes)
+    stager("wait", mnt, "--timeout", 0, code=1)
+    assert "d/3.jpg" in mount(source, env=signed, code=1).stderr
+    stager("wait", mnt, "--timeout", 0, code=1)
