@@ -63,6 +63,8 @@ class Option(NamedTuple):
 
 def number(wanted: str, types: tuple[type, ...], allowed: Callable[[Any], bool]) -> Kind:
     def parse(value: Any, flag: str) -> Any:
+        if hasattr(value, "dtype") and not value.shape:  # NumPy's or torch's
+            value = value.item()
         if isinstance(value, bool) or not isinstance(value, types) or not allowed(value):
             raise UsageError(f"{flag} takes {wanted}, not {value!r}.")
         return value

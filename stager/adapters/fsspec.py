@@ -24,7 +24,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from stager.adapters.files import Files, Outcome, Span, or_raise, refuse_left_out
 from stager.errors import UsageError
-from stager.files import Place
+from stager.files import OUT_TEMPORARY, Place, atomic_write
 from stager.options import ReadOptions
 from stager.sources.registry import NAME, NUMBER
 from stager.storage.urls import hide_signatures, redact
@@ -254,6 +254,16 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """fsspec misplaces the copy of a top-level name, unless a slash comes before it."""
         super().get(rpath, lpath, *args, **kwargs, rooted=True)
 
+    def get_file(self, rpath: str, lpath: Any, *args: Any, **kwargs: Any) -> None:
+        """A copy gets its name only once it is whole."""
+        is_file = isinstance(lpath, str | os.PathLike) and not self.isdir(rpath)
+        if not is_file or (os.path.exists(lpath) and not os.path.isfile(lpath)):
+            return super().get_file(rpath, lpath, *args, **kwargs)  # type: ignore[no-any-return]
+        os.makedirs(os.path.dirname(target := os.path.realpath(lpath)), exist_ok=True)
+        temporary = os.path.join(os.path.dirname(target), OUT_TEMPORARY + os.urandom(6).hex())
+        with atomic_write(target, temporary=temporary, flush=False) as file:
+            super().get_file(rpath, file, *args, **kwargs)
+
     def expand_path(self, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:
         paths: list[str] = super().expand_path(*args, **kwargs)
         return [f"/{path}" for path in paths] if rooted else paths
@@ -283,7 +293,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return file
 
     def _refuse(self, path: object = None, *_: object, **__: object) -> NoReturn:
-        raise PermissionError(errno.EROFS, "stager:// is read-only", path)
+        raise PermissionError(errno.EROFS, "stager:// is read-only", hide_signatures(str(path)))
 
     mkdir = makedirs = rmdir = rm = rm_file = mv = copy = cp_file = put = put_file = _refuse
 
@@ -322,7 +332,7 @@ def _without_key(first: str) -> tuple[str, str | None]:
 
 
 def _error(code: int, path: str) -> OSError:
-    return OSError(code, os.strerror(code), path)
+    return OSError(code, os.strerror(code), hide_signatures(path))
 
 
 @functools.lru_cache(maxsize=4)

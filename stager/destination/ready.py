@@ -73,6 +73,14 @@ def is_needed(record: FileRecord, shards: Container[str]) -> bool:
     return not record.leftover
 
 
+def damage_of(record: FileRecord, status: os.stat_result | None, has_own_times: bool) -> str | None:
+    if status is None:
+        return f"{record.path!r} is gone"
+    if status.st_size != record.size or (has_own_times and status.st_mtime_ns != record.mtime_ns):
+        return f"{record.path!r} has changed"
+    return f"{record.path!r} failed a check" if record.trust == UNTRUSTED else None
+
+
 def find_damage(
     folder: Folder, marker: Mapping[str, Any], shards: Container[str], most: int | None
 ) -> str | None:
@@ -81,15 +89,8 @@ def find_damage(
     held = (r for r in read_only_records(folder) if is_needed(r, shards) and r.is_labels == labels)
     found = 0
     for record in islice(held, most):
-        status = folder.status(record.path)
-        if status is None:
-            return f"{record.path!r} is gone"
-        if status.st_size != record.size or (
-            has_own_times and status.st_mtime_ns != record.mtime_ns
-        ):
-            return f"{record.path!r} has changed"
-        if record.trust == UNTRUSTED:
-            return f"{record.path!r} failed a check"
+        if damage := damage_of(record, folder.status(record.path), has_own_times):
+            return damage
         found += not record.leftover
     if found != most and isinstance(marker.get("files"), int) and found < marker["files"]:
         return "the records of its files are gone"

@@ -13,7 +13,14 @@ from pathlib import Path
 
 from stager.destination.folder import JOURNAL, Folder
 from stager.destination.mount_status import is_being_replaced, mount_error, read_label
-from stager.destination.ready import is_needed, lacking_shard, needed_shards, read_ready
+from stager.destination.ready import (
+    damage_of,
+    is_needed,
+    lacking_shard,
+    lock_time,
+    needed_shards,
+    read_ready,
+)
 from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
 from stager.errors import UsageError
 from stager.progress import log
@@ -43,7 +50,7 @@ class StagedFolders:
 
     def __init__(self, source: str, *, is_split: bool) -> None:
         """`is_split` says that only a shard of SOURCE is selected."""
-        self.allows_deletions = False  # as when the user has weeded a folder to publish it
+        self.allows_edits = False  # as when the user has weeded a folder to publish it
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
@@ -98,7 +105,7 @@ class StagedFolders:
         entries = []
         for entry, staged, name in self._locate(selected):
             if staged:
-                self._require_usable(staged)
+                self._require_usable(staged, name)
             is_foreign = staged and name in staged.of_other_shards
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
@@ -113,10 +120,11 @@ class StagedFolders:
             if staged and staged.outdated
         ]
 
-    def _require_usable(self, staged: "_Staged") -> None:
+    def _require_usable(self, staged: "_Staged", name: str = "") -> None:
         if staged.lacking_shard:
             raise UsageError(staged.lacking_shard)
-        if trouble := staged.trouble or ("" if self.allows_deletions else staged.deletion):
+        edit = "" if self.allows_edits else staged.deletion or staged.changes.get(name)
+        if trouble := staged.trouble or edit:
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
                 f"as it is, delete {JOURNAL} and {STATE} in it."
@@ -151,6 +159,7 @@ class _Staged:
         self.of_other_shards: set[str] = set()
         self.outdated = 0  # leftovers that are not simply another node's
         self.trouble = self.deletion = ""  # why it is not ready
+        self.changes: dict[str, str] = {}  # by name. They matter only if the file is selected
         self.lacking_shard: str | None = None
         self.shard: str | None = None  # set if it stands for only a part
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
@@ -161,6 +170,7 @@ class _Staged:
         shards, last = needed_shards(marker), marker.get("shard")
         part = None if len(shards) > 1 else _part(next(iter(shards), last))
         lacking = lacking_shard(folder, marker)
+        has_own_times = lock_time(folder) == marker.get("lock_time")
         # A file that every shard selects is recorded as the last one's.
         is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
         for record in read_only_records(folder):
@@ -176,7 +186,7 @@ class _Staged:
             is_held = is_needed(record, shards)
             if shards and last not in shards and not (record.leftover or record.is_labels):
                 is_held = bool(is_everywhere(record.path))
-            if folder.status(record.path) is None:
+            if (status := folder.status(record.path)) is None:
                 if is_held and not record.is_labels:
                     self.deletion = f"{record.path!r} is gone"
             elif not is_held:
@@ -186,6 +196,8 @@ class _Staged:
                     self.of_other_shards.add(record.path)
             elif not record.is_labels:
                 self.shard = part
+                if change := damage_of(record, status, has_own_times):
+                    self.changes[record.path] = change
 
 
 def staged_top(folder: str) -> str | None:

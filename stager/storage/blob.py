@@ -43,7 +43,7 @@ T = TypeVar("T")
 _log = logging.getLogger("stager.requests")
 _SAMPLE_SECONDS = 1.0
 _told_at: dict[Cause, float] = {}
-_LONGEST_HASHED = 4 * MIB
+LONGEST_HASHED = 4 * MIB
 _needs_no_quoting = re.compile(r"[A-Za-z0-9_./~-]*").fullmatch
 
 
@@ -120,7 +120,7 @@ class BlobStore:
     async def _get(self, signer: Signer, read: Read) -> Body | None:
         """A length of 0 asks for an empty blob, of which Azure serves no range."""
         # TLS guards bytes on their way. Without it, storage can send a short range's checksum.
-        is_hashed = not self._is_secure and 0 < read.length <= _LONGEST_HASHED
+        is_hashed = not self._is_secure and 0 < read.length <= LONGEST_HASHED
         target, headers = self._sign_get(signer, read, is_hashed)
         most = read.length + MIB  # an error has a body too
         reply = await self._client.request("GET", target, headers, most=most, streams=not is_hashed)

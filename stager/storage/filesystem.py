@@ -257,6 +257,10 @@ async def _watched(function: Callable[[], T], size: int) -> T:
     return result
 
 
+def local_etag(status: os.stat_result) -> str:
+    return _describe({"size": status.st_size, "mtime": status.st_mtime}).etag
+
+
 def _listed(name: str, info: Mapping[str, Any]) -> Found:
     about = _describe(info)
     return Entry(name, about.size, about.etag), about.modified

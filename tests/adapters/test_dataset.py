@@ -352,3 +352,26 @@ def test_a_staged_folder_gives_its_last_request_once_that_is_whole(write, tmp_pa
     stager.download(source, dest, files=["a", "absent"])
     with pytest.raises(stager.UsageError, match="not ready"):
         Dataset(dest)
+
+
+def test_a_staged_file_that_has_changed_is_not_trained_on(photos, tmp_path):
+    stager.download(photos.url(), folder := tmp_path / "staged", files=NAMES[:3])
+    dataset = Dataset(folder)
+    os.truncate(folder / NAMES[0], 5)
+    with pytest.raises(OSError, match="changed since the dataset was made"):
+        dataset[0]
+    with pytest.raises(stager.UsageError, match="has changed"):
+        Dataset(folder)
+    assert list(Dataset(folder, files=NAMES[1:3])) == list(map(PHOTOS.content, NAMES[1:3]))
+
+
+def test_a_url_given_as_labels_does_not_show_its_sas(photos):
+    with pytest.raises(stager.UsageError, match="names a column") as caught:
+        Dataset(photos.url(), labels=photos.url("labels.csv"))
+    assert "sig=" not in str(caught.value)
+
+
+def test_the_sampler_takes_numbers_of_numpy_and_torch(photos):
+    sampler = Sampler(Dataset(photos.url()), num_samples=torch.tensor(8).numpy()[()])
+    assert len(list(sampler)) == 8
+    assert repr(sampler.state_dict(torch.tensor(3))["samples_seen"]) == "3"

@@ -287,3 +287,21 @@ class TestAbstractGet(abstract.AbstractGetTests, abstract.AbstractFixtures):
     @pytest.fixture
     def supports_empty_directories(self):
         return False
+
+
+def test_a_failed_copy_leaves_the_earlier_one(sim, tmp_path):
+    sim.put("large", bytes(30 << 20))
+    fs, copy = filesystem(sim.url()), tmp_path / "copies/large"
+    copy.parent.mkdir()
+    copy.write_bytes(b"mine")
+    sim.fail("large", status=404, skip=1)
+    with pytest.raises(OSError, match="large"):
+        fs.get("large", str(copy))
+    assert [path.read_bytes() for path in copy.parent.iterdir()] == [b"mine"]
+
+
+def test_a_url_given_as_a_path_does_not_show_its_sas(photos):
+    fs = filesystem(photos.url())
+    for mode in "rb", "wb":
+        with pytest.raises(OSError, match="sig=…"):
+            fs.open(photos.url(NAMES[0]), mode)

@@ -171,3 +171,16 @@ def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim, monkeypa
     assert as_bytes(found) == as_bytes(tensors)
     assert copied
     assert not workers_of(os.getpid())
+
+
+def test_a_large_tensor_that_is_damaged_on_its_way_is_fetched_again(sim):
+    tensors = store(sim, "model.safetensors", {"large": noise(12, MIB)})
+    sim.fail("model.safetensors", corrupt=True, skip=1, times=1)
+    assert as_bytes(stream_weights(sim.url())) == as_bytes(tensors)
+
+
+def test_a_folder_that_lacks_a_part_of_its_model_is_refused(sim):
+    tensors = store(sim, "model-00001-of-00002.safetensors", {"a": noise(4)})
+    with pytest.raises(stager.UsageError, match="only 1 of the 2 files"):
+        list(stream_weights(sim.url()))
+    assert as_bytes(stream_weights(sim.url(), include="*-00001-*")) == as_bytes(tensors)

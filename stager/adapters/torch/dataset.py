@@ -22,6 +22,7 @@ from stager.reading.index import Index
 from stager.reading.opening import ANY
 from stager.selection.entry import Entry
 from stager.selection.shards import stem
+from stager.storage.urls import redact
 from stager.units import Allowance
 
 Group = dict[str, int]  # positions by extension
@@ -61,7 +62,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         index, url = self._files.index, self._files.source.url
         # A manifest vouches for its files, so they are read through the checks even when local.
         folder = None if self._files.source.manifest else self._files.source.local_path
-        self._folder = LocalFolder(folder) if folder else None
+        self._folder = LocalFolder(folder, self._files) if folder else None
         held = self._files.source.shard
         # Other nodes have the rest of a list's names. The sampler checks that they add up.
         allowed = self._files.options.allow_missing
@@ -212,8 +213,8 @@ def _from_columns(files: Any, column: Any) -> tuple[ListFiles, Callable[[str], A
     """
     if not isinstance(files, _LIST):
         raise UsageError(
-            f"labels={column!r} names a column of a list file. Give the file as `files`, or pass "
-            'two columns, such as files=table["path"], labels=table["label"].'
+            f"labels={redact(repr(column))} names a column of a list file. Give the file as "
+            '`files`, or pass two columns, such as files=table["path"], labels=table["label"].'
         )
     labels: dict[str, Any] = {}
 

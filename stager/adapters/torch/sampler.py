@@ -16,7 +16,7 @@ from stager.adapters.torch.ranks import Ranks, too_early, world_size
 from stager.adapters.torch.views import announce_order, view_of
 from stager.errors import UsageError
 from stager.formats import refuse_newer
-from stager.options import COUNT
+from stager.options import COUNT, WHOLE
 
 _STATE_VERSION = 1
 # These classes split any sampler's batches among the ranks, so each rank gives the whole epoch.
@@ -76,9 +76,9 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 f"{type(dataset).__name__}. If that wraps one, give the one inside."
             )
         if num_samples is not None:
-            COUNT.parse(num_samples, "num_samples")
+            num_samples = COUNT.parse(num_samples, "num_samples")
         if shuffle_buffer is not None:
-            COUNT.parse(shuffle_buffer, "shuffle_buffer")
+            shuffle_buffer = COUNT.parse(shuffle_buffer, "shuffle_buffer")
             if not shuffle:
                 raise UsageError("`shuffle_buffer` is a way to shuffle. Leave out shuffle=False.")
         self._view = view
@@ -146,9 +146,9 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         the number that this rank has trained on since the epoch began. After a resume, count on
         from the state's own `samples_seen`.
         """
-        deal = self._deal
-        seen, end = self._given if samples_seen is None else samples_seen, deal.end
-        if type(seen) is not int or seen < deal.start:
+        deal, end = self._deal, self._deal.end
+        seen = self._given if samples_seen is None else WHOLE.parse(samples_seen, "`samples_seen`")
+        if seen < deal.start:
             raise UsageError(
                 f"`samples_seen` takes a whole number, {deal.start} or more, not {seen!r}. It "
                 "counts from the start of the epoch, also after a resume."

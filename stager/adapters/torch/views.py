@@ -5,7 +5,9 @@ by their *positions* in that Dataset's selection.
 """
 
 import contextlib
+import errno
 import operator
+import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -22,6 +24,8 @@ from stager.destination.mount_status import MountStatus
 from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import read_status
+from stager.sources.staged import staged_top
+from stager.storage.filesystem import local_etag
 from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
@@ -33,13 +37,20 @@ Positions = dict["Items", list[int]]
 class LocalFolder:
     """`path` may lie below the top of the mount or the staged folder."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, files: Files) -> None:
         self.path = Path(path).resolve()
         mounts = map(read_status, (self.path, *self.path.parents))
         self.mount = next(filter(None, mounts), None)
+        self._files = files
+        self._is_staged = not self.mount and staged_top(str(self.path)) is not None
 
-    def read(self, name: str) -> bytes:
-        with open(f"{self.path}/{name}", "rb", buffering=0) as file:
+    def read(self, position: int) -> bytes:
+        """A later download into a staged folder must not change a running job's data."""
+        index = self._files.index
+        path = f"{self.path}/{index.path(position)}"
+        with open(path, "rb", buffering=0) as file:
+            if self._is_staged and local_etag(os.fstat(file.fileno())) != index[position].etag:
+                raise OSError(errno.ESTALE, "It has changed since the dataset was made", path)
             return file.readall()
 
     @cached_property
@@ -166,7 +177,7 @@ class Items(View):
         elif (mount := self.folder.mount) and mount.fill != "bound" and len(positions) > 1:
             # Each read may wait for storage. An error is raised again when its item is read.
             with contextlib.suppress(OSError), ThreadPoolExecutor(_MOUNT_THREADS) as threads:
-                contents = threads.map(self.folder.read, map(self.files.index.path, positions))
+                contents = threads.map(self.folder.read, positions)
                 self.fetched = dict(zip(positions, contents, strict=True))
 
     def read(self, item: int) -> bytes | dict[str, bytes]:
@@ -178,7 +189,7 @@ class Items(View):
         if (outcome := self.fetched.pop(position, None)) is not None:
             return or_raise(outcome)
         if self.folder is not None:
-            return self.folder.read(self.files.index.path(position))
+            return self.folder.read(position)
         return or_raise(self.files.read_whole([position], [])[position])
 
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import re
 import weakref
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from functools import cache, partial
 from time import monotonic
@@ -26,10 +27,12 @@ from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
+from stager.selection.selection import Selection
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
+from stager.storage.blob import LONGEST_HASHED
 from stager.storage.urls import redact, scheme_of
 from stager.threads import Budget, cancel_and_wait, task_group
 from stager.units import KIB, MIB
@@ -39,6 +42,7 @@ Weight = tuple[str, torch.Tensor]
 Headers = list[tuple[Entry, list[TensorInfo]]]
 
 _FIRST_READ = 16 * KIB  # holds the header of most files
+_PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
 _SMALLEST_POOLED = 2 * MIB  # a huge page
@@ -124,6 +128,8 @@ async def _read_headers(subset: Subset) -> Headers:
                 f"No .safetensors file is selected in {subset.store.url}. Give the model's folder "
                 "as the source, and any index as `files`."
             )
+        if subset.selection == Selection(seed=subset.selection.seed):
+            _require_all_parts([entry.path for entry in entries], subset.store.url)
 
     async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
@@ -137,6 +143,16 @@ async def _read_headers(subset: Subset) -> Headers:
     async with task_group() as group:
         reading = [group.create_task(read(entry)) for entry in entries]
     return [task.result() for task in reading]
+
+
+def _require_all_parts(names: list[str], url: str) -> None:
+    models = Counter(part.groups() for name in names if (part := _PART.fullmatch(name)))
+    for (model, parts), found in models.items():
+        if found < int(parts):
+            raise UsageError(
+                f"{url} holds only {found} of the {int(parts)} files of {model!r}. Upload the "
+                "rest, or choose the files with `files` or `include`."
+            )
 
 
 def _choose(files: Headers, choose: Choice) -> Headers:
@@ -279,8 +295,10 @@ class _Loader:
             return [part for part in parts if len(part)]
 
         span = group[0].start, group[-1].start + group[-1].size
+        # The file's MD5 cannot be compared, so without TLS each range must bring its own.
+        most = LONGEST_HASHED if scheme_of(self._subset.store.url) == "http" else RANGE_SIZE
         async with task_group() as tasks:
-            for start, end in ranges([span], self._subset.engine.limiter.pacer):
+            for start, end in ranges([span], self._subset.engine.limiter.pacer, most=most):
                 slot = await self._free.get()
                 self._targets[slot] = partial(targets, start, end)
                 tasks.create_task(self._fetch(entry, slot, start, end))
