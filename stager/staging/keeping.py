@@ -5,6 +5,7 @@ that has changed by the time the blob lands. Afterwards that name is dropped aga
 bytes have really taken the file's place.
 """
 
+import contextlib
 import os
 import stat
 from itertools import chain, count, zip_longest
@@ -34,10 +35,12 @@ def settle_pending(state: State) -> int:
             aside, now = f"{PENDING}/{path}", folder.lstat(path)
             was = os.lstat(aside, dir_fd=folder.fd)
             if now is None:
-                folder.place(aside, path)
-            elif os.path.samestat(was, now) or (path, was.st_size, was.st_mtime_ns) in own:
+                with contextlib.suppress(NotADirectoryError):  # a blob has its folder's name
+                    folder.place(aside, path)
+                    continue
+            if (now and os.path.samestat(was, now)) or (path, was.st_size, was.st_mtime_ns) in own:
                 continue
-            elif _have_same_bytes(folder, aside, path):
+            if _have_same_bytes(folder, aside, path):
                 equal.append(path)
             else:
                 folder.rename(aside, name := kept_name(folder, path))

@@ -7,6 +7,7 @@ If `models` points to `.stager-switch-models/4`, then 3 is the content before it
 import contextlib
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 
 from stager.destination.folder import (
@@ -19,9 +20,9 @@ from stager.destination.folder import (
     home_of,
     link_of,
 )
-from stager.destination.journal import FileRecord
+from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.ready import is_of_labels, read_ready
-from stager.destination.state import STATE, State, copy_of_state, is_unchanged
+from stager.destination.state import STATE, State, copy_of_state, is_unchanged, read_only_records
 from stager.errors import UsageError
 from stager.files import is_within
 from stager.linux import call_libc
@@ -29,6 +30,7 @@ from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
 from stager.staging.keeping import KEPT, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
+from stager.staging.pruning import names_within
 from stager.staging.report import Report
 
 _RECORDS = (LOCK, JOURNAL, STATE, f"{STATE}-journal", READY, FAILURES, UNFINISHED)
@@ -66,10 +68,14 @@ class Switch(contextlib.ExitStack):
         self.close()
         self._home = home
         with home.writing():
-            self._number = self._next_number()
+            self._number, served = self._next_number(), os.path.realpath(self._link)
             path = f"{self.home}/{self._number}"
-            if os.path.isdir(self._link):
-                self._old = old = self._open(os.path.realpath(self._link))
+            if not os.path.isdir(served) and os.path.exists(f"{path}/{READY}"):
+                # The link is gone. If it was renamed, this content is still being read.
+                self._number, served = self._number + 1, path
+                path = f"{self.home}/{self._number}"
+            if os.path.isdir(served):
+                self._old = old = self._open(served)
                 marker = read_ready(old)
                 self.is_beside = labels and not (marker and is_of_labels(marker))
                 if self.is_beside and os.path.isdir(path):  # or half of other data would be served
@@ -80,6 +86,16 @@ class Switch(contextlib.ExitStack):
             self.folder = self._open(path)
             if self.is_beside:
                 self.folder.keep_ready()
+            if self._old and not self._is_fresh:  # `verify` may have marked files since the copy
+                damaged = (r.path for r in read_only_records(self._old) if r.trust == UNTRUSTED)
+                with contextlib.closing(State(self.folder)) as state:
+                    state.load()
+                    state.distrust(damaged)
+
+    def in_copy(self, paths: tuple[str, ...]) -> tuple[str, ...]:
+        """Adds the places in the copy of those that lie in DEST."""
+        names = names_within(self._old, paths) if self._old else []
+        return *paths, *(f"{self.folder.path}/{name}" for name in names)
 
     def _open(self, path: str) -> Folder:
         return self.enter_context(contextlib.closing(Folder(path)))
@@ -130,6 +146,7 @@ class Switch(contextlib.ExitStack):
         """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
         old, new = self._old, self.folder
         changed = report.skipped != report.files - report.missing or report.pruned
+        changed = changed or not os.path.isdir(self._link)
         if old and self._is_fresh and not changed and read_ready(old) == read_ready(new):
             self._served = self._number - 1
             return
@@ -177,7 +194,8 @@ class Switch(contextlib.ExitStack):
         stays = None
         with contextlib.closing(Folder(path, create=False)) as folder:
             for name, record in _files(folder):
-                if (record and record.written) or os.lstat(name, dir_fd=folder.fd).st_nlink > 1:
+                found = os.lstat(name, dir_fd=folder.fd)
+                if (record and record.written) or found.st_nlink > 1 or stat.S_ISLNK(found.st_mode):
                     folder.remove(name)
                 else:
                     stays = name
@@ -203,7 +221,7 @@ def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
 
 def _is_own(path: str) -> bool:
     parent, _, name = path.rpartition("/")
-    return name.startswith(TEMPORARY if parent else RESERVED_PREFIX) and not name.startswith(KEPT)
+    return name.startswith(TEMPORARY if parent else ".stager-") and not name.startswith(KEPT)
 
 
 def _carry_users_files(old: Folder, new: Folder) -> None:
@@ -212,7 +230,10 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
     folders = set[str]()
     for name, record in _files(old):
         if record is None and not name.startswith(PENDING):
-            new.link(old, name, f"{PENDING}/{name}")
+            new.link(old, name, pending := f"{PENDING}/{name}")
+            if target := _moved_target(old, new, name):
+                new.remove(pending)
+                os.symlink(target, pending, dir_fd=new.fd)
             folders.update(parents(name))
     with contextlib.closing(State(new)) as state:
         settle_pending(state)
@@ -223,6 +244,17 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
     for name in folders:  # a private folder stays private
         if os.path.isdir(f"{new.path}/{name}"):
             shutil.copymode(f"{old.path}/{name}", f"{new.path}/{name}")
+
+
+def _moved_target(old: Folder, new: Folder, name: str) -> str | None:
+    """For a relative link that leads out of `old`, since a plain DEST lies one folder higher."""
+    if not os.path.islink(path := f"{old.path}/{name}") or os.path.isabs(text := os.readlink(path)):
+        return None
+    target = os.path.normpath(os.path.join(os.path.dirname(path), text))
+    if f"{target}/".startswith(f"{old.path}/"):
+        return None
+    moved = os.path.relpath(target, os.path.dirname(f"{new.path}/{name}"))
+    return None if moved == text else moved
 
 
 def _empty_folders(folder: Folder) -> Iterator[str]:

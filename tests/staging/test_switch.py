@@ -163,3 +163,49 @@ def test_nothing_of_a_failed_run_is_served_unless_it_is_selected(stager, sim, de
     assert report["leftovers"] == len(before)
     assert library.download(sim.url("old"), dest, files=list(before), prune=True).downloaded == 0
     assert tree(dest) == before
+
+
+def test_the_list_that_a_run_reads_stays(sim, dest):
+    sim.put_all(ONE | {"list.txt": b"same\n"})
+    library.download(sim.url(), dest, switch=True, include="list.txt")
+    for _ in range(2):
+        library.download(sim.url(), dest, switch=True, files=dest / "list.txt")
+    assert tree(dest) == {"list.txt": b"same\n", "same": b"same"}
+
+
+def test_a_blob_may_take_the_name_of_a_folder_with_a_users_file(sim, url, dest):
+    (dest / "gone/.DS_Store").write_bytes(b"mine")
+    sim.put("gone", b"a file")
+    library.download(url, dest, switch=True)
+    assert (dest / "gone").read_bytes() == b"a file"
+    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"mine"]
+
+
+def test_what_verify_finds_after_a_failed_switch_is_fetched_again(sim, url, dest):
+    sim.fail("new", status=404, times=1)
+    assert library.download(url, dest, switch=True).failed
+    was = (dest / "same").stat()
+    (dest / "same").write_bytes(b"SAME")
+    os.utime(dest / "same", ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert library.verify(dest).failed
+    library.download(url, dest, switch=True)
+    assert tree(dest) == TWO
+
+
+def test_a_link_that_was_renamed_keeps_its_content(url, dest):
+    backup = dest.rename(dest.with_name("backup"))
+    assert library.download(url, dest, switch=True).skipped == 1
+    assert (tree(backup), tree(dest)) == (ONE, TWO)
+
+
+def test_the_users_links_and_settings_outlast_every_switch(sim, dest):
+    sim.put_all(ONE)
+    library.download(sim.url(), dest)
+    dest.with_name("outside").write_bytes(b"mine")
+    (dest / "d/link").symlink_to("../../outside")
+    (dest / ".stager.toml").write_bytes(b"mine")
+    for number in range(3):
+        sim.put("new", b"%d" % number)
+        library.download(sim.url(), dest, switch=True)
+    assert [(dest / name).read_bytes() for name in ("d/link", ".stager.toml")] == [b"mine"] * 2
+    assert len(contents(dest)) == 2
