@@ -68,6 +68,7 @@ class Account:
     blank: int = 0
     failed: int = 0
     has_sas: bool = False  # whether URLs carry a SAS, which is not used
+    is_of_failures: bool = False  # a list has the form of a failures file
 
     @property
     def rows(self) -> int:
@@ -112,6 +113,7 @@ class Namer:
         self._stored = listings.stored_names(table.columns, query, self._base)
         self._root = self._stored.root if self._stored else ""
         self._is_retry = self._stored is not None and not self._root  # it is a failures file
+        self._account.is_of_failures |= self._is_retry
         self._name_paths: list[Path] = []
         self._templates: list[tuple[Template, list[Path]]] = []
         self._find_names(query)

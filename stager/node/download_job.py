@@ -16,7 +16,7 @@ from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
 from stager.node.ranks import RunStatus, SharedRun
 from stager.node.refusals import dests_of_download, recording_refusal
-from stager.node.retries import Retry, Work
+from stager.node.retries import Retry, Work, would_retry
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
@@ -92,7 +92,11 @@ async def rehearse(source: Place, dest: Place, options: Options) -> Report:
         subset = await session.open_subset(source, options)
         _check_overlap(subset, path)
         inputs = local_inputs([*_inputs(source, options), subset.source.local_place])
-        options = options.replace(prune=options.prune or options.switch)
+        prunes = options.prune or options.switch
+        if prunes and os.path.isdir(path):
+            work = Work(subset, await subset.request(), Scope())
+            prunes = not await in_thread(would_retry, path, work, options)
+        options = options.replace(prune=prunes)
         return await preview(subset, path, options, tuple(inputs))
 
 
@@ -208,7 +212,7 @@ class DownloadJob:
         if self._retries_no_failures():
             subset = await self._open_subset(session, options.replace(files=None))
             work = Work(subset, await subset.request(), Scope())
-            retry = await in_thread(Retry, run, run.folder, work)
+            retry = await in_thread(Retry, run.previous, run.marker, run.folder, work)
             if rest := await retry.remaining(session, self._source, options):
                 if adopted := run.claim(rest.request.fingerprint):
                     return self._adopt(adopted, rest.request.base)
@@ -229,19 +233,21 @@ class DownloadJob:
         if switch := self._switch:
             await in_thread(partial(switch.prepare, run.folder, labels=request.source.is_labels))
             await switch.folder.lock()
-            is_beside = switch.is_beside
+            is_beside, inputs = switch.is_beside, switch.in_copy(inputs)
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
         work = Work(subset, request, scope)
         whole = await in_thread(_whole_request, subset) if request.shard else ""
-        retry = await in_thread(Retry, run, self._folder, work)
+        retry = await in_thread(Retry, run.previous, run.marker, self._folder, work)
         if is_beside or not await in_thread(retry.is_retry, options):
             run.whole_request = whole
+            run.begin(retried=None)
             return await self._stage_with_others(session, work)
         if switch:  # a retry cannot tell which files of the old content to leave out
             raise UsageError(
                 "A folder that switches is not finished from a list of failures. Run the first "
                 "command again; it skips what is already there."
             )
+        run.begin(retried=request.fingerprint)
         if rest := await retry.remaining(session, self._source, options):
             return await self._stage(rest)
         report = await self._stage(work._replace(scope=replace(scope, beside=True)))

@@ -6,13 +6,14 @@ import contextlib
 import os
 import random
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NoReturn
 
 from stager.destination.mount_status import announce_replacement
 from stager.errors import CredentialError, StagerError, UnavailableError, error_of
+from stager.files import is_within
 from stager.linux import current_umask
 from stager.node.checking import require_mount
 from stager.node.config import STATUS_FILES, Config
@@ -86,6 +87,20 @@ class _Job(abc.ABC):
         self._table = shared.connection | table
         self._shared = shared
         self._outcome = DatasetOutcome(dest=self.dest, mode=table["mode"])  # without its counts
+        self._ended = asyncio.Event()
+        self._needs: list[_Job] = []
+
+    def reads_from(self, other: "_Job") -> bool:
+        """Whether the other's folder holds this one's source or list."""
+        places = self._table["source"], self._table.get("files"), self._table.get("order")
+        paths = (p for each in places for p in (each if isinstance(each, tuple | list) else [each]))
+        return other is not self and any(p and is_within(p, other.dest) for p in paths)
+
+    def follow(self, jobs: Sequence["_Job"]) -> None:
+        """Wait for those that it reads from. A later one must wait for none, or all could hang."""
+        for other in filter(self.reads_from, jobs):
+            if jobs.index(other) < jobs.index(self) or not any(map(other.reads_from, jobs)):
+                self._needs.append(other)
 
     @property
     def report(self) -> Report | None:
@@ -119,6 +134,8 @@ class _Job(abc.ABC):
         except BaseException:
             self._outcome = replace(self._outcome, state="stopped")
             raise
+        finally:
+            self._ended.set()
 
     async def recheck(self) -> None:
         """A dataset may be lost while the others are still being staged."""
@@ -136,6 +153,10 @@ class _Job(abc.ABC):
             async with deadline(shared.timeout):
                 await self._lock()
                 require_mount(self._table)
+                for other in self._needs:
+                    await other._ended.wait()
+                    if other._outcome.state != "ready":
+                        raise StagerError(f"It reads from {other.dest}, which is not ready.")
                 await asyncio.sleep(shared.start_at - monotonic())
                 while True:
                     error = None
@@ -284,6 +305,8 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
                 (_MountJob if table["mode"] == "mount" else _DownloadJob)(table, shared)
                 for table in config.datasets
             ]
+        for job in jobs:
+            job.follow(jobs)
         publishing = asyncio.create_task(publish_often())
         try:
             async with (

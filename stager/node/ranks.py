@@ -33,6 +33,7 @@ class RunStatus(NamedTuple):
     ended: float = 0.0
     arguments: str = ""
     request: str | None = None  # None until the source has been opened
+    retried: str | None = None  # the latest request, if that was taken for a retry of failures
     launch: str | None = None
     rank: str = ""
     # The shards that fill this folder together, and whether the latest run of each succeeded.
@@ -42,7 +43,8 @@ class RunStatus(NamedTuple):
     def as_error(self) -> StagerError:
         report = self.report or {}
         failed = f"{report.get('failed')} of {report.get('files')} files failed"
-        message = self.error or f"{failed}: see {report.get('failures_file')}."
+        where = f": see {path}" if (path := report.get("failures_file")) else ""
+        message = self.error or f"{failed}{where}."
         return error_of(self.exit_code, message)
 
 
@@ -144,6 +146,7 @@ class SharedRun:
             return
         boot, _, launch, rank = self._caller
         started = RunStatus("running", time.time(), began=time.monotonic())
+        started = started._replace(retried=self.previous.retried if self.previous else None)
         self._own = started._replace(boot=boot, arguments=self._arguments, launch=launch, rank=rank)
         if not self._shared():  # otherwise the folder stays ready until `claim` has decided
             self._write(self._own)
@@ -161,6 +164,12 @@ class SharedRun:
         if is_unwritten or undoes_others:
             self._write(self._own)
         return None
+
+    def begin(self, retried: str | None) -> None:
+        """Record what this run is about to change, since a kill leaves no time for that."""
+        if self._own is not None:
+            self._own = self._own._replace(retried=retried)
+            self._write(self._own)
 
     def finish(self, report: dict[str, Any] | None, error: BaseException | None) -> None:
         """Leave the outcome, if this caller worked, and let go of the folder."""

@@ -1,7 +1,6 @@
 """A download whose list is the folder's own failures continues the request that left them."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
@@ -10,15 +9,15 @@ from typing import Any, NamedTuple
 
 from stager.destination.folder import Folder
 from stager.destination.journal import UNTRUSTED
+from stager.destination.ready import read_ready
 from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
-from stager.node.ranks import SharedRun
+from stager.node.ranks import RunStatus, read_statuses
 from stager.options import Options
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
-from stager.sources.failures import Failure
 from stager.sources.listing import Batches
 from stager.sources.name_lists import ExactNames, NameList
 from stager.sources.request import (
@@ -29,6 +28,7 @@ from stager.sources.request import (
     selection_from,
 )
 from stager.sources.session import Session
+from stager.sources.staged import is_staged
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished
@@ -44,17 +44,19 @@ class Work(NamedTuple):
 
 
 class Retry:
-    """Use it only while the folder is locked."""
-
-    def __init__(self, run: SharedRun, folder: Folder, work: Work) -> None:
+    def __init__(
+        self, previous: RunStatus | None, marker: dict[str, Any] | None, folder: Folder, work: Work
+    ) -> None:
+        """`previous` and `marker` are as the last run left them."""
         self._folder = folder
-        self._previous = run.previous
+        self._previous = previous
         self._work = work
+        self._is_finished = marker is not None and "shards" not in marker
         self._listed: set[str] | None = None  # the list's names, if each is of a failure
         self._failures = markers.read_failures(folder)
         self._first = markers.read_unfinished(folder)
-        if run.marker and not self._failures:
-            self._first = _from_marker(run.marker, work.subset.source)
+        if marker and not self._failures:
+            self._first = _from_marker(marker, work.subset.source)
 
     def is_retry(self, options: Options) -> bool:
         """Whether the list holds failures of the folder's request, now or from an earlier run.
@@ -72,12 +74,17 @@ class Retry:
             return True
         if first is not None and first.request == request.fingerprint:  # the first command again
             return False
-        if first is None or not _is_from(first, subset.source):
-            return any(map(_has_failures_format, lists)) and self._holds_unlisted()
-        if self._is_repeated():
+        is_same_source = first is not None and _is_from(first, subset.source)
+        if is_same_source and self._previous and self._previous.retried == request.fingerprint:
             return True
-        if any(map(_has_failures_format, lists)):  # an old copy: some may have landed since
-            return bool(self._names_if(lambda name: name in failed or self._folder.status(name)))
+        if self._has_failures_format():
+            # An old copy: some may have landed since.
+            if is_same_source and self._names_if(lambda n: n in failed or self._folder.status(n)):
+                return True
+            self._first = None  # they are another request's
+            return not (is_same_source and self._is_finished) and self._holds_unlisted()
+        if first is None or not is_same_source:
+            return False
         if failed:
             self._listed = self._names_if(failed.__contains__)
         # Plain names. If all of the first request failed, they may as well be a new one.
@@ -88,12 +95,11 @@ class Retry:
         held = (r for r in read_only_records(self._folder) if not (r.leftover or r.is_labels))
         return any(record.path not in listed for record in held)
 
-    def _is_repeated(self) -> bool:
-        """Whether the last run had this same list, and took it for a retry."""
-        previous = self._previous
-        if previous is None or previous.report is None:
-            return False
-        return (previous.request or "").startswith(self._work.request.fingerprint)
+    def _has_failures_format(self) -> bool:
+        """It shows once the list's start is read, which a folder without files does not need."""
+        if is_staged(self._folder.path):
+            self._names_if(lambda _: False)
+        return bool(self._work.subset.account and self._work.subset.account.is_of_failures)
 
     def _names_if(self, is_known: Callable[[str], object]) -> set[str] | None:
         subset = self._work.subset
@@ -151,6 +157,13 @@ class Retry:
         return found >= first.staged.files
 
 
+def would_retry(dest: str, work: Work, options: Options) -> bool:
+    """For a dry run, which takes no lock."""
+    with contextlib.closing(Folder(dest, create=False)) as folder:
+        previous = next(iter(read_statuses(folder)), None)
+        return Retry(previous, read_ready(folder), folder, work).is_retry(options)
+
+
 def _refuse_other_selection(first: Unfinished, request: Requested, options: Options) -> None:
     """A retry finishes the first request, so it may repeat that one's flags but not add any."""
     given, had = recorded_selection(options), (first.selection or {}) | {"shard": first.shard}
@@ -181,14 +194,6 @@ def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
         )
     except (ValueError, LookupError, TypeError):
         return None
-
-
-def _has_failures_format(path: str) -> bool:
-    try:
-        with open(path, "rb") as file:
-            return {"version", *Failure._fields} <= set(json.loads(file.readline(1 << 16)).keys())
-    except (OSError, ValueError, AttributeError, RecursionError):
-        return False
 
 
 def _is_from(first: Unfinished, source: Source) -> bool:

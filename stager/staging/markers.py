@@ -60,6 +60,10 @@ def write_failures(folder: Folder, failures: list[Failure], request: Unfinished)
     folder.remove(UNFINISHED)  # it must never be paired with another run's failures
     lines = (json.dumps({"version": VERSION} | failure._asdict()) + "\n" for failure in failures)
     folder.replace(FAILURES, map(str.encode, lines))
+    write_unfinished(folder, request)
+
+
+def write_unfinished(folder: Folder, request: Unfinished) -> None:
     folder.replace(UNFINISHED, json.dumps({"version": VERSION} | request._asdict()).encode())
 
 

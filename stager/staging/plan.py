@@ -219,7 +219,7 @@ class Plan:
                 if matching_file(folder, entry):
                     right.append(record)
                 else:
-                    detail = "A file of the data has this name. Stage the labels in another folder."
+                    detail = "A file of another request has this name. Stage it in another folder."
                     self._tally.fail(entry, Cause.COLLISION, detail)
             elif record is None or not is_unchanged(folder, record):
                 tasks.append((entry, None))

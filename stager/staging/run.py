@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from stager.destination.folder import Folder
-from stager.destination.journal import JournalWriter
+from stager.destination.journal import JournalWriter, are_siblings
 from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import Workers
@@ -116,6 +116,7 @@ class Staging:
         self._kept = self._leftover_count = 0
         self._at_end = False  # every selected name has had its turn
         self._flushing = False
+        self._owns_failures = True  # those in the folder are not of another shard that shares it
         self._started = monotonic()
         self._last_progress = Progress(), self._started
         self._last_sign: tuple[object, float] = None, self._started  # of life, and its time
@@ -156,7 +157,11 @@ class Staging:
         first = markers.read_unfinished(self._folder)
         if first is None or self._scope.earlier is not None:
             return
-        if first.request != self._request.fingerprint or first.staged is not None:
+        if are_siblings(first.shard or "", self._request.shard or ""):
+            # That shard's failures stay, and a retry of them goes through all of it again.
+            self._owns_failures = False
+            markers.write_unfinished(self._folder, first._replace(staged=None))
+        elif first.request != self._request.fingerprint or first.staged is not None:
             self._folder.remove(markers.UNFINISHED)
 
     async def _stage(self, landing: Landing) -> None:
@@ -282,7 +287,7 @@ class Staging:
                 return report
             staged = self._staged()
             report = replace(report, digest=report.digest or staged.digest)
-            if not report.missing:
+            if not report.missing and self._owns_failures:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
             request = self._request.fingerprint

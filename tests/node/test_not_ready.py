@@ -339,3 +339,68 @@ def test_nor_do_shards_of_two_selections(stager, photos, dest, tmp_path, change)
     assert "1/2 has not finished" in stager("wait", dest, "--timeout", "0", code=1).stderr
     stage("1/2", "cam1")
     assert is_ready(dest)
+
+
+def test_failures_from_a_pipe_are_never_a_new_request(stager, photos, dest):
+    for name in (failing := sorted(BLOBS)[:2]):
+        photos.fail(name, status=400)
+    library.download(photos.url(), dest)
+    line = (dest / ".stager-failures.jsonl").read_text().splitlines()[0]
+    photos.clear_faults()
+    photos.fail(failing[1], status=400)
+    retry = "download", photos.url(), dest, "--files", "-", "--prune"
+    assert stager(*retry, "--dry-run", "--json", input=line).json["to_prune"] == []
+    for _ in range(2):
+        stager(*retry, input=line, code=1)
+    assert (is_ready(dest), len(tree(dest))) == (False, len(BLOBS) - 1)
+
+
+def test_a_retry_that_was_killed_is_still_one(stager, photos, dest, tmp_path):
+    names = write_list(tmp_path / "retry.txt", failing := sorted(BLOBS)[:2])
+    photos.fail(failing[0], status=400, times=1)
+    photos.fail(failing[1], status=400, times=2)
+    library.download(photos.url(), dest)
+    assert library.download(photos.url(), dest, files=names).failed == 1
+    stall = photos.fail(failing[1], stall=True)
+    run = stager.start("download", photos.url(), dest, "--files", names)
+    wait_until(lambda: stall.hits)
+    run.kill_group()
+    photos.clear_faults()
+    library.download(photos.url(), dest, files=names, prune=True)
+    assert tree(dest) == BLOBS and is_ready(dest)
+
+
+def test_a_shard_leaves_the_failures_of_another_for_its_retry(photos, dest):
+    photos.fail(listed(photos.url(), shard="0/2")[0], status=400, times=1)
+    reports = [library.download(photos.url(), dest, shard=f"{k}/2") for k in range(2)]
+    assert library.download(photos.url(), dest, files=reports[0].failures_file).downloaded == 1
+    assert tree(dest) == BLOBS and is_ready(dest)
+
+
+def test_a_killed_run_for_other_content_undoes_every_shard(stager, photos, dest):
+    for shard in "0/2", "1/2":
+        library.download(photos.url(), dest, shard=shard)
+    photos.put("next/a", b"a")
+    stall = photos.fail("next/a", stall=True)
+    run = stager.start("download", photos.url("next"), dest)
+    wait_until(lambda: stall.hits)
+    run.kill_group()
+    photos.delete("next/a")
+    library.download(photos.url(), dest, shard="1/2")
+    assert not is_ready(dest)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_hooks_dataset_waits_for_the_one_that_has_its_list(
+    photos, dest, tmp_path, write_config, step
+):
+    datasets = [
+        {"source": photos.url("lists"), "dest": tmp_path / "lists"},
+        {"source": photos.url(), "dest": dest, "files": tmp_path / "lists/a.txt", "prune": True},
+    ]
+    config = write_config(*datasets[::step])
+    photos.fail("lists/a.txt", delay=0.3)
+    for name in sorted(BLOBS)[:2]:
+        photos.put("lists/a.txt", name.encode())
+        assert library.hook(config).ready
+        assert list(tree(dest)) == [name]
