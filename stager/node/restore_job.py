@@ -14,7 +14,7 @@ from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
 from stager.publishing.checkpoints import Records
-from stager.publishing.restoring import drop_stored, note_restore, set_others_aside
+from stager.publishing.restoring import drop_stored, note_owners, note_restore, set_others_aside
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.sources.request import Address
@@ -51,7 +51,9 @@ class RestoreJob(DownloadJob):
     async def attempt(self, session: Session) -> Report:
         if self.run.adopted:
             return await super().attempt(session)
-        self._records = records = await Records.open(session, self._source)
+        self._records = records = await Records.at(session, self._source)
+        self.activity.engine = records.engine
+        await records.load(session, self._source)
         note_restore(records.store.url)
         if found := await records.choose(self._wanted.name, if_any=self._wanted.if_any):
             self._checkpoint, self._files = found
@@ -82,6 +84,7 @@ class RestoreJob(DownloadJob):
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         aside = await set_others_aside(self._records, self.run.folder, self._files)
         try:
+            await note_owners(self._records, self._checkpoint, self.run.folder)
             report = await super()._stage(work, replica)
             if not report.failed:
                 await drop_stored(self._records, self.run.folder, aside)

@@ -2,12 +2,13 @@
 
 A save that is killed early leaves no trace, so their order cannot tell which saves belong together.
 `--attempt` tells, and so does a step's name within one run of a job. Under any other name, a node
-joins only if it had its files before any other node's save ended. Nodes train in step, so it cannot
-have had the next ones by then. In doubt it begins another attempt.
+joins only if it had its files before any other node's save ended, and soon after the first began.
+Nodes train in step, so it cannot have had the next ones by then. In doubt it begins a new attempt.
 """
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import time
@@ -25,6 +26,7 @@ from stager.publishing.checkpoints import (
     Records,
     encode,
     together,
+    without_numbers,
 )
 from stager.selection.shards import Shard
 from stager.storage.base import RequestError, Writer
@@ -32,9 +34,9 @@ from stager.threads import cancel_and_wait
 
 # A restart may leave no sign, so even under a step's name files come at most so many seconds late.
 _LONGEST_LAG = 600
+_LONGEST_SKEW = 10  # between nodes that write the same step, under any other name
 _STEP = re.compile(r"(step|epoch|iter|iteration)s?[-_= ]?\d", re.IGNORECASE)
 _COUNTER = re.compile(r"(checkpoint|ckpt)?[-_]?\d+", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+")
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
@@ -71,7 +73,7 @@ def _names_a_step(name: str, run: list[Attempt]) -> bool:
         return False
     if _STEP.search(name):
         return True
-    alike = {each.name for each in run if _NUMBER.split(each.name) == _NUMBER.split(name)}
+    alike = {each.name for each in run if without_numbers(each.name) == without_numbers(name)}
     counts_saves = bool(_COUNTER.fullmatch(name)) or len(alike) > 1
     # A counter may come round again, but only after another name.
     return counts_saves and max(run, key=lambda each: each.header.began).name == name
@@ -81,9 +83,11 @@ async def is_too_late(records: Records, attempt: Attempt, began: float, written:
     """Whether files may be of a later step than `attempt`. This run of the job `began` earlier."""
     of_job = (each for each in records.attempts if each.header.job == attempt.header.job)
     run = [each for each in of_job if each.header.began >= began]
-    names_a_step = _names_a_step(attempt.name, run)
-    for node, manifest in attempt.manifests.items():
-        if manifest.stored + (_LONGEST_LAG if names_a_step else 0) < written:
+    is_step = _names_a_step(attempt.name, run)
+    for node in attempt.claims:
+        ended = attempt.manifests[node].stored if node in attempt.manifests else math.inf
+        in_step = min(ended, attempt.header.began + _LONGEST_SKEW)
+        if written > (ended + _LONGEST_LAG if is_step else in_step):
             claim = await records.claim(attempt, node)
             if claim is None or claim.files:  # a node that saved none has none to mix with
                 return True

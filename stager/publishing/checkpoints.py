@@ -43,6 +43,7 @@ VERSION = 1
 FORMAT = "stager-checkpoint"
 RECORDS = ".checkpoints/"
 HEADER = "attempt.json"
+_LONGEST_WRITE_SECONDS = 120  # with retries
 _RECORD = re.compile(
     re.escape(RECORDS) + r"([^/]+)/([0-9]+)/(?:attempt\.json|([0-9]+)(?:\.json|-([0-9]+)\.stager))"
 )
@@ -80,6 +81,12 @@ class Record(NamedTuple):
     def stored(self) -> float:
         return min(self.sequence / 1e6, self.modified + 1)
 
+    @property
+    def order(self) -> tuple[float, int]:
+        """A record that is much newer than it says is a copy, and keeps its original's place."""
+        is_copy = self.modified > self.stored + _LONGEST_WRITE_SECONDS
+        return self.stored if is_copy else self.modified, self.sequence
+
 
 @dataclass
 class Attempt:
@@ -104,7 +111,7 @@ class Attempt:
 
     @property
     def completed(self) -> tuple[float, int]:
-        return max(record[:2] for record in self.manifests.values())
+        return max(record.order for record in self.manifests.values())
 
 
 class DamagedError(UsageError):
@@ -126,17 +133,20 @@ class Records:
 
     @classmethod
     async def open(cls, session: Session, url: Place) -> Self:
-        require_blob_url(text := place_text(url, "URL"))
-        records = await cls.at(session, text)
-        if not records.attempts:
-            await records._refuse_a_checkpoints_folder(session, text)
+        records = await cls.at(session, url)
+        await records.load(session, url)
         return records
 
     @classmethod
-    async def at(cls, session: Session, url: str) -> Self:
-        records = cls(Engine(session.limiter), await session.open_store(Address(url)))
-        await records.refresh()
-        return records
+    async def at(cls, session: Session, url: Place) -> Self:
+        """It asks storage nothing. Call `load` next."""
+        require_blob_url(text := place_text(url, "URL"))
+        return cls(Engine(session.limiter), await session.open_store(Address(text)))
+
+    async def load(self, session: Session, url: Place) -> None:
+        await self.refresh()
+        if not self.attempts:
+            await self._refuse_a_checkpoints_folder(session, str(url))
 
     async def _refuse_a_checkpoints_folder(self, session: Session, url: str) -> None:
         """`save` and `list` print such URLs, and one would pass for a run that has yet to start."""
@@ -144,6 +154,7 @@ class Records:
         if split := split_name(re.sub(r"/+(?=\?|$)", "", url, count=1)):
             with suppress(StagerError):  # the credential may not reach that far
                 above = await self.at(session, split[0])
+                await above.refresh()
         if above is None:
             return
         for attempt in above.newest_first():
@@ -204,8 +215,13 @@ class Records:
 
     async def choose(self, name: str | None, *, if_any: bool) -> tuple[Attempt, list[Entry]] | None:
         """The checkpoint to restore."""
-        if found := await anext(self.whole(name), None):
-            return found
+        tried = None
+        # Another node's `--keep` may delete what was listed, once it has saved a newer one.
+        while tried != (listed := [attempt.prefix for attempt in self.newest_first()]):
+            if found := await anext(self.whole(name), None):
+                return found
+            tried = listed
+            await self.refresh()
         url, names = self.store.url, [attempt.name for attempt in self.newest_first()]
         named = "" if name is None else f" named {redact(name)!r}"
         if any(each.goes_by(name) for each in self.newest_first()):  # so this is no first start
@@ -324,6 +340,10 @@ class Records:
         except (ValueError, LookupError, TypeError):
             pass
         raise UsageError(f"The record {where} is damaged. Delete the folder that it lies in.")
+
+
+def without_numbers(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
 def encode(record: Header | Claim) -> bytes:

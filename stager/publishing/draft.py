@@ -94,9 +94,9 @@ class Draft:
     def manifest_path(self) -> str:
         return f"{self.scratch}/manifest"
 
-    async def open(self, session: Session) -> None:
+    async def open(self, session: Session, engine: Engine) -> None:
         self.session = session
-        self.catalog = catalog = await session.open_catalog(Engine(session.limiter))
+        self.catalog = catalog = await session.open_catalog(engine)
         await catalog.check_name(self.name)
         # Before any work: the registry can be read, and is not of a newer layout.
         await catalog.latest(self.name)

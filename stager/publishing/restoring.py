@@ -11,18 +11,29 @@ import json
 import os
 from collections import defaultdict
 from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 
 from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
 from stager.files import cache_home
-from stager.publishing.checkpoints import RECORDS, Records, together
+from stager.publishing.checkpoints import (
+    RECORDS,
+    VERSION,
+    Attempt,
+    Records,
+    together,
+    without_numbers,
+)
 from stager.publishing.known_hashes import KnownHashes
 from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
+from stager.selection.shards import Shard
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
 from stager.storage.content import md5_of_chunks
 from stager.threads import in_thread
+
+_OWNERS = ".stager-owners"
 
 
 async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
@@ -88,17 +99,32 @@ def saved_from(path: str) -> KnownHashes:
     return KnownHashes(f"{path}/{RECORDS}")
 
 
-def restored_into(path: str) -> set[str]:
-    """The files that are still as a restore of all nodes' files left them."""
+async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> None:
+    """Record which node saved each file, for the saves that will be made from this folder."""
+    claims = await together(records.claim(attempt, k) for k in range(attempt.header.nodes))
+    owners = {"version": VERSION, "files": [list(claim.files if claim else ()) for claim in claims]}
+    with folder.writing():
+        folder.replace(_OWNERS, json.dumps(owners).encode())
+
+
+def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
+    """Of a folder's `names`, those that a restore brought and that this node is not to save.
+
+    A restore brings every node's files, and those of the others are stale by the next save. With
+    another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
+    """
     with closing(Folder(path, create=False)) as folder:
+        if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
+            return set()
         records = read_only_records(folder)
-        return {each.path for each in records if not each.share and is_unchanged(folder, each)}
-
-
-def origin_of(path: str) -> str | None:
-    """The URL of the run that this folder was restored from."""
-    source = _source_of(Path(path))
-    return source and source.rstrip("/").rpartition("/")[0]
+        restored = {r.path for r in records if not r.share and is_unchanged(folder, r)}
+    own = set(owned[shard.index] if shard.index < len(owned) else ())
+    if shard.index == 0:  # it takes over from nodes that the job no longer has
+        own.update(*owned[shard.count :])
+    if shard.count != len(owned):
+        rewritten = set(map(without_numbers, names - restored))
+        own = {name for name in own if without_numbers(name) not in rewritten}
+    return restored.intersection(chain(*owned)) - own
 
 
 def _source_of(folder: Path) -> str | None:

@@ -28,7 +28,6 @@ from stager.publishing.checkpoints import (
     Claim,
     DamagedError,
     Records,
-    together,
 )
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
@@ -191,13 +190,17 @@ class _Save:
     async def run(self, session: Session, url: Place) -> SaveReport:
         started, options, name = monotonic(), self._options, self._local.name
         self._session = session
-        self._records = records = await Records.open(session, url)
+        self._records = records = await Records.at(session, url)
         self._writer = records.store.open_writer(records.engine.call)
         session.push_async_callback(self._writer.close)
         # Under the run's URL, so that the next save takes the place of one that was killed.
         activity = Activity("upload", self._local.path, records.store.url, self.progress)
         session.enter_context(activity).engine = records.engine
-        await self._leave_out_other_nodes_files()
+        await records.load(session, url)
+        names = {file.name for file in self._local.files}
+        self._local.leave_out(
+            await in_thread(restoring.not_own, self._local.path, names, self._shard)
+        )
         self._claim = self._local.claim()
         try:
             attempt = await self._already_saved() or await self._save()
@@ -227,20 +230,6 @@ class _Save:
             requests=records.engine.requests,
             throttled=records.engine.throttled,
         )
-
-    async def _leave_out_other_nodes_files(self) -> None:
-        """A restore brings every node's files. Those of the others are stale by the next save."""
-        records, path, (node, nodes) = self._records, self._local.path, self._shard
-        if nodes == 1 or not (restored := await in_thread(restoring.restored_into, path)):
-            return
-        if not records.newest_first() and (origin := restoring.origin_of(path)):
-            with suppress(StagerError):  # this run has branched off one that may be out of reach
-                records = await Records.at(self._session, origin)
-        # After a change of size, the nodes that remain keep their numbers and so their files.
-        for newest in sorted(records.newest_first(), key=lambda a: a.header.nodes != nodes)[:1]:
-            claims = await together(records.claim(newest, k) for k in range(newest.header.nodes))
-            names = {k: set(claim.files) for k, claim in enumerate(claims) if claim}
-            self._local.leave_out(restored & set().union(*names.values()) - names.get(node, set()))
 
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""
@@ -281,7 +270,7 @@ class _Save:
         if not await attempts.is_too_late(records, ours[-1], began, written + records.clock_offset):
             return True
         log.warning(
-            "These files were written after another node had saved %r, so they begin a new "
+            "These files were written after another node saved %r, so they begin a new "
             "checkpoint. If this node has missed no save, %s.",
             *(local.name, _KEEP_IN_STEP),
         )

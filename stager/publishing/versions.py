@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sized
 from dataclasses import replace
 
 from stager.engine.activity import Activity
+from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import Place
 from stager.options import ListFiles, Options
@@ -56,7 +57,11 @@ async def _make(
     async def start() -> Publication:
         draft = Draft(name, options)
         async with reporting(options.progress, draft.progress), Session(options) as session:
-            await draft.open(session)
+            engine = Engine(session.limiter)
+            if fill is _publish:
+                activity = Activity("upload", source, name, draft.progress)
+                session.enter_context(activity).engine = engine
+            await draft.open(session, engine)
             try:
                 draft.scratch = session.enter_context(tempfile.TemporaryDirectory(prefix="stager-"))
                 return await fill(draft, source)
@@ -89,8 +94,6 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     session, options, store, base = draft.session, draft.options, draft.catalog.store, None
     if options.onto is not None:
         base = await Base.open(session, draft.catalog, draft.name, options.onto)
-    activity = Activity("upload", source, draft.name, draft.progress)
-    session.enter_context(activity).engine = draft.catalog.engine
     # The source has a pacer of its own, so that --max-bandwidth holds for each direction.
     reading = await session.enter_async_context(Session(options))
     subset = await reading.open_subset(source, options, keep_list=draft.keep_list)

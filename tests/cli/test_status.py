@@ -134,3 +134,17 @@ def test_an_upload_whose_passes_are_refused_is_stalled(sim, stager, write):
     wait_until(lambda: states() == [("running", False)])
     upload.terminate()
     upload.wait()
+
+
+@pytest.mark.parametrize("command", ["save", "restore", "publish"])
+def test_a_job_is_shown_while_storage_has_yet_to_answer(sim, stager, write, command):
+    folder, url = write({"a": b"1"}), sim.url("run", permissions="rwl")
+    sim.fail(on=("list", "get", "head"), stall=True)
+    words = {
+        "save": ("checkpoint", "save", folder, url),
+        "restore": ("checkpoint", "restore", url, folder),
+        "publish": ("publish", folder, "d", "--registry", url),
+    }
+    job = stager.start(*words[command])
+    wait_until(lambda: [each.in_flight for each in library.status().jobs] == [1])
+    job.kill_group()

@@ -259,6 +259,57 @@ def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
     assert found == [b"1", b"2", b"3"]
 
 
+@pytest.mark.parametrize(
+    ("before", "after"), [("01 23", "0 1 2 3"), ("0 1 2 3", "0 1"), ("0 1", "0")]
+)
+def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
+    save, restored, url, write, tmp_path, before, after
+):
+    def files(ranks, step):
+        return {f"rank{rank}": step for rank in ranks.replace(" ", "")}
+
+    for node, ranks in enumerate(nodes := before.split()):
+        save(
+            "last",
+            files(ranks, b"1") | {f"notes-{'abcd'[node]}": b""},
+            shard=f"{node}/{len(nodes)}",
+            attempt="1",
+        )
+    notes = {f"notes-{letter}": b"" for letter in "abcd"[: len(nodes)]}
+    for node in range(len(nodes := after.split())):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    for step in b"2", b"3":
+        folders = [write(files(ranks, step), f"{node}/last") for node, ranks in enumerate(nodes)]
+        for node, folder in enumerate(folders):
+            library.save_checkpoint(folder, url, shard=f"{node}/{len(nodes)}", keep=1)
+        assert restored() == ("last", files(after, step) | notes)
+
+
+def test_a_node_does_not_join_an_unfinished_save_of_long_ago(sim, save_step, restored):
+    sim.configure(clock_offset=-60)
+    sim.fail("run/last/0", on="put", status=400, times=1)
+    with pytest.raises(library.StagerError, match="not saved"):
+        save_step(b"1", "0")
+    sim.configure(clock_offset=0)
+    assert save_step(b"2", "10") == [False, True]
+    assert restored() == ("last", {"0": b"2", "1": b"2"})
+
+
+def test_a_run_that_was_copied_keeps_its_order(sim, save, restored):
+    for name in "step-900", "step-1000":
+        save(name, {"f": name.encode()})
+    for later, name in enumerate(sorted(sim.names())):
+        sim.configure(clock_offset=200 + later)
+        sim.put(name, sim.content(name))
+    assert restored() == ("step-1000", {"f": b"step-1000"})
+
+
+def test_a_checkpoint_that_is_replaced_during_a_restore_is_no_first_start(sim, save, restored):
+    save("a", {"f": b"a"})
+    sim.fail("run/.checkpoints/a/1/attempt.json", status=404, times=1)
+    assert restored() == ("a", {"f": b"a"})
+
+
 def test_a_node_without_files_takes_part_in_each_save(save, restored):
     for step in (b"1", b"2"):
         save("last", {"log": b""}, shard="1/2", exclude="log")

@@ -31,3 +31,10 @@ def test_a_newer_version_is_refused_by_name(sim, url, tmp_path):
     sim.put("copy/.checkpoints/next/1/attempt.json", b'{"version": 2}')
     with pytest.raises(stager.UsageError, match="format version 2"):
         stager.restore_checkpoint(url, tmp_path, if_any=True)
+
+
+def test_a_restored_folder_with_owners_of_version_1(sim, url, tmp_path):
+    stager.restore_checkpoint(url, folder := tmp_path / "next")
+    (folder / ".stager-owners").write_text('{"version": 1, "files": [["rank0", "rank1"], []]}')
+    saves = [stager.save_checkpoint(folder, url, shard=f"{node}/2") for node in range(2)]
+    assert [save.files for save in saves] == [2, 0]
