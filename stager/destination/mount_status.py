@@ -37,6 +37,7 @@ class MountStatus(Result):
     stale: int = 0  # of those, the ones that were found changed or deleted in storage
     unreadable: str | None = None  # one of them that waiting will not mend
     refused: bool = False  # its credential has expired, or storage has refused it
+    expires_at: float | None = None  # its SAS, while it needs that
     # Every name that was asked for is in one of the three counts. Reads do not change them.
     confirmed: bool  # storage has answered for every name, so that the counts are final
     present: int  # files that exist or, until `confirmed`, may

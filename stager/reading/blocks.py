@@ -30,7 +30,7 @@ _FAILURE_KEPT_SECONDS = 1.0
 _MOST_UNWRITTEN = 32 * MIB  # that may wait for the disk; behind them, readers wait too
 _BOOKKEEPING = 256  # bytes for each block in memory
 _ONE_BLOCK = range(1)
-_LASTING = Cause.ARCHIVED, Cause.FORBIDDEN
+_LASTING = Cause.ARCHIVED, Cause.FORBIDDEN, Cause.CHECKSUM
 
 Block = tuple[int, int]  # a file's position, and a number; a small file is one block
 
@@ -64,7 +64,7 @@ class Failures:
             self.latest[position] = error.with_traceback(None)
             if self._errno(position, error) == errno.ESTALE:
                 self.stale.add(position)
-            if position in self.stale or position in self.corrupt or error.cause in _LASTING:
+            if position in self.stale or error.cause in _LASTING:
                 self.lasting.add(position)
             return
         self.is_refused |= isinstance(error, CredentialError)

@@ -2,7 +2,6 @@
 
 import enum
 import math
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -94,10 +93,11 @@ class Credential:
     def __init__(self, signer: Signer) -> None:
         self.signer = signer
 
-    def has_expired(self) -> bool:
-        """For good, as a SAS that nothing renews."""
+    @property
+    def expires_at(self) -> float:
+        """As a Unix time, for a SAS that nothing renews."""
         is_fixed = self.renew_at == math.inf
-        return is_fixed and isinstance(self.signer, Sas) and self.signer.expiry() < time.time()
+        return self.signer.expiry() if is_fixed and isinstance(self.signer, Sas) else math.inf
 
     def for_listing(self) -> "Credential":
         return self

@@ -5,13 +5,14 @@ Each request is a task, so a slow one holds up no other.
 
 import asyncio
 import errno
+import math
 import os
 import signal
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic, thread_time
+from time import monotonic, thread_time, time
 from typing import NamedTuple
 
 from stager.destination.mount_status import MountStatus, as_label
@@ -44,6 +45,7 @@ class Prepared:
     mount: MountRequest
     request: Requested
     identity: str  # equal for mounts that were asked for the same files, in the same way
+    expires_at: float  # its credential
     index: Index
     left_out: Counter[str]  # by cause, the names that the index does not have
     orders: Orders
@@ -243,7 +245,7 @@ class _Fetcher:
         counters.busy_seconds = before.busy_seconds + thread_time()
         counters.failed, counters.stale = len(reader.failures.latest), len(reader.failures.stale)
         counters.unreadable = next(iter(reader.failures.lasting), -1) + 1
-        counters.refused = reader.failures.is_refused or reader.store.credential.has_expired()
+        counters.refused = reader.failures.is_refused or self._prepared.expires_at < time()
         counters.waiting, counters.waited_seconds = len(self._waiting), 0
         if oldest := next(iter(self._waiting.values()), None):
             counters.waiting_for = self._why(oldest).encode()[: Counters.waiting_for.size]
@@ -277,7 +279,9 @@ class _Fetcher:
         sums = {name: sum(getattr(each, name) for each in processes) for name in TOTALS + GAUGES}
         sums["failed"] += prepared.left_out.total()
         slowest = max(shared.fetchers, key=lambda counters: counters.waited_seconds)
-        is_refused = bool(sums.pop("refused")) and self._fill.state not in ("complete", "bound")
+        needs_storage = self._fill.state not in ("complete", "bound")
+        is_refused = bool(sums.pop("refused")) and needs_storage
+        expires_at = prepared.expires_at
         unreadable = max(counters.unreadable for counters in shared.fetchers)
         return MountStatus(
             mountpoint=mount.mountpoint,
@@ -294,6 +298,7 @@ class _Fetcher:
             allowed_missing=self._allowed_missing,
             unreadable=prepared.index.path(unreadable - 1) if unreadable else None,
             refused=is_refused,
+            expires_at=expires_at if needs_storage and expires_at < math.inf else None,
             fingerprint=request.fingerprint,
             fill=self._fill.state,
             fill_error=self._fill.error,

@@ -190,7 +190,8 @@ class Fill:
             return mount_table.process_of(mount_table.own_layers(self._mountpoint))
 
         os.chmod(folder, MODE if self._options.allow_other else 0o700)
-        os.setxattr(folder, MOUNT_ATTRIBUTE, as_label(replace(self._status(), fill="bound")))
+        bound = replace(self._status(), fill="bound", refused=False, expires_at=None)
+        os.setxattr(folder, MOUNT_ATTRIBUTE, as_label(bound))
         if supervisor() == os.getppid():
             mount_table.bind_read_only(folder, mountpoint)
             if supervisor() is None:

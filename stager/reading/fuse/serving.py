@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import math
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from multiprocessing import get_context
 from stager.blocking import run
 from stager.cache.contents import Cache
 from stager.destination.mount_status import MountStatus, storage_error
-from stager.engine.reads import probe, read_range
+from stager.engine.reads import probe, read_chunks
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
 from stager.linux import usable_cores
@@ -39,6 +40,7 @@ from stager.storage.shared_secrets import SharedSecrets
 from stager.threads import in_thread
 from stager.units import Allowance
 
+_MUCH_LATER_SECONDS = 600  # each rank may have made a SAS of its own
 _LARGE_MANIFEST = 100_000  # files
 _MOST_WORKERS = 6  # this process, which inflates and hashes a manifest, keeps no more busy
 
@@ -101,16 +103,18 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         wanted = await subset.request()
         asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
-        if found := await in_thread(_already_there, request, identity):
+        expires_at = subset.store.credential.expires_at
+        if found := await in_thread(_already_there, request, identity, expires_at):
             return found
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
         await _check_storage(subset, index, options.allow_missing or Allowance())
-        await _retry_unreadable(subset, index, await in_thread(read_status, request.mountpoint))
+        old = await in_thread(read_status, request.mountpoint)
+        await _retry_unreadable(subset, index, old, options.checksum)
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    return Prepared(request, wanted, identity, index, left_out, orders)
+    return Prepared(request, wanted, identity, expires_at, index, left_out, orders)
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -170,7 +174,7 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             parent = os.open(os.path.dirname(request.mountpoint), os.O_RDONLY)
             held.callback(os.close, parent)
             await wait_for_lock(parent)
-        if found := _already_there(request, prepared.identity, clear=True):
+        if found := _already_there(request, prepared.identity, prepared.expires_at, clear=True):
             return found
         if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
@@ -180,12 +184,13 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
 
 
 def _already_there(
-    request: MountRequest, identity: str, *, clear: bool = False
+    request: MountRequest, identity: str, expires_at: float, *, clear: bool = False
 ) -> MountStatus | None:
     """With `clear`, a mount that is to be replaced is taken away."""
     found = kernel.prepare_folder(request.mountpoint)
     is_same = found is not None and found.request == identity and request.lifetime == "daemon"
-    if found is None or (is_same and not storage_error(found)):
+    is_outlived = found and (found.expires_at or math.inf) + _MUCH_LATER_SECONDS < expires_at
+    if found is None or (is_same and not (is_outlived or storage_error(found))):
         return found
     if not (request.replace or is_same):
         raise UsageError(
@@ -211,12 +216,15 @@ async def _check_storage(subset: Subset, index: Index, allowance: Allowance) -> 
         log.warning("Storage has not answered yet. %s", subset.engine.last_error)
 
 
-async def _retry_unreadable(subset: Subset, index: Index, old: MountStatus | None) -> None:
+async def _retry_unreadable(
+    subset: Subset, index: Index, old: MountStatus | None, checksum: bool
+) -> None:
     """A new mount would pass for ready until it met the file that the old one could not read."""
     if old and old.unreadable and (position := index.find(old.unreadable)) is not None:
         entry = index[position]
         try:
-            await read_range(subset.engine, subset.store, entry, 0, 1)
+            async for _ in read_chunks(subset.engine, subset.store, entry, checksum=checksum):
+                pass
         except RequestError as error:
             if error.cause is not Cause.NOT_FOUND or entry.size is not None:  # else it is counted
                 with subset.ending_on_failure(entry):

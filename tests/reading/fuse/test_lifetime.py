@@ -210,6 +210,11 @@ def test_a_mount_whose_sas_has_expired_is_replaced_by_one_with_a_new_sas(stager,
     assert tree(mnt) == FILES
 
 
+def test_a_sas_that_lasts_much_longer_replaces_the_mount(sim, mount):
+    pids = [mount(sim.url(lifetime=seconds)).json["pid"] for seconds in (1000, 1060, 9000)]
+    assert pids[0] == pids[1] != pids[2]
+
+
 def test_a_mount_whose_credential_is_refused_is_not_ready_until_a_read_works(sim, mount, mnt):
     mount(sim.url())
     sim.fail(status=403, code="AuthenticationFailed")
@@ -229,11 +234,13 @@ def test_mounting_again_finds_a_name_that_has_come(stager, sim, mount, mnt, list
     stager("wait", mnt, "--timeout", 30)
 
 
-@pytest.mark.parametrize("fault", ["archived", "deleted"])
+@pytest.mark.parametrize("fault", ["archived", "damaged", "deleted"])
 def test_a_mount_stays_unready_while_a_file_cannot_be_read(stager, sim, mount, mnt, signed, fault):
     source = sim.url()
     if fault == "archived":
         sim.put("d/3.jpg", FILES["d/3.jpg"], tier="Archive")
+    elif fault == "damaged":
+        sim.put("d/3.jpg", FILES["d/3.jpg"], md5="wrong")
     else:
         stager("manifest", sim.url(), source := mnt.parent / "m.stager")
         sim.delete("d/3.jpg")
