@@ -242,7 +242,8 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def cat(
         self, path: str | list[str], recursive: bool = False, on_error: str = "raise", **kwargs: Any
     ) -> bytes | dict[str, Outcome]:
-        paths = self.expand_path(path, recursive=recursive)
+        is_file = isinstance(path, str) and self.isfile(path)  # a name such as a[1] is no glob then
+        paths = [self._strip_protocol(path)] if is_file else self.expand_path(path, recursive)
         start, end = kwargs.get("start"), kwargs.get("end")
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], start, end)

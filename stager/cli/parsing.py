@@ -158,9 +158,9 @@ def _without_secrets() -> Iterator[None]:
         yield
     except Exception as error:  # Typer does not export the class of its usage errors
         if isinstance(message := getattr(error, "message", None), str):
-            from stager.storage.urls import hide_signatures
+            from stager.storage.urls import redact
 
-            vars(error)["message"] = hide_signatures(message)
+            vars(error)["message"] = redact(message)
         raise
 
 

@@ -39,11 +39,11 @@ _ADVICE = "A recipe holds no secret: use a managed identity, sas_file or AZURE_S
 # A command may name a variable, as in HF_TOKEN=$HF_TOKEN, but may not spell out its value.
 _SPELLED_SECRET = re.compile(
     r"""(?x) \b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9_-]{30,}
-    | (?i:(token|secret|(api|access|account|storage)[_-]?key|bearer|login)["']?[=:\s]+["']?)
+    | (?i:(token|secret|(api|access|account|storage|wandb)[_-]?key|bearer|login)["']?[=:\s]+["']?)
         (?=[\w+~.-]*[0-9])[A-Za-z0-9][\w+~.-]{15,}
-    | [A-Za-z0-9+/]{86}==  # a storage account's key
+    | \blogin\b[^;&|]*\s-p[\s=]+["']?[\w~]
     | (?i:password)(=|\s+)["']?\w
-    | \b[A-Z_]*(_TOKEN|_SECRET|_(API|ACCESS|ACCOUNT|STORAGE)_KEY)=["']?[A-Za-z0-9]
+    | \b[A-Z_]*(_TOKEN|_SECRET|(_API|_ACCESS|_ACCOUNT|_STORAGE|WANDB)_KEY)=["']?[A-Za-z0-9]
     | \A[^/\s:]+:[^/\s]+@(?!sha[0-9]+:)""",
 )
 

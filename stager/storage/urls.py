@@ -36,6 +36,7 @@ def hide_signatures(text: str) -> str:
 def redact(text: str) -> str:
     """Text without the parts of URLs and connection strings that can hold a secret."""
     text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1@", hide_signatures(text))
+    text = re.sub(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}==", "…", text)  # an account's key
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 

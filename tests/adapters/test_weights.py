@@ -181,6 +181,7 @@ def test_a_large_tensor_that_is_damaged_on_its_way_is_fetched_again(sim):
 
 def test_a_folder_that_lacks_a_part_of_its_model_is_refused(sim):
     tensors = store(sim, "model-00001-of-00002.safetensors", {"a": noise(4)})
-    with pytest.raises(stager.UsageError, match="only 1 of the 2 files"):
-        list(stream_weights(sim.url()))
+    for selection in {}, {"include": "*.safetensors"}, {"exclude": "original/*"}:
+        with pytest.raises(stager.UsageError, match="lacks 'model-00002-of-00002"):
+            list(stream_weights(sim.url(), **selection))
     assert as_bytes(stream_weights(sim.url(), include="*-00001-*")) == as_bytes(tensors)

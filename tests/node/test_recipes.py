@@ -390,6 +390,8 @@ def test_no_secret_reaches_a_recipe(tmp_path, kind, line):
         ("azureml", {}, {"package": "https://SECRET:x@host/s.whl"}, "seems to hold"),
         ("azureml", {}, {"image": "me:SECRET@host/image"}, "seems to hold"),
         ("slurm", {}, {"command": "git clone https://SECRET@host/a && make"}, "seems to hold"),
+        ("slurm", {}, {"command": "az login -u app -p SECRET && train"}, "seems to hold"),
+        ("slurm", {}, {"command": "WANDB_KEY=SECRET train"}, "seems to hold"),
         ("slurm", {}, {"command": "HF_TOKEN=SECRET python train.py"}, "seems to hold"),
         ("slurm", {}, {"command": "train --api-key SECRET0123456789ab"}, "seems to hold"),
         ("slurm", {}, {"command": "AWS_SECRET_ACCESS_KEY=SECRET/a train"}, "seems to hold"),

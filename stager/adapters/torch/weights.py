@@ -27,7 +27,7 @@ from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
-from stager.selection.selection import Selection
+from stager.selection.globs import matcher
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -42,7 +42,7 @@ Weight = tuple[str, torch.Tensor]
 Headers = list[tuple[Entry, list[TensorInfo]]]
 
 _FIRST_READ = 16 * KIB  # holds the header of most files
-_PART = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5,6})\.safetensors")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
 _SMALLEST_POOLED = 2 * MIB  # a huge page
@@ -128,8 +128,7 @@ async def _read_headers(subset: Subset) -> Headers:
                 f"No .safetensors file is selected in {subset.store.url}. Give the model's folder "
                 "as the source, and any index as `files`."
             )
-        if subset.selection == Selection(seed=subset.selection.seed):
-            _require_all_parts([entry.path for entry in entries], subset.store.url)
+        _require_all_parts({entry.path for entry in entries}, subset)
 
     async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
@@ -145,14 +144,21 @@ async def _read_headers(subset: Subset) -> Headers:
     return [task.result() for task in reading]
 
 
-def _require_all_parts(names: list[str], url: str) -> None:
+def _require_all_parts(names: set[str], subset: Subset) -> None:
+    """Each part of a model must be there, unless the selection leaves it out."""
+    selection = subset.selection
+    if selection.take or selection.sample or selection.nodes > 1:
+        return
+    included, excluded = matcher(selection.include or ["*"]), matcher(selection.exclude)
     models = Counter(part.groups() for name in names if (part := _PART.fullmatch(name)))
-    for (model, parts), found in models.items():
-        if found < int(parts):
-            raise UsageError(
-                f"{url} holds only {found} of the {int(parts)} files of {model!r}. Upload the "
-                "rest, or choose the files with `files` or `include`."
-            )
+    for (model, total), found in models.items():
+        numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
+        for name in (f"{model}-{k:05}-of-{total}.safetensors" for k in numbers):
+            if name not in names and included(name) and not excluded(name):
+                raise UsageError(
+                    f"{subset.store.url} lacks {name!r}, which is a part of its model. Upload it, "
+                    "or choose the files with `files`."
+                )
 
 
 def _choose(files: Headers, choose: Choice) -> Headers:
