@@ -8,7 +8,14 @@ from typing import Any
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import nearest_existing
-from stager.node.config import STATUS_FILES, Config, disk_key, refuse_moving_shards, written_folder
+from stager.node.config import (
+    STATUS_FILES,
+    Config,
+    disk_key,
+    reads_from,
+    refuse_moving_shards,
+    written_folder,
+)
 from stager.node.hook_report import DatasetOutcome, HookReport, failed_with
 from stager.node.readiness import is_mounted
 from stager.options import ConnectionOptions, DownloadOptions, Options, SourceOptions, only
@@ -32,7 +39,8 @@ async def check_hook(config: Config, timeout: float | None) -> HookReport:
             try:
                 _check_node(table)
                 refuse_moving_shards(config, table)
-                await _check_source(session, connection | table)
+                if not any(reads_from(table, other["dest"]) for other in config.datasets):
+                    await _check_source(session, connection | table)  # else that comes first
                 found = replace(found, state="checked", exit_code=0)
             except StagerError as error:
                 found = failed_with(found, error)

@@ -259,3 +259,10 @@ def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
     is_dealt = table.get("shard", "0/1") != "0/1" and not table.get("stable_shards")
     if name and is_dealt and not is_asset(name):  # an asset may turn out to be a listing
         raise moving_name_error(name)
+
+
+def reads_from(table: dict[str, Any], dest: str) -> bool:
+    """Whether another dataset's `dest` holds this one's source or list."""
+    places = table["source"], table.get("files"), table.get("order")
+    paths = (path for each in places for path in (each if isinstance(each, ListFiles) else [each]))
+    return dest != table["dest"] and any(path and is_within(str(path), dest) for path in paths)

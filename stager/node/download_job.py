@@ -11,7 +11,7 @@ from stager.cache.contents import cache_dir_at
 from stager.destination.folder import Folder, is_switched
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
-from stager.errors import StagerError, UnavailableError, UsageError
+from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
 from stager.node.ranks import RunStatus, SharedRun
@@ -19,6 +19,7 @@ from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import Retry, Work, would_retry
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
+from stager.reading.fuse.status import hold_mount
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.request import Requested, local_inputs, recorded_selection, request_hash
 from stager.sources.session import Session
@@ -155,6 +156,7 @@ class DownloadJob:
             self.run.share = share_of(shard and str(shard), is_automatic=options.shard == "auto")
         self._inputs = [*_inputs(source, options), config]
         self.report: Report | None = None  # also of a run that was cut short
+        self._is_hook = config is not None
         self._source = source
         self._options = options
         self._version = dataset
@@ -179,6 +181,8 @@ class DownloadJob:
             error = None
         if isinstance(error, StagerError):
             error.report = self.report
+            if isinstance(error, DiskError):  # DEST may be a mount, which has no other record of it
+                await in_thread(hold_mount, self._dest, error)
         if error is None and self._unpinned:
             error = StagerError(
                 f"{plural(self._unpinned, 'name')} of the request could not be pinned."
@@ -238,7 +242,7 @@ class DownloadJob:
         work = Work(subset, request, scope)
         whole = await in_thread(_whole_request, subset) if request.shard else ""
         retry = await in_thread(Retry, run.previous, run.marker, self._folder, work)
-        if is_beside or not await in_thread(retry.is_retry, options):
+        if is_beside or not await in_thread(retry.is_retry, options, self._is_hook):
             run.whole_request = whole
             run.begin(retried=None)
             return await self._stage_with_others(session, work)
@@ -249,6 +253,8 @@ class DownloadJob:
             )
         run.begin(retried=request.fingerprint)
         if rest := await retry.remaining(session, self._source, options):
+            if rest.scope.earlier is None and rest.request.shard:  # others may have come between
+                run.whole_request = await in_thread(_whole_request, rest.subset)
             return await self._stage(rest)
         report = await self._stage(work._replace(scope=replace(scope, beside=True)))
         if report.failed:

@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 
 from stager.destination.mount_status import announce_replacement
 from stager.errors import CredentialError, StagerError, UnavailableError, error_of
-from stager.files import is_within
 from stager.linux import current_umask
 from stager.node.checking import require_mount
-from stager.node.config import STATUS_FILES, Config
+from stager.node.config import STATUS_FILES, Config, reads_from
 from stager.node.download_job import DownloadJob, arguments_key
 from stager.node.hook_report import (
     CHECK_SECONDS,
@@ -91,10 +90,7 @@ class _Job(abc.ABC):
         self._needs: list[_Job] = []
 
     def reads_from(self, other: "_Job") -> bool:
-        """Whether the other's folder holds this one's source or list."""
-        places = self._table["source"], self._table.get("files"), self._table.get("order")
-        paths = (p for each in places for p in (each if isinstance(each, tuple | list) else [each]))
-        return other is not self and any(p and is_within(p, other.dest) for p in paths)
+        return reads_from(self._table, other.dest)
 
     def follow(self, jobs: Sequence["_Job"]) -> None:
         """Wait for those that it reads from. A later one must wait for none, or all could hang."""

@@ -62,7 +62,7 @@ class Readiness(NamedTuple):
     error: StagerError | None = None
     failure_id: object = None  # tells one failed run or mount from the next
     is_under_way: bool = False
-    request: str | None = None  # the fingerprint of what it is ready for
+    request: str | None = None  # the fingerprint of what it is ready for, or of an unfinished run
     limit: int | None = None  # its --take or --sample
     shards: tuple[str, ...] = ()  # those that were checked, if several fill the folder
 
@@ -139,7 +139,7 @@ def _folder_readiness(
     status = next(iter(read_statuses(folder)), None)
     marker = read_ready(folder)
     if status is not None and status.state != "ready":
-        return _unfinished_run(folder, status)
+        return _unfinished_run(folder, status)._replace(request=status.request)
     if marker is None:
         return _UNDER_WAY if _has_run(folder) or read_ready(folder) else _full_disk(folder)
     shards = needed_shards(marker) if all_shards else {}

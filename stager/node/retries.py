@@ -15,7 +15,7 @@ from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.lists import ListBase, Pattern
 from stager.node.ranks import RunStatus, read_statuses
-from stager.options import Options
+from stager.options import ListFiles, Options
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
 from stager.sources.listing import Batches
@@ -51,6 +51,7 @@ class Retry:
         self._folder = folder
         self._previous = previous
         self._work = work
+        self._rechecks = False  # all of the first request is gone through again, if it can be
         self._is_finished = marker is not None and "shards" not in marker
         self._listed: set[str] | None = None  # the list's names, if each is of a failure
         self._failures = markers.read_failures(folder)
@@ -58,7 +59,7 @@ class Retry:
         if marker and not self._failures:
             self._first = _from_marker(marker, work.subset.source)
 
-    def is_retry(self, options: Options) -> bool:
+    def is_retry(self, options: Options, is_hook: bool = False) -> bool:
         """Whether the list holds failures of the folder's request, now or from an earlier run.
 
         If such a list were taken for a new request, a few files would make the folder ready, and
@@ -67,24 +68,26 @@ class Retry:
         (subset, request, _), first = self._work, self._first
         if subset.names is None:
             return False
-        lists = list(filter(os.path.isfile, local_inputs([options.files])))
+        lists = local_inputs([options.files])
+        count = len(options.files) if isinstance(options.files, ListFiles) else 1
         failed = {failure.path for failure in self._failures}
-        if any(map(self._has_only_failures, lists)):  # the failures file, or lines of it
+        if sum(map(self._has_only_failures, lists)) == count:  # the failures file, or lines of it
             self._listed = self._names_if(failed.__contains__)
             return True
         if first is not None and first.request == request.fingerprint:  # the first command again
             return False
         is_same_source = first is not None and _is_from(first, subset.source)
-        if is_same_source and self._previous and self._previous.retried == request.fingerprint:
-            return True
         if self._has_failures_format():
             # An old copy: some may have landed since.
             if is_same_source and self._names_if(lambda n: n in failed or self._folder.status(n)):
                 return True
             self._first = None  # they are another request's
             return not (is_same_source and self._is_finished) and self._holds_unlisted()
-        if first is None or not is_same_source:
+        if first is None or not is_same_source or is_hook:  # a config states a whole request
             return False
+        if self._previous and self._previous.retried == request.fingerprint:
+            self._rechecks = not failed  # the listed blobs may have changed since
+            return True
         if failed:
             self._listed = self._names_if(failed.__contains__)
         # Plain names. If all of the first request failed, they may as well be a new one.
@@ -114,6 +117,8 @@ class Retry:
             return None
         _refuse_other_selection(first, request, options)
         scope = replace(scope, selection=first.selection)
+        if self._rechecks and selection_from(first.selection):
+            first = first._replace(staged=None)
         if await in_thread(self._lacks_only_failures, first):
             listed = self._listed or {failure.path for failure in self._failures}
             again = [Entry(f.path, row=f.row) for f in self._failures if f.path in listed]
@@ -139,7 +144,7 @@ class Retry:
     def _has_only_failures(self, path: str) -> bool:
         with self._folder.writing():
             own = self._folder.read(markers.FAILURES) or b""
-        if not 0 < os.path.getsize(path) <= len(own):
+        if not os.path.isfile(path) or not 0 < os.path.getsize(path) <= len(own):
             return False
         with open(path, "rb") as file:
             return set(file.read().splitlines()) <= set(own.splitlines())

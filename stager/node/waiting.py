@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from stager.destination.folder import home_of
-from stager.errors import UnavailableError, UsageError
+from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.node.config import read_config
 from stager.node.readiness import Readiness, Ready, readiness_of
@@ -79,9 +79,14 @@ class _Waiter:
         self.difference: str | None = None
         self._switch = Watch(home_of(dest), all_shards=False)
         self._compared: Readiness | None = None
+        self._is_pinned = True
         self._table = table
         self._source = "" if source is None else place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
+
+    @property
+    def error(self) -> StagerError | None:
+        return self.watch.latest.error or (None if self.difference else self._switch.latest.error)
 
     async def look(self, timeout: float | None) -> Ready | None:
         ready = await in_thread(self.watch.look, time.monotonic())
@@ -94,9 +99,19 @@ class _Waiter:
                 self.difference, self._compared = await self._difference(found), found
             if self.difference and timeout != 0:
                 log.warning("Waiting, since %s %s.", ready.dest, self.difference)
-        if self.difference:  # a run with --switch that fails leaves the old content ready
+        # A run with --switch leaves the old content ready, also if it fails.
+        is_outdated = await in_thread(self._is_being_renewed)
+        if self.difference or is_outdated:
             await in_thread(self._switch.look, time.monotonic())
-        return None if self.difference else ready
+            return None
+        return ready
+
+    def _is_being_renewed(self) -> bool:
+        """Whether a switch has yet to bring what an unpinned source holds now."""
+        if self._is_pinned:
+            return False
+        run, held = readiness_of(self._switch.dest), self.watch.latest.request or ""
+        return bool(run.error or run.is_under_way) and (run.request or held).startswith(held)
 
     async def _difference(self, found: Readiness) -> str | None:
         """How a ready folder differs from what is expected, in words that follow its name."""
@@ -134,6 +149,7 @@ class _Waiter:
             asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
         else:
             subset = await session.open_subset(self._source, options)
+            self._is_pinned = subset.manifest is not None
             if not _is_source_of(ready, subset.source):
                 return other_source
             asked = (await subset.request()).fingerprint
@@ -212,6 +228,6 @@ async def wait_until_ready(places: Sequence[Place], options: Options) -> Ready:
             after = f" after {timeout:g} s" if timeout else ""
             why = f": it {late.difference}" if late.difference else ""
             message = f"{late.watch.dest} is not ready{after}{why}."
-            raise late.watch.latest.error or UnavailableError(message)
+            raise late.error or UnavailableError(message)
         # Checking every file may be slow, and should take at most half of the time.
         await asyncio.sleep(min(ends_at - now, max(_POLL_SECONDS, now - began)))

@@ -7,6 +7,7 @@ itself, or lie above or below it.
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -22,7 +23,8 @@ from stager.destination.ready import (
     read_ready,
 )
 from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
-from stager.errors import UsageError
+from stager.errors import StagerError, UsageError
+from stager.files import is_within
 from stager.progress import log
 from stager.selection import globs
 from stager.selection.entry import RESERVED_PREFIX, Entry
@@ -54,6 +56,8 @@ class StagedFolders:
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
+        self._real_path = functools.cache(self._follow_links)
+        self._mount_errors: dict[str, StagerError] = {}  # of the mounts that names have led into
         self._by_folder: dict[str, _Staged | None] = {}
 
     @contextlib.asynccontextmanager
@@ -106,6 +110,9 @@ class StagedFolders:
         for entry, staged, name in self._locate(selected):
             if staged:
                 self._require_usable(staged, name)
+            for top, error in self._mount_errors.items():
+                if not entry.problem and is_within(f"{self._source}/{entry.path}", top):
+                    raise UsageError(f"{top} is not ready. {error}")
             is_foreign = staged and name in staged.of_other_shards
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
@@ -135,15 +142,23 @@ class StagedFolders:
     def _locate(self, entries: list[Entry]) -> Iterator[tuple[Entry, "_Staged | None", str]]:
         """Each with the staged folder that holds it, and its name there."""
         for entry in entries:
-            path = f"{self._source}/{entry.path}"
-            staged = self._around(self._source if entry.problem else path.rpartition("/")[0])
-            yield entry, staged, path[len(staged.top) + 1 :] if staged else ""
+            parent, _, base = ("", "", entry.path) if entry.problem else entry.path.rpartition("/")
+            folder = self._real_path(parent)
+            staged = self._around(folder)
+            yield entry, staged, f"{folder}/{base}"[len(staged.top) + 1 :] if staged else ""
+
+    def _follow_links(self, parent: str) -> str:
+        return os.path.realpath(f"{self._source}/{parent}").rstrip("/")
 
     def _around(self, folder: str) -> "_Staged | None":
         """The nearest staged folder at or above `folder`. The root is ""."""
         if folder not in self._by_folder:
+            is_above = f"{self._source}/".startswith(f"{folder}/")
+            if not is_above and (mount := read_label(folder)) and (error := mount_error(mount)):
+                self._mount_errors[folder] = error
             if is_staged(folder):
-                staged: _Staged | None = _Staged(folder, f"{self._source}/"[len(folder) + 1 :])
+                prefix = f"{self._source}/"[len(folder) + 1 :] if is_above else ""
+                staged: _Staged | None = _Staged(folder, prefix)
             else:
                 staged = self._around(folder.rpartition("/")[0]) if folder else None
             self._by_folder[folder] = staged

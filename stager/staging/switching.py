@@ -145,7 +145,7 @@ class Switch(contextlib.ExitStack):
     def commit(self, report: Report) -> None:
         """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
         old, new = self._old, self.folder
-        changed = report.skipped != report.files - report.missing or report.pruned
+        changed = report.skipped - report.cached != report.files - report.missing or report.pruned
         changed = changed or not os.path.isdir(self._link)
         if old and self._is_fresh and not changed and read_ready(old) == read_ready(new):
             self._served = self._number - 1

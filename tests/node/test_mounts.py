@@ -170,3 +170,13 @@ def test_a_mount_whose_blob_has_changed_is_no_source(photos, dest, mounted, writ
         (dest / min(BLOBS)).read_bytes()
     with pytest.raises(library.UsageError, match="no longer has 1 file"):
         library.download(dest, tmp_path / "copy", include=max(BLOBS))
+    with pytest.raises(library.UsageError, match="no longer has 1 file"):
+        list(library.ls(dest.parent, include=f"{dest.name}/"))
+
+
+def test_a_download_that_meets_a_mount_leaves_it_not_ready(photos, dest, mounted, write_config):
+    library.hook(write_config(mounted))
+    with pytest.raises(library.DiskError):
+        library.download(photos.url("cam0"), dest)
+    with pytest.raises(library.DiskError):
+        library.wait(dest, timeout=0)

@@ -399,8 +399,46 @@ def test_a_hooks_dataset_waits_for_the_one_that_has_its_list(
         {"source": photos.url(), "dest": dest, "files": tmp_path / "lists/a.txt", "prune": True},
     ]
     config = write_config(*datasets[::step])
+    photos.put("lists/a.txt", b"")
+    assert library.hook(config, check=True).exit_code == 0
     photos.fail("lists/a.txt", delay=0.3)
     for name in sorted(BLOBS)[:2]:
         photos.put("lists/a.txt", name.encode())
         assert library.hook(config).ready
         assert list(tree(dest)) == [name]
+
+
+def test_a_list_beside_the_failures_is_not_dropped(photos, dest, tmp_path):
+    photos.fail(min(BLOBS), status=400, times=1)
+    failures = library.download(photos.url(), dest, include="cam0/").failures_file
+    more = write_list(tmp_path / "more.txt", [max(BLOBS)])
+    with pytest.raises(library.StagerError, match="are staged, but"):
+        library.download(photos.url(), dest, files=library.ListFiles(failures, more))
+    assert tree(dest)[max(BLOBS)] == BLOBS[max(BLOBS)]
+
+
+def test_a_list_that_was_a_retry_still_follows_its_blob(photos, dest):
+    photos.fail(name := min(BLOBS), status=400, times=1)
+    library.download(photos.url(), dest)
+    for data in BLOBS[name], b"newer":
+        photos.put(name, data)
+        library.download(photos.url(), dest, files=[name], prune=True)
+        assert tree(dest) == BLOBS | {name: data}
+
+
+def test_a_retry_does_not_count_on_a_shard_of_other_content(photos, dest):
+    photos.put_all({f"{version}/{n}": b"%d" % version for version in (1, 2) for n in range(9)})
+    photos.fail("1/*", status=400, times=1)
+    failures = library.download(photos.url("1"), dest, shard="0/2").failures_file
+    library.download(photos.url("2"), dest, shard="1/2")
+    library.download(photos.url("1"), dest, files=failures)
+    assert not is_ready(dest)
+
+
+def test_a_link_into_an_unfinished_download_is_refused(photos, dest, tmp_path):
+    photos.fail(min(BLOBS), status=400)
+    library.download(photos.url(), dest)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train").symlink_to(dest / "cam0")
+    with pytest.raises(library.UsageError, match="is not ready"):
+        listed(tmp_path / "data")

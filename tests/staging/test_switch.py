@@ -209,3 +209,20 @@ def test_the_users_links_and_settings_outlast_every_switch(sim, dest):
         library.download(sim.url(), dest, switch=True)
     assert [(dest / name).read_bytes() for name in ("d/link", ".stager.toml")] == [b"mine"] * 2
     assert len(contents(dest)) == 2
+
+
+def test_a_file_that_comes_back_from_the_cache_is_served(url, dest, cache):
+    library.download(url, dest, switch=True, cache_dir=cache)
+    (dest / "new").unlink()
+    assert library.download(url, dest, switch=True, cache_dir=cache).cached == 1
+    assert tree(dest) == TWO
+
+
+def test_waiting_for_a_prefix_waits_for_its_new_content(sim, url, dest):
+    sim.fail("new", status=404, times=1)
+    library.download(url, dest, switch=True)
+    assert library.wait(dest, timeout=0)
+    with pytest.raises(library.StagerError, match="1 of 3 files failed"):
+        library.wait(dest, for_source=url, timeout=0)
+    library.download(url, dest, switch=True)
+    assert library.wait(dest, for_source=url, timeout=0)
