@@ -35,7 +35,7 @@ from stager.threads import cancel_and_wait
 # A restart may leave no sign, so even under a step's name files come at most so many seconds late.
 _LONGEST_LAG = 600
 _LONGEST_SKEW = 10  # between nodes that write the same step, under any other name
-_STEP = re.compile(r"(step|epoch|iter|iteration)s?[-_= ]?\d", re.IGNORECASE)
+_STEP = re.compile(r"(step|epoch|iter|iteration)[-_= ]?\d", re.IGNORECASE)
 _COUNTER = re.compile(r"(checkpoint|ckpt)?[-_]?\d+", re.IGNORECASE)
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
@@ -64,7 +64,7 @@ def run_began(written: float, restores: list[float]) -> float:
     with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
         ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
         starts.append(os.stat(ranks).st_mtime)
-    return max((start for start in starts if start < written), default=0)
+    return max((start for start in starts if start <= written), default=0)
 
 
 def _names_a_step(name: str, run: list[Attempt]) -> bool:

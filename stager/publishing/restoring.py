@@ -9,6 +9,8 @@ import contextlib
 import hashlib
 import json
 import os
+import re
+import stat
 from collections import defaultdict
 from contextlib import closing, suppress
 from itertools import chain
@@ -26,7 +28,7 @@ from stager.publishing.checkpoints import (
     without_numbers,
 )
 from stager.publishing.known_hashes import KnownHashes
-from stager.selection.entry import RESERVED_PREFIX, Entry, path_problem
+from stager.selection.entry import RESERVED_PREFIX, Entry, parents, path_problem
 from stager.selection.shards import Shard
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
@@ -34,6 +36,7 @@ from stager.storage.content import md5_of_chunks
 from stager.threads import in_thread
 
 _OWNERS = ".stager-owners"
+_OF_A_RANK = re.compile(r"rank|\.distcp$|rng_state|random_states")
 
 
 async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
@@ -52,6 +55,10 @@ def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dic
         names |= {name for name in saved.names() if not path_problem(name)}
     aside = {}
     with folder.writing():
+        # A save follows a link such as `last -> 500`, and a download does not.
+        for path in sorted({parent for name in wanted for parent in parents(name)}):
+            if (found := folder.lstat(path)) and stat.S_ISLNK(found.st_mode):
+                folder.rename(path, kept_name(folder, path))
         for path in sorted(names | staged.keys()):
             status, entry, record = folder.status(path), wanted.get(path), staged.get(path)
             if status is None:
@@ -110,8 +117,8 @@ async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> Non
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     """Of a folder's `names`, those that a restore brought and that this node is not to save.
 
-    A restore brings every node's files, and those of the others are stale by the next save. With
-    another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
+    A restore brings every node's files, and those of the others are stale by the next save. Ranks
+    may move to other nodes, so `rank1` is also stale beside a rewritten `rank0`.
     """
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
@@ -121,9 +128,8 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])
-    if shard.count != len(owned):
-        rewritten = set(map(without_numbers, names - restored))
-        own = {name for name in own if without_numbers(name) not in rewritten}
+    rewritten = {without_numbers(name) for name in names - restored if _OF_A_RANK.search(name)}
+    own = {name for name in own if without_numbers(name) not in rewritten}
     return restored.intersection(chain(*owned)) - own
 
 
@@ -142,6 +148,10 @@ def note_restore(url: str) -> None:
 def last_restore(url: str) -> list[float]:
     """When this user last restored from `url` on this machine, if ever."""
     return _times([_trace_of(url)])
+
+
+def restored_at(path: str) -> list[float]:
+    return _times([Path(path, READY)])
 
 
 def restores_beside(path: str, url: str) -> list[float]:

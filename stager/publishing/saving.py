@@ -136,9 +136,10 @@ class LocalCheckpoint(Finder):
         return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
 
     def claim(self) -> Claim:
-        stamps = [(file.name, file.stamp[:3]) for file in self.files]
+        """The first half of its stamp lacks the times of change, which a `chmod` moves too."""
+        halves = ([(file.name, file.stamp[:fields]) for file in self.files] for fields in (2, 3))
+        stamp = " ".join(hashlib.sha256(ascii(half).encode()).hexdigest()[:32] for half in halves)
         sizes = {file.name: file.stamp.size for file in self.files}
-        stamp = hashlib.sha256(ascii(stamps).encode()).hexdigest()
         return Claim(sizes, stamp, attempts.this_process())
 
 
@@ -235,12 +236,15 @@ class _Save:
         """The attempt in which this node has finished saving these very files."""
         records, (node, nodes) = self._records, self._shard
         tried = attempts.tried(records, self._local.name, nodes, self._job)
-        if not tried or node not in (attempt := tried[-1]).manifests:
+        own = [attempt for attempt in tried if node in attempt.claims]
+        if not own or node not in (attempt := own[-1]).manifests:
             return None
+        if not attempt.is_complete and attempt is not tried[-1]:
+            return None  # the others have gone on to a newer one
         if attempt.is_complete and not self._local.files:
             return None  # having no files looks the same each time, and the others need its record
         claim = await records.claim(attempt, node)
-        if claim is None or claim.stamp != self._claim.stamp:
+        if claim is None or claim.stamp.split()[0] != self._claim.stamp.split()[0]:
             return None
         try:  # times do not show every write, so the bytes are compared too
             pinned = set(await records.pinned(attempt))
@@ -256,6 +260,8 @@ class _Save:
             return True
         # Not the time of modification, which a copy may keep.
         written = max((file.stamp.changed_ns / 1e9 for file in local.files), default=time())
+        # Files that a restore has left in place belong to the run that it began.
+        written = max([written, *restoring.restored_at(local.path)])
         tried = attempts.tried(records, local.name, nodes, self._job)
         restores = await in_thread(restoring.restores_beside, local.path, records.store.url)
         # Where nodes share a machine, a restore elsewhere on it may be another's.

@@ -95,6 +95,7 @@ def test_repeating_an_earlier_save_does_not_put_it_before_later_ones(url, write,
     folders = [write({"model": name.encode()}, name) for name in ("best", "step-2", "step-3")]
     for folder in folders:
         library.save_checkpoint(folder, url)
+    (folders[0] / "model").chmod(0o400)
     again = library.save_checkpoint(folders[0], url, keep=3)
     assert (again.bytes, again.deleted) == (0, [])
     assert restored() == ("step-3", {"model": b"step-3"})
@@ -139,7 +140,15 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
 
 
 @pytest.mark.parametrize(
-    ("name", "missed"), [("last", 0), ("last", 1), ("llama3-last", 0), ("llama3", 0), ("step-1", 1)]
+    ("name", "missed"),
+    [
+        ("last", 0),
+        ("last", 1),
+        ("llama3-last", 0),
+        ("llama3", 0),
+        ("sft-epochs3", 0),
+        ("step-1", 1),
+    ],
 )
 def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
     name, missed, save_step, restored
@@ -260,7 +269,7 @@ def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
 
 
 @pytest.mark.parametrize(
-    ("before", "after"), [("01 23", "0 1 2 3"), ("0 1 2 3", "0 1"), ("0 1", "0")]
+    ("before", "after"), [("01 23", "0 1 2 3"), ("0 1 2 3", "0 1"), ("0 1", "0"), ("01 23", "0 1")]
 )
 def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
     save, restored, url, write, tmp_path, before, after
@@ -308,6 +317,35 @@ def test_a_checkpoint_that_is_replaced_during_a_restore_is_no_first_start(sim, s
     save("a", {"f": b"a"})
     sim.fail("run/.checkpoints/a/1/attempt.json", status=404, times=1)
     assert restored() == ("a", {"f": b"a"})
+
+
+@pytest.mark.parametrize("restart", ["none", "in place", "new node"])
+def test_unchanged_files_do_not_complete_a_later_step(
+    save_step, restored, url, write, tmp_path, restart
+):
+    save_step(b"5", "01")
+    library.save_checkpoint(write({"0": b"6"}, "node0/last"), url, shard="0/2")
+    folder = tmp_path / ("new/last" if restart == "new node" else "node1/last")
+    if restart != "none":
+        library.restore_checkpoint(url, folder)
+    library.save_checkpoint(folder, url, shard="1/2", keep=1)
+    assert restored() == ("last", {"0": b"5", "1": b"5"})
+
+
+def test_a_frozen_layer_is_saved_by_a_smaller_job(save, restored, url, write, tmp_path):
+    for node in range(2):
+        save("last", {f"layer_{node}": b"old"}, shard=f"{node}/2", attempt="1")
+    library.restore_checkpoint(url, tmp_path / "last")
+    library.save_checkpoint(write({"layer_0": b"new"}, "last"), url, keep=1)
+    assert restored() == ("last", {"layer_0": b"new", "layer_1": b"old"})
+
+
+def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
+    folder = write({"500/model": b"1"}, "run")
+    (folder / "last").symlink_to("500")
+    library.save_checkpoint(folder, url)
+    library.restore_checkpoint(url, folder)
+    assert (folder / "last/model").read_bytes() == b"1"
 
 
 def test_a_node_without_files_takes_part_in_each_save(save, restored):
