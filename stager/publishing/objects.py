@@ -109,6 +109,14 @@ class Objects(ExitStack):
             and self._is_sound(blob, file.md5)
         }
 
+    def lacking(self, files: list[Entry]) -> list[Entry]:
+        """Those of a version's files whose object is not sound, or whose pack is not there."""
+        packed = [file for file in files if file.offset is not None]
+        packs = self._stored.look_up({self.prefix + file.blob_name for file in packed})
+        held = {file.path for file in packed if self.prefix + file.blob_name in packs}
+        held.update(self.holding([file for file in files if file.offset is None]))
+        return [file for file in files if file.path not in held]
+
     def _is_sound(self, blob: Entry, md5: object) -> bool:
         if not (folder := self.catalog.store.local_path):
             return bool(md5) and blob.md5 == md5

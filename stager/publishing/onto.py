@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
 
-from stager.errors import UsageError
+from stager.errors import StagerError, UsageError
+from stager.publishing.objects import Objects
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import ManifestInfo, write_manifest
@@ -52,7 +53,7 @@ class Base(ExitStack):
     def holding(self, paths: Iterable[str]) -> dict[str, Entry]:
         return self._table.look_up(paths)
 
-    def add_to(self, path: str) -> ManifestInfo:
+    def add_to(self, path: str, objects: Objects) -> ManifestInfo:
         """Rewrite the manifest at `path`, so that it also has the files that it does not replace.
 
         The order is kept. If both are in the order of their names, so is the result.
@@ -67,11 +68,17 @@ class Base(ExitStack):
             file.seek(0)
             file.truncate()
             new = added.entries()
-            merged = heapq.merge(self._replaced_from(table), new, key=lambda entry: entry.path)
+            old = self._replaced_from(table, objects)
+            merged = heapq.merge(old, new, key=lambda entry: entry.path)
             batches = iter(lambda: list(islice(merged, _BATCH)), [])
             return write_manifest(file, own.info.source, batches)
 
-    def _replaced_from(self, table: EntryTable) -> Iterator[Entry]:
+    def _replaced_from(self, table: EntryTable, objects: Objects) -> Iterator[Entry]:
         for batch in self._manifest.select(Selection()):
             newer = table.look_up(entry.path for entry in batch)
+            for lost in objects.lacking([entry for entry in batch if entry.path not in newer]):
+                raise StagerError(
+                    f"No version was made, since the stored {lost.path!r} of {self.version} is "
+                    "gone, archived or damaged. Restore it, or add that file to SOURCE."
+                )
             yield from (newer.get(entry.path, entry) for entry in batch)

@@ -115,7 +115,7 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     if not (selected := info.files + len(pinning.failures)):
         raise UsageError("The selection is empty, so there is nothing to publish.")
     if base:
-        info = await in_thread(base.add_to, draft.manifest_path)
+        info = await in_thread(base.add_to, draft.manifest_path, draft.objects)
         if selected < info.files and draft.labels and base.version.record.labels:
             raise UsageError(
                 f"The list would replace {base.version}/labels, but does not name every file. Give "

@@ -88,3 +88,14 @@ def test_what_cannot_be_built_on_is_refused(any_registry, write):
         with pytest.raises(library.errors.UsageError, match=cause):
             library.publish(write({file: b"x"}, str(number)), name, onto=onto)
     assert len(library.list_datasets()) == 2
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_base_that_has_lost_a_file_makes_no_version(sim, write, tmp_path, monkeypatch, pack):
+    monkeypatch.setenv("STAGER_REGISTRY", sim.url("reg", permissions="rlwd"))
+    library.publish(write({"a": b"lost"}, "old"), "photos", pack=pack)
+    sim.delete(next(name for name in sim.names("reg/objects") if b"lost" in sim.content(name)))
+    with pytest.raises(library.StagerError, match="stored 'a' of photos:1 is gone"):
+        library.publish(write(NEW), "photos", onto="photos:1")
+    library.publish(write({"a": b"lost"}), "photos", onto="photos:1")
+    assert staged("photos:2", tmp_path) == NEW | {"a": b"lost"}
