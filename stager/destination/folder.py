@@ -346,12 +346,19 @@ def start_writeback(fd: int, start: int, length: int) -> None:
 
 
 def link_of(dest: str) -> str:
-    """Where the symlink of `--switch` is. The user's own links to it are followed."""
+    """Where the symlink of `--switch` is, also if `dest` is the content that it has led to.
+
+    It is the last link on the way there: the user may have renamed it, or made links to it.
+    """
     real = os.path.realpath(dest)
     above, home = os.path.split(os.path.dirname(real))
-    if home.startswith(SWITCH_PREFIX) and os.path.islink(os.path.abspath(dest)):
-        return os.path.join(above, home.removeprefix(SWITCH_PREFIX))
-    return real
+    if not home.startswith(SWITCH_PREFIX):
+        return real
+    path, link = os.path.abspath(dest), os.path.join(above, home.removeprefix(SWITCH_PREFIX))
+    while os.path.islink(path):
+        link = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        path = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
+    return link
 
 
 def home_of(dest: str) -> str:

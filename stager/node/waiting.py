@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from stager.destination.folder import home_of
+from stager.destination.folder import STATUS, home_of
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.node.config import read_config
@@ -108,10 +108,17 @@ class _Waiter:
 
     def _is_being_renewed(self) -> bool:
         """Whether a switch has yet to bring what an unpinned source holds now."""
-        if self._is_pinned:
+        if self._is_pinned or self._is_switch_given_up():
             return False
         run, held = readiness_of(self._switch.dest), self.watch.latest.request or ""
         return bool(run.error or run.is_under_way) and (run.request or held).startswith(held)
+
+    def _is_switch_given_up(self) -> bool:
+        """A plain download has followed a first --switch that never succeeded."""
+        with contextlib.suppress(OSError):
+            plain, switch = (os.stat(f"{w.dest}/{STATUS}") for w in (self.watch, self._switch))
+            return plain.st_mtime_ns > switch.st_mtime_ns
+        return False
 
     async def _difference(self, found: Readiness) -> str | None:
         """How a ready folder differs from what is expected, in words that follow its name."""

@@ -24,7 +24,7 @@ from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged, read_only_records
 from stager.errors import UsageError
-from stager.files import is_within
+from stager.files import SWITCH_PREFIX, is_within
 from stager.linux import call_libc
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
@@ -46,9 +46,9 @@ class Switch(contextlib.ExitStack):
     def __init__(self, dest: str) -> None:
         super().__init__()
         self.home = home_of(dest)
-        self.dest = os.path.abspath(dest)
-        self.is_beside = False  # the run adds labels to data
         self._link = link = link_of(dest)
+        self.dest = link if SWITCH_PREFIX in os.path.abspath(dest) else os.path.abspath(dest)
+        self.is_beside = False  # the run adds labels to data
         self._old: Folder | None = None
         self._number = 0
         self._is_fresh = False  # no earlier run has changed the copy

@@ -226,3 +226,26 @@ def test_waiting_for_a_prefix_waits_for_its_new_content(sim, url, dest):
         library.wait(dest, for_source=url, timeout=0)
     library.download(url, dest, switch=True)
     assert library.wait(dest, for_source=url, timeout=0)
+
+
+@pytest.mark.parametrize("switch", [True, False])
+def test_the_content_that_dest_leads_to_stands_for_dest(url, dest, switch):
+    first = dest.resolve()
+    assert library.download(url, first, switch=switch, prune=True).dest == str(dest)
+    assert (tree(dest), tree(first), contents(dest)) == (TWO, ONE, ["1", "2"])
+
+
+def test_a_link_that_was_renamed_switches_under_its_new_name(url, dest):
+    renamed = dest.rename(dest.with_name("renamed"))
+    library.download(url, renamed, switch=True)
+    assert (tree(renamed), dest.exists()) == (TWO, False)
+
+
+def test_a_first_switch_that_was_given_up_holds_up_no_wait(sim, dest):
+    sim.put_all(ONE)
+    library.download(sim.url(), dest)
+    sim.put("new", b"new")
+    sim.fail("new", status=404, times=1)
+    assert library.download(sim.url(), dest, switch=True).failed
+    library.download(sim.url(), dest)
+    assert library.wait(dest, for_source=sim.url(), timeout=0).files == 4
