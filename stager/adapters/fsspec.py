@@ -242,8 +242,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def cat(
         self, path: str | list[str], recursive: bool = False, on_error: str = "raise", **kwargs: Any
     ) -> bytes | dict[str, Outcome]:
-        is_file = isinstance(path, str) and self.isfile(path)  # a name such as a[1] is no glob then
-        paths = [self._strip_protocol(path)] if is_file else self.expand_path(path, recursive)
+        paths = self.expand_path(path, recursive=recursive)
         start, end = kwargs.get("start"), kwargs.get("end")
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], start, end)
@@ -265,8 +264,18 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         with atomic_write(target, temporary=temporary, flush=False) as file:
             super().get_file(rpath, file, *args, **kwargs)
 
-    def expand_path(self, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:
-        paths: list[str] = super().expand_path(*args, **kwargs)
+    def expand_path(self, path: Any, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:
+        """A file's own name, such as `a[1].jpg`, is no glob."""
+        given = [path] if isinstance(path, str | os.PathLike) else path
+        is_file = {each: self.isfile(each) for each in given}
+        paths = [self._strip_protocol(each) for each in given if is_file[each]]
+        if rest := [each for each in given if not is_file[each]]:
+            try:
+                paths += super().expand_path(rest, *args, **kwargs)
+            except FileNotFoundError as error:
+                if not paths:
+                    raise FileNotFoundError(hide_signatures(str(error))) from None
+        paths = sorted(set(paths))
         return [f"/{path}" for path in paths] if rooted else paths
 
     def _open(

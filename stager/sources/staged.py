@@ -12,8 +12,8 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from stager.destination.folder import JOURNAL, Folder
-from stager.destination.mount_status import is_being_replaced, mount_error, read_label
+from stager.destination.folder import JOURNAL, LOCK, READY, Folder
+from stager.destination.mount_status import MountStatus, is_being_replaced, mount_error, read_label
 from stager.destination.ready import (
     damage_of,
     is_needed,
@@ -23,11 +23,12 @@ from stager.destination.ready import (
     read_ready,
 )
 from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
-from stager.errors import StagerError, UsageError
-from stager.files import is_within
+from stager.errors import UsageError
+from stager.files import SWITCH_PREFIX
 from stager.progress import log
 from stager.selection import globs
 from stager.selection.entry import RESERVED_PREFIX, Entry
+from stager.selection.selection import Selection
 from stager.sources.failures import OF_OTHER_SHARD
 from stager.threads import in_thread
 from stager.units import plural
@@ -57,7 +58,7 @@ class StagedFolders:
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
         self._real_path = functools.cache(self._follow_links)
-        self._mount_errors: dict[str, StagerError] = {}  # of the mounts that names have led into
+        self._mounts: list[MountStatus] = []  # that names have led into
         self._by_folder: dict[str, _Staged | None] = {}
 
     @contextlib.asynccontextmanager
@@ -88,16 +89,27 @@ class StagedFolders:
         for top in map(str, (source, *source.parents)):
             while (mount := await in_thread(read_label, top)) and is_being_replaced(mount):
                 await asyncio.sleep(_POLL_SECONDS)
-            if mount is None:
-                continue
-            if error := mount_error(mount):
-                raise UsageError(f"{top} is not ready. {error}")
-            self.shard = _part(mount.shard)
-            if self._is_split:
-                _require_unsplit(top, self.shard)
-            return
+            if mount is not None:
+                self.shard = _part(mount.shard)
+                return self._require_usable_mount(mount)
 
-    def without_leftovers(self, listed: list[Entry]) -> list[Entry]:
+    def _require_usable_mount(self, mount: MountStatus) -> None:
+        if error := mount_error(mount):
+            raise UsageError(f"{mount.mountpoint} is not ready. {error}")
+        if self._is_split:
+            _require_unsplit(mount.mountpoint, _part(mount.shard))
+
+    def without_leftovers(self, listed: list[Entry], selection: Selection) -> list[Entry]:
+        """It refuses a download below SOURCE that has no file yet, since no name would show it."""
+        for folder in (e.path.removesuffix(LOCK) for e in listed if e.path.endswith(f"/{LOCK}")):
+            names = os.listdir(path := f"{self._source}/{folder}")
+            is_bare = READY not in names and all(name.startswith(RESERVED_PREFIX) for name in names)
+            is_left_out = globs.matcher(selection.exclude)(folder) or SWITCH_PREFIX in folder
+            if is_bare and not is_left_out:
+                raise UsageError(
+                    f"{path[:-1]} is not ready: its download has brought no file. Run that again, "
+                    "or leave it out with --exclude."
+                )
         return [
             entry
             for entry, staged, name in self._locate(listed)
@@ -110,9 +122,10 @@ class StagedFolders:
         for entry, staged, name in self._locate(selected):
             if staged:
                 self._require_usable(staged, name)
-            for top, error in self._mount_errors.items():
-                if not entry.problem and is_within(f"{self._source}/{entry.path}", top):
-                    raise UsageError(f"{top} is not ready. {error}")
+            folder = self._real_path(entry.path.rpartition("/")[0]) if not entry.problem else ""
+            for mount in self._mounts:
+                if f"{folder}/".startswith(f"{mount.mountpoint}/"):
+                    self._require_usable_mount(mount)
             is_foreign = staged and name in staged.of_other_shards
             entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
         return entries
@@ -154,8 +167,8 @@ class StagedFolders:
         """The nearest staged folder at or above `folder`. The root is ""."""
         if folder not in self._by_folder:
             is_above = f"{self._source}/".startswith(f"{folder}/")
-            if not is_above and (mount := read_label(folder)) and (error := mount_error(mount)):
-                self._mount_errors[folder] = error
+            if not is_above and (mount := read_label(folder)):
+                self._mounts.append(mount)
             if is_staged(folder):
                 prefix = f"{self._source}/"[len(folder) + 1 :] if is_above else ""
                 staged: _Staged | None = _Staged(folder, prefix)

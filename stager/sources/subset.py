@@ -230,7 +230,11 @@ class ListedSubset(Subset):
         for stream in streams:
             async with aclosing(stream):
                 async for batch in stream:
-                    yield await in_thread(staged.without_leftovers, batch) if staged else batch
+                    yield (
+                        await in_thread(staged.without_leftovers, batch, selection)
+                        if staged
+                        else batch
+                    )
 
 
 class NamedSubset(Subset):

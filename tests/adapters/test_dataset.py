@@ -356,10 +356,11 @@ def test_a_staged_folder_gives_its_last_request_once_that_is_whole(write, tmp_pa
 
 def test_a_staged_file_that_has_changed_is_not_trained_on(photos, tmp_path):
     stager.download(photos.url(), folder := tmp_path / "staged", files=NAMES[:3])
-    dataset = Dataset(folder)
+    datasets = Dataset(folder), Dataset(tmp_path, include="staged/")
     os.truncate(folder / NAMES[0], 5)
-    with pytest.raises(OSError, match="changed since the dataset was made"):
-        dataset[0]
+    for dataset in datasets:
+        with pytest.raises(OSError, match="changed since the dataset was made"):
+            dataset[0]
     with pytest.raises(stager.UsageError, match="has changed"):
         Dataset(folder)
     assert list(Dataset(folder, files=NAMES[1:3])) == list(map(PHOTOS.content, NAMES[1:3]))
@@ -375,3 +376,13 @@ def test_the_sampler_takes_numbers_of_numpy_and_torch(photos):
     sampler = Sampler(Dataset(photos.url()), num_samples=torch.tensor(8).numpy()[()])
     assert len(list(sampler)) == 8
     assert repr(sampler.state_dict(torch.tensor(3))["samples_seen"]) == "3"
+
+
+@pytest.mark.root
+def test_a_mount_of_other_data_in_the_same_place_is_not_trained_on(sim, tmp_path):
+    sim.put_all({"1/a": b"1", "2/a": b"2"})
+    with stager.mount(sim.url("1"), tmp_path / "mount") as folder:
+        dataset = Dataset(folder)
+        assert dataset[0] == b"1"
+    with stager.mount(sim.url("2"), folder), pytest.raises(OSError, match="has changed"):
+        dataset[0]

@@ -305,3 +305,11 @@ def test_a_url_given_as_a_path_does_not_show_its_sas(photos):
     for mode in "rb", "wb":
         with pytest.raises(OSError, match="sig=…"):
             fs.open(photos.url(NAMES[0]), mode)
+    with pytest.raises(FileNotFoundError, match="sig=…"):
+        fs.cat(photos.url(NAMES[0]))
+
+
+def test_a_name_with_brackets_is_no_glob(sim):
+    sim.put_all(blobs := {"a[1].csv": b"brackets", "a1.csv": b"plain"})
+    fs = filesystem(sim.url())
+    assert (fs.cat("a[1].csv"), fs.cat(fs.find(""))) == (b"brackets", blobs)

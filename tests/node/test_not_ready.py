@@ -442,3 +442,12 @@ def test_a_link_into_an_unfinished_download_is_refused(photos, dest, tmp_path):
     (tmp_path / "data/train").symlink_to(dest / "cam0")
     with pytest.raises(library.UsageError, match="is not ready"):
         listed(tmp_path / "data")
+
+
+def test_a_download_below_source_that_has_no_file_yet_is_refused(photos, tmp_path):
+    library.download(photos.url("cam0"), tmp_path / "data/cats")
+    with pytest.raises(library.CredentialError):
+        library.download(photos.url("cam1", permissions="r"), tmp_path / "data/dogs")
+    with pytest.raises(library.UsageError, match="dogs is not ready"):
+        listed(tmp_path / "data")
+    assert len(listed(tmp_path / "data", exclude="dogs/")) == 6

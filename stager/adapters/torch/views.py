@@ -13,14 +13,16 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from io import FileIO
 from itertools import accumulate
 from pathlib import Path
+from time import monotonic
 from typing import Any, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Subset
 
 from stager.adapters.files import Files, Outcome, SharedList, or_raise
-from stager.destination.mount_status import MountStatus
+from stager.destination.mount_status import MountStatus, read_label
 from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import read_status
@@ -30,6 +32,7 @@ from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
 _MOUNT_THREADS = 16
+_MOUNT_TRUSTED_SECONDS = 0.05
 
 Positions = dict["Items", list[int]]
 
@@ -42,16 +45,34 @@ class LocalFolder:
         mounts = map(read_status, (self.path, *self.path.parents))
         self.mount = next(filter(None, mounts), None)
         self._files = files
-        self._is_staged = not self.mount and staged_top(str(self.path)) is not None
+        self._is_staged: dict[str, bool] = {}  # by folder
+        self._mount_seen_at = monotonic()
 
     def read(self, position: int) -> bytes:
-        """A later download into a staged folder must not change a running job's data."""
-        index = self._files.index
-        path = f"{self.path}/{index.path(position)}"
+        """A later download or mount in the same place must not change a running job's data."""
+        path = f"{self.path}/{self._files.index.path(position)}"
         with open(path, "rb", buffering=0) as file:
-            if self._is_staged and local_etag(os.fstat(file.fileno())) != index[position].etag:
+            if self._is_remounted() if self.mount else self._has_changed(position, path, file):
                 raise OSError(errno.ESTALE, "It has changed since the dataset was made", path)
             return file.readall()
+
+    def _has_changed(self, position: int, path: str, file: FileIO) -> bool:
+        if (folder := os.path.dirname(path)) not in self._is_staged:
+            self._is_staged[folder] = staged_top(os.path.realpath(folder)) is not None
+        if not self._is_staged[folder]:
+            return False
+        return local_etag(os.fstat(file.fileno())) != self._files.index[position].etag
+
+    def _is_remounted(self) -> bool:
+        """Asking costs more than a read, so it is done only now and then."""
+        assert self.mount is not None
+        if monotonic() - self._mount_seen_at < _MOUNT_TRUSTED_SECONDS:
+            return False
+        now = read_label(self.mount.mountpoint)
+        if now and now.fingerprint != self.mount.fingerprint:
+            return True
+        self._mount_seen_at = monotonic()
+        return False
 
     @cached_property
     def prefix(self) -> str:
