@@ -124,6 +124,12 @@ def storage_error(mount: MountStatus) -> StagerError | None:
     return None
 
 
+def has_lost_files(mount: MountStatus) -> bool:
+    """A filled mount is a plain folder in the cache, from which a cleaner may have deleted some."""
+    found = (len(files) for _, _, files in os.walk(mount.mountpoint))
+    return mount.fill == "bound" and sum(found) < mount.files
+
+
 def announce_replacement(dest: str) -> contextlib.ExitStack:
     """Until the result is closed or this process dies, the hold on a mount counts as under way."""
     held = contextlib.ExitStack()

@@ -19,7 +19,6 @@ from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import Retry, Work, would_retry
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
-from stager.reading.fuse.status import hold_mount
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.request import Requested, local_inputs, recorded_selection, request_hash
 from stager.sources.session import Session
@@ -182,6 +181,8 @@ class DownloadJob:
         if isinstance(error, StagerError):
             error.report = self.report
             if isinstance(error, DiskError):  # DEST may be a mount, which has no other record of it
+                from stager.reading.fuse.status import hold_mount
+
                 await in_thread(hold_mount, self._dest, error)
         if error is None and self._unpinned:
             error = StagerError(

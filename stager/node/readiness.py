@@ -13,7 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stager.destination.folder import LOCK, STATUS, Folder, home_of
-from stager.destination.mount_status import MountStatus, is_being_replaced, mount_error
+from stager.destination.mount_status import (
+    MountStatus,
+    has_lost_files,
+    is_being_replaced,
+    mount_error,
+)
 from stager.destination.ready import (
     find_damage,
     is_finished,
@@ -79,6 +84,8 @@ def readiness_of(
     for `shard` if that has finished there.
     """
     if mount := read_status(dest):
+        if every_file and has_lost_files(mount):
+            return _not_ready(f"The mount at {dest} has lost files from its cache. Mount it again.")
         return _mount_readiness(mount, dest)
     if layers := mount_table.own_layers(mount_table.real_path(dest)):
         return _lost_mount(dest, layers[0])

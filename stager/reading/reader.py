@@ -19,6 +19,7 @@ from stager.sources.first_failures import FolderCheck
 from stager.sources.listing import PAGE, NameLookup
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.body import Bytes, Properties
+from stager.storage.refusals import archived_error
 from stager.threads import cancel_and_wait, iterate_in_thread
 from stager.units import MIB
 
@@ -302,6 +303,8 @@ class Names:
         self._index.learn(position, properties)
         if self.lacking.pop(position, None):
             self._failures.clear(position)
+        if properties.archived:
+            self._failures.note(position, archived_error())
 
     async def confirm_all(self) -> None:
         """Return once every name is found or `lacking`. It outlasts an outage."""

@@ -40,6 +40,7 @@ class Lister:
         self._engine = engine
         self._store = store
         self._dates: deque[Mapping[str, float]] = deque(maxlen=2 * _PARALLEL)  # by page
+        self.archived = set[str]()  # names
         self._first: Page | Exception | None = None  # of the whole store, from `may_be_folder`
 
     async def pages(
@@ -60,6 +61,7 @@ class Lister:
         list_page = self._store.list_page
         page = await self._engine.call(list_page, prefix, marker, shallow, most, urgent=True)
         self._dates.append(page.modified)
+        self.archived.update(page.archived)
         return page
 
     def modified(self, name: str) -> float | None:
@@ -261,7 +263,8 @@ class NameLookup:
                     unusable.add(blob.path)
                 elif name := left.pop(blob.path, None):
                     size, etag, time = blob.size or 0, blob.etag or "", page.modified.get(blob.path)
-                    self._on_found(name, Properties(size, etag, blob.md5, blob.version_id, time))
+                    facts = blob.md5, blob.version_id, time, blob.path in page.archived
+                    self._on_found(name, Properties(size, etag, *facts))
                     allowance += _LISTED_PER_FIND
             if page.marker and len(left) < _LISTED_PER_FIND:
                 return False

@@ -40,6 +40,10 @@ class OverwriteRefusedError(RequestError):
     """The name is taken, and the credential may only create blobs."""
 
 
+def archived_error() -> RequestError:
+    return RequestError(Cause.ARCHIVED, "The blob is in the archive tier. Rehydrate it first.")
+
+
 def classify(status: int, headers: Headers, body: bytes, signer: Signer, action: str) -> Exception:
     """`action` is the permission that the request needs: read, list or write."""
     text = body.decode(errors="replace")
@@ -87,7 +91,7 @@ def classify(status: int, headers: Headers, body: bytes, signer: Signer, action:
         advice = "An archived blob has this name, and cannot be replaced. Rehydrate or delete it."
         return RequestError(Cause.ARCHIVED, advice)
     if code in _ARCHIVED:
-        return RequestError(Cause.ARCHIVED, "The blob is in the archive tier. Rehydrate it first.")
+        return archived_error()
     if 300 <= status < 400:
         return RequestError(Cause.REJECTED, f"{said} Redirects are never followed.")
     message = redact(_element(text, "Message").partition("\n")[0])[:200]

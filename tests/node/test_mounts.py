@@ -180,3 +180,28 @@ def test_a_download_that_meets_a_mount_leaves_it_not_ready(photos, dest, mounted
         library.download(photos.url("cam0"), dest)
     with pytest.raises(library.DiskError):
         library.wait(dest, timeout=0)
+
+
+def test_a_sharded_mount_is_not_sharded_again_through_its_parent(dest, mounted, write_config):
+    library.hook(write_config(mounted | {"shard": "0/2"}))
+    with pytest.raises(library.UsageError, match="only shard 0/2"):
+        list(library.ls(dest.parent, include=f"{dest.name}/", shard="0/2"))
+
+
+@pytest.mark.parametrize("files", [None, "list"])
+def test_an_archived_blob_is_found_before_any_read(photos, mounted, write_config, tmp_path, files):
+    photos.put(max(BLOBS), b"cold", tier="Archive")
+    if files:
+        mounted["files"] = write_list(tmp_path / "l.txt", BLOBS)
+    with pytest.raises(library.StagerError, match="it is archived"):
+        library.hook(write_config(mounted))
+
+
+def test_a_filled_mount_that_has_lost_a_file_is_mounted_again(dest, mounted, write_config, cache):
+    library.hook(config := write_config(mounted | {"fill": True, "cache_dir": cache}))
+    wait_until(lambda: read_status(dest).fill == "bound")
+    next(cache.rglob(f"stager-copy/{min(BLOBS)}")).unlink()
+    with pytest.raises(library.StagerError, match="has lost files"):
+        library.wait(dest, timeout=0)
+    library.hook(config)
+    assert tree(dest) == BLOBS

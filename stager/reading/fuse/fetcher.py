@@ -30,6 +30,7 @@ from stager.reading.opening import reopen
 from stager.reading.reader import Reader
 from stager.sources.request import Requested
 from stager.storage.base import Cause
+from stager.storage.refusals import archived_error
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import Allowance, plural
 
@@ -48,6 +49,7 @@ class Prepared:
     expires_at: float  # its credential
     index: Index
     left_out: Counter[str]  # by cause, the names that the index does not have
+    archived: list[int]  # positions, as far as a listing has shown
     orders: Orders
 
 
@@ -101,6 +103,8 @@ class _Fetcher:
         self._allowed_missing = (prepared.mount.options.allow_missing or Allowance()).limit(names)
         reader.names.finds_folders = self._allowed_missing > 0
         reader.is_mine = lambda position: shared.fetcher_of(position) == number
+        for position in filter(reader.is_mine, prepared.archived):
+            reader.failures.note(position, archived_error())
         reader.checks.served = shared.served
         shared.state.fetchers = max(shared.state.fetchers, number + 1)
 

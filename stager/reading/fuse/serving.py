@@ -14,7 +14,7 @@ from multiprocessing import get_context
 
 from stager.blocking import run
 from stager.cache.contents import Cache
-from stager.destination.mount_status import MountStatus, storage_error
+from stager.destination.mount_status import MountStatus, has_lost_files, storage_error
 from stager.engine.reads import probe, read_chunks
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
@@ -114,7 +114,8 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    return Prepared(request, wanted, identity, expires_at, index, left_out, orders)
+    archived = [at for at in map(index.find, subset.lister.archived) if at is not None]
+    return Prepared(request, wanted, identity, expires_at, index, left_out, archived, orders)
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -190,7 +191,9 @@ def _already_there(
     found = kernel.prepare_folder(request.mountpoint)
     is_same = found is not None and found.request == identity and request.lifetime == "daemon"
     is_outlived = found and (found.expires_at or math.inf) + _MUCH_LATER_SECONDS < expires_at
-    if found is None or (is_same and not (is_outlived or storage_error(found))):
+    if found is None or (
+        is_same and not (is_outlived or storage_error(found) or has_lost_files(found))
+    ):
         return found
     if not (request.replace or is_same):
         raise UsageError(

@@ -244,7 +244,7 @@ def test_a_mount_stays_unready_while_a_file_cannot_be_read(stager, sim, mount, m
     else:
         stager("manifest", sim.url(), source := mnt.parent / "m.stager")
         sim.delete("d/3.jpg")
-    mount(source, env=signed)
+    mount(source, env=signed, code=int(fault == "archived"))  # a listing shows the tier
     assert error_of((mnt / "d/3.jpg").read_bytes)
     stager("wait", mnt, "--timeout", 0, code=1)
     assert "d/3.jpg" in mount(source, env=signed, code=1).stderr
