@@ -138,13 +138,12 @@ class Activity:
             return replace(job, state="stalled", stuck=self._failing[1], stuck_seconds=seconds)
         is_stuck = seconds >= _STUCK_SECONDS
         why = f" The last failure was: {engine.last_error}" if engine.last_error else ""
+        what = f"The request for {unquote(name)!r}" if name else "A listing"
         is_stalled = seconds >= _STALLED_SECONDS and not job.bytes_per_second
         return replace(
             job,
             state="stalled" if is_stalled else job.state,
-            stuck=redact(f"The request for {unquote(name)!r} is held up.{why}")
-            if is_stuck
-            else None,
+            stuck=redact(f"{what} is held up.{why}") if is_stuck else None,
             stuck_seconds=round(seconds, 1) if is_stuck else 0,
         )
 

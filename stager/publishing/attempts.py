@@ -229,7 +229,9 @@ async def _delete(records: Records, writer: Writer, attempt: Attempt) -> None:
     try:
         pinned = {entry.path: entry.md5 for entry in await records.pinned(attempt)}
     except DamagedError as error:
-        log.warning("Not deleting %s. %s", records.url_of(attempt), error)
+        # If some of its records have gone, another node is deleting it.
+        if len(await records.blobs_in(attempt.prefix.rstrip("/"))) >= len(attempt.blobs):
+            log.warning("Not deleting %s. %s", records.url_of(attempt), error)
         return
     claimed = await records.claimed(attempt)
     # Somebody may have added a blob to the folder, or replaced one, and that is theirs.

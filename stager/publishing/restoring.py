@@ -18,6 +18,7 @@ from pathlib import Path
 
 from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
+from stager.errors import UsageError
 from stager.files import cache_home
 from stager.publishing.checkpoints import (
     RECORDS,
@@ -34,9 +35,10 @@ from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
 from stager.storage.content import md5_of_chunks
 from stager.threads import in_thread
+from stager.units import plural
 
 _OWNERS = ".stager-owners"
-_OF_A_RANK = re.compile(r"rank|\.distcp$|rng_state|random_states")
+_OF_A_RANK = re.compile(r"rank|node|rng_state|random_states")
 
 
 async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
@@ -117,8 +119,8 @@ async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> Non
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     """Of a folder's `names`, those that a restore brought and that this node is not to save.
 
-    A restore brings every node's files, and those of the others are stale by the next save. Ranks
-    may move to other nodes, so `rank1` is also stale beside a rewritten `rank0`.
+    A restore brings every node's files, and those of the others are stale by the next save. With
+    another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
     """
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
@@ -128,8 +130,19 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])
-    rewritten = {without_numbers(name) for name in names - restored if _OF_A_RANK.search(name)}
-    own = {name for name in own if without_numbers(name) not in rewritten}
+    rewritten, is_resized = set(map(without_numbers, names - restored)), shard.count != len(owned)
+    for name in sorted(own & restored & names):
+        if without_numbers(name) not in rewritten:
+            continue
+        # torch.distributed.checkpoint rewrites every file that it still needs.
+        if name.endswith(".distcp") or (is_resized and _OF_A_RANK.search(name)):
+            own.remove(name)
+        elif is_resized:
+            raise UsageError(
+                f"{path} was restored from {plural(len(owned), 'node')}, and {name!r} has not been "
+                "rewritten, unlike others of its kind. If it is stale, delete it. To save it, "
+                "`touch` it."
+            )
     return restored.intersection(chain(*owned)) - own
 
 

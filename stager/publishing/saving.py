@@ -251,7 +251,18 @@ class _Save:
         except DamagedError:
             return None
         files, sent = await self._upload(attempt, dry_run=True)
-        return attempt if not sent and pinned.issuperset(files) else None
+        if sent or not pinned.issuperset(files):
+            return None
+        if waiting := len(tried) - 1 - tried.index(attempt):
+            # They may be of an earlier step, so they cannot join the other nodes' newer files.
+            message = (
+                f"These files are unchanged, so they complete no newer save of {attempt.name!r}. "
+                "If they belong in it, give all nodes --attempt STEP."
+            )
+            if waiting >= 3:
+                raise StagerError(message)
+            log.warning("%s", message)
+        return attempt
 
     async def _may_join(self) -> bool:
         """Whether this node's files are known to belong with those of the latest attempt."""

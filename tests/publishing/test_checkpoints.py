@@ -274,8 +274,10 @@ def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
 def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
     save, restored, url, write, tmp_path, before, after
 ):
+    form = "__{}_0.distcp" if before.count(" ") == after.count(" ") else "rank{}"
+
     def files(ranks, step):
-        return {f"rank{rank}": step for rank in ranks.replace(" ", "")}
+        return {form.format(rank): step for rank in ranks.replace(" ", "")}
 
     for node, ranks in enumerate(nodes := before.split()):
         save(
@@ -332,12 +334,36 @@ def test_unchanged_files_do_not_complete_a_later_step(
     assert restored() == ("last", {"0": b"5", "1": b"5"})
 
 
-def test_a_frozen_layer_is_saved_by_a_smaller_job(save, restored, url, write, tmp_path):
+def test_a_smaller_job_is_asked_whether_a_file_is_frozen_or_stale(
+    save, restored, url, write, tmp_path
+):
     for node in range(2):
         save("last", {f"layer_{node}": b"old"}, shard=f"{node}/2", attempt="1")
     library.restore_checkpoint(url, tmp_path / "last")
-    library.save_checkpoint(write({"layer_0": b"new"}, "last"), url, keep=1)
+    with pytest.raises(library.UsageError, match="'layer_1' has not been rewritten"):
+        library.save_checkpoint(write({"layer_0": b"new"}, "last"), url, keep=1)
+    (folder := tmp_path / "last").joinpath("layer_1").touch()
+    library.save_checkpoint(folder, url, keep=1)
     assert restored() == ("last", {"layer_0": b"new", "layer_1": b"old"})
+
+
+def test_a_job_of_the_same_size_keeps_a_frozen_rank(save, restored, url, write, tmp_path):
+    save("last", {"rank0": b"old", "rank1": b"old"})
+    library.restore_checkpoint(url, tmp_path / "last")
+    library.save_checkpoint(write({"rank1": b"new"}, "last"), url, keep=1)
+    assert restored() == ("last", {"rank0": b"old", "rank1": b"new"})
+
+
+def test_a_node_whose_files_never_change_is_told_what_to_do(save_step, url, write, tmp_path):
+    def step(number):
+        library.save_checkpoint(write({"0": b"%d" % number}, "node0/last"), url, shard="0/2")
+        library.save_checkpoint(tmp_path / "node1/last", url, shard="1/2")
+
+    save_step(b"first", "01")
+    step(1)
+    step(2)
+    with pytest.raises(library.StagerError, match=r"are unchanged.*--attempt STEP"):
+        step(3)
 
 
 def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
