@@ -89,6 +89,7 @@ async def rehearse(source: Place, dest: Place, options: Options) -> Report:
 
     path = _checked_dest(source, dest, options)
     async with deadline(options.timeout), Session(options) as session:
+        session.dests.add(os.path.realpath(path))
         subset = await session.open_subset(source, options)
         _check_overlap(subset, path)
         inputs = local_inputs([*_inputs(source, options), subset.source.local_place])
@@ -212,6 +213,7 @@ class DownloadJob:
     async def attempt(self, session: Session) -> Report:
         """Stage the files, or end as the rank did that has just staged the same."""
         run, options = self.run, self._options
+        session.dests.add(os.path.realpath(self._dest))
         if run.adopted:
             return self._adopt(run.adopted, ListBase())
         if self._retries_no_failures():

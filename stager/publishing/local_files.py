@@ -15,14 +15,15 @@ from typing import NamedTuple
 
 from stager.files import is_within
 from stager.options import Options
+from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
-from stager.sources.staged import staged_top, unfinished_files
+from stager.sources.staged import leftovers_in, staged_top, unfinished_files
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, is_log
 from stager.storage.walking import Walked, unreadable, walk
-from stager.units import MIB
+from stager.units import MIB, plural
 
 _NEVER_WAITS = 256 * MIB
 _MUCH_LARGER = 16  # times
@@ -42,6 +43,7 @@ class Finder:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
         self._name = name
+        self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
         include = options.include or ["*"]
         self._included = matcher(include)
@@ -86,17 +88,21 @@ class Finder:
     def _check_downloads(
         self, files: list[LocalFile], problems: dict[str, RequestError]
     ) -> list[LocalFile]:
-        """Leave out the state files of downloads, and report each download that is not ready.
+        """Leave out the state files and leftovers of downloads, and report any that is not ready.
 
         Its files are whole, so they go all the same, as do the results that lie among them.
         """
         root, kept = os.path.realpath(self.path).rstrip("/"), []
         unfinished, download_around = functools.cache(unfinished_files), functools.cache(staged_top)
+        leftovers, left_out = functools.cache(leftovers_in), 0
         for file in files:
             path = f"{root}/{file.name}"
             if (top := download_around(path.rpartition("/")[0])) is not None:
                 name = path[len(top) + 1 :]
                 if name.startswith(RESERVED_PREFIX):
+                    continue
+                if name in leftovers(top):  # it could replace a newer blob
+                    left_out += 1
                     continue
                 if name in unfinished(top):
                     problems[top[len(root) + 1 :] or "./"] = RequestError(
@@ -105,6 +111,13 @@ class Finder:
                         "lacking. Run the download again, or leave its files out with --exclude.",
                     )
             kept.append(file)
+        if left_out > self._left_out_count:
+            self._left_out_count = left_out
+            log.warning(
+                "Leaving out %s that the last download did not select. To send them, download "
+                "all that you want in one request.",
+                plural(left_out, "file"),
+            )
         return kept
 
 

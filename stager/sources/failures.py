@@ -9,12 +9,12 @@ from stager.storage.base import Cause
 from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"
-OF_OTHER_SHARD = "it is left over from another shard"
+LEFT_OVER = "it is left over from another shard, or its source no longer has it"
 A_FOLDER = "this is a folder. Name its files, or use --include"
 NO_MATCH = "the pattern matches nothing"
 _CAUSES = {
     NOT_IN_MANIFEST: Cause.NOT_FOUND,
-    OF_OTHER_SHARD: Cause.NOT_FOUND,
+    LEFT_OVER: Cause.NOT_FOUND,
     NO_MATCH: Cause.NOT_FOUND,
     A_FOLDER: Cause.FOLDER,
 }

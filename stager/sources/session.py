@@ -41,6 +41,7 @@ from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
 from stager.sources.remote_files import copy_blob, copy_parts
 from stager.sources.request import Address, Source
+from stager.sources.staged import require_whole_list
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
 from stager.storage.base import Credential, Store
@@ -70,6 +71,7 @@ class Session(contextlib.AsyncExitStack):
             options.storage_options, options.sas_file, self._registry, options.secrets
         )
         self._workspaces: Workspaces | None = None
+        self.dests: set[str] = set()  # the real paths of the folders that its own runs fill
 
     async def __aenter__(self) -> Self:
         return self
@@ -315,6 +317,7 @@ class Session(contextlib.AsyncExitStack):
             await in_thread(names.write, file)
             return [open_part(f"{place}.jsonl", file)], False
         if _is_path(place) and (paths := await in_thread(local_parts, place)):
+            await in_thread(require_whole_list, paths, self.dests)
             return [closed_part(path, path) for path in paths], True
         try:
             return [open_part(redact(place), await self.open_file(place, engine))], False

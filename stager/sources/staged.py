@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Container, Iterator
 from pathlib import Path
 
 from stager.destination.folder import JOURNAL, LOCK, READY, Folder
@@ -22,14 +22,14 @@ from stager.destination.ready import (
     needed_shards,
     read_ready,
 )
-from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
+from stager.destination.state import OF_OTHER_NODE, STATE, is_unchanged, read_only_records
 from stager.errors import UsageError
 from stager.files import SWITCH_PREFIX
 from stager.progress import log
 from stager.selection import globs
 from stager.selection.entry import RESERVED_PREFIX, Entry
 from stager.selection.selection import Selection
-from stager.sources.failures import OF_OTHER_SHARD
+from stager.sources.failures import LEFT_OVER
 from stager.threads import in_thread
 from stager.units import plural
 
@@ -46,6 +46,26 @@ def unfinished_files(top: str) -> set[str]:
         if read_ready(folder) is not None:
             return set()
         return {record.path for record in read_only_records(folder)}
+
+
+def leftovers_in(top: str) -> set[str]:
+    """The files that earlier downloads put in `top`, and that are still as they left them."""
+    with contextlib.closing(Folder(top or "/", create=False)) as folder:
+        records = read_only_records(folder)
+        return {
+            r.path for r in records if r.leftover == 1 and r.written and is_unchanged(folder, r)
+        }
+
+
+def require_whole_list(parts: list[str], own: Container[str]) -> None:
+    """A folder or a glob of lists must not be half downloaded, unless into the run's `own` DEST."""
+    folders = map(os.path.realpath, set(map(os.path.dirname, parts)))
+    for top in set(map(staged_top, folders)):
+        if top is not None and top not in own and unfinished_files(top):
+            raise UsageError(
+                f"{top} is not ready, so parts of the list may be lacking. Finish its download, "
+                "or give each part its own --files."
+            )
 
 
 class StagedFolders:
@@ -126,8 +146,8 @@ class StagedFolders:
             for mount in self._mounts:
                 if f"{folder}/".startswith(f"{mount.mountpoint}/"):
                     self._require_usable_mount(mount)
-            is_foreign = staged and name in staged.of_other_shards
-            entries.append(entry._replace(problem=OF_OTHER_SHARD) if is_foreign else entry)
+            is_foreign = staged and name in staged.withheld
+            entries.append(entry._replace(problem=LEFT_OVER) if is_foreign else entry)
         return entries
 
     def left_out(self) -> list[str]:
@@ -184,7 +204,7 @@ class _Staged:
     def __init__(self, top: str, prefix: str) -> None:
         self.top = top
         self.leftovers: set[str] = set()  # all that it does not stand for
-        self.of_other_shards: set[str] = set()
+        self.withheld: set[str] = set()  # leftovers that not even a list may name
         self.outdated = 0  # leftovers that are not simply another node's
         self.trouble = self.deletion = ""  # why it is not ready
         self.changes: dict[str, str] = {}  # by name. They matter only if the file is selected
@@ -199,6 +219,7 @@ class _Staged:
         part = None if len(shards) > 1 else _part(next(iter(shards), last))
         lacking = lacking_shard(folder, marker)
         has_own_times = lock_time(folder) == marker.get("lock_time")
+        missing = set(marker.get("missing_names") or ())
         # A file that every shard selects is recorded as the last one's.
         is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
         for record in read_only_records(folder):
@@ -220,8 +241,8 @@ class _Staged:
             elif not is_held:
                 self.leftovers.add(record.path)
                 self.outdated += not (shards and record.leftover in (0, OF_OTHER_NODE))
-                if part not in (None, record.share.partition(" ")[0]):
-                    self.of_other_shards.add(record.path)
+                if record.path in missing or part not in (None, record.share.partition(" ")[0]):
+                    self.withheld.add(record.path)
             elif not record.is_labels:
                 self.shard = part
                 if change := damage_of(record, status, has_own_times):

@@ -267,7 +267,8 @@ def _listed(name: str, info: Mapping[str, Any]) -> Found:
 
 
 def _describe(info: Mapping[str, Any]) -> Properties:
-    stamp = next((info[field] for field in _CHANGE_FIELDS if info.get(field)), info.get("created"))
+    stamps = (info[field] for field in _CHANGE_FIELDS if info.get(field) not in (None, ""))
+    stamp = next(stamps, info.get("created"))
     if hasattr(stamp, "timestamp"):  # some filesystems list a number, and describe with a date
         stamp = stamp.timestamp()  # type: ignore[union-attr]
     etag = hashlib.blake2b(f"{info['size']} {stamp}".encode(), digest_size=8).hexdigest()

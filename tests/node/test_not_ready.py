@@ -451,3 +451,35 @@ def test_a_download_below_source_that_has_no_file_yet_is_refused(photos, tmp_pat
     with pytest.raises(library.UsageError, match="dogs is not ready"):
         listed(tmp_path / "data")
     assert len(listed(tmp_path / "data", exclude="dogs/")) == 6
+
+
+def test_a_list_does_not_revive_a_name_that_the_source_has_lost(photos, dest):
+    library.download(photos.url(), dest)
+    photos.delete(gone := min(BLOBS))
+    library.download(photos.url(), dest, files=list(BLOBS), allow_missing=1)
+    copy = library.download(dest, dest.with_name("copy"), files=list(BLOBS))
+    assert [failure.path for failure in copy.failures] == [gone]
+
+
+def test_half_of_a_lists_parts_are_refused(photos, dest, tmp_path):
+    photos.put_all({"parts/1.txt": min(BLOBS).encode(), "parts/2.txt": max(BLOBS).encode()})
+    photos.fail("parts/2.txt", status=400, times=1)
+    library.download(photos.url("parts"), parts := tmp_path / "parts")
+    with pytest.raises(library.UsageError, match="parts of the list may be lacking"):
+        library.download(photos.url(), dest, files=parts)
+    library.download(photos.url("parts"), parts)
+    assert library.download(photos.url(), parts, files=parts / "*.txt").downloaded == 2
+
+
+def test_leftovers_are_not_uploaded_over_newer_blobs(photos, dest):
+    library.download(photos.url(), dest)
+    photos.put(max(BLOBS), b"newer")
+    library.download(photos.url(), dest, include="cam0/")
+    (dest / "notes").write_bytes(b"mine")
+    assert library.upload(dest, photos.url(permissions="rwl")).names == ["notes"]
+
+
+def test_a_local_file_without_a_time_can_be_pinned(write, dest, tmp_path):
+    os.utime((source := write({"a": b"a"})) / "a", (0, 0))
+    library.manifest(source, tmp_path / "m.stager")
+    assert library.download(tmp_path / "m.stager", dest).downloaded == 1
