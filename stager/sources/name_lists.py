@@ -5,9 +5,10 @@ import glob
 import hashlib
 import json
 import os
+import shutil
 import stat
 import weakref
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
 from typing import IO, BinaryIO
@@ -102,6 +103,19 @@ def open_part(label: str, stream: BinaryIO) -> Part:
 def closed_part(label: str, path: str) -> Part:
     """Opened only while it is read, since a list may have thousands of parts."""
     return Part(label, lambda: open(path, "rb"))
+
+
+def rereadable(part: Part, new_file: Callable[[], BinaryIO]) -> Part:
+    """A pipe is copied to a file, which gives its list a fingerprint."""
+    try:
+        with part.open() as stream:
+            if _size(stream) is not None:
+                return part
+            shutil.copyfileobj(stream, copy := new_file())
+        copy.seek(0)
+    except OSError as error:
+        raise UsageError(f"Cannot read or copy the list {part.label}: {error.strerror}.") from None
+    return open_part(part.label, copy)
 
 
 class ListedNames(NameList):

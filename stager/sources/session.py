@@ -36,6 +36,7 @@ from stager.sources.name_lists import (
     closed_part,
     local_parts,
     open_part,
+    rereadable,
 )
 from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
@@ -301,6 +302,8 @@ class Session(contextlib.AsyncExitStack):
             return await self._names_of_version(places[0], engine)
         found = [await self._list_parts(place, engine) for place in places]
         parts = [part for some, _ in found for part in some]
+        if selection_of(options).nodes > 1:  # shards that share DEST compare their lists
+            parts = [await in_thread(rereadable, part, self._scratch_file) for part in parts]
         names = ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
         names.has_listed_parts = any(is_listed for _, is_listed in found)
         return names

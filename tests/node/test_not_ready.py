@@ -483,3 +483,16 @@ def test_a_local_file_without_a_time_can_be_pinned(write, dest, tmp_path):
     os.utime((source := write({"a": b"a"})) / "a", (0, 0))
     library.manifest(source, tmp_path / "m.stager")
     assert library.download(tmp_path / "m.stager", dest).downloaded == 1
+
+
+def test_shards_of_different_piped_lists_do_not_add_up(stager, photos, dest):
+    def download(names, shard):
+        stager(
+            "download", photos.url(), dest, "--files", "-", "--shard", shard, input="\n".join(names)
+        )
+
+    for shard in "0/2", "1/2":
+        download(sorted(BLOBS)[:6], shard)
+    assert is_ready(dest)
+    download(sorted(BLOBS)[6:], "0/2")
+    assert not is_ready(dest)
