@@ -11,14 +11,19 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 from typing import NamedTuple
 
+from stager.destination.folder import Folder
+from stager.destination.journal import UNTRUSTED, FileRecord
+from stager.destination.ready import lacking_shard, read_ready
+from stager.destination.state import read_only_records
 from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
-from stager.sources.staged import leftovers_in, staged_top, unfinished_files
+from stager.sources.staged import staged_top
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, is_log
@@ -38,10 +43,25 @@ class LocalFile(NamedTuple):
     stamp: Stamp
 
 
+class _Download(NamedTuple):
+    source: str | None  # None unless it is ready
+    records: dict[str, FileRecord]
+
+    @classmethod
+    def of(cls, top: str) -> "_Download":
+        with closing(Folder(top or "/", create=False)) as folder:
+            marker = read_ready(folder)
+            source = (
+                str(marker.get("source")) if marker and not lacking_shard(folder, marker) else None
+            )
+            return cls(source, {record.path: record for record in read_only_records(folder)})
+
+
 class Finder:
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
+        self.copies_of: dict[str, str] = {}  # by name, the URLs of untouched downloaded files
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
@@ -92,25 +112,34 @@ class Finder:
 
         Its files are whole, so they go all the same, as do the results that lie among them.
         """
-        root, kept = os.path.realpath(self.path).rstrip("/"), []
-        unfinished, download_around = functools.cache(unfinished_files), functools.cache(staged_top)
-        leftovers, left_out = functools.cache(leftovers_in), 0
+        root, kept, left_out = os.path.realpath(self.path).rstrip("/"), [], 0
+        top_of, download_in = functools.cache(staged_top), functools.cache(_Download.of)
+        self.copies_of = {}
         for file in files:
             path = f"{root}/{file.name}"
-            if (top := download_around(path.rpartition("/")[0])) is not None:
-                name = path[len(top) + 1 :]
-                if name.startswith(RESERVED_PREFIX):
-                    continue
-                if name in leftovers(top):  # it could replace a newer blob
-                    left_out += 1
-                    continue
-                if name in unfinished(top):
-                    problems[top[len(root) + 1 :] or "./"] = RequestError(
-                        Cause.REJECTED,
-                        f"{top} is not ready: its last download has not finished, so files may be "
-                        "lacking. Run the download again, or leave its files out with --exclude.",
-                    )
-            kept.append(file)
+            if (top := top_of(path.rpartition("/")[0])) is None:
+                kept.append(file)
+                continue
+            if (name := path[len(top) + 1 :]).startswith(RESERVED_PREFIX):
+                continue
+            source, records = download_in(top)
+            record = records.get(name)
+            is_as_staged = record is not None and record[1:3] == file.stamp[:2]
+            if record and is_as_staged and record.trust == UNTRUSTED:
+                detail = "It has failed a check. Run its download again, or `touch` it to send it."
+                problems[file.name] = RequestError(Cause.CHECKSUM, detail)
+            elif record and is_as_staged and record.written and record.leftover == 1:
+                left_out += 1  # it could replace a newer blob
+            else:
+                kept.append(file)
+                if is_as_staged and source:
+                    self.copies_of[file.name] = source + name
+            if record and source is None:
+                problems[top[len(root) + 1 :] or "./"] = RequestError(
+                    Cause.REJECTED,
+                    f"{top} is not ready: its last download has not finished, so files may be "
+                    "lacking. Run the download again, or leave its files out with --exclude.",
+                )
         if left_out > self._left_out_count:
             self._left_out_count = left_out
             log.warning(

@@ -202,12 +202,27 @@ class Pass:
             snapshot = Snapshot(file, blob, is_growing=file.name in self._growing)
             snapshot.compare(self._uploader.hashes)
             if not snapshot.is_stored:
+                self._spare_newer_blob(snapshot)
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
                 snapshot.wait_for_unseen_writer()
         except RequestError as error:
             return error
         return snapshot
+
+    def _spare_newer_blob(self, snapshot: Snapshot) -> None:
+        name, uploader = snapshot.file.name, self._uploader
+        is_its_copy = uploader.finder.copies_of.get(name) == uploader.store.url + name
+        if (
+            is_its_copy
+            and snapshot.blob
+            and (snapshot.blob.md5 or snapshot.blob.size != snapshot.size)
+        ):
+            raise RequestError(
+                Cause.REJECTED,
+                "Its blob has changed since it was downloaded, and it has not. Download it again, "
+                "or `touch` it to replace the blob.",
+            )
 
     def _hold_back_pointer(self, snapshot: Snapshot) -> None:
         file, blob, data = snapshot.file, snapshot.blob, snapshot.data

@@ -42,7 +42,7 @@ from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
 from stager.sources.remote_files import copy_blob, copy_parts
 from stager.sources.request import Address, Source
-from stager.sources.staged import require_whole_list
+from stager.sources.staged import current_parts
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
 from stager.storage.base import Credential, Store
@@ -300,15 +300,18 @@ class Session(contextlib.AsyncExitStack):
         is_as_stored = not (query.names or query.strip_prefix or query.where or files.labels)
         if len(places) == 1 and self.is_version(places[0]) and is_as_stored:
             return await self._names_of_version(places[0], engine)
-        found = [await self._list_parts(place, engine) for place in places]
+        is_split = selection_of(options).nodes > 1
+        found = [await self._list_parts(place, engine, is_split) for place in places]
         parts = [part for some, _ in found for part in some]
-        if selection_of(options).nodes > 1:  # shards that share DEST compare their lists
+        if is_split:  # shards that share DEST compare their lists
             parts = [await in_thread(rereadable, part, self._scratch_file) for part in parts]
         names = ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
         names.has_listed_parts = any(is_listed for _, is_listed in found)
         return names
 
-    async def _list_parts(self, place: str, engine: Engine) -> tuple[list[Part], bool]:
+    async def _list_parts(
+        self, place: str, engine: Engine, is_split: bool
+    ) -> tuple[list[Part], bool]:
         """The list files that `place` stands for, and whether it is a folder or a glob."""
         place = await self._resolve_asset(place, as_list=True)
         if place == "-":
@@ -320,7 +323,7 @@ class Session(contextlib.AsyncExitStack):
             await in_thread(names.write, file)
             return [open_part(f"{place}.jsonl", file)], False
         if _is_path(place) and (paths := await in_thread(local_parts, place)):
-            await in_thread(require_whole_list, paths, self.dests)
+            paths = await in_thread(partial(current_parts, paths, self.dests, is_split=is_split))
             return [closed_part(path, path) for path in paths], True
         try:
             return [open_part(redact(place), await self.open_file(place, engine))], False

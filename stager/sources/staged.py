@@ -22,7 +22,7 @@ from stager.destination.ready import (
     needed_shards,
     read_ready,
 )
-from stager.destination.state import OF_OTHER_NODE, STATE, is_unchanged, read_only_records
+from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
 from stager.errors import UsageError
 from stager.files import SWITCH_PREFIX
 from stager.progress import log
@@ -40,32 +40,19 @@ def is_staged(folder: str) -> bool:
     return any(os.path.isfile(f"{folder}/{name}") for name in (JOURNAL, STATE))
 
 
-def unfinished_files(top: str) -> set[str]:
-    """The names that a download has put in `top`, unless that is ready."""
-    with contextlib.closing(Folder(top or "/", create=False)) as folder:
-        if read_ready(folder) is not None:
-            return set()
-        return {record.path for record in read_only_records(folder)}
+def current_parts(parts: list[str], own: Container[str], *, is_split: bool) -> list[str]:
+    """The files of a folder or glob of lists, by the rules for a SOURCE, but edits are allowed.
 
-
-def leftovers_in(top: str) -> set[str]:
-    """The files that earlier downloads put in `top`, and that are still as they left them."""
-    with contextlib.closing(Folder(top or "/", create=False)) as folder:
-        records = read_only_records(folder)
-        return {
-            r.path for r in records if r.leftover == 1 and r.written and is_unchanged(folder, r)
-        }
-
-
-def require_whole_list(parts: list[str], own: Container[str]) -> None:
-    """A folder or a glob of lists must not be half downloaded, unless into the run's `own` DEST."""
-    folders = map(os.path.realpath, set(map(os.path.dirname, parts)))
-    for top in set(map(staged_top, folders)):
-        if top is not None and top not in own and unfinished_files(top):
-            raise UsageError(
-                f"{top} is not ready, so parts of the list may be lacking. Finish its download, "
-                "or give each part its own --files."
-            )
+    Those in the run's `own` DEST are taken as they are, since that run keeps it from being ready.
+    """
+    top = os.path.commonpath([os.path.abspath(os.path.dirname(part)) for part in parts])
+    if staged_top(os.path.realpath(top)) in own:
+        return parts
+    staged = StagedFolders(top, is_split=is_split)
+    staged.allows_edits = True
+    by_name = {os.path.relpath(part, top): part for part in parts}
+    current = staged.checked(staged.without_leftovers(list(map(Entry, by_name)), Selection()))
+    return [by_name[entry.path] for entry in current] or parts
 
 
 class StagedFolders:
@@ -73,7 +60,8 @@ class StagedFolders:
 
     def __init__(self, source: str, *, is_split: bool) -> None:
         """`is_split` says that only a shard of SOURCE is selected."""
-        self.allows_edits = False  # as when the user has weeded a folder to publish it
+        # As when the user has corrected and weeded a folder to publish it.
+        self.allows_edits = self.allows_deletions = False
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
@@ -163,8 +151,8 @@ class StagedFolders:
     def _require_usable(self, staged: "_Staged", name: str = "") -> None:
         if staged.lacking_shard:
             raise UsageError(staged.lacking_shard)
-        edit = "" if self.allows_edits else staged.deletion or staged.changes.get(name)
-        if trouble := staged.trouble or edit:
+        edit = "" if self.allows_edits else staged.changes.get(name)
+        if trouble := staged.trouble or edit or ("" if self.allows_deletions else staged.deletion):
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
                 f"as it is, delete {JOURNAL} and {STATE} in it."

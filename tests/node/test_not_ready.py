@@ -465,9 +465,11 @@ def test_half_of_a_lists_parts_are_refused(photos, dest, tmp_path):
     photos.put_all({"parts/1.txt": min(BLOBS).encode(), "parts/2.txt": max(BLOBS).encode()})
     photos.fail("parts/2.txt", status=400, times=1)
     library.download(photos.url("parts"), parts := tmp_path / "parts")
-    with pytest.raises(library.UsageError, match="parts of the list may be lacking"):
+    with pytest.raises(library.UsageError, match="parts is not ready"):
         library.download(photos.url(), dest, files=parts)
     library.download(photos.url("parts"), parts)
+    library.download(photos.url("parts"), parts, include="2.txt")
+    assert listed(photos.url(), files=parts) == [max(BLOBS)]
     assert library.download(photos.url(), parts, files=parts / "*.txt").downloaded == 2
 
 
@@ -496,3 +498,20 @@ def test_shards_of_different_piped_lists_do_not_add_up(stager, photos, dest):
     assert is_ready(dest)
     download(sorted(BLOBS)[6:], "0/2")
     assert not is_ready(dest)
+
+
+def test_a_download_that_is_uploaded_back_undoes_nothing(photos, dest):
+    library.download(photos.url(), dest)
+    photos.put(newer := max(BLOBS), b"a colleague's")
+    assert [each.path for each in library.upload(dest, photos.url(permissions="rwl")).failures] == [
+        newer
+    ]
+    was = (rotten := dest / min(BLOBS)).stat()
+    rotten.write_bytes(b"?" * was.st_size)
+    os.utime(rotten, ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert library.verify(dest).failed
+    library.upload(dest, photos.url(permissions="rwl"), exclude=newer)
+    assert [photos.content(name) for name in (min(BLOBS), newer)] == [
+        BLOBS[min(BLOBS)],
+        b"a colleague's",
+    ]
