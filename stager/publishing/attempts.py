@@ -207,6 +207,7 @@ async def keep_newest(records: Records, writer: Writer, count: int, saved: Attem
     async for attempt, _ in records.whole():
         if (whole := whole + 1) == count:
             older = [each for each in records.newest_first() if each.completed < attempt.completed]
+            older = [each for each in older if each.prefix != saved.prefix]  # a repeat may be old
             break
     abandoned = [
         attempt

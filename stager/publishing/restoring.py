@@ -135,7 +135,7 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
         if without_numbers(name) not in rewritten:
             continue
         # torch.distributed.checkpoint rewrites every file that it still needs.
-        if name.endswith(".distcp") or (is_resized and _OF_A_RANK.search(name)):
+        if name.endswith(".distcp") or (is_resized and shard.count > 1 and _OF_A_RANK.search(name)):
             own.remove(name)
         elif is_resized:
             raise UsageError(

@@ -180,7 +180,8 @@ class _Save:
         self._shard: Shard = given or Shard(0, 1)
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
-        self._job = "" if self._shard.count == 1 else options.attempt or attempts.job_of(os.environ)
+        job = " ".join(filter(None, (attempts.job_of(os.environ), options.attempt)))
+        self._job = "" if self._shard.count == 1 else job
         self._pass: Pass | None = None
         self._sent = 0
         self._takes_turns = False

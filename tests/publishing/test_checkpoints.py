@@ -101,6 +101,13 @@ def test_repeating_an_earlier_save_does_not_put_it_before_later_ones(url, write,
     assert restored() == ("step-3", {"model": b"step-3"})
 
 
+def test_a_repeated_save_does_not_delete_its_own_checkpoint(url, write, save, restored):
+    library.save_checkpoint(last := write({"f": b"100"}, "last"), url)
+    save("best", {"f": b"40"})
+    assert library.save_checkpoint(last, url, keep=1).deleted == []
+    assert restored(name="last") == ("last", {"f": b"100"})
+
+
 def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, restored, write):
     folder = write({"a": b"1", "b": b"1"}, "last")
     library.save_checkpoint(folder, url)
@@ -116,9 +123,13 @@ def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, r
     assert blobs(sim) == ["last~2/a", "last~2/b"]
 
 
-@pytest.mark.parametrize("sign", ["claim", "attempt", "slurm", "torchrun", "long ago"])
+@pytest.mark.parametrize(
+    "sign", ["claim", "attempt", "slurm", "slurm, one step", "torchrun", "long ago"]
+)
 def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, monkeypatch, tmp_path):
     first, second = ({"attempt": n} if sign == "attempt" else {} for n in "12")
+    if sign == "slurm, one step":
+        first = second = {"attempt": "1"}
     sim.configure(clock_offset=-850 if sign == "long ago" else 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     save("step-1", {"0": b"old"}, shard="0/2", **first)
@@ -127,7 +138,7 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
         sim.fail("run/step-1/1", on="put", status=400)
         with pytest.raises(library.StagerError):
             save("step-1", {"1": b"old"}, shard="1/2")
-    elif sign == "slurm":
+    elif sign.startswith("slurm"):
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     elif sign == "torchrun":
         (tmp_path / "attempt_1/0").mkdir(parents=True)
@@ -274,7 +285,7 @@ def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
 def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
     save, restored, url, write, tmp_path, before, after
 ):
-    form = "__{}_0.distcp" if before.count(" ") == after.count(" ") else "rank{}"
+    form = "__{}_0.distcp" if after.count(" ") in (0, before.count(" ")) else "rank{}"
 
     def files(ranks, step):
         return {form.format(rank): step for rank in ranks.replace(" ", "")}
