@@ -72,7 +72,9 @@ class Activity:
         self._failing: tuple[float, str] | None = None
         self._read = read
         self._pace = Pace()
-        self._key = hashlib.sha256(ascii((mode, self.job.dest)).encode()).hexdigest()[:16]
+        self._key = hashlib.sha256(ascii((mode, self.job.dest.rstrip("/"))).encode()).hexdigest()[
+            :16
+        ]
         self._path = f"{_folder()}/{self._key}-{os.urandom(6).hex()}.json"
         self._fd: int | None = None
         self._size = 0

@@ -49,6 +49,9 @@ class Engine:
         now, others = monotonic(), self.worker_loads.values()
         in_flight = {each for each in self.limiter.watchdog.attempts if each.owner is self}
         held = [Load(attempt.silent_seconds, attempt.name) for attempt in in_flight]
+        # The watchdog is patient with a listing, and counts none of its silence.
+        unanswered = (each for each in in_flight if not (each.received or each.sent))
+        held += [Load(now - attempt.sent_at, attempt.name) for attempt in unanswered]
         for attempt, since in self._failing.values():
             if attempt not in in_flight or attempt.silent_seconds or not attempt.seen:
                 held.append(Load(now - since, attempt.name))

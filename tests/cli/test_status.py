@@ -147,4 +147,5 @@ def test_a_job_is_shown_while_storage_has_yet_to_answer(sim, stager, write, comm
     }
     job = stager.start(*words[command])
     wait_until(lambda: [each.in_flight for each in library.status().jobs] == [1])
+    wait_until(lambda: library.status().jobs[0].stuck)
     job.kill_group()
