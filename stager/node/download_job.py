@@ -331,7 +331,7 @@ class DownloadJob:
         if switch := self._switch:
             self.report = report = replace(self.report, dest=switch.dest)
             if not report.failed and not self._unpinned:
-                await in_thread(switch.commit, report)
+                await in_thread(switch.commit, report, self._options.prune)
                 if report.failures_file:
                     self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report

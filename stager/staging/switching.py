@@ -142,7 +142,7 @@ class Switch(contextlib.ExitStack):
                     with contextlib.suppress(NotADirectoryError):  # a selected file has its place
                         new.link(old, record.path, record.path)
 
-    def commit(self, report: Report) -> None:
+    def commit(self, report: Report, prunes: bool) -> None:
         """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
         old, new = self._old, self.folder
         changed = report.skipped - report.cached != report.files - report.missing or report.pruned
@@ -154,6 +154,8 @@ class Switch(contextlib.ExitStack):
             for failure in report.missing_names:  # an earlier copy is of other content
                 if new.status(failure.path):
                     new.remove(failure.path)
+            if prunes:
+                _remove_outdated_shards(new)
             if old:
                 _carry_users_files(old, new)
             new.flush()
@@ -194,8 +196,7 @@ class Switch(contextlib.ExitStack):
         stays = None
         with contextlib.closing(Folder(path, create=False)) as folder:
             for name, record in _files(folder):
-                found = os.lstat(name, dir_fd=folder.fd)
-                if (record and record.written) or found.st_nlink > 1 or stat.S_ISLNK(found.st_mode):
+                if (record and record.written) or self._is_dispensable(folder, name):
                     folder.remove(name)
                 else:
                     stays = name
@@ -205,6 +206,16 @@ class Switch(contextlib.ExitStack):
         shutil.rmtree(scratch := f"{self.home}/{_SCRATCH}", ignore_errors=True)
         os.rename(path, scratch)
         shutil.rmtree(scratch)
+
+    def _is_dispensable(self, folder: Folder, name: str) -> bool:
+        """Whether a user's file has another name, holds no data of its own, or was rewritten."""
+        found = os.lstat(name, dir_fd=folder.fd)
+        if found.st_nlink > 1 or stat.S_ISLNK(found.st_mode) or "__pycache__/" in name:
+            return True
+        with contextlib.closing(Folder(os.path.realpath(self._link), create=False)) as served:
+            now = served.status(name)
+            is_newer = now is not None and now.st_mtime_ns > found.st_mtime_ns
+            return is_newer and not any(r.path == name for r in read_only_records(served))
 
 
 def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
@@ -217,6 +228,16 @@ def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
             for name in names:
                 record = records.get(name)
                 yield name, record if record and is_unchanged(folder, record) else None
+
+
+def _remove_outdated_shards(folder: Folder) -> None:
+    """The files of shards that share DEST, and have yet to fetch the new content."""
+    shards = (read_ready(folder) or {}).get("shards") or {}
+    outdated = {shard for shard, is_finished in shards.items() if not is_finished}
+    for record in read_only_records(folder) if outdated else ():
+        is_theirs = record.leftover and record.share.partition(" ")[0] in outdated
+        if is_theirs and is_unchanged(folder, record):
+            folder.remove(record.path)
 
 
 def _is_own(path: str) -> bool:

@@ -159,6 +159,9 @@ def test_nothing_of_a_failed_run_is_served_unless_it_is_selected(stager, sim, de
     sim.put_all(later := {f"later {n}": b"3" for n in range(9)})
     report = stager("download", sim.url(), dest, "--include", "later*", "--json", *flags).json
     served = tree(dest)
+    if flags:  # --switch also drops the shard that has other content
+        assert served.keys() <= later.keys()
+        return
     assert {name: served[name] for name in served.keys() - later.keys()} == before
     assert report["leftovers"] == len(before)
     assert library.download(sim.url("old"), dest, files=list(before), prune=True).downloaded == 0
@@ -249,3 +252,22 @@ def test_a_first_switch_that_was_given_up_holds_up_no_wait(sim, dest):
     assert library.download(sim.url(), dest, switch=True).failed
     library.download(sim.url(), dest)
     assert library.wait(dest, for_source=sim.url(), timeout=0).files == 4
+
+
+def test_old_contents_go_though_a_server_rewrites_files_of_its_own(sim, url, dest):
+    for number in range(4):
+        (dest / "__pycache__").mkdir(exist_ok=True)
+        for name in "pid", "__pycache__/handler.pyc":
+            (dest / "next").write_bytes(b"%d" % number)
+            (dest / "next").rename(dest / name)
+        sim.put("new", b"%d" % number)
+        library.download(url, dest, switch=True)
+    assert (len(contents(dest)), (dest / "pid").read_bytes()) == (2, b"3")
+
+
+def test_shards_that_share_dest_serve_no_mix(sim, dest):
+    sim.put_all({f"{version}/{n}": b"%d" % version for version in (1, 2) for n in range(9)})
+    for version, shard in (1, 0), (1, 1), (2, 0), (2, 1):
+        library.download(sim.url(str(version)), dest, switch=True, shard=f"{shard}/2")
+        assert set(tree(dest).values()) == {b"%d" % version}
+    assert len(tree(dest)) == 9 and library.wait(dest, timeout=0)
