@@ -70,6 +70,7 @@ class Claim(NamedTuple):
     files: dict[str, int]  # the size of each that the node is going to upload
     stamp: str  # equal while those local files are untouched
     process: str
+    rank: str = ""  # under a launcher: hashes of the launch, the local rank and the folder
 
 
 class Record(NamedTuple):
@@ -333,7 +334,7 @@ class Records:
         where = self.store.url + blob.path
         hints: dict[str, Any] = kind.__annotations__
         try:
-            fields = json.loads(data)
+            fields = getattr(kind, "_field_defaults", {}) | json.loads(data)
             refuse_newer(where, fields["version"], VERSION)
             if all(isinstance(fields[k], get_origin(t) or t) for k, t in hints.items()):
                 return kind(*(fields[key] for key in hints))

@@ -18,7 +18,7 @@ from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
-from stager.launchers import detect_shard
+from stager.launchers import detect_shard, launch_of
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
 from stager.publishing import attempts, restoring
@@ -36,6 +36,7 @@ from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
 from stager.selection.shards import Shard
+from stager.sources.request import request_hash
 from stager.sources.session import Session
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.storage.open_files import FileState, opened
@@ -140,7 +141,9 @@ class LocalCheckpoint(Finder):
         halves = ([(file.name, file.stamp[:fields]) for file in self.files] for fields in (2, 3))
         stamp = " ".join(hashlib.sha256(ascii(half).encode()).hexdigest()[:32] for half in halves)
         sizes = {file.name: file.stamp.size for file in self.files}
-        return Claim(sizes, stamp, attempts.this_process())
+        launch, rank = launch_of(os.environ)
+        hashes = (request_hash(each)[:12] for each in (launch, rank, self.path) if launch)
+        return Claim(sizes, stamp, attempts.this_process(), " ".join(hashes))
 
 
 def _why_unfinished(file: LocalFile) -> str | None:
@@ -215,6 +218,8 @@ class _Save:
             raise StagerError(
                 f"The last three saves of {name!r} made no checkpoint: {_KEEP_IN_STEP}."
             )
+        elif _are_fruitless(attempts.tried(records, name, self._shard.count, self._job)):
+            log.warning("The last saves of %r made no checkpoint. Check the other nodes.", name)
         if attempt.is_complete and options.keep:
             try:
                 deleted = await attempts.keep_newest(records, self._writer, options.keep, attempt)
@@ -254,13 +259,13 @@ class _Save:
         files, sent = await self._upload(attempt, dry_run=True)
         if sent or not pinned.issuperset(files):
             return None
-        if waiting := len(tried) - 1 - tried.index(attempt):
+        if attempt is not tried[-1]:
             # They may be of an earlier step, so they cannot join the other nodes' newer files.
             message = (
                 f"These files are unchanged, so they complete no newer save of {attempt.name!r}. "
                 "If they belong in it, give all nodes --attempt STEP."
             )
-            if waiting >= 3:
+            if _are_fruitless(tried):
                 raise StagerError(message)
             log.warning("%s", message)
         return attempt
@@ -293,7 +298,7 @@ class _Save:
             *(local.name, _KEEP_IN_STEP),
         )
         # Saves may have been killed. So many failures in a row mean that the nodes take turns.
-        self._takes_turns = len(ours) >= 3 and not any(each.is_complete for each in ours[-3:])
+        self._takes_turns = _are_fruitless(ours)
         return False
 
     async def _save(self) -> Attempt:
@@ -301,6 +306,7 @@ class _Save:
         attempt = await attempts.join(
             records, writer, local.name, self._shard, self._job, self._claim, await self._may_join()
         )
+        await self._refuse_a_folder_for_each_rank()
         async with attempts.running(records, writer, attempt, node, self._claim):
             files, _ = await self._upload(attempt, dry_run=False)
             manifest = io.BytesIO()
@@ -310,6 +316,19 @@ class _Save:
             await writer.create(name, manifest.getvalue())
         await in_thread(local.note_saved, files)
         return await self._look_again(attempt)
+
+    async def _refuse_a_folder_for_each_rank(self) -> None:
+        """Each would pass for all of its node's files."""
+        records, (node, nodes) = self._records, self._shard
+        for attempt in attempts.tried(records, self._local.name, nodes, self._job)[-2:]:
+            other = await records.claim(attempt, node) if self._claim.rank else None
+            if other and other.rank:
+                launch, rank, folder = map(str.__eq__, other.rank.split(), self._claim.rank.split())
+                if launch and not (rank or folder):
+                    raise UsageError(
+                        f"Another rank of this node saves {attempt.name!r} from another folder. "
+                        "Save one folder for each node, or give each rank --shard RANK/WORLD_SIZE."
+                    )
 
     async def _look_again(self, attempt: Attempt) -> Attempt:
         await self._records.refresh()
@@ -337,6 +356,11 @@ class _Save:
         blobs = {file.name: uploader.in_storage[file.name].blob for file in local.files}
         files = [Entry(name, blob.size, md5=blob.md5) for name, blob in blobs.items()]
         return files, len(upload.uploaded)
+
+
+def _are_fruitless(tried: list[Attempt]) -> bool:
+    """Whether the last three made no checkpoint."""
+    return len(tried) >= 3 and not any(attempt.is_complete for attempt in tried[-3:])
 
 
 def save_checkpoint_in_background(

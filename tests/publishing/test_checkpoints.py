@@ -385,6 +385,19 @@ def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
     assert (folder / "last/model").read_bytes() == b"1"
 
 
+def test_ranks_with_a_folder_each_are_not_taken_for_one_node(save, restored, monkeypatch):
+    def save_as(rank, **options):
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        return save("step-1", {rank: b"1"}, **options)
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    save_as("0")
+    with pytest.raises(library.UsageError, match="--shard RANK/WORLD_SIZE"):
+        save_as("1")
+    assert [save_as(rank, shard=f"{rank}/2").whole for rank in "01"] == [False, True]
+    assert restored() == ("step-1", {"0": b"1", "1": b"1"})
+
+
 def test_a_node_without_files_takes_part_in_each_save(save, restored):
     for step in (b"1", b"2"):
         save("last", {"log": b""}, shard="1/2", exclude="log")
