@@ -61,7 +61,7 @@ class Finder:
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
-        self.copies_of: dict[str, str] = {}  # by name, the URLs of untouched downloaded files
+        self.copies_of: dict[str, tuple[str, str]] = {}  # each untouched download's URL and ETag
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
@@ -87,7 +87,10 @@ class Finder:
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
                 else:
                     files.append(LocalFile(name, path, Stamp.of(found)))
-        return (files if self._name else self._check_downloads(files, problems)), problems
+        if self._name:  # a file that is asked for by name goes, whatever its download's state
+            self._check_downloads(files, {})
+            return files, problems
+        return self._check_downloads(files, problems), problems
 
     def _walk(self) -> Iterable[Walked]:
         if self._name is None:
@@ -116,7 +119,7 @@ class Finder:
         top_of, download_in = functools.cache(staged_top), functools.cache(_Download.of)
         self.copies_of = {}
         for file in files:
-            path = f"{root}/{file.name}"
+            path = root if self._name else f"{root}/{file.name}"
             if (top := top_of(path.rpartition("/")[0])) is None:
                 kept.append(file)
                 continue
@@ -132,15 +135,15 @@ class Finder:
                 left_out += 1  # it could replace a newer blob
             else:
                 kept.append(file)
-                if is_as_staged and source:
-                    self.copies_of[file.name] = source + name
+                if record and is_as_staged and source:
+                    self.copies_of[file.name] = source + name, record.etag
             if record and source is None:
                 problems[top[len(root) + 1 :] or "./"] = RequestError(
                     Cause.REJECTED,
                     f"{top} is not ready: its last download has not finished, so files may be "
                     "lacking. Run the download again, or leave its files out with --exclude.",
                 )
-        if left_out > self._left_out_count:
+        if left_out > self._left_out_count and not self._name:
             self._left_out_count = left_out
             log.warning(
                 "Leaving out %s that the last download did not select. To send them, download "

@@ -41,6 +41,8 @@ _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
 _LONGEST_HEADER = 100 * MIB
 _TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
+_PARQUET = b"PAR1"
+_PICKLE_START = re.compile(rb"\x80[\x03-\x05]")  # older torch puts raw data after protocol 2
 _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 
 
@@ -211,6 +213,10 @@ def is_cut_short(name: str, fd: int, size: int) -> bool:
         return size == 0 or size < _safetensors_size(fd)
     if name.endswith(".npy"):
         return size == 0 or size < _npy_size(start)
+    if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
+        return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
+    if name.endswith((".pkl", ".pickle")) and _PICKLE_START.match(start):
+        return os.pread(fd, 1, size - 1) != b"."
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
     return False

@@ -212,11 +212,11 @@ class Pass:
 
     def _spare_newer_blob(self, snapshot: Snapshot) -> None:
         name, uploader = snapshot.file.name, self._uploader
-        is_its_copy = uploader.finder.copies_of.get(name) == uploader.store.url + name
+        url, etag = uploader.finder.copies_of.get(name, ("", ""))
         if (
-            is_its_copy
+            url == uploader.store.url + name
             and snapshot.blob
-            and (snapshot.blob.md5 or snapshot.blob.size != snapshot.size)
+            and snapshot.blob.etag not in (etag, "")
         ):
             raise RequestError(
                 Cause.REJECTED,

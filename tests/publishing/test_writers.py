@@ -7,6 +7,7 @@ import io
 import json
 import mmap
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import pandas
 import pytest
 
 import stager as library
@@ -350,3 +352,11 @@ def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
     assert sim.names() == []
     assert library.publish(snapshot, "model", exclude=["*.bin", "ssh"]).files == 3
     assert library.publish(snapshot, "model", follow_links=True).files == 5
+
+
+def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, write):
+    whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet(), "m.pkl": pickle.dumps([1, 2])}
+    assert upload(write(whole)).uploaded == 2
+    report = upload(write({name: data[:-3] for name, data in whole.items()}))
+    assert causes(report) == dict.fromkeys(whole, "changed")
+    assert {name: sim.content(name) for name in whole} == whole
