@@ -63,6 +63,18 @@ class Job(Result):
         return super().as_dict() | {"throttled_share": self.throttled_share}
 
 
+_locked: set[int] = set()  # the descriptors of this process's files
+
+
+def _let_go() -> None:
+    """A forked child would keep its parent's locks, and so hide that the parent has died."""
+    while _locked:
+        os.close(_locked.pop())
+
+
+os.register_at_fork(after_in_child=_let_go)
+
+
 class Activity:
     """Inside its block, the job is shown. Set `engine` once there is one."""
 
@@ -92,6 +104,7 @@ class Activity:
         self._timer.cancel()
         self.job = replace(self._sample(), bytes_per_second=0)
         if self._fd is not None:
+            _locked.discard(self._fd)
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
             with contextlib.suppress(OSError):
@@ -112,6 +125,7 @@ class Activity:
             if self._fd is None:
                 os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
                 self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+                _locked.add(self._fd)
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.pwrite(self._fd, text.encode(), 0)
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -149,3 +151,21 @@ def test_a_job_is_shown_while_storage_has_yet_to_answer(sim, stager, write, comm
     wait_until(lambda: [each.in_flight for each in library.status().jobs] == [1])
     wait_until(lambda: library.status().jobs[0].stuck)
     job.kill_group()
+
+
+def test_a_killed_job_is_dead_though_its_child_lives(sim, write):
+    sim.fail(on="put", stall=True)
+    script = """
+import os, signal, sys, time, stager
+stager.save_checkpoint_in_background(*sys.argv[1:])
+while not stager.status().jobs:
+    time.sleep(0.05)
+if os.fork():
+    os.kill(os.getpid(), signal.SIGKILL)
+sys.stdin.read()
+os._exit(0)
+"""
+    command = sys.executable, "-c", script, write({"a": b"1"}), sim.url(permissions="rwl")
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
+        job.wait()
+        wait_until(lambda: [each.state for each in library.status().jobs] == ["dead"])
