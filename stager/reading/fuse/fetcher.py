@@ -29,8 +29,7 @@ from stager.reading.index import Index
 from stager.reading.opening import reopen
 from stager.reading.reader import Reader
 from stager.sources.request import Requested
-from stager.storage.base import Cause
-from stager.storage.refusals import archived_error
+from stager.storage.base import Cause, RequestError
 from stager.threads import cancel_and_wait, in_thread
 from stager.units import Allowance, plural
 
@@ -49,7 +48,7 @@ class Prepared:
     expires_at: float  # its credential
     index: Index
     left_out: Counter[str]  # by cause, the names that the index does not have
-    archived: list[int]  # positions, as far as a listing has shown
+    unreadable: dict[int, RequestError]  # by position, as far as that is known
     orders: Orders
 
 
@@ -103,8 +102,8 @@ class _Fetcher:
         self._allowed_missing = (prepared.mount.options.allow_missing or Allowance()).limit(names)
         reader.names.finds_folders = self._allowed_missing > 0
         reader.is_mine = lambda position: shared.fetcher_of(position) == number
-        for position in filter(reader.is_mine, prepared.archived):
-            reader.failures.note(position, archived_error())
+        for position in filter(reader.is_mine, prepared.unreadable):
+            reader.failures.note(position, prepared.unreadable[position])
         reader.checks.served = shared.served
         shared.state.fetchers = max(shared.state.fetchers, number + 1)
 

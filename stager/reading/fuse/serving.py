@@ -15,7 +15,7 @@ from multiprocessing import get_context
 from stager.blocking import run
 from stager.cache.contents import Cache
 from stager.destination.mount_status import MountStatus, has_lost_files, storage_error
-from stager.engine.reads import probe, read_chunks
+from stager.engine.reads import probe, read_chunks, read_range
 from stager.errors import DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
 from stager.linux import usable_cores
@@ -36,6 +36,7 @@ from stager.sources.first_failures import likely_mistake
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
+from stager.storage.refusals import archived_error
 from stager.storage.shared_secrets import SharedSecrets
 from stager.threads import in_thread
 from stager.units import Allowance
@@ -108,14 +109,13 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
             return found
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
-        await _check_storage(subset, index, options.allow_missing or Allowance())
+        unreadable = await _check_storage(subset, index, options.allow_missing or Allowance())
         old = await in_thread(read_status, request.mountpoint)
         await _retry_unreadable(subset, index, old, options.checksum)
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    archived = [at for at in map(index.find, subset.lister.archived) if at is not None]
-    return Prepared(request, wanted, identity, expires_at, index, left_out, archived, orders)
+    return Prepared(request, wanted, identity, expires_at, index, left_out, unreadable, orders)
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -205,18 +205,29 @@ def _already_there(
     return None
 
 
-async def _check_storage(subset: Subset, index: Index, allowance: Allowance) -> None:
-    """A look before mounting, so that a wrong command fails now and not in mid-training."""
+async def _check_storage(
+    subset: Subset, index: Index, allowance: Allowance
+) -> dict[int, RequestError]:
+    """A look before mounting, so that a wrong command fails now and not in mid-training.
+
+    Returns the files that are known to be unreadable, by position.
+    """
     if not len(index):
-        return
+        return {}
     if subset.manifest is None:
         await _check_names(subset, index, allowance)
-        return
+        found = map(index.find, subset.lister.archived)
+        return {position: archived_error() for position in found if position is not None}
     try:  # a manifest can be listed, and its cached blocks read, while storage is down
         async with asyncio.timeout(2):
-            await _try(subset, index, 0)
+            await read_range(subset.engine, subset.store, index[0], 0, 1)
+    except RequestError as error:
+        if error.cause is Cause.FORBIDDEN:
+            raise error.ending(f"read {index.path(0)!r}") from None
+        return {0: error}  # all may be gone, or rewritten
     except (TimeoutError, UnavailableError):
         log.warning("Storage has not answered yet. %s", subset.engine.last_error)
+    return {}
 
 
 async def _retry_unreadable(

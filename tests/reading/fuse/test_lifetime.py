@@ -249,3 +249,10 @@ def test_a_mount_stays_unready_while_a_file_cannot_be_read(stager, sim, mount, m
     stager("wait", mnt, "--timeout", 0, code=1)
     assert "d/3.jpg" in mount(source, env=signed, code=1).stderr
     stager("wait", mnt, "--timeout", 0, code=1)
+
+
+def test_a_manifest_whose_blobs_were_all_rewritten_is_not_ready(stager, sim, mount, mnt, signed):
+    stager("manifest", sim.url(), manifest := mnt.parent / "m.stager")
+    sim.put_all(dict.fromkeys(FILES, b"newer"))
+    mount(manifest, env=signed, code=1)
+    assert "no longer has" in stager("wait", mnt, "--timeout", 0, code=1).stderr
