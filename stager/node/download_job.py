@@ -308,7 +308,7 @@ class DownloadJob:
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
-        scope = replace(scope, shards=self.run.shards_once_ready())
+        scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)
         self.activity.engine = subset.engine

@@ -39,6 +39,7 @@ class RunStatus(NamedTuple):
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of
+    listings: dict[str, int] | None = None  # by share, a sum over the listing that it last saw
 
     def as_error(self) -> StagerError:
         report = self.report or {}
@@ -59,8 +60,9 @@ def read_statuses(folder: Folder) -> list[RunStatus]:
 
 def _parse(fields: dict[str, Any]) -> RunStatus:
     status = RunStatus(**{name: fields[name] for name in RunStatus._fields if name in fields})
+    tables = status.report, status.shares, status.listings
     has_times = all(isinstance(value, int | float) for value in (status.began, status.ended))
-    if not has_times or not all(isinstance(v, dict | None) for v in (status.report, status.shares)):
+    if not has_times or not all(isinstance(v, dict | None) for v in tables):
         raise TypeError
     return status
 
@@ -107,6 +109,7 @@ class SharedRun:
         self.is_beside = False  # it adds labels to data
         self.share: str | None = None  # the shard, once it is known; "" for everything
         self.whole_request: str | None = None  # as in `shares_of`, once it is known
+        self._listing: int | None = None  # once its share of that has been staged
         self._labels = labels
         self._content = content or dest
         self._arguments = arguments
@@ -127,8 +130,10 @@ class SharedRun:
             return False
         return (previous.launch, previous.arguments) == (launch, self._arguments)
 
-    def shards_once_ready(self) -> dict[str, bool] | None:
+    def shards_once_ready(self, listing: int) -> dict[str, bool] | None:
         """For the ready marker, if several shards fill the folder."""
+        if self.share:
+            self._listing = listing
         shares = self._shares(is_ready=True)[0] or {}
         shards = {share.partition(" ")[0]: is_ready for share, is_ready in shares.items()}
         return shards if len(shards) > 1 else None
@@ -214,13 +219,19 @@ class SharedRun:
                 folder.withdraw_ready()
         earlier = [p._asdict() for p in self._past if (p.state, p.boot) == ("ready", status.boot)]
         shares, whole = self._shares(is_ready=status.state == "ready")
-        latest = status._replace(shares=shares, shares_of=whole if shares else None)._asdict()
+        listings = {one: seen for one, seen in self._listings().items() if one in (shares or ())}
+        status = status._replace(shares=shares, listings=listings or None)
+        latest = status._replace(shares_of=whole if shares else None)._asdict()
         content = {"version": STATUS_VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
         try:
             folder.replace(STATUS, json.dumps(content).encode() + b"\n", flush=False)
         except OSError:  # an empty file takes no space, and tells `wait` that the disk is full
             with contextlib.suppress(OSError):
                 os.close(folder.open(STATUS, os.O_WRONLY | os.O_CREAT | os.O_TRUNC))
+
+    def _listings(self) -> dict[str, int]:
+        known = (self.previous and self.previous.listings) or {}
+        return known | ({self.share: self._listing} if self.share and self._listing else {})
 
     def _shares(self, *, is_ready: bool) -> tuple[dict[str, bool] | None, str | None]:
         """The `shares` and `shares_of` of this run's status. A retry continues the last request."""
@@ -231,4 +242,9 @@ class SharedRun:
         if not self.share:
             return None if self.share == "" and is_ready else known, whole
         others = {one: ok for one, ok in (known or {}).items() if are_siblings(one, self.share)}
+        # A refresh that finds the source changed outdates the shards that have not seen that. A
+        # shard that is only catching up does not, or a source that keeps growing never ends.
+        before, now = (previous and previous.listings) or {}, self._listing
+        if now and before.get(self.share, now) != now and (known or {}).get(self.share):
+            others = {one: ok and before.get(one) == now for one, ok in others.items()}
         return others | {self.share: is_ready}, whole

@@ -16,7 +16,7 @@ from stager.selection.manifest_format import ManifestInfo
 from stager.selection.shards import Shard
 from stager.sources.listing import Batches
 from stager.sources.name_lists import local_parts
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import hide_signatures, redact, scheme_of
 
 _READ_ONCE = "-"  # is recorded for a list that cannot be opened again
 
@@ -110,6 +110,8 @@ def recorded_selection(options: Options) -> dict[str, Any]:
         given["files"] = _READ_ONCE if _READ_ONCE in places else places
     elif "files" in given:
         given["files"] = _recorded_list(given["files"])
+    for name in given.keys() & {"include", "exclude", "everywhere"}:
+        given[name] = list(map(hide_signatures, given[name]))
     plain: dict[str, Any] = json.loads(json.dumps(given, default=str))
     return plain
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from zlib import crc32
 
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, StagerError, UsageError
@@ -13,7 +14,7 @@ from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
 from stager.progress import log
 from stager.selection import globs
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, name_bytes
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.selection.selection import Selection, Selector
@@ -76,6 +77,7 @@ class Subset(abc.ABC):
         folder = None if manifest or source.file else source.local_path
         self.staged = StagedFolders(folder, is_split=selection.nodes > 1) if folder else None
         self.moving_name: str | None = None  # such as NAME:latest, as SOURCE or as the list
+        self.listing_sum = 0  # for shards, equal for equal listings, in whatever order
         self._may_change = _is_found_by_listing(source.digest, names)
 
     @property
@@ -230,6 +232,10 @@ class ListedSubset(Subset):
         for stream in streams:
             async with aclosing(stream):
                 async for batch in stream:
+                    if selection.nodes > 1:
+                        self.listing_sum += sum(
+                            crc32(name_bytes(f"{e.path}{e.etag}")) for e in batch
+                        )
                     yield (
                         await in_thread(staged.without_leftovers, batch, selection)
                         if staged

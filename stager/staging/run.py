@@ -46,7 +46,8 @@ class Scope:
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
     unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
     beside: bool = False  # the folder's marker and failures are another request's
-    shards: dict[str, bool] | None = None  # those that share the folder, and whether each is whole
+    # Once all is staged, it gives the shards that share the folder, and whether each is whole.
+    shards: Callable[[], dict[str, bool] | None] = dict
     reset_unselected: Callable[[State], None] | None = None  # runs before any pruning
 
 
@@ -291,7 +292,7 @@ class Staging:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
             request = self._request.fingerprint
-            markers.write_ready(folder, report, staged, request, scope.selection, scope.shards)
+            markers.write_ready(folder, report, staged, request, scope.selection, scope.shards())
         return report
 
     def report(self) -> Report:

@@ -502,10 +502,12 @@ def test_shards_of_different_piped_lists_do_not_add_up(stager, photos, dest):
 
 def test_a_download_that_is_uploaded_back_undoes_nothing(photos, dest):
     library.download(photos.url(), dest)
-    photos.put(newer := max(BLOBS), b"a colleague's")
+    photos.put(newer := max(BLOBS), theirs := b"!" * len(BLOBS[newer]), md5=False)
     assert [each.path for each in library.upload(dest, photos.url(permissions="rwl")).failures] == [
         newer
     ]
+    folder = photos.url(f"{os.path.dirname(newer)}/", permissions="rwl")
+    assert library.upload(dest / newer, folder).failed
     was = (rotten := dest / min(BLOBS)).stat()
     rotten.write_bytes(b"?" * was.st_size)
     os.utime(rotten, ns=(was.st_atime_ns, was.st_mtime_ns))
@@ -513,5 +515,20 @@ def test_a_download_that_is_uploaded_back_undoes_nothing(photos, dest):
     library.upload(dest, photos.url(permissions="rwl"), exclude=newer)
     assert [photos.content(name) for name in (min(BLOBS), newer)] == [
         BLOBS[min(BLOBS)],
-        b"a colleague's",
+        theirs,
     ]
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_a_shared_folder_is_not_ready_until_every_shard_is_refreshed(photos, dest, switch):
+    def stage(shard):
+        library.download(photos.url(), dest, shard=f"{shard}/2", switch=switch)
+        return is_ready(dest)
+
+    stage(0)
+    photos.put("added meanwhile", b"1")
+    assert stage(1)
+    photos.put_all(newer := dict.fromkeys([*BLOBS, "added meanwhile"], b"newer"))
+    assert not stage(0)
+    assert not switch or set(tree(dest).values()) == {b"newer"}
+    assert stage(1) and stage(0) and tree(dest) == newer
