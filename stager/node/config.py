@@ -265,4 +265,5 @@ def reads_from(table: dict[str, Any], dest: str) -> bool:
     """Whether another dataset's `dest` holds this one's source or list."""
     places = table["source"], table.get("files"), table.get("order")
     paths = (path for each in places for path in (each if isinstance(each, ListFiles) else [each]))
-    return dest != table["dest"] and any(path and is_within(str(path), dest) for path in paths)
+    local = filter(os.path.isabs, map(str, paths))
+    return dest != table["dest"] and any(is_within(path, dest) for path in local)

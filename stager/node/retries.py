@@ -219,6 +219,7 @@ class _Peeked(NameList):
         self.account = names.account
         self._names = names
         self._rest = names.read(base)
+        self._is_read = False
         self._seen: list[list[Entry] | Pattern] = []
 
     def names_if(self, is_known: Callable[[str], object]) -> set[str] | None:
@@ -232,6 +233,10 @@ class _Peeked(NameList):
         return found
 
     def read(self, base: ListBase) -> Iterator[list[Entry] | Pattern]:
+        """Any later reading is the list's own, since what was looked at is used up."""
+        if self._is_read:
+            return self._names.read(base)
+        self._is_read = True
         return chain(self._seen, self._rest)
 
     def share_read(self) -> float | None:

@@ -8,6 +8,9 @@ import shutil
 import pytest
 
 import stager as library
+from stager.lists import ListBase, Query
+from stager.node.retries import _Peeked
+from stager.sources.name_lists import GivenNames
 from stager.units import Allowance
 from tests.harness import tree
 from tests.harness.folders import is_ready, write_list
@@ -201,3 +204,12 @@ def test_a_list_may_begin_with_all_of_its_missing_names(sim, small, dest):
 def test_a_bad_allowance_is_refused(given):
     with pytest.raises(library.UsageError, match="such as 20 or"):
         Allowance.parse(given, "--allow-missing")
+
+
+def test_a_list_that_was_checked_for_failures_is_whole_at_each_reading():
+    """A node reads it a second time when it gives up replicating."""
+    names = [f"{number}.jpg" for number in range(20_000)]
+    peeked = _Peeked(GivenNames(names, Query()), ListBase())
+    peeked.names_if(lambda _: False)
+    for _ in range(2):
+        assert [entry.path for batch in peeked.read(ListBase()) for entry in batch] == names
