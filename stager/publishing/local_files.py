@@ -14,10 +14,10 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import NamedTuple
 
-from stager.destination.folder import Folder
+from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.ready import lacking_shard, read_ready
-from stager.destination.state import read_only_records
+from stager.destination.state import STATE, read_only_records
 from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
@@ -45,16 +45,23 @@ class LocalFile(NamedTuple):
 
 class _Download(NamedTuple):
     source: str | None  # None unless it is ready
-    records: dict[str, FileRecord]
+    records: dict[str, FileRecord]  # by name in the download
 
-    @classmethod
-    def of(cls, top: str) -> "_Download":
-        with closing(Folder(top or "/", create=False)) as folder:
-            marker = read_ready(folder)
-            source = (
-                str(marker.get("source")) if marker and not lacking_shard(folder, marker) else None
-            )
-            return cls(source, {record.path: record for record in read_only_records(folder)})
+
+def _download_in(top: str, prefix: str) -> _Download:
+    """With the records under `prefix`. Later passes read them again only after another run."""
+    with closing(Folder(top or "/", create=False)) as folder:
+        marker = read_ready(folder)
+        is_ready = marker is not None and not lacking_shard(folder, marker)
+        written = (folder.status(name) for name in (JOURNAL, STATE))
+        records = _records(top, prefix, *(status and Stamp.of(status) for status in written))
+    return _Download(str(marker.get("source")) if marker and is_ready else None, records)
+
+
+@functools.lru_cache(maxsize=4)
+def _records(top: str, prefix: str, *_stamps: Stamp | None) -> dict[str, FileRecord]:
+    with closing(Folder(top or "/", create=False)) as folder:
+        return {r.path: r for r in read_only_records(folder) if r.path.startswith(prefix)}
 
 
 class Finder:
@@ -116,7 +123,7 @@ class Finder:
         Its files are whole, so they go all the same, as do the results that lie among them.
         """
         root, kept, left_out = os.path.realpath(self.path).rstrip("/"), [], 0
-        top_of, download_in = functools.cache(staged_top), functools.cache(_Download.of)
+        top_of, download_in = functools.cache(staged_top), functools.cache(_download_in)
         self.copies_of = {}
         for file in files:
             path = root if self._name else f"{root}/{file.name}"
@@ -125,7 +132,7 @@ class Finder:
                 continue
             if (name := path[len(top) + 1 :]).startswith(RESERVED_PREFIX):
                 continue
-            source, records = download_in(top)
+            source, records = download_in(top, root[len(top) + 1 :])
             record = records.get(name)
             is_as_staged = record is not None and record[1:3] == file.stamp[:2]
             if record and is_as_staged and record.trust == UNTRUSTED:

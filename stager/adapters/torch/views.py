@@ -16,7 +16,7 @@ from functools import cached_property
 from io import FileIO
 from itertools import accumulate
 from pathlib import Path
-from time import monotonic
+from time import monotonic, time
 from typing import Any, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Subset
@@ -32,6 +32,7 @@ from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
 _MOUNT_THREADS = 16
+_CLOCK_SLACK_SECONDS = 60
 _MOUNT_TRUSTED_SECONDS = 0.05
 
 Positions = dict["Items", list[int]]
@@ -46,6 +47,7 @@ class LocalFolder:
         self.mount = next(filter(None, mounts), None)
         self._files = files
         self._is_staged: dict[str, bool] = {}  # by folder
+        self._untouched_before = time() - _CLOCK_SLACK_SECONDS  # such files need no closer look
         self._mount_seen_at = monotonic()
 
     def read(self, position: int) -> bytes:
@@ -57,11 +59,13 @@ class LocalFolder:
             return file.readall()
 
     def _has_changed(self, position: int, path: str, file: FileIO) -> bool:
+        if (status := os.fstat(file.fileno())).st_ctime < self._untouched_before:
+            return False
         if (folder := os.path.dirname(path)) not in self._is_staged:
             self._is_staged[folder] = staged_top(os.path.realpath(folder)) is not None
         if not self._is_staged[folder]:
             return False
-        return local_etag(os.fstat(file.fileno())) != self._files.index[position].etag
+        return local_etag(status) != self._files.index[position].etag
 
     def _is_remounted(self) -> bool:
         """Asking costs more than a read, so it is done only now and then."""
