@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
-from stager.destination.ready import lacking_shard, read_ready
+from stager.destination.ready import needed_shards, read_ready
 from stager.destination.state import STATE, read_only_records
 from stager.files import is_within
 from stager.options import Options
@@ -52,7 +52,7 @@ def _download_in(top: str, prefix: str) -> _Download:
     """With the records under `prefix`. Later passes read them again only after another run."""
     with closing(Folder(top or "/", create=False)) as folder:
         marker = read_ready(folder)
-        is_ready = marker is not None and not lacking_shard(folder, marker)
+        is_ready = marker is not None and all(needed_shards(marker).values())
         written = (folder.status(name) for name in (JOURNAL, STATE))
         records = _records(top, prefix, *(status and Stamp.of(status) for status in written))
     return _Download(str(marker.get("source")) if marker and is_ready else None, records)
@@ -65,6 +65,8 @@ def _records(top: str, prefix: str, *_stamps: Stamp | None) -> dict[str, FileRec
 
 
 class Finder:
+    sends_leftovers = False
+
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
@@ -115,6 +117,9 @@ class Finder:
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
 
+    def _is_left_out(self, record: FileRecord) -> bool:
+        return bool(record.written) and record.leftover == 1 and not self.sends_leftovers
+
     def _check_downloads(
         self, files: list[LocalFile], problems: dict[str, RequestError]
     ) -> list[LocalFile]:
@@ -138,7 +143,7 @@ class Finder:
             if record and is_as_staged and record.trust == UNTRUSTED:
                 detail = "It has failed a check. Run its download again, or `touch` it to send it."
                 problems[file.name] = RequestError(Cause.CHECKSUM, detail)
-            elif record and is_as_staged and record.written and record.leftover == 1:
+            elif record and is_as_staged and self._is_left_out(record):
                 left_out += 1  # it could replace a newer blob
             else:
                 kept.append(file)

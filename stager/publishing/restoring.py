@@ -34,11 +34,12 @@ from stager.selection.shards import Shard
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
 from stager.storage.content import md5_of_chunks
+from stager.storage.open_files import is_log
 from stager.threads import in_thread
 from stager.units import plural
 
 _OWNERS = ".stager-owners"
-_OF_A_RANK = re.compile(r"rank|node|rng_state|random_states")
+_OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?\d+")
 
 
 async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
@@ -130,9 +131,9 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])
-    rewritten, is_resized = set(map(without_numbers, names - restored)), shard.count != len(owned)
+    rewritten, is_resized = set(map(_kind, names - restored)), shard.count != len(owned)
     for name in sorted(own & restored & names):
-        if without_numbers(name) not in rewritten:
+        if _kind(name) not in rewritten or is_log(name):
             continue
         # torch.distributed.checkpoint rewrites every file that it still needs.
         if name.endswith(".distcp") or (is_resized and shard.count > 1 and _OF_A_RANK.search(name)):
@@ -144,6 +145,12 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
                 "`touch` it."
             )
     return restored.intersection(chain(*owned)) - own
+
+
+def _kind(name: str) -> str:
+    """Equal for the files of different ranks, but not for those in different steps' folders."""
+    folder, _, base = name.rpartition("/")
+    return f"{_OF_A_RANK.sub('rank', folder)}/{without_numbers(base)}"
 
 
 def _source_of(folder: Path) -> str | None:

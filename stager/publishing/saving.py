@@ -90,6 +90,8 @@ threading._register_atexit(_background.finish)  # type: ignore[attr-defined]
 class LocalCheckpoint(Finder):
     """A folder's files as they are when this is made. Any later change ends the save. It blocks."""
 
+    sends_leftovers = True  # a checkpoint replaces no blob
+
     def __init__(self, folder: Place, options: Options) -> None:
         self.path = os.path.abspath(local_path(folder, "FOLDER comes first, then the URL."))
         if os.path.isfile(self.path):
@@ -183,7 +185,11 @@ class _Save:
         self._shard: Shard = given or Shard(0, 1)
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
-        job = " ".join(filter(None, (attempts.job_of(os.environ), options.attempt)))
+        # Nodes that were numbered by hand may each be a job of their own.
+        launched = (
+            "" if options.attempt and options.shard != "auto" else attempts.job_of(os.environ)
+        )
+        job = " ".join(filter(None, (launched, options.attempt)))
         self._job = "" if self._shard.count == 1 else job
         self._pass: Pass | None = None
         self._sent = 0

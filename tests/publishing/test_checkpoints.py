@@ -123,13 +123,9 @@ def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, r
     assert blobs(sim) == ["last~2/a", "last~2/b"]
 
 
-@pytest.mark.parametrize(
-    "sign", ["claim", "attempt", "slurm", "slurm, one step", "torchrun", "long ago"]
-)
+@pytest.mark.parametrize("sign", ["claim", "attempt", "slurm", "torchrun", "long ago"])
 def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, monkeypatch, tmp_path):
     first, second = ({"attempt": n} if sign == "attempt" else {} for n in "12")
-    if sign == "slurm, one step":
-        first = second = {"attempt": "1"}
     sim.configure(clock_offset=-850 if sign == "long ago" else 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     save("step-1", {"0": b"old"}, shard="0/2", **first)
@@ -138,7 +134,7 @@ def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, mon
         sim.fail("run/step-1/1", on="put", status=400)
         with pytest.raises(library.StagerError):
             save("step-1", {"1": b"old"}, shard="1/2")
-    elif sign.startswith("slurm"):
+    elif sign == "slurm":
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     elif sign == "torchrun":
         (tmp_path / "attempt_1/0").mkdir(parents=True)
@@ -396,6 +392,26 @@ def test_ranks_with_a_folder_each_are_not_taken_for_one_node(save, restored, mon
         save_as("1")
     assert [save_as(rank, shard=f"{rank}/2").whole for rank in "01"] == [False, True]
     assert restored() == ("step-1", {"0": b"1", "1": b"1"})
+
+
+@pytest.mark.parametrize("is_auto", [True, False])
+def test_an_attempt_joins_jobs_only_if_nodes_are_numbered_by_hand(save, monkeypatch, is_auto):
+    for node in "01":
+        monkeypatch.setenv("SLURM_JOB_ID", node)
+        monkeypatch.setenv("STAGER_SHARD", f"{node}/2")
+        saved = save("last", {node: b"1"}, shard="auto" if is_auto else f"{node}/2", attempt="5")
+    assert saved.whole != is_auto
+
+
+def test_a_restored_folder_keeps_earlier_steps_beside_a_download(
+    sim, save, restored, url, write, tmp_path
+):
+    save("run", old := {"step-1/__0_0.distcp": b"1", "frozen": b"1"})
+    library.restore_checkpoint(url, folder := tmp_path / "run")
+    sim.put("extra/tokenizer", b"t")
+    library.download(sim.url("extra"), folder)
+    library.save_checkpoint(write(new := {"step-2/__0_0.distcp": b"2"}, "run"), url, keep=1)
+    assert restored() == ("run", old | new | {"tokenizer": b"t"})
 
 
 def test_a_node_without_files_takes_part_in_each_save(save, restored):
