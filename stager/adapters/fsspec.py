@@ -254,7 +254,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """fsspec misplaces the copy of a top-level name, unless a slash comes before it."""
         super().get(rpath, lpath, *args, **kwargs, rooted=True)
 
-    def get_file(self, rpath: str, lpath: Any, *args: Any, **kwargs: Any) -> None:
+    def get_file(self, rpath: str, lpath: Any = None, *args: Any, **kwargs: Any) -> None:
         """A copy gets its name only once it is whole."""
         is_file = isinstance(lpath, str | os.PathLike) and not self.isdir(rpath)
         if not is_file or (os.path.exists(lpath) and not os.path.isfile(lpath)):

@@ -195,6 +195,8 @@ def _mount_summary(status: "MountStatus") -> str:
         lines.append(f"Dataset {status.dataset}, digest {status.digest}.")
     if lacking := status.absent + status.unusable:
         lines.append(f"{plural(lacking, 'name')} cannot be read.")
+    if status.unreadable:
+        lines.append(f"{status.unreadable!r} cannot be read. To --exclude it, unmount first.")
     if not status.confirmed:
         lines.append("Its names are still being checked. `stager wait` returns once all are.")
     if status.fill_error:

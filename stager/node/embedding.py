@@ -41,7 +41,7 @@ _SPELLED_SECRET = re.compile(
     r"""(?x) \b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9_-]{30,}
     | (?i:(token|secret|(api|access|account|storage|wandb)[_-]?key|bearer|login)["']?[=:\s]+["']?)
         (?=[\w+~.-]*[0-9])[A-Za-z0-9][\w+~.-]{15,}
-    | \blogin\b[^;&|]*\s-p[\s=]+["']?[\w~]
+    | \blogin\b[^;&|\n]*[ ]-p[\s=]+["']?[\w~]
     | (?i:password)(=|\s+)["']?\w
     | \b[A-Z_]*(_TOKEN|_SECRET|(_API|_ACCESS|_ACCOUNT|_STORAGE|WANDB)_KEY)=["']?[A-Za-z0-9]
     | \A[^/\s:]+:[^/\s]+@(?!sha[0-9]+:)""",

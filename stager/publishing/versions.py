@@ -100,7 +100,7 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     folder = subset.source.local_place
     draft.leave_out_registry(subset)
     if subset.staged:
-        subset.staged.allows_edits = subset.staged.allows_deletions = True
+        subset.staged.allows_edits, subset.staged.must_have = True, lambda name: False
     if isinstance(subset, ListedSubset):
         subset.by_name = True
     pinning = Pinning(subset, partial=base is not None)

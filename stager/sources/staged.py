@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import AsyncIterator, Callable, Container, Iterator
 from pathlib import Path
 
 from stager.destination.folder import JOURNAL, LOCK, READY, Folder
@@ -49,9 +49,12 @@ def current_parts(parts: list[str], own: Container[str], *, is_split: bool) -> l
     if staged_top(os.path.realpath(top)) in own:
         return parts
     staged = StagedFolders(top, is_split=is_split)
-    staged.allows_edits = True
+    kinds = {os.path.splitext(part)[1] for part in parts}
+    staged.allows_edits, staged.must_have = True, lambda name: os.path.splitext(name)[1] in kinds
     by_name = {os.path.relpath(part, top): part for part in parts}
     current = staged.checked(staged.without_leftovers(list(map(Entry, by_name)), Selection()))
+    for message in staged.left_out() if 0 < len(current) < len(parts) else ():
+        log.warning("Of the list: %s", message)
     return [by_name[entry.path] for entry in current] or parts
 
 
@@ -60,8 +63,8 @@ class StagedFolders:
 
     def __init__(self, source: str, *, is_split: bool) -> None:
         """`is_split` says that only a shard of SOURCE is selected."""
-        # As when the user has corrected and weeded a folder to publish it.
-        self.allows_edits = self.allows_deletions = False
+        self.allows_edits = False  # as when the user has corrected a folder to publish it
+        self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._source = os.path.realpath(source).rstrip("/")
@@ -116,7 +119,7 @@ class StagedFolders:
             if is_bare and not is_left_out:
                 raise UsageError(
                     f"{path[:-1]} is not ready: its download has brought no file. Run that again, "
-                    "or leave it out with --exclude."
+                    "remove the folder, or leave it out with --exclude."
                 )
         return [
             entry
@@ -152,7 +155,7 @@ class StagedFolders:
         if staged.lacking_shard:
             raise UsageError(staged.lacking_shard)
         edit = "" if self.allows_edits else staged.changes.get(name)
-        if trouble := staged.trouble or edit or ("" if self.allows_deletions else staged.deletion):
+        if trouble := staged.trouble or edit or staged.deletion:
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
                 f"as it is, delete {JOURNAL} and {STATE} in it."
@@ -179,7 +182,7 @@ class StagedFolders:
                 self._mounts.append(mount)
             if is_staged(folder):
                 prefix = f"{self._source}/"[len(folder) + 1 :] if is_above else ""
-                staged: _Staged | None = _Staged(folder, prefix)
+                staged: _Staged | None = _Staged(folder, prefix, self.must_have)
             else:
                 staged = self._around(folder.rpartition("/")[0]) if folder else None
             self._by_folder[folder] = staged
@@ -189,7 +192,8 @@ class StagedFolders:
 class _Staged:
     """What a folder's records say of its files under `prefix`."""
 
-    def __init__(self, top: str, prefix: str) -> None:
+    def __init__(self, top: str, prefix: str, must_have: Callable[[str], bool]) -> None:
+        self._must_have = must_have
         self.top = top
         self.leftovers: set[str] = set()  # all that it does not stand for
         self.withheld: set[str] = set()  # leftovers that not even a list may name
@@ -224,7 +228,7 @@ class _Staged:
             if shards and last not in shards and not (record.leftover or record.is_labels):
                 is_held = bool(is_everywhere(record.path))
             if (status := folder.status(record.path)) is None:
-                if is_held and not record.is_labels:
+                if is_held and not record.is_labels and self._must_have(record.path):
                     self.deletion = f"{record.path!r} is gone"
             elif not is_held:
                 self.leftovers.add(record.path)

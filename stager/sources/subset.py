@@ -233,14 +233,20 @@ class ListedSubset(Subset):
             async with aclosing(stream):
                 async for batch in stream:
                     if selection.nodes > 1:
-                        self.listing_sum += sum(
-                            crc32(name_bytes(f"{e.path}{e.etag}")) for e in batch
-                        )
+                        self.listing_sum += _sum_of(batch, selection)
                     yield (
                         await in_thread(staged.without_leftovers, batch, selection)
                         if staged
                         else batch
                     )
+
+
+def _sum_of(listed: list[Entry], selection: Selection) -> int:
+    """Over the names and versions of those that pass the globs."""
+    if selection.include or selection.exclude:
+        included, excluded = map(globs.matcher, (selection.include or ("*",), selection.exclude))
+        listed = [entry for entry in listed if included(entry.path) and not excluded(entry.path)]
+    return sum(crc32(name_bytes(f"{entry.path}{entry.etag}")) for entry in listed)
 
 
 class NamedSubset(Subset):

@@ -461,7 +461,7 @@ def test_a_list_does_not_revive_a_name_that_the_source_has_lost(photos, dest):
     assert [failure.path for failure in copy.failures] == [gone]
 
 
-def test_half_of_a_lists_parts_are_refused(photos, dest, tmp_path):
+def test_half_of_a_lists_parts_are_refused(photos, dest, tmp_path, caplog):
     photos.put_all({"parts/1.txt": min(BLOBS).encode(), "parts/2.txt": max(BLOBS).encode()})
     photos.fail("parts/2.txt", status=400, times=1)
     library.download(photos.url("parts"), parts := tmp_path / "parts")
@@ -470,6 +470,7 @@ def test_half_of_a_lists_parts_are_refused(photos, dest, tmp_path):
     library.download(photos.url("parts"), parts)
     library.download(photos.url("parts"), parts, include="2.txt")
     assert listed(photos.url(), files=parts) == [max(BLOBS)]
+    assert "Of the list: Leaving out 1 file" in caplog.text
     assert library.download(photos.url(), parts, files=parts / "*.txt").downloaded == 2
 
 
@@ -532,3 +533,17 @@ def test_a_shared_folder_is_not_ready_until_every_shard_is_refreshed(photos, des
     assert not stage(0)
     assert not switch or set(tree(dest).values()) == {b"newer"}
     assert stage(1) and stage(0) and tree(dest) == newer
+
+
+def test_a_blob_that_no_shard_selects_outdates_none(photos, dest):
+    for shard in "0/2", "1/2", "0/2":
+        photos.put("notes.log", shard.encode())
+        library.download(photos.url(), dest, shard=shard, exclude="*.log")
+    assert is_ready(dest)
+
+
+def test_a_folder_of_lists_may_lose_its_readme(photos, tmp_path):
+    photos.put_all({"l/1.txt": min(BLOBS).encode(), "l/README.md": b"hello"})
+    library.download(photos.url("l"), tmp_path / "l")
+    (tmp_path / "l/README.md").unlink()
+    assert listed(photos.url(), files=tmp_path / "l") == [min(BLOBS)]

@@ -254,5 +254,5 @@ def test_a_mount_stays_unready_while_a_file_cannot_be_read(stager, sim, mount, m
 def test_a_manifest_whose_blobs_were_all_rewritten_is_not_ready(stager, sim, mount, mnt, signed):
     stager("manifest", sim.url(), manifest := mnt.parent / "m.stager")
     sim.put_all(dict.fromkeys(FILES, b"newer"))
-    mount(manifest, env=signed, code=1)
+    assert "cannot be read" in mount(manifest, env=signed, code=1).stderr
     assert "no longer has" in stager("wait", mnt, "--timeout", 0, code=1).stderr
