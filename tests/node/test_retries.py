@@ -1,0 +1,83 @@
+"""A retry of the failures finishes the request that failed, and no other."""
+
+import pytest
+
+import stager as library
+from tests.harness import tree, wait_until
+from tests.harness.folders import write_list
+from tests.node.data import BLOBS
+from tests.node.readiness import is_ready, listed
+
+
+def test_a_retry_cannot_change_the_selection(photos, dest):
+    photos.fail(max(BLOBS), status=400)
+    failures = library.download(photos.url(), dest, include="*.jpg").failures_file
+    photos.clear_faults()
+    for change in ({"include": "cam0/"}, {"take": 1}, {"shard": "0/2"}):
+        with pytest.raises(library.UsageError, match="cannot change its --"):
+            library.download(photos.url(), dest, files=failures, **change)
+    library.download(photos.url(), dest, files=failures, include="*.jpg")
+    assert library.wait(dest, timeout=0).files == len(BLOBS)
+
+
+def test_failures_from_a_pipe_are_never_a_new_request(stager, photos, dest):
+    for name in (failing := sorted(BLOBS)[:2]):
+        photos.fail(name, status=400)
+    library.download(photos.url(), dest)
+    line = (dest / ".stager-failures.jsonl").read_text().splitlines()[0]
+    photos.clear_faults()
+    photos.fail(failing[1], status=400)
+    retry = "download", photos.url(), dest, "--files", "-", "--prune"
+    assert stager(*retry, "--dry-run", "--json", input=line).json["to_prune"] == []
+    for _ in range(2):
+        stager(*retry, input=line, code=1)
+    assert (is_ready(dest), len(tree(dest))) == (False, len(BLOBS) - 1)
+
+
+def test_a_retry_that_was_killed_is_still_one(stager, photos, dest, tmp_path):
+    names = write_list(tmp_path / "retry.txt", failing := sorted(BLOBS)[:2])
+    photos.fail(failing[0], status=400, times=1)
+    photos.fail(failing[1], status=400, times=2)
+    library.download(photos.url(), dest)
+    assert library.download(photos.url(), dest, files=names).failed == 1
+    stall = photos.fail(failing[1], stall=True)
+    run = stager.start("download", photos.url(), dest, "--files", names)
+    wait_until(lambda: stall.hits)
+    run.kill_group()
+    photos.clear_faults()
+    library.download(photos.url(), dest, files=names, prune=True)
+    assert tree(dest) == BLOBS and is_ready(dest)
+
+
+def test_a_shard_leaves_the_failures_of_another_for_its_retry(photos, dest):
+    photos.fail(listed(photos.url(), shard="0/2")[0], status=400, times=1)
+    reports = [library.download(photos.url(), dest, shard=f"{k}/2") for k in range(2)]
+    assert library.download(photos.url(), dest, files=reports[0].failures_file).downloaded == 1
+    assert tree(dest) == BLOBS and is_ready(dest)
+
+
+def test_a_list_beside_the_failures_is_not_dropped(photos, dest, tmp_path):
+    photos.fail(min(BLOBS), status=400, times=1)
+    failures = library.download(photos.url(), dest, include="cam0/").failures_file
+    more = write_list(tmp_path / "more.txt", [max(BLOBS)])
+    with pytest.raises(library.StagerError, match="are staged, but"):
+        library.download(photos.url(), dest, files=library.ListFiles(failures, more))
+    assert tree(dest)[max(BLOBS)] == BLOBS[max(BLOBS)]
+
+
+def test_a_list_that_was_a_retry_still_follows_its_blob(photos, dest):
+    photos.fail(name := min(BLOBS), status=400, times=1)
+    library.download(photos.url(), dest)
+    for data in BLOBS[name], b"newer":
+        photos.put(name, data)
+        library.download(photos.url(), dest, files=[name], prune=True)
+        assert tree(dest) == BLOBS | {name: data}
+
+
+def test_a_retry_does_not_count_on_a_shard_of_other_content(photos, dest):
+    photos.put_all({f"{version}/{n}": b"%d" % version for version in (1, 2) for n in range(9)})
+    photos.fail("1/*", status=400, times=1)
+    failures = library.download(photos.url("1"), dest, shard="0/2").failures_file
+    library.download(photos.url("2"), dest, shard="1/2")
+    library.download(photos.url("1"), dest, files=failures)
+    assert not is_ready(dest)

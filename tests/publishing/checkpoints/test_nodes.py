@@ -1,0 +1,287 @@
+"""The saves of several nodes make a checkpoint only if they are of one step."""
+
+import time
+
+import pytest
+
+import stager as library
+from tests.harness import free_port, tree
+
+
+@pytest.fixture
+def save_step(url, write, tmp_path):
+    """Two nodes write `step` in their folders, and then these `nodes` save, in that order."""
+
+    def save_nodes(step, nodes, name="last"):
+        time.sleep(0.02)  # a tick of the files' clock
+        folders = {node: write({node: step}, f"node{node}/{name}") for node in "01"}
+        return [library.save_checkpoint(folders[n], url, shard=f"{n}/2").whole for n in nodes]
+
+    return save_nodes
+
+
+@pytest.mark.parametrize("sign", ["claim", "attempt", "slurm", "torchrun", "long ago"])
+def test_nodes_of_two_attempts_make_no_checkpoint(sign, sim, save, restored, monkeypatch, tmp_path):
+    first, second = ({"attempt": n} if sign == "attempt" else {} for n in "12")
+    sim.configure(clock_offset=-850 if sign == "long ago" else 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    save("step-1", {"0": b"old"}, shard="0/2", **first)
+    sim.configure(clock_offset=0)
+    if sign == "claim":
+        sim.fail("run/step-1/1", on="put", status=400)
+        with pytest.raises(library.StagerError):
+            save("step-1", {"1": b"old"}, shard="1/2")
+    elif sign == "slurm":
+        monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    elif sign == "torchrun":
+        (tmp_path / "attempt_1/0").mkdir(parents=True)
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "attempt_1/0/error.json"))
+        time.sleep(0.02)  # a tick of the files' clock
+    assert not save("step-1", {"1": b"new"}, shard="1/2", **second).whole
+    assert restored() == (None, {})
+    assert save("step-1", {"0": b"new"}, shard="0/2", **second).whole
+    assert restored() == ("step-1", {"0": b"new", "1": b"new"})
+
+
+@pytest.mark.parametrize(
+    ("name", "missed"),
+    [
+        ("last", 0),
+        ("last", 1),
+        ("llama3-last", 0),
+        ("llama3", 0),
+        ("sft-epochs3", 0),
+        ("step-1", 1),
+    ],
+)
+def test_a_node_that_missed_a_save_does_not_complete_it_with_the_next(
+    name, missed, save_step, restored
+):
+    for _ in range(missed):
+        assert save_step(b"1", "01", name) == [False, True]
+    before = restored()
+    save_step(b"2", "0", name)
+    assert save_step(b"3", "1", name) == [False]
+    assert restored() == before
+    for step, nodes in ((b"4", "01"), (b"5", "10")):
+        assert save_step(step, nodes, name) == [False, True]
+        assert restored() == (name, {"0": step, "1": step})
+
+
+@pytest.mark.parametrize("name", ["step-5", "epoch=3-val", "iter_007", "checkpoint-500", "500"])
+def test_a_slow_node_joins_under_the_name_of_a_step(name, save, restored):
+    save(name, {"0": b"1"}, shard="0/2")
+    time.sleep(0.02)  # a tick of the files' clock
+    assert save(name, {"1": b"1"}, shard="1/2").whole
+    assert restored() == (name, {"0": b"1", "1": b"1"})
+
+
+def test_a_number_counts_saves_once_it_has_changed_and_until_it_comes_round(save_step, restored):
+    assert save_step(b"1", "01", "slot-1") == [False, True]
+    save_step(b"2", "0", "slot-2")
+    assert save_step(b"2", "1", "slot-2") == [True]
+    save_step(b"3", "0", "slot-3")
+    assert save_step(b"4", "01", "slot-1") == [False, True]
+    assert save_step(b"5", "1", "slot-3") == [False]
+    assert restored() == ("slot-1", {"0": b"4", "1": b"4"})
+
+
+def test_nodes_that_take_turns_under_one_name_are_told_what_to_do(save, restored):
+    def save_late(node, **options):
+        time.sleep(0.02)  # a tick of the files' clock
+        return save("last", {node: b"1"}, shard=f"{node}/2", **options).whole
+
+    assert [save_late(node) for node in "010"] == [False] * 3
+    with pytest.raises(library.StagerError, match=r"made no checkpoint.*--attempt STEP"):
+        save_late("1")
+    assert restored() == (None, {})
+    assert [save_late(node, attempt="1") for node in "01"] == [False, True]
+
+
+@pytest.mark.parametrize("attempt", [None, "1"])
+@pytest.mark.parametrize("dest", ["step-1", "resume", "else/where"])
+def test_a_restore_shows_that_the_job_has_restarted(
+    dest, attempt, restored, url, write, tmp_path, monkeypatch
+):
+    def save(node, data):
+        if dest == "else/where":
+            monkeypatch.setattr("stager.publishing.attempts.boot_id", lambda: f"machine-{node}")
+        time.sleep(0.02)  # a tick of the files' clock
+        folder = write({node: data}, f"{node}/step-1")
+        return library.save_checkpoint(folder, url, shard=f"{node}/2", attempt=attempt).whole
+
+    def restart():
+        time.sleep(0.02)
+        for node in "01":
+            library.restore_checkpoint(url, tmp_path / node / dest, if_any=True)
+
+    for run in (b"first", b"second", b"third run"):
+        restart()
+        save("0", b"evicted")
+        restart()
+        assert [save("1", run), save("0", run)] == [False, True]
+        assert restored() == ("step-1", {"0": run, "1": run})
+
+
+def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
+    save("last", {"0": b"0", "config": b"{}"}, shard="0/2", attempt="0")
+    save("last", {"1": b"0"}, shard="1/2", attempt="0")
+    for node in "01":
+        library.restore_checkpoint(url, tmp_path / node / "last")
+    for step in (b"1", b"22"):
+        for node, folder in enumerate([write({n: step}, f"{n}/last") for n in "01"]):
+            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+        assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
+
+
+@pytest.mark.parametrize(("nodes", "run"), [(2, "run"), (4, "run"), (3, "branch")])
+def test_a_restored_job_may_change_its_size_or_url(sim, save, url, write, tmp_path, nodes, run):
+    for node in range(3):
+        own = {f"rank{node}": b"old"} | ({} if node else {"config": b"1"})
+        save("last", own, shard=f"{node}/3", attempt="1")
+    for node in range(nodes):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    folders = [write({f"rank{node}": b"new"}, f"{node}/last") for node in range(nodes)]
+    target = sim.url(run, permissions="rwl")
+    for node, folder in enumerate(folders):
+        library.save_checkpoint(folder, target, shard=f"{node}/{nodes}")
+    library.restore_checkpoint(target, tmp_path / "dest")
+    assert tree(tmp_path / "dest") == {f"rank{n}": b"new" for n in range(nodes)} | {"config": b"1"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("01 23", "0 1 2 3"), ("0 1 2 3", "0 1"), ("0 1", "0"), ("01 23", "0 1")]
+)
+def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
+    save, restored, url, write, tmp_path, before, after
+):
+    form = "__{}_0.distcp" if after.count(" ") in (0, before.count(" ")) else "rank{}"
+
+    def files(ranks, step):
+        return {form.format(rank): step for rank in ranks.replace(" ", "")}
+
+    for node, ranks in enumerate(nodes := before.split()):
+        save(
+            "last",
+            files(ranks, b"1") | {f"notes-{'abcd'[node]}": b""},
+            shard=f"{node}/{len(nodes)}",
+            attempt="1",
+        )
+    notes = {f"notes-{letter}": b"" for letter in "abcd"[: len(nodes)]}
+    for node in range(len(nodes := after.split())):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    for step in b"2", b"3":
+        folders = [write(files(ranks, step), f"{node}/last") for node, ranks in enumerate(nodes)]
+        for node, folder in enumerate(folders):
+            library.save_checkpoint(folder, url, shard=f"{node}/{len(nodes)}", keep=1)
+        assert restored() == ("last", files(after, step) | notes)
+
+
+def test_a_node_does_not_join_an_unfinished_save_of_long_ago(sim, save_step, restored):
+    sim.configure(clock_offset=-60)
+    sim.fail("run/last/0", on="put", status=400, times=1)
+    with pytest.raises(library.StagerError, match="not saved"):
+        save_step(b"1", "0")
+    sim.configure(clock_offset=0)
+    assert save_step(b"2", "10") == [False, True]
+    assert restored() == ("last", {"0": b"2", "1": b"2"})
+
+
+@pytest.mark.parametrize("restart", ["none", "in place", "new node"])
+def test_unchanged_files_do_not_complete_a_later_step(
+    save_step, restored, url, write, tmp_path, restart
+):
+    save_step(b"5", "01")
+    library.save_checkpoint(write({"0": b"6"}, "node0/last"), url, shard="0/2")
+    folder = tmp_path / ("new/last" if restart == "new node" else "node1/last")
+    if restart != "none":
+        library.restore_checkpoint(url, folder)
+    library.save_checkpoint(folder, url, shard="1/2", keep=1)
+    assert restored() == ("last", {"0": b"5", "1": b"5"})
+
+
+def test_a_smaller_job_is_asked_whether_a_file_is_frozen_or_stale(
+    save, restored, url, write, tmp_path
+):
+    for node in range(2):
+        save("last", {f"layer_{node}": b"old"}, shard=f"{node}/2", attempt="1")
+    library.restore_checkpoint(url, tmp_path / "last")
+    with pytest.raises(library.UsageError, match="'layer_1' has not been rewritten"):
+        library.save_checkpoint(write({"layer_0": b"new"}, "last"), url, keep=1)
+    (folder := tmp_path / "last").joinpath("layer_1").touch()
+    library.save_checkpoint(folder, url, keep=1)
+    assert restored() == ("last", {"layer_0": b"new", "layer_1": b"old"})
+
+
+def test_a_job_of_the_same_size_keeps_a_frozen_rank(save, restored, url, write, tmp_path):
+    save("last", {"rank0": b"old", "rank1": b"old"})
+    library.restore_checkpoint(url, tmp_path / "last")
+    library.save_checkpoint(write({"rank1": b"new"}, "last"), url, keep=1)
+    assert restored() == ("last", {"rank0": b"old", "rank1": b"new"})
+
+
+def test_a_node_whose_files_never_change_is_told_what_to_do(save_step, url, write, tmp_path):
+    def step(number):
+        library.save_checkpoint(write({"0": b"%d" % number}, "node0/last"), url, shard="0/2")
+        library.save_checkpoint(tmp_path / "node1/last", url, shard="1/2")
+
+    save_step(b"first", "01")
+    step(1)
+    step(2)
+    with pytest.raises(library.StagerError, match=r"are unchanged.*--attempt STEP"):
+        step(3)
+
+
+def test_ranks_with_a_folder_each_are_not_taken_for_one_node(save, restored, monkeypatch):
+    def save_as(rank, **options):
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        return save("step-1", {rank: b"1"}, **options)
+
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    save_as("0")
+    with pytest.raises(library.UsageError, match="--shard RANK/WORLD_SIZE"):
+        save_as("1")
+    assert [save_as(rank, shard=f"{rank}/2").whole for rank in "01"] == [False, True]
+    assert restored() == ("step-1", {"0": b"1", "1": b"1"})
+
+
+@pytest.mark.parametrize("is_auto", [True, False])
+def test_an_attempt_joins_jobs_only_if_nodes_are_numbered_by_hand(save, monkeypatch, is_auto):
+    for node in "01":
+        monkeypatch.setenv("SLURM_JOB_ID", node)
+        monkeypatch.setenv("STAGER_SHARD", f"{node}/2")
+        saved = save("last", {node: b"1"}, shard="auto" if is_auto else f"{node}/2", attempt="5")
+    assert saved.whole != is_auto
+
+
+def test_a_node_without_files_takes_part_in_each_save(save, restored):
+    for step in (b"1", b"2"):
+        save("last", {"log": b""}, shard="1/2", exclude="log")
+        assert save("last", {"model": step}, shard="0/2").whole
+        assert restored() == ("last", {"model": step})
+
+
+def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
+    save("1", {"config": b"1"}, shard="0/3")
+    save("1", {"config": b"1"}, shard="1/3")
+    assert save("1", {"log": b""}, shard="2/3", exclude="log").whole
+    save("2", {"config": b"1"}, shard="0/2")
+    with pytest.raises(library.UsageError, match="Two nodes saved different files as 'config'"):
+        save("2", {"config": b"2"}, shard="1/2", keep=1)
+    save("3", {"config": b"1"}, shard="0/2")
+    with pytest.raises(library.UsageError, match=r"'config' of .* as a file, and another as a fo"):
+        save("3", {"config/a/b": b"2"}, shard="1/2", keep=1)
+    assert restored() == ("1", {"config": b"1"})
+
+
+def test_nodes_restore_shares_or_replicate(stager, url, save, restored, tmp_path):
+    files = {str(number): bytes([number]) * (1 << 20) for number in range(8)}
+    save("step", files)
+    (_, one), (_, other) = restored(shard="0/2"), restored(shard="1/2")
+    assert (one | other, len(one) + len(other)) == (files, 8)
+    job = {"STAGER_NODE_COUNT": "2", "MASTER_ADDR": "127.0.0.1"}
+    job["STAGER_REPLICATE_PORT"] = str(free_port())
+    command = "checkpoint", "restore", url, "--replicate", "--json"
+    nodes = [stager.start(*command, tmp_path / n, env=job | {"NODE_RANK": n}) for n in "01"]
+    assert sum(node.finish().json["bytes_from_nodes"] for node in nodes)
+    assert tree(tmp_path / "0") == tree(tmp_path / "1") == files
