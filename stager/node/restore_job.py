@@ -14,7 +14,9 @@ from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
 from stager.publishing.checkpoints import Records
-from stager.publishing.restoring import drop_stored, note_owners, note_restore, set_others_aside
+from stager.publishing.owners import note_owners
+from stager.publishing.restore_times import note_restore
+from stager.publishing.restoring import drop_stored, set_others_aside
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.sources.request import Address

@@ -21,7 +21,7 @@ from stager.formats import Result
 from stager.launchers import detect_shard, launch_of
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
-from stager.publishing import attempts, restoring
+from stager.publishing import attempts, owners, restore_times, restoring
 from stager.publishing.checkpoints import (
     RECORDS,
     Attempt,
@@ -209,9 +209,7 @@ class _Save:
         session.enter_context(activity).engine = records.engine
         await records.load(session, url)
         names = {file.name for file in self._local.files}
-        self._local.leave_out(
-            await in_thread(restoring.not_own, self._local.path, names, self._shard)
-        )
+        self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
         self._claim = self._local.claim()
         try:
             attempt = await self._already_saved() or await self._save()
@@ -284,12 +282,12 @@ class _Save:
         # Not the time of modification, which a copy may keep.
         written = max((file.stamp.changed_ns / 1e9 for file in local.files), default=time())
         # Files that a restore has left in place belong to the run that it began.
-        written = max([written, *restoring.restored_at(local.path)])
+        written = max([written, *restore_times.restored_at(local.path)])
         tried = attempts.tried(records, local.name, nodes, self._job)
-        restores = await in_thread(restoring.restores_beside, local.path, records.store.url)
+        restores = await in_thread(restore_times.restores_beside, local.path, records.store.url)
         # Where nodes share a machine, a restore elsewhere on it may be another's.
         if tried and not await attempts.has_node_here(records, tried[-1]):
-            restores += restoring.last_restore(records.store.url)
+            restores += restore_times.last_restore(records.store.url)
         began = attempts.run_began(written, restores) + records.clock_offset
         if not tried or tried[-1].header.began < began:
             return False

@@ -1,0 +1,67 @@
+"""Which node saves each file of a folder that a restore has filled."""
+
+import json
+import re
+from contextlib import closing
+from itertools import chain
+
+from stager.destination.folder import Folder
+from stager.destination.state import is_unchanged, read_only_records
+from stager.errors import UsageError
+from stager.publishing.checkpoints import (
+    VERSION,
+    Attempt,
+    Records,
+    together,
+    without_numbers,
+)
+from stager.selection.shards import Shard
+from stager.storage.open_files import is_log
+from stager.units import plural
+
+_OWNERS = ".stager-owners"
+_OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?\d+")
+
+
+async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> None:
+    """Record which node saved each file, for the saves that will be made from this folder."""
+    claims = await together(records.claim(attempt, k) for k in range(attempt.header.nodes))
+    owners = {"version": VERSION, "files": [list(claim.files if claim else ()) for claim in claims]}
+    with folder.writing():
+        folder.replace(_OWNERS, json.dumps(owners).encode())
+
+
+def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
+    """Of a folder's `names`, those that a restore brought and that this node is not to save.
+
+    A restore brings every node's files, and those of the others are stale by the next save. With
+    another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
+    """
+    with closing(Folder(path, create=False)) as folder:
+        if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
+            return set()
+        records = read_only_records(folder)
+        restored = {r.path for r in records if not r.share and is_unchanged(folder, r)}
+    own = set(owned[shard.index] if shard.index < len(owned) else ())
+    if shard.index == 0:  # it takes over from nodes that the job no longer has
+        own.update(*owned[shard.count :])
+    rewritten, is_resized = set(map(_kind, names - restored)), shard.count != len(owned)
+    for name in sorted(own & restored & names):
+        if _kind(name) not in rewritten or is_log(name):
+            continue
+        # torch.distributed.checkpoint rewrites every file that it still needs.
+        if name.endswith(".distcp") or (is_resized and shard.count > 1 and _OF_A_RANK.search(name)):
+            own.remove(name)
+        elif is_resized:
+            raise UsageError(
+                f"{path} was restored from {plural(len(owned), 'node')}, and {name!r} has not been "
+                "rewritten, unlike others of its kind. If it is stale, delete it. To save it, "
+                "`touch` it."
+            )
+    return restored.intersection(chain(*owned)) - own
+
+
+def _kind(name: str) -> str:
+    """Equal for the files of different ranks, but not for those in different steps' folders."""
+    folder, _, base = name.rpartition("/")
+    return f"{_OF_A_RANK.sub('rank', folder)}/{without_numbers(base)}"
