@@ -120,6 +120,11 @@ def writing_to(place: str) -> Iterator[None]:
         ) from None
 
 
+def temporary_beside(path: str) -> str:
+    """Where a file for the user is written until it is whole."""
+    return os.path.join(os.path.dirname(path), OUT_TEMPORARY + os.urandom(6).hex())
+
+
 class OutFile:
     """A command's output file: written whole or not at all, and never over another kind."""
 
@@ -144,6 +149,6 @@ class OutFile:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        temporary = os.path.join(os.path.dirname(self.path), OUT_TEMPORARY + os.urandom(6).hex())
+        temporary = temporary_beside(self.path)
         with writing_to(self.path), atomic_write(self.path, temporary=temporary) as file:
             yield file

@@ -24,7 +24,7 @@ from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
 from stager.adapters.files import Files, Outcome, Span, or_raise, refuse_left_out
 from stager.errors import UsageError
-from stager.files import OUT_TEMPORARY, Place, atomic_write
+from stager.files import Place, atomic_write, temporary_beside
 from stager.options import ReadOptions
 from stager.sources.registry import NAME, NUMBER
 from stager.storage.urls import hide_signatures, redact
@@ -260,8 +260,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if not is_file or (os.path.exists(lpath) and not os.path.isfile(lpath)):
             return super().get_file(rpath, lpath, *args, **kwargs)  # type: ignore[no-any-return]
         os.makedirs(os.path.dirname(target := os.path.realpath(lpath)), exist_ok=True)
-        temporary = os.path.join(os.path.dirname(target), OUT_TEMPORARY + os.urandom(6).hex())
-        with atomic_write(target, temporary=temporary, flush=False) as file:
+        with atomic_write(target, temporary=temporary_beside(target), flush=False) as file:
             super().get_file(rpath, file, *args, **kwargs)
 
     def expand_path(self, path: Any, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:

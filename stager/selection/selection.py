@@ -49,6 +49,11 @@ class Selection:
     def nodes(self) -> int:
         return self.shard.count if self.shard else 1
 
+    def glob_filter(self) -> Callable[[str], object]:
+        """Return a function whose result is true for a name that is included and not excluded."""
+        included, excluded = matcher(self.include or ("*",)), matcher(self.exclude)
+        return lambda name: included(name) and not excluded(name)
+
     def prefixes(self) -> list[str]:
         """Sorted prefixes, none inside another, under which every included name lies."""
         prefixes: list[str] = []

@@ -244,8 +244,8 @@ class ListedSubset(Subset):
 def _sum_of(listed: list[Entry], selection: Selection) -> int:
     """Over the names and versions of those that pass the globs."""
     if selection.include or selection.exclude:
-        included, excluded = map(globs.matcher, (selection.include or ("*",), selection.exclude))
-        listed = [entry for entry in listed if included(entry.path) and not excluded(entry.path)]
+        passes = selection.glob_filter()
+        listed = [entry for entry in listed if passes(entry.path)]
     return sum(crc32(name_bytes(f"{entry.path}{entry.etag}")) for entry in listed)
 
 

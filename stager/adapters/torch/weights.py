@@ -27,7 +27,6 @@ from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
 from stager.selection.entry import Entry
-from stager.selection.globs import matcher
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -149,12 +148,12 @@ def _require_all_parts(names: set[str], subset: Subset) -> None:
     selection = subset.selection
     if selection.take or selection.sample or selection.nodes > 1:
         return
-    included, excluded = matcher(selection.include or ["*"]), matcher(selection.exclude)
+    passes = selection.glob_filter()
     models = Counter(part.groups() for name in names if (part := _PART.fullmatch(name)))
     for (model, total), found in models.items():
         numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
         for name in (f"{model}-{k:05}-of-{total}.safetensors" for k in numbers):
-            if name not in names and included(name) and not excluded(name):
+            if name not in names and passes(name):
                 raise UsageError(
                     f"{subset.store.url} lacks {name!r}, which is a part of its model. Upload it, "
                     "or choose the files with `files`."
