@@ -265,7 +265,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def expand_path(self, path: Any, *args: Any, rooted: bool = False, **kwargs: Any) -> list[str]:
         """A file's own name, such as `a[1].jpg`, is no glob."""
-        given = [path] if isinstance(path, str | os.PathLike) else path
+        given = [path] if isinstance(path, str | os.PathLike) else list(path)
         is_file = {each: self.isfile(each) for each in given}
         paths = [self._strip_protocol(each) for each in given if is_file[each]]
         if rest := [each for each in given if not is_file[each]]:

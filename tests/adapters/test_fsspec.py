@@ -313,3 +313,9 @@ def test_a_name_with_brackets_is_no_glob(sim):
     sim.put_all(blobs := {"a[1].csv": b"brackets", "a1.csv": b"plain"})
     fs = filesystem(sim.url())
     assert (fs.cat("a[1].csv"), fs.cat(fs.find(""))) == (b"brackets", blobs)
+
+
+def test_expand_path_takes_a_generator(sim):
+    sim.put_all({"a.csv": b"a", "b.txt": b"b"})
+    paths = (path for path in ("a.csv", "*.txt"))
+    assert filesystem(sim.url()).expand_path(paths) == ["a.csv", "b.txt"]
