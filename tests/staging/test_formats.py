@@ -48,7 +48,9 @@ def old(dest):
 
 def serve(sim):
     for number, (name, data) in enumerate(BLOBS.items(), 1):
-        sim.put(name, data).tick = number  # from which its ETag is made
+        blob = sim.put(name, data)
+        blob.tick = number  # from which its ETag is made
+        blob.modified = WRITTEN_AT // 10**9 - 60  # only a file newer than its blob is adopted
     return sim
 
 

@@ -125,7 +125,8 @@ def test_a_strict_umask_is_not_undone_by_a_link(sim, stager, dest, cache):
 
 
 @pytest.mark.parametrize("listed", [False, True])
-def test_another_tool_s_files_are_adopted_if_they_match_the_stored_md5(sim, write, listed):
+def test_another_tool_s_files_are_adopted_if_they_match_the_stored_md5(simulate, write, listed):
+    sim = simulate(clock_offset=-60)  # only a file newer than its blob is adopted
     sim.put_all(SMALL)
     sim.put("no md5", b"same", md5=False)
     right = SMALL | {"no md5": b"same"}

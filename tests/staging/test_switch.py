@@ -107,7 +107,7 @@ def test_a_plain_folder_becomes_a_link_and_none_of_the_users_files_is_lost(sim, 
 
 def test_the_users_files_are_carried_over_when_an_adopted_one_is_replaced(sim, write):
     own = {"notes": b"mine", "results/1": b"mine"}
-    sim.put("model", b"1")
+    sim.put("model", b"1").modified -= 60  # only a file newer than its blob is adopted
     dest = write(own | {"model": b"1"}, "served")
     assert library.download(sim.url(), dest).adopted == 1
     sim.put("model", b"2")

@@ -189,7 +189,8 @@ def test_a_limit_holds_for_the_whole_mount(simulate, mount_widely, mnt):
 
 
 READER = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
 try:
     open(sys.argv[1], "rb").read()
 except KeyboardInterrupt:
