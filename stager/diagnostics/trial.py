@@ -274,9 +274,11 @@ class _TimedWorker:
         return _Arrival(now, latency, outcome.length, outcome.length / size if size else 1)
 
     async def summarize(self, results: list[_Arrival | None]) -> list[_Arrival]:
+        began = monotonic()
         if self._held:
             await self._held.release()
-        return list(filter(None, results))
+        took = monotonic() - began  # files that were held have only now reached the disk
+        return [a._replace(at=a.at + took, latency=a.latency + took) for a in results if a]
 
     async def put(self, files: list[File]) -> list[Outcome]:
         return await self._landing.put(files) if self._landing else [part for part, _ in files]
