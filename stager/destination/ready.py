@@ -57,11 +57,15 @@ def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
             "shard. To use one shard only, set STAGER_SHARD=K/N."
         )
     held, own = str(marker.get("shard")), own_shard()
-    if shards or own is None or own == held or own.partition("/")[2] != held.partition("/")[2]:
+    if shards or own in (None, held, "0/1"):  # jobs of one node may split work
         return None
-    # This machine may have staged it under the number that it had before torchrun started.
-    status = folder.read_json(STATUS, STATUS_VERSION) or {}
-    if is_renumbered(os.environ) and status.get("boot") == boot_id():
+    count = held.partition("/")[2]
+    if own.endswith(f"/{count}"):
+        # This machine may have staged it under the number that it had before torchrun started.
+        status = folder.read_json(STATUS, STATUS_VERSION) or {}
+        if is_renumbered(os.environ) and status.get("boot") == boot_id():
+            return None
+    elif count in ("", "1", os.environ.get("WORLD_SIZE")):  # all of it, or one rank's share
         return None
     return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
 

@@ -58,6 +58,22 @@ def test_another_nodes_shard_does_not_end_a_wait(photos, dest, monkeypatch, is_t
     assert is_ready(dest)
 
 
+@pytest.mark.parametrize(
+    ("held", "nodes", "is_own"),
+    [("0/4", 2, False), ("0/2", 3, False), ("0/1", 2, True), ("3/16", 2, True), ("2/4", 1, True)],
+)
+def test_a_shard_for_another_number_of_nodes_is_not_ready(
+    photos, dest, monkeypatch, held, nodes, is_own
+):
+    library.download(photos.url(), dest, files=list(BLOBS), shard=held)
+    for name, value in {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": nodes, "WORLD_SIZE": 16}.items():
+        monkeypatch.setenv(name, str(value))
+    assert is_ready(dest) == library.verify(dest).ready == is_own
+    if not is_own:
+        with pytest.raises(library.UsageError, match=f"only shard {held}, and this node's is 0/"):
+            listed(dest)
+
+
 def test_the_shard_of_an_earlier_job_is_only_left_out(photos, dest, monkeypatch):
     with monkeypatch.context() as job:
         for number in (0, 1):
