@@ -3,6 +3,7 @@
 The functions are the blocking forms of those in `stager.aio`. Every name is imported on first use.
 """
 
+import concurrent.futures.thread  # noqa: F401 (an `atexit` function could no longer import it)
 import importlib
 import importlib.util
 from typing import TYPE_CHECKING

@@ -1,12 +1,13 @@
 """`checkpoint save`: claim a place in an attempt, upload, and pin what was uploaded."""
 
 import asyncio
+import functools
 import hashlib
 import io
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,29 +63,16 @@ class SaveReport(Result):
     throttled: int
 
 
-class _Background:
-    """This process's saves run one at a time, so that the last to be started is the newest."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
-
-    def _reset(self) -> None:
-        self.saves: list[Future[SaveReport]] = []
-        self._thread = ThreadPoolExecutor(1, "stager-save")
-
-    def start(self, work: Callable[[], SaveReport]) -> Future[SaveReport]:
-        future = self._thread.submit(work)
-        self.saves = [*(each for each in self.saves if not each.done()), future]
-        return future
-
-    def finish(self) -> None:
-        self._thread.shutdown()
+_background: defaultdict[int, list[Future[SaveReport]]] = defaultdict(list)  # by process
 
 
-_background = _Background()
-# Python would wait for the thread only after it has closed the thread pools that a save needs.
-threading._register_atexit(_background.finish)  # type: ignore[attr-defined]
+@functools.cache
+def _saving_thread(process: int) -> ThreadPoolExecutor:
+    """A process's saves run one at a time, so that the last to be started is the newest."""
+    thread = ThreadPoolExecutor(1, "stager-save")
+    # Python would wait for it only after it has closed the thread pools that a sign-in may need.
+    threading._register_atexit(thread.shutdown)  # type: ignore[attr-defined]
+    return thread
 
 
 class LocalCheckpoint(Finder):
@@ -160,7 +148,7 @@ def _why_unfinished(file: LocalFile) -> str | None:
 
 async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
     """An earlier save in the background must end first, or it would become the newest."""
-    return await _save_after(_background.saves, local, url, options)
+    return await _save_after(list(_background[os.getpid()]), local, url, options)
 
 
 async def _save_after(
@@ -385,4 +373,7 @@ def save_checkpoint_in_background(
             log.error("The save of %r failed. %s", local.name, error)  # nobody may ask the future
             raise
 
-    return _background.start(work)
+    saves = _background[os.getpid()]
+    future = _saving_thread(os.getpid()).submit(work)
+    saves[:] = [*(each for each in saves if not each.done()), future]
+    return future

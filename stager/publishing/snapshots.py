@@ -29,6 +29,7 @@ from stager.storage.open_files import (
     opened,
     read_exactly,
 )
+from stager.threads import in_thread
 from stager.units import KIB, MIB
 
 _CHUNK = 512 * KIB
@@ -154,7 +155,7 @@ class Snapshot:
 
     async def block(self, index: int) -> tuple[str, bytes]:
         async with self._in_order:
-            return await asyncio.to_thread(self._next_block, index)
+            return await in_thread(self._next_block, index)
 
     def _next_block(self, index: int) -> tuple[str, bytes]:
         if index == 0:
@@ -167,8 +168,8 @@ class Snapshot:
 
     async def confirm(self) -> None:
         self.md5 = encode_md5(self._digest.digest())
-        await asyncio.to_thread(self._look_again)
-        await asyncio.to_thread(self.check_may_replace)
+        await in_thread(self._look_again)
+        await in_thread(self.check_may_replace)
 
     def _look_again(self) -> None:
         """Fail as `CHANGED` unless the file still starts with the bytes that were read."""

@@ -220,8 +220,8 @@ class Pass:
         ):
             raise RequestError(
                 Cause.REJECTED,
-                "Its blob has changed since it was downloaded, and it has not. Download it again, "
-                "or `touch` it to replace the blob.",
+                "Its blob has changed since it was fetched, and it has not. Download or mount it "
+                "again. To replace the blob, upload a copy of the file.",
             )
 
     def _hold_back_pointer(self, snapshot: Snapshot) -> None:
@@ -265,7 +265,7 @@ class Pass:
                 raise snapshot.refusal() from None
             raise
         if snapshot.data is None:
-            await asyncio.to_thread(snapshot.remember, self._uploader.hashes)
+            await in_thread(snapshot.remember, self._uploader.hashes)
         self._refusals.clear()
         self.met_a_writer |= snapshot.is_unfinished
 

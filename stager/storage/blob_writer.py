@@ -3,7 +3,6 @@
 The engine paces and retries each request. A name that is taken fails as `CHANGED`.
 """
 
-import asyncio
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Awaitable
@@ -18,7 +17,7 @@ from stager.storage.refusals import BlocksGoneError, OverwriteRefusedError, clas
 from stager.storage.replies import MAX_LISTING_BYTES, unexpected
 from stager.storage.signers import Signer
 from stager.storage.urls import Location
-from stager.threads import Budget, task_group
+from stager.threads import Budget, in_thread, task_group
 from stager.units import MIB
 
 _METHODS = {"GET": ("read", 200), "PUT": ("write", 201), "DELETE": ("delete", 202)}
@@ -132,7 +131,7 @@ class BlobWriter:
                 return
             query, headers = f"comp=block&blockid={quote(_encoded(ids[index]), safe='')}", ""
             if not self._store.url.startswith("https:"):  # TLS already guards the bytes
-                headers = f"content-md5: {await asyncio.to_thread(md5_of, data)}\r\n"
+                headers = f"content-md5: {await in_thread(md5_of, data)}\r\n"
             await self._request("PUT", name, query, headers, data)
             self.sent += len(data)
 

@@ -319,8 +319,16 @@ def test_a_forked_process_saves_in_the_background_too(url, write, restored):
     assert restored() == ("b", {"f": b"b"})
 
 
-def test_a_program_waits_for_its_background_save(url, write, restored):
-    program = "import stager, sys; stager.save_checkpoint_in_background(*sys.argv[1:])"
+@pytest.mark.parametrize(
+    "saving",
+    [
+        "stager.save_checkpoint_in_background(*sys.argv[1:])",
+        "atexit.register(stager.save_checkpoint, *sys.argv[1:])",
+        "atexit.register(lambda: stager.save_checkpoint(*sys.argv[1:]))",
+    ],
+)
+def test_a_program_that_is_ending_finishes_its_save(url, write, restored, saving):
+    program = f"import atexit, stager, sys; {saving}"
     subprocess.run([sys.executable, "-c", program, write({"f": LARGE}, "last"), url], check=True)
     assert restored() == ("last", {"f": LARGE})
 
