@@ -87,6 +87,11 @@ def read_label(folder: str) -> MountStatus | None:
     return MountStatus(**{f.name: label[f.name] for f in fields(MountStatus) if f.name in label})
 
 
+def mount_around(folder: str) -> MountStatus | None:
+    """The nearest live mount at or above a real path. The root is ""."""
+    return read_label(folder) or mount_around(folder.rpartition("/")[0]) if folder else None
+
+
 def mount_error(mount: MountStatus) -> StagerError | None:
     """Why the mount is not ready. A hold without an error counts as that of a run that died."""
     dest = mount.mountpoint

@@ -4,26 +4,20 @@ A small file waits for the larger ones that were written before it. A trainer wr
 then a pointer to them, such as `latest`, and whoever finds the pointer must find the shards too.
 """
 
-import functools
 import heapq
 import os
 import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import closing
 from typing import NamedTuple
 
-from stager.destination.folder import JOURNAL, Folder
-from stager.destination.journal import UNTRUSTED, FileRecord
-from stager.destination.ready import needed_shards, read_ready
-from stager.destination.state import STATE, read_only_records
 from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
-from stager.selection.entry import RESERVED_PREFIX, path_problem
+from stager.publishing.fetched import FetchedFiles
+from stager.selection.entry import path_problem
 from stager.selection.globs import literal_prefixes, matcher
-from stager.sources.staged import staged_top
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, is_log
@@ -43,34 +37,13 @@ class LocalFile(NamedTuple):
     stamp: Stamp
 
 
-class _Download(NamedTuple):
-    source: str | None  # None unless it is ready
-    records: dict[str, FileRecord]  # by name in the download
-
-
-def _download_in(top: str, prefix: str) -> _Download:
-    """With the records under `prefix`. Later passes read them again only after another run."""
-    with closing(Folder(top or "/", create=False)) as folder:
-        marker = read_ready(folder)
-        is_ready = marker is not None and all(needed_shards(marker).values())
-        written = (folder.status(name) for name in (JOURNAL, STATE))
-        records = _records(top, prefix, *(status and Stamp.of(status) for status in written))
-    return _Download(str(marker.get("source")) if marker and is_ready else None, records)
-
-
-@functools.lru_cache(maxsize=4)
-def _records(top: str, prefix: str, *_stamps: Stamp | None) -> dict[str, FileRecord]:
-    with closing(Folder(top or "/", create=False)) as folder:
-        return {r.path: r for r in read_only_records(folder) if r.path.startswith(prefix)}
-
-
 class Finder:
     sends_leftovers = False
 
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
-        self.copies_of: dict[str, tuple[str, str]] = {}  # each untouched download's URL and ETag
+        self.copies_of: dict[str, tuple[str, str]] = {}  # see `FetchedFiles`
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
@@ -96,10 +69,30 @@ class Finder:
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
                 else:
                     files.append(LocalFile(name, path, Stamp.of(found)))
+        return self._without_outdated(files, problems), problems
+
+    def _without_outdated(
+        self, files: list[LocalFile], problems: dict[str, RequestError]
+    ) -> list[LocalFile]:
+        root = os.path.realpath(self.path).rstrip("/")
+        fetched = FetchedFiles(root, sends_leftovers=self.sends_leftovers)
+        kept = []
+        for file in files:
+            path = root if self._name else f"{root}/{file.name}"
+            if fetched.is_to_send(file.name, path, file.stamp):
+                kept.append(file)
+        self.copies_of = fetched.copies_of
         if self._name:  # a file that is asked for by name goes, whatever its download's state
-            self._check_downloads(files, {})
-            return files, problems
-        return self._check_downloads(files, problems), problems
+            return files
+        problems |= fetched.problems
+        if fetched.leftovers > self._left_out_count:
+            self._left_out_count = fetched.leftovers
+            log.warning(
+                "Leaving out %s that the last download did not select. To send them, download "
+                "all that you want in one request.",
+                plural(fetched.leftovers, "file"),
+            )
+        return kept
 
     def _walk(self) -> Iterable[Walked]:
         if self._name is None:
@@ -116,53 +109,6 @@ class Finder:
         if name[-1:] in ("", "/"):
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
-
-    def _is_left_out(self, record: FileRecord) -> bool:
-        return bool(record.written) and record.leftover == 1 and not self.sends_leftovers
-
-    def _check_downloads(
-        self, files: list[LocalFile], problems: dict[str, RequestError]
-    ) -> list[LocalFile]:
-        """Leave out the state files and leftovers of downloads, and report any that is not ready.
-
-        Its files are whole, so they go all the same, as do the results that lie among them.
-        """
-        root, kept, left_out = os.path.realpath(self.path).rstrip("/"), [], 0
-        top_of, download_in = functools.cache(staged_top), functools.cache(_download_in)
-        self.copies_of = {}
-        for file in files:
-            path = root if self._name else f"{root}/{file.name}"
-            if (top := top_of(path.rpartition("/")[0])) is None:
-                kept.append(file)
-                continue
-            if (name := path[len(top) + 1 :]).startswith(RESERVED_PREFIX):
-                continue
-            source, records = download_in(top, root[len(top) + 1 :])
-            record = records.get(name)
-            is_as_staged = record is not None and record[1:3] == file.stamp[:2]
-            if record and is_as_staged and record.trust == UNTRUSTED:
-                detail = "It has failed a check. Run its download again, or `touch` it to send it."
-                problems[file.name] = RequestError(Cause.CHECKSUM, detail)
-            elif record and is_as_staged and self._is_left_out(record):
-                left_out += 1  # it could replace a newer blob
-            else:
-                kept.append(file)
-                if record and is_as_staged and source:
-                    self.copies_of[file.name] = source + name, record.etag
-            if record and source is None:
-                problems[top[len(root) + 1 :] or "./"] = RequestError(
-                    Cause.REJECTED,
-                    f"{top} is not ready: its last download has not finished, so files may be "
-                    "lacking. Run the download again, or leave its files out with --exclude.",
-                )
-        if left_out > self._left_out_count and not self._name:
-            self._left_out_count = left_out
-            log.warning(
-                "Leaving out %s that the last download did not select. To send them, download "
-                "all that you want in one request.",
-                plural(left_out, "file"),
-            )
-        return kept
 
 
 def name_problem(name: str) -> str | None:

@@ -10,10 +10,15 @@ import contextlib
 import functools
 import os
 from collections.abc import AsyncIterator, Callable, Container, Iterator
-from pathlib import Path
 
 from stager.destination.folder import JOURNAL, LOCK, READY, Folder
-from stager.destination.mount_status import MountStatus, is_being_replaced, mount_error, read_label
+from stager.destination.mount_status import (
+    MountStatus,
+    is_being_replaced,
+    mount_around,
+    mount_error,
+    read_label,
+)
 from stager.destination.ready import (
     damage_of,
     is_needed,
@@ -96,13 +101,11 @@ class StagedFolders:
 
     async def _require_ready_mount(self) -> None:
         """Its listing leaves out the names that it lacks, so nothing else would tell of them."""
-        source = Path(self._source or "/")
-        for top in map(str, (source, *source.parents)):
-            while (mount := await in_thread(read_label, top)) and is_being_replaced(mount):
-                await asyncio.sleep(_POLL_SECONDS)
-            if mount is not None:
-                self.shard = _part(mount.shard)
-                return self._require_usable_mount(mount)
+        while (mount := await in_thread(mount_around, self._source)) and is_being_replaced(mount):
+            await asyncio.sleep(_POLL_SECONDS)
+        if mount is not None:
+            self.shard = _part(mount.shard)
+            self._require_usable_mount(mount)
 
     def _require_usable_mount(self, mount: MountStatus) -> None:
         if error := mount_error(mount):

@@ -205,3 +205,21 @@ def test_a_filled_mount_that_has_lost_a_file_is_mounted_again(dest, mounted, wri
         library.wait(dest, timeout=0)
     library.hook(config)
     assert tree(dest) == BLOBS
+
+
+@pytest.mark.parametrize("below", ["", "photos"])
+def test_a_mount_that_is_uploaded_back_undoes_nothing(photos, dest, mounted, write_config, below):
+    photos.put("photos/a", b"old")
+    library.hook(write_config(mounted | {"source": photos.url("photos")}))
+    assert (dest / "a").read_bytes() == b"old"
+    photos.put("photos/a", b"new")
+    report = library.upload(dest.parent / below, photos.url(below, permissions="rwl"))
+    assert (report.failed, photos.content("photos/a")) == (1, b"new")
+
+
+def test_an_upload_reports_a_mount_that_is_not_ready(photos, dest, mounted, write_config):
+    library.hook(write_config(mounted))
+    assert not library.upload(dest, url := photos.url("copy", permissions="rwl")).failed
+    with pytest.raises(library.UsageError):
+        library.hook(write_config(mounted | {"inclde": "cam0/"}))
+    assert "inclde" in library.upload(dest, url).failures[0].detail
