@@ -241,10 +241,13 @@ class Space:
     @property
     def room(self) -> int:
         """The bytes that can be added before any file has to go."""
+        return self._room_beside(self.used)
+
+    def _room_beside(self, used: int) -> int:
         if self.is_closed:
             return 0
         lowered = os.pread(self._run_lock, 20, 0) if self._run_lock is not None else b""
-        return min(self.free_on_disk - self.keeps_free, int(lowered or self.limit) - self.used)
+        return min(self.free_on_disk - self.keeps_free, int(lowered or self.limit) - used)
 
     def lower_limit(self, size: int) -> None:
         """For all the processes of this run, which find it in the run's file."""
@@ -254,7 +257,8 @@ class Space:
     @property
     def capacity(self) -> int:
         """The most that it could hold, if all that it has were to go."""
-        return self.room + self.used
+        used = self.used  # read once, since another thread may be clearing files
+        return self._room_beside(used) + used
 
     def cost(self, size: int) -> int:
         return -(-size // self._page) * self._page
