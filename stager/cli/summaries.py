@@ -78,7 +78,8 @@ def download_summary(report: "Report") -> str:
             "selections or other shards. --prune removes those that are safe to remove."
         )
     lines += [*failure_lines(report.failures), *missing_lines(report.missing_names)]
-    if is_unswitched or report.files == report.failed == 1:  # SOURCE may be that file
+    is_lone = report.files == report.failed == 1  # SOURCE may be that file
+    if report.failures_file and (is_unswitched or is_lone):
         lines.append(f"All failures are in {report.failures_file}. Run the same command again.")
     elif report.failures_file:
         which = "missing names" if report.missing else "failures"

@@ -135,7 +135,7 @@ class StoredNames(NamedTuple):
 
 def stored_names(columns: Sequence[Column], query: Query, base: ListBase) -> StoredNames | None:
     fields = {column.heading.strip().lower(): column for column in columns}
-    if fields.keys() >= _FAILURE_KEYS and not query.templates():
+    if fields.keys() >= _FAILURE_KEYS:  # any --column or --name is that of the first run's list
         return StoredNames(fields["path"], "", {})
     root = f"{base.container}/{base.prefix}" if base.container else base.prefix
     signs = len(_REPORT_FIELDS & fields.keys())

@@ -120,7 +120,11 @@ class Namer:
         array = table.array_of(self._name_paths[0])
         beside = [c for c in table.columns if not array or table.array_of(c.path) == array]
         beside = beside or [Column(dotted(array), array, ())]  # the values of an object
-        self._conditions = [(self._find(c.column), c) for c in query.conditions()]
+        self._conditions = [
+            (self._find(condition.column), condition)
+            for condition in query.conditions()
+            if not self._is_retry or columns.asked_for(table.columns, condition.column)
+        ]
         self._folder_flags = listings.folder_flags(beside)
         self._label_paths = self._find_labels(beside)
         self._others = [*(path for path, _ in self._conditions), *self._label_paths.values()]

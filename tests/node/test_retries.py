@@ -81,3 +81,14 @@ def test_a_retry_does_not_count_on_a_shard_of_other_content(photos, dest):
     library.download(photos.url("2"), dest, shard="1/2")
     library.download(photos.url("1"), dest, files=failures)
     assert not is_ready(dest)
+
+
+@pytest.mark.parametrize("naming", [{"column": "file"}, {"name": "{cam}/{path}"}])
+def test_a_retry_may_keep_the_flags_of_the_first_list(photos, dest, tmp_path, naming):
+    rows = [f"{name},{name.replace('/', ',')},train" for name in BLOBS]
+    labels = write_list(tmp_path / "labels.csv", ["file,cam,path,split", *rows])
+    flags = naming | {"where": "split=train"}
+    photos.fail(max(BLOBS), status=400, times=1)
+    failures = library.download(photos.url(), dest, files=labels, **flags).failures_file
+    assert library.download(photos.url(), dest, files=failures, **flags).downloaded == 1
+    assert listed(dest) == sorted(BLOBS)
