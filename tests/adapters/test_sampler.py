@@ -83,6 +83,13 @@ def test_mistakes_are_refused(photos, monkeypatch):
         Sampler(dataset)
 
 
+def test_a_list_is_refused_if_the_job_lacks_a_whole_shard(photos, tmp_path):
+    stager.download(photos.url(), tmp_path, files=NAMES, shard="0/2")
+    with pytest.raises(stager.UsageError, match="in no node's shard"):
+        Sampler(Dataset(tmp_path, files=NAMES))
+    assert len(Sampler(Dataset(tmp_path, files=NAMES, allow_missing="60%")))
+
+
 def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path):
     """Two ranks share one node's folder, and the third has another, less one file."""
     for node in range(2):

@@ -52,6 +52,8 @@ class Ranks(NamedTuple):
         on_this_host = [number for number, at in enumerate(sharers) if peers[at] == me]
         fingerprints = Counter(fingerprint for fingerprint, _ in peers)
         _check(view, me[0], list(fingerprints))
+        if ranks is None:  # else the other ranks' shards are not known
+            _check_coverage(view, list(fingerprints))
         return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
 
@@ -103,11 +105,13 @@ def _check(view: View, mine: Fingerprint, fingerprints: list[Fingerprint]) -> No
                     "random split. If each rank is to read all of its own, give rank=0 and "
                     "num_replicas=1."
                 )
+
+
+def _check_coverage(view: View, fingerprints: list[Fingerprint]) -> None:
     for number, source in enumerate(view.sources):
         files = dict(each.shards[number] for each in fingerprints if number < len(each.shards))
-        has_all = source.shard.endswith(f"/{len(files)}")
-        if has_all and (lacking := source.least_in_all - sum(files.values())) > 0:
+        if (lacking := source.least_in_all - sum(files.values())) > 0:
             raise UsageError(
                 f"At least {lacking:,} of the names in `files` are in no node's shard. Download "
-                "with the same list, or raise `allow_missing`."
+                "with the same list and `--shard auto`, or raise `allow_missing`."
             )
