@@ -147,7 +147,7 @@ class Switch(contextlib.ExitStack):
         old, new = self._old, self.folder
         changed = report.skipped - report.cached != report.files - report.missing or report.pruned
         changed = changed or not os.path.isdir(self._link)
-        if old and self._is_fresh and not changed and read_ready(old) == read_ready(new):
+        if old and self._is_fresh and not changed and _say_the_same(old, new):
             self._served = self._number - 1
             return
         with new.writing():
@@ -181,12 +181,16 @@ class Switch(contextlib.ExitStack):
         home.flush()  # before anything that the old link led to is removed
 
     def tidy(self) -> None:
-        """Remove all but the content that is served and the one before it."""
+        """Remove all but the content that is served and the one before it.
+
+        Shards that share DEST each switch it once, so that one lies as many folders back.
+        """
         if (served := self._served) is None:
             return
+        oldest = served - len((read_ready(self.folder) or {}).get("shards") or [served])
         try:
             for name in filter(str.isdecimal, os.listdir(self.home)):
-                if int(name) not in (served, served - 1):
+                if not oldest <= int(name) <= served:
                     self._remove(f"{self.home}/{name}")
         except OSError as error:
             log.warning("Cannot remove old content from %s: %s.", self.home, error.strerror)
@@ -228,6 +232,14 @@ def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
             for name in names:
                 record = records.get(name)
                 yield name, record if record and is_unchanged(folder, record) else None
+
+
+def _say_the_same(old: Folder, new: Folder) -> bool:
+    """Their ready markers. Once all shards have finished, it is no matter which ran last."""
+    before, now = read_ready(old) or {}, read_ready(new) or {}
+    if (shards := now.get("shards")) and all(shards.values()):
+        return all(before.get(key) == now[key] for key in ("shards", "source", "dataset"))
+    return before == now
 
 
 def _remove_outdated_shards(folder: Folder) -> None:

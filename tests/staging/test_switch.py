@@ -271,3 +271,18 @@ def test_shards_that_share_dest_serve_no_mix(sim, dest):
         library.download(sim.url(str(version)), dest, switch=True, shard=f"{shard}/2")
         assert set(tree(dest).values()) == {b"%d" % version}
     assert len(tree(dest)) == 9 and library.wait(dest, timeout=0)
+
+
+def test_shards_that_share_dest_keep_the_previous_content(sim, dest):
+    def switch(version):
+        for shard in range(3):
+            library.download(sim.url(str(version)), dest, switch=True, shard=f"{shard}/3")
+        return dest.resolve()
+
+    sim.put_all({f"{version}/{n}": b"%d" % version for version in (1, 2, 3) for n in range(9)})
+    first = switch(1)
+    assert switch(1) == first
+    second = switch(2)
+    assert (list(tree(first).values()), switch(2)) == ([b"1"] * 9, second)
+    switch(3)
+    assert (first.exists(), list(tree(second).values())) == (False, [b"2"] * 9)
