@@ -33,6 +33,7 @@ class Progress:
     failed: int = 0
     state: str = "running"  # or a word such as "waiting", "throttled" or "stalled"
     detail: str = ""
+    arriving: int = 0  # bytes of unfinished replies, which `bytes` does not count yet
 
 
 WAITING = Progress(state="waiting", detail="another run is using the folder")
@@ -85,7 +86,8 @@ class Pace:
         if samples:
             last = samples[-1][1]
             # Time spent listing or connecting is not part of the pace, nor is an earlier stage.
-            not_begun = not last.bytes and (progress.bytes > 0 or not last.files)
+            had_bytes, has_bytes = (each.bytes + each.arriving > 0 for each in (last, progress))
+            not_begun = not had_bytes and (has_bytes or not last.files)
             if not_begun or progress.bytes < last.bytes or progress.files < last.files:
                 samples.clear()
         samples.append((now, progress))
@@ -96,7 +98,8 @@ class Pace:
     def rate(self) -> float:
         """In bytes a second."""
         (then, earlier), (now, latest) = self._samples[0], self._samples[-1]
-        return (latest.bytes - earlier.bytes) / max(now - then, 1e-9)
+        moved = latest.bytes + latest.arriving - earlier.bytes - earlier.arriving
+        return max(0, moved) / max(now - then, 1e-9)
 
     def describe(self, columns: int = sys.maxsize) -> str:
         """One line. Its least important parts are dropped until it fits in `columns`."""

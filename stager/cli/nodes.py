@@ -85,7 +85,7 @@ def _job(job: "Job", mount: "MountStatus | None") -> str:
             f"{plural(job.files, 'file')} done ({format_size(job.bytes)}){left}{failed}",
         ]
     else:
-        lines = _mount_lines(mount) if mount else [_ADVICE[job.state]]
+        lines = _mount_lines(mount) if mount else [_ADVICE.get(job.state, "It is not mounted yet.")]
     if job.mode != "mount" and job.state == "dead":
         lines.append("It was killed. Run the same command again to finish it.")
     elif job.mode != "mount" or mount:

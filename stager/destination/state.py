@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 STATE = ".stager-state"
 VERSION = 2
 OF_OTHER_NODE = 2  # as `leftover`: the latest request of another shard in the folder holds it
+OUTDATED = 3  # as `leftover`: the latest request's source may lack it, or have other bytes
 _BATCH = 900  # under every SQLite's limit on parameters
 _BUSY_SECONDS = 60
 _FIRST_COLUMNS = 7  # those of version 1
@@ -199,12 +200,14 @@ class State:
         )
         self._change("UPDATE files SET leftover = 1 WHERE path = ?", failed)
 
-    def mark_unselected(self, share: str = "", *, labels: bool) -> None:
+    def mark_unselected(self, share: str = "", *, labels: bool, outdated: bool) -> None:
         """The others are no part of it. Labels and data leave each other as they are."""
+        leftover = OUTDATED if outdated else 1
         self._change(
-            "UPDATE files SET leftover = "
-            f"CASE WHEN are_siblings(share, ?) THEN {OF_OTHER_NODE} ELSE 1 END "
-            "WHERE leftover != 1 AND typeof(share) = 'text' AND path NOT IN selected "
+            "UPDATE files SET leftover = CASE WHEN leftover != 1 AND are_siblings(share, ?) "
+            f"THEN {OF_OTHER_NODE} ELSE {leftover} END "
+            f"WHERE leftover NOT IN ({leftover}, {OUTDATED}) AND typeof(share) = 'text' "
+            "AND path NOT IN selected "
             f"AND origin {'LIKE' if labels else 'NOT LIKE'} '{LABELS}%'",
             [share],
         )

@@ -110,10 +110,10 @@ class Activity:
             with contextlib.suppress(OSError):
                 os.close(self._fd)
 
-    def note_failure(self, error: StagerError | None) -> None:
+    def note_failure(self, problem: object, since: float | None = None) -> None:
         """For a job that goes on after errors. It is stalled until None says that it works."""
-        since = self._failing[0] if self._failing else time.monotonic()
-        self._failing = (since, redact(str(error))) if error else None
+        since = since or (self._failing[0] if self._failing else time.monotonic())
+        self._failing = (since, redact(str(problem))) if problem else None
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_EVERY_SECONDS, self._tick)
@@ -141,8 +141,13 @@ class Activity:
             failed=progress.failed,
             bytes=progress.bytes,
             bytes_per_second=round(self._pace.rate),
+            stuck=None,
+            stuck_seconds=0,
             updated_at=time.time(),
         )
+        if self._failing:
+            seconds = round(time.monotonic() - self._failing[0], 1)
+            job = replace(job, state="stalled", stuck=self._failing[1], stuck_seconds=seconds)
         if (engine := self.engine) is None:
             return job
         seconds, name, in_flight = engine.load()
@@ -150,8 +155,7 @@ class Activity:
             job, requests=engine.requests, throttled=engine.throttled, in_flight=in_flight
         )
         if self._failing:
-            seconds = round(time.monotonic() - self._failing[0], 1)
-            return replace(job, state="stalled", stuck=self._failing[1], stuck_seconds=seconds)
+            return job
         is_stuck = seconds >= _STUCK_SECONDS
         why = f" The last failure was: {engine.last_error}" if engine.last_error else ""
         what = f"The request for {unquote(name)!r}" if name else "A listing"

@@ -309,6 +309,9 @@ class DownloadJob:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
+        before = self.run.previous and self.run.previous.source
+        is_new = before not in (None, request.source.dataset or request.source.url)
+        scope = replace(scope, outdates=is_new or (subset.is_listed and subset.is_whole))
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)
         self.activity.engine = subset.engine

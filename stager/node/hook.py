@@ -7,11 +7,13 @@ import os
 import random
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NoReturn
 
 from stager.destination.mount_status import announce_replacement
+from stager.engine.activity import Activity
 from stager.errors import CredentialError, StagerError, UnavailableError, error_of
 from stager.linux import current_umask
 from stager.node.checking import require_mount
@@ -109,6 +111,10 @@ class _Job(abc.ABC):
     def progress(self) -> Progress: ...
 
     @abc.abstractmethod
+    def _shown(self) -> AbstractContextManager[Activity]:
+        """The job in `stager status`, while it waits to try again."""
+
+    @abc.abstractmethod
     async def _stage(self) -> None:
         """Call `_persist`, and leave the outcome in the folder."""
 
@@ -143,7 +149,7 @@ class _Job(abc.ABC):
 
     async def _persist(self) -> None:
         """Lock the folder, and make attempts until one ends in a way that waiting will not mend."""
-        shared, problem = self._shared, None
+        shared, problem, failing_since = self._shared, None, None
         rests = pauses(shared.retry_until)
         try:
             async with deadline(shared.timeout):
@@ -164,7 +170,11 @@ class _Job(abc.ABC):
                     if problem is None or (pause := next(rests, None)) is None:
                         break
                     log.warning("%s: trying again in %.0f s. %s", self.dest, pause, problem)
-                    await asyncio.sleep(pause)
+                    failing_since = failing_since or monotonic()
+                    with self._shown() as activity:
+                        activity.note_failure(problem, failing_since)
+                        await asyncio.sleep(pause)
+                        activity.note_failure(None)
         except UnavailableError as timeout:
             before = f" Before that: {problem}" if problem else ""
             raise UnavailableError(f"{timeout}{before}") from None
@@ -204,6 +214,9 @@ class _DownloadJob(_Job):
             job=self._job.activity.job,
         )
 
+    def _shown(self) -> AbstractContextManager[Activity]:
+        return contextlib.nullcontext(self._job.activity)
+
     async def _stage(self) -> None:
         async with self._job:
             await self._persist()
@@ -233,6 +246,9 @@ class _MountJob(_Job):
 
     def outcome(self) -> DatasetOutcome:
         return replace(self._outcome, files=self._ready.files or 0, missing=self._ready.missing)
+
+    def _shown(self) -> Activity:
+        return Activity("mount", self._table["source"], self.dest, self.progress)
 
     async def _stage(self) -> None:
         with self._held:
@@ -356,6 +372,7 @@ def _together(parts: list[Progress]) -> Progress:
         total_files=total([part.total_files for part in parts]),
         bytes=sum(part.bytes for part in parts),
         total_bytes=total([part.total_bytes for part in parts]),
+        arriving=sum(part.arriving for part in parts),
         failed=sum(part.failed for part in parts),
     )
 

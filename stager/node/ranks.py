@@ -36,6 +36,7 @@ class RunStatus(NamedTuple):
     retried: str | None = None  # the latest request, if that was taken for a retry of failures
     launch: str | None = None
     rank: str = ""
+    source: str | None = None  # the URL or NAME:3 of the latest run that succeeded
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of
@@ -151,7 +152,8 @@ class SharedRun:
             return
         boot, _, launch, rank = self._caller
         started = RunStatus("running", time.time(), began=time.monotonic())
-        started = started._replace(retried=self.previous.retried if self.previous else None)
+        if self.previous:
+            started = started._replace(retried=self.previous.retried, source=self.previous.source)
         self._own = started._replace(boot=boot, arguments=self._arguments, launch=launch, rank=rank)
         if not self._shared():  # otherwise the folder stays ready until `claim` has decided
             self._write(self._own)
@@ -187,7 +189,8 @@ class SharedRun:
             elif report and report["failed"]:
                 own = own._replace(state="failed", exit_code=1)
             else:
-                own = own._replace(state="ready", exit_code=0)
+                source = (report["dataset"] or report["source"]) if report else None
+                own = own._replace(state="ready", exit_code=0, source=source)
             with contextlib.suppress(DiskError):
                 self._write(own)
         if self._is_open:

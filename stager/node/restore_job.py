@@ -104,4 +104,4 @@ def _select_nothing(folder: Folder) -> None:
     """Readiness must not count on the files that were set aside."""
     with closing(State(folder)) as state:
         state.load()
-        state.mark_unselected(labels=False)
+        state.mark_unselected(labels=False, outdated=True)

@@ -28,7 +28,7 @@ from stager.sources.request import (
     selection_from,
 )
 from stager.sources.session import Session
-from stager.sources.staged import is_staged
+from stager.sources.staged import has_records
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished
@@ -100,7 +100,7 @@ class Retry:
 
     def _has_failures_format(self) -> bool:
         """It shows once the list's start is read, which a folder without files does not need."""
-        if is_staged(self._folder.path):
+        if has_records(self._folder.path):
             self._names_if(lambda _: False)
         return bool(self._work.subset.account and self._work.subset.account.is_of_failures)
 

@@ -11,7 +11,7 @@ from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.mount_status import mount_around, mount_error
 from stager.destination.ready import needed_shards, read_ready
-from stager.destination.state import STATE, read_only_records
+from stager.destination.state import OUTDATED, STATE, read_only_records
 from stager.selection.entry import RESERVED_PREFIX
 from stager.sources.staged import staged_top
 from stager.storage.base import Cause, RequestError
@@ -79,7 +79,7 @@ class FetchedFiles:
             detail = "It has failed a check. Run its download again, or `touch` it to send it."
             self.problems[name] = RequestError(Cause.CHECKSUM, detail)
             return False
-        if record.written and record.leftover == 1 and not self._sends_leftovers:
+        if record.written and record.leftover in (1, OUTDATED) and not self._sends_leftovers:
             self.leftovers += 1
             return False
         if source:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MAX_NAME_LENGTH = 1024
 MAX_SEGMENT_BYTES = 255
+CHANGE_TIME = "@"  # see `weak_etag`
 RESERVED_PREFIX = ".stager"
 
 
@@ -113,3 +114,13 @@ def shared_start(one: str, other: str) -> str:
         if ours != theirs:
             return one[:length]
     return min(one, other)
+
+
+def weak_etag(etag: str) -> str:
+    """A local file's ETag without its time of change. Any other ETag stays as it is.
+
+    `cp -p` and `tar` can put other bytes under the same size and time, so a copy is reused only
+    while the whole ETag holds. But `chmod` changes that too, and must not end a read or spoil a
+    manifest. Those go by the weak one, as does whatever nodes compare.
+    """
+    return etag.partition(CHANGE_TIME)[0]

@@ -9,7 +9,7 @@ from stager.storage.base import Cause
 from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"
-LEFT_OVER = "it is left over from another shard, or its source no longer has it"
+LEFT_OVER = "it is left over, and is damaged or of another shard, source or version"
 A_FOLDER = "this is a folder. Name its files, or use --include"
 NO_MATCH = "the pattern matches nothing"
 _CAUSES = {

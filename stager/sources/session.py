@@ -120,7 +120,7 @@ class Session(contextlib.AsyncExitStack):
             found = ResolvedSource(text, await self.open_store(address), selection)
         else:
             has_list = options.files is not None
-            found = await resolve_source(text, selection, has_list, engine, self._open_url)
+            found = await resolve_source(text, selection, has_list, engine, self._open_unpinned)
             manifest, address, dataset = None, Address(found.folder), None
         store, file = found.store, found.file
         resolved = Source(
@@ -151,6 +151,11 @@ class Session(contextlib.AsyncExitStack):
             await self._open_url(address.named_in)  # which learns its credential
         store = await self._open_url(address.url, trusted=address.trusted)
         return self._closing(store.subfolder(address.folder)) if address.folder else store
+
+    async def _open_unpinned(self, url: str) -> Store:
+        if isinstance(store := await self._open_url(url), FilesystemStore):
+            store.sees_ctime = True
+        return store
 
     async def _open_url(self, url: str, *, trusted: bool = True) -> Store:
         if scheme_of(url) in (*BLOB_SCHEMES, *DATASTORE_SCHEMES):

@@ -11,7 +11,8 @@ import functools
 import os
 from collections.abc import AsyncIterator, Callable, Container, Iterator
 
-from stager.destination.folder import JOURNAL, LOCK, READY, Folder
+from stager.destination.folder import JOURNAL, LOCK, READY, STATUS, Folder
+from stager.destination.journal import UNTRUSTED
 from stager.destination.mount_status import (
     MountStatus,
     is_being_replaced,
@@ -27,7 +28,7 @@ from stager.destination.ready import (
     needed_shards,
     read_ready,
 )
-from stager.destination.state import OF_OTHER_NODE, STATE, read_only_records
+from stager.destination.state import OF_OTHER_NODE, OUTDATED, STATE, read_only_records
 from stager.errors import UsageError
 from stager.files import SWITCH_PREFIX
 from stager.progress import log
@@ -41,8 +42,14 @@ from stager.units import plural
 _POLL_SECONDS = 0.2
 
 
-def is_staged(folder: str) -> bool:
+def has_records(folder: str) -> bool:
     return any(os.path.isfile(f"{folder}/{name}") for name in (JOURNAL, STATE))
+
+
+def is_staged(folder: str) -> bool:
+    """A first run that fails, or is still listing, has left only its status."""
+    is_begun = os.path.isfile(f"{folder}/{STATUS}") and not os.path.exists(f"{folder}/{READY}")
+    return is_begun or has_records(folder)
 
 
 def current_parts(parts: list[str], own: Container[str], *, is_split: bool) -> list[str]:
@@ -131,7 +138,7 @@ class StagedFolders:
         ]
 
     def checked(self, selected: list[Entry]) -> list[Entry]:
-        """A list may name the files of an earlier selection, but not those of another shard."""
+        """A list may name the files of an earlier selection from the same source and shard."""
         entries = []
         for entry, staged, name in self._locate(selected):
             if staged:
@@ -161,7 +168,7 @@ class StagedFolders:
         if trouble := staged.trouble or edit or staged.deletion:
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
-                f"as it is, delete {JOURNAL} and {STATE} in it."
+                f"as it is, delete {JOURNAL}, {STATE} and {STATUS} in it."
             )
         if self._is_split:
             _require_unsplit(staged.top, staged.shard)
@@ -217,12 +224,12 @@ class _Staged:
         missing = set(marker.get("missing_names") or ())
         # A file that every shard selects is recorded as the last one's.
         is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
-        for record in read_only_records(folder):
-            if not record.path.startswith(prefix):
-                continue
-            if not marker:
+        records = (r for r in read_only_records(folder) if r.path.startswith(prefix))
+        if not marker:  # a folder below, without any of its files, is the user's own
+            if not prefix or next(records, None):
                 self.trouble = "its last download or `verify` did not succeed"
-                return
+            return
+        for record in records:
             if "sample" in marker and marker.get("leftovers"):  # records of version 1
                 self.trouble = "it holds files of earlier selections"
                 return
@@ -236,7 +243,9 @@ class _Staged:
             elif not is_held:
                 self.leftovers.add(record.path)
                 self.outdated += not (shards and record.leftover in (0, OF_OTHER_NODE))
-                if record.path in missing or part not in (None, record.share.partition(" ")[0]):
+                is_foreign = part not in (None, record.share.partition(" ")[0])
+                is_wrong = record.leftover == OUTDATED or record.trust == UNTRUSTED
+                if is_foreign or is_wrong or record.path in missing:
                     self.withheld.add(record.path)
             elif not record.is_labels:
                 self.shard = part

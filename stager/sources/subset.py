@@ -14,7 +14,7 @@ from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
 from stager.progress import log
 from stager.selection import globs
-from stager.selection.entry import Entry, name_bytes
+from stager.selection.entry import Entry, name_bytes, weak_etag
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.selection.selection import Selection, Selector
@@ -108,6 +108,11 @@ class Subset(abc.ABC):
         return self.names is None and self.manifest is None
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it has every file of its source."""
+        return not self.names and self.selection == Selection(seed=self.selection.seed)
+
+    @property
     def is_packed(self) -> bool:
         return self.manifest is not None and self.manifest.info.packed
 
@@ -166,8 +171,10 @@ class Subset(abc.ABC):
         if self.source.local_path and self.is_listed:
             name = os.path.relpath(path, os.path.realpath(self.source.local_path))
             if not name.startswith("../"):
-                exclude = (*self.selection.exclude, f"/{globs.escape(name)}", f"{OUT_TEMPORARY}*")
-                self.selection = replace(self.selection, exclude=exclude)
+                self.exclude(f"/{globs.escape(name)}", f"{OUT_TEMPORARY}*")
+
+    def exclude(self, *patterns: str) -> None:
+        self.selection = replace(self.selection, exclude=(*self.selection.exclude, *patterns))
 
     def shares(self, nodes: int) -> Shares:
         """Fed the whole selection, it tells what `--shard` would give each of `nodes`."""
@@ -246,7 +253,7 @@ def _sum_of(listed: list[Entry], selection: Selection) -> int:
     if selection.include or selection.exclude:
         passes = selection.glob_filter()
         listed = [entry for entry in listed if passes(entry.path)]
-    return sum(crc32(name_bytes(f"{entry.path}{entry.etag}")) for entry in listed)
+    return sum(crc32(name_bytes(entry.path + weak_etag(entry.etag or ""))) for entry in listed)
 
 
 class NamedSubset(Subset):

@@ -24,7 +24,7 @@ from stager.destination.state import State, is_unchanged
 from stager.engine.engine import Engine
 from stager.errors import DiskError
 from stager.options import Options
-from stager.selection.entry import Entry, path_problem
+from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import unusable
 from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
@@ -65,7 +65,10 @@ def decide(entry: Entry, record: FileRecord | None, origin: str, least_trust: in
         return Need.CHECK
     if entry.crc32 is not None and record.crc32 not in (NO_CRC, entry.crc32):
         return Need.FETCH  # a packed file was checked by its CRC, so its MD5 is only a claim
-    same = entry.etag == record.etag if entry.etag else entry.md5 == record.md5
+    if etag := entry.etag:
+        same = record.etag in (etag, weak_etag(etag)) or etag == weak_etag(record.etag)
+    else:
+        same = entry.md5 == record.md5
     return Need.NOTHING if same and entry.size == record.size else Need.FETCH
 
 

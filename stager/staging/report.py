@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stager.destination.journal import FileRecord
 from stager.formats import Result
 from stager.lists import ListBase, read_names
-from stager.selection.entry import Entry, path_problem
+from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import Failure
 from stager.sources.request import Requested
 from stager.storage.base import Cause
@@ -124,7 +124,7 @@ class Tally:
     def add(self, path: str, size: int, etag: str) -> None:
         self.staged_bytes += size
         if self.is_digesting:
-            self._lines.append(f"{size} {etag}\0{path}")
+            self._lines.append(f"{size} {weak_etag(etag)}\0{path}")
             if len(self._lines) >= _FOLD_EVERY:
                 self.fold()
 
@@ -156,7 +156,7 @@ class Tally:
         self.skipped += len(records)
         self.staged_bytes += sum([record.size for record in records])
         if self.is_digesting:
-            self._lines += [f"{record.size} {record.etag}\0{record.path}" for record in records]
+            self._lines += [f"{r.size} {weak_etag(r.etag)}\0{r.path}" for r in records]
             self.fold()
 
     def fail(self, entry: Entry, cause: Cause, detail: str) -> None:

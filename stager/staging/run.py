@@ -45,6 +45,7 @@ class Scope:
     inputs: tuple[str, ...] = ()  # the local files and folders that it reads
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
     unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
+    outdates: bool = False  # the files that it does not select may not be in its source
     beside: bool = False  # the folder's marker and failures are another request's
     # Once all is staged, it gives the shards that share the folder, and whether each is whole.
     shards: Callable[[], dict[str, bool] | None] = dict
@@ -219,7 +220,8 @@ class Staging:
         failed = [failure.path for failure in failures if failure.cause != Cause.BAD_NAME]
         self._state.mark_selected(self._share, failed)
         if self._knows_all:
-            self._state.mark_unselected(self._share, labels=self._request.source.is_labels)
+            labels, outdated = self._request.source.is_labels, self._scope.outdates
+            self._state.mark_unselected(self._share, labels=labels, outdated=outdated)
             self._leftover_count = self._leftovers.count()
 
     def _names(self) -> int:
@@ -321,7 +323,8 @@ class Staging:
         engine, tally, plan = self._engine, self._tally, self._plan
         now = monotonic()
         workers = self._workers
-        sign = engine.policy.answered_at, tally.staged, tally.bytes, workers and workers.arriving
+        arriving = workers.arriving if workers else 0
+        sign = engine.policy.answered_at, tally.staged, tally.bytes, arriving
         is_waiting = (
             engine.limiter.pacer.in_flight or engine.sleeping or (workers and workers.is_busy)
         )
@@ -342,4 +345,5 @@ class Staging:
             failed=len(tally.failures),
             state=state,
             detail=detail,
+            arriving=arriving,
         )

@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import shutil
+import stat
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import datetime
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from stager.errors import UsageError
 from stager.files import steady_path
-from stager.selection.entry import Entry
+from stager.selection.entry import CHANGE_TIME, Entry, weak_etag
 from stager.storage import walking
 from stager.storage.base import (
     Call,
@@ -88,6 +89,7 @@ class _ChunkedBody(Body):
 
 class FilesystemStore:
     lists_by_prefix = False
+    sees_ctime = False  # in local files' ETags. A registry's are weak, since gc stores them
     credential = Credential(Signer())
     in_worker: Callable[[Credential], Store] | None = None
 
@@ -152,8 +154,10 @@ class FilesystemStore:
     def _properties(self, name: str) -> Properties:
         path = self._root + name
         self._forget_listing(path.rpartition("/")[0])
-        # A link's own time says nothing about the file behind it.
-        info = self._fs.info(os.path.realpath(path) if self._is_local else path)
+        if self._is_local:
+            info = _local_info(os.stat(path), self.sees_ctime)
+        else:
+            info = self._fs.info(path)
         if info["type"] != "file":
             raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
         return _describe(info)
@@ -167,8 +171,10 @@ class FilesystemStore:
 
     async def open(self, read: Read) -> Body | None:
         properties = await self.properties(read.name)
-        if properties.etag == read.if_none_match:
+        if read.if_none_match in (properties.etag, weak_etag(properties.etag)):
             return None
+        if read.if_match and weak_etag(read.if_match) == weak_etag(properties.etag):
+            properties = properties._replace(etag=read.if_match)
         if read.if_match not in (None, properties.etag) or read.offset > properties.size:
             raise RequestError(Cause.CHANGED, "The file changed.")
         if properties.size > read.length == 0:
@@ -185,7 +191,8 @@ class FilesystemStore:
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
         chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
-        if len(chunk) != stop - start or self._properties(name) != expected:
+        etag = weak_etag(self._properties(name).etag)
+        if len(chunk) != stop - start or etag != weak_etag(expected.etag):
             raise RequestError(Cause.CHANGED, "The file changed.")
         return chunk
 
@@ -237,7 +244,7 @@ class FilesystemStore:
                     raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
                 yield Entry(name.removesuffix("/"), problem=found.detail), None
             elif not name.endswith("/"):
-                yield _listed(name, {"size": found.st_size, "mtime": found.st_mtime})
+                yield _listed(name, _local_info(found, self.sees_ctime))
             elif shallow:
                 yield Entry(name), None
 
@@ -257,8 +264,17 @@ async def _watched(function: Callable[[], T], size: int) -> T:
     return result
 
 
-def local_etag(status: os.stat_result) -> str:
-    return _describe({"size": status.st_size, "mtime": status.st_mtime}).etag
+def _local_info(status: os.stat_result, with_ctime: bool) -> dict[str, Any]:
+    return {
+        "type": "file" if stat.S_ISREG(status.st_mode) else "other",
+        "size": status.st_size,
+        "mtime": status.st_mtime,
+        "changed_ns": status.st_ctime_ns if with_ctime else None,
+    }
+
+
+def has_weak_etag(status: os.stat_result, etag: str) -> bool:
+    return _describe(_local_info(status, False)).etag == weak_etag(etag)
 
 
 def _listed(name: str, info: Mapping[str, Any]) -> Found:
@@ -272,6 +288,8 @@ def _describe(info: Mapping[str, Any]) -> Properties:
     if hasattr(stamp, "timestamp"):  # some filesystems list a number, and describe with a date
         stamp = stamp.timestamp()  # type: ignore[union-attr]
     etag = hashlib.blake2b(f"{info['size']} {stamp}".encode(), digest_size=8).hexdigest()
+    if info.get("changed_ns"):
+        etag += f"{CHANGE_TIME}{info['changed_ns']:x}"
     modified = info.get("mtime", info.get("LastModified"))
     if isinstance(modified, datetime):
         modified = modified.timestamp()

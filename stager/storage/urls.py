@@ -16,7 +16,9 @@ _AZURE_HOSTS = (
     ".blob.fabric.microsoft.com",
 )
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_WORD_START = r"(?:\b|(?<=%26)|(?<=%3F))"  # also after an encoded & or ?
+_WORD_START = r"(?:\b|(?<=%26)|(?<=%3F)|(?<=\\u0026))"  # also after an encoded & or ?
+EQUALS = r"(=|%3D|\\u003d)"  # as a URL within another, or some writers of JSON, have it
+ACCOUNT_KEY = r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}=="
 _SAS = re.compile(r"&sig=|sig=[^&]+&s[a-z]+=")  # its signature is any parameter, even the first
 
 
@@ -29,14 +31,14 @@ def scheme_of(text: str) -> str:
 def hide_signatures(text: str) -> str:
     """Text without any SAS, key, or login in a web address, and otherwise unchanged."""
     text = re.sub(r"(?i)(https?://)[^/\s,'\"]*@", r"\1", text)  # a token may be the user's name
-    secret = rf"(?i){_WORD_START}(sig|AccountKey|SharedAccessSignature)(=|%3D)[^&;\s'\")]+(?<!:)"
+    secret = rf"(?i){_WORD_START}(sig|AccountKey|SharedAccessSignature){EQUALS}[^&;\s'\")]+(?<!:)"
     return re.sub(secret, r"\1=…", text)
 
 
 def redact(text: str) -> str:
     """Text without the parts of URLs and connection strings that can hold a secret."""
     text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1@", hide_signatures(text))
-    text = re.sub(r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}==", "…", text)  # an account's key
+    text = re.sub(ACCOUNT_KEY, "…", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 

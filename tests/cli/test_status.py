@@ -169,3 +169,23 @@ os._exit(0)
     with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
         job.wait()
         wait_until(lambda: [each.state for each in library.status().jobs] == ["dead"])
+
+
+@pytest.mark.parametrize("mode", ["download", pytest.param("mount", marks=pytest.mark.root)])
+def test_a_hook_that_waits_to_try_again_is_stalled(sim, stager, tmp_path, mode):
+    sim.fail(on=("list", "get", "head"), status=403, code="AuthorizationFailure")
+    dataset = f'source = "{sim.url()}"\ndest = "data"\nmode = "{mode}"\n'
+    (config := tmp_path / "node.toml").write_text(f"jitter = 0\n[[dataset]]\n{dataset}")
+    hook = stager.start("hook", config)
+    wait_until(lambda: "AuthorizationFailure" in stager("status", code=None).stdout)
+    hook.terminate()
+    hook.wait()
+
+
+def test_the_rate_counts_a_reply_that_is_still_arriving(simulate, stager, tmp_path):
+    sim = simulate(connection_speed=100 * KIB)
+    sim.put("large", bytes(8000 * KIB))
+    run = stager.start("download", sim.url(), tmp_path)
+    wait_until(lambda: any(job.bytes_per_second and not job.bytes for job in library.status().jobs))
+    run.terminate()
+    run.wait()

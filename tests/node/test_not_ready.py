@@ -130,6 +130,7 @@ def test_a_folder_that_lacks_files_is_no_source(photos, dest, tmp_path, how):
     (dest / "mine/a").write_text("mine")
     assert listed(dest / "mine") == ["a"]
     (dest / ".stager-journal").unlink()
+    (dest / ".stager-status").unlink()
     assert len(listed(dest)) == len(BLOBS)
 
 
@@ -265,3 +266,36 @@ def test_a_folder_of_lists_may_lose_its_readme(photos, tmp_path):
     library.download(photos.url("l"), tmp_path / "l")
     (tmp_path / "l/README.md").unlink()
     assert listed(photos.url(), files=tmp_path / "l") == [min(BLOBS)]
+
+
+def test_a_folder_whose_first_download_failed_is_not_read(photos, write):
+    dest = write({"cam0/00.jpg": b"half of an earlier copy"})
+    with pytest.raises(library.CredentialError):
+        library.download(photos.url(lifetime=-60), dest)
+    with pytest.raises(library.UsageError, match="did not succeed"):
+        listed(dest)
+    for name in ("journal", "state", "status"):
+        (dest / f".stager-{name}").unlink(missing_ok=True)
+    assert listed(dest) == ["cam0/00.jpg"]
+
+
+@pytest.mark.parametrize("since", ["nothing", "deleted", "another prefix", "a version", "damaged"])
+def test_a_list_gets_a_leftover_only_if_its_source_still_has_it(
+    sim, registry, dest, tmp_path, since
+):
+    sim.put_all({"v1/a": b"1", "v1/b": b"1", "v2/a": b"2", "v2/b": b"2"})
+    first = last = sim.url("v1")
+    if since == "a version":
+        first, last = (library.publish(sim.url(v), "photos").dataset for v in ("v1", "v2"))
+    library.download(first, dest)
+    if since == "deleted":
+        sim.delete("v1/b")
+        library.download(first, dest)
+    elif since == "another prefix":
+        last = sim.url("v2")
+    elif since == "damaged":
+        (dest / "b").write_bytes(b"?")
+        assert library.verify(dest).failed
+    library.download(last, dest, files=["a"])
+    report = library.download(dest, tmp_path / "copy", files=["a", "b"])
+    assert [failure.path for failure in report.failures] == ([] if since == "nothing" else ["b"])

@@ -1,5 +1,8 @@
 """Shards add up to the selection though the source changes, and groups stay whole."""
 
+import os
+import time
+
 import pytest
 
 import stager as library
@@ -82,3 +85,25 @@ def test_groups_stay_whole(write, staged, tmp_path, caplog, pinned, options):
 def test_equal_names_in_two_folders_are_no_pair(write, staged, caplog):
     staged(write({f"{kind}/{n}.jpg": b"x" for kind in "ab" for n in range(20)}), sample=5)
     assert "--group-by-stem" not in caplog.text
+
+
+@pytest.mark.parametrize("files", [None, ["a"]])
+def test_other_bytes_under_the_same_size_and_time_are_not_missed(write, tmp_path, cache, files):
+    def unpack(data):
+        time.sleep(0.02)  # a file's times move in ticks
+        os.utime((source := write({"a": data})) / "a", (1, 1))
+        return source
+
+    library.download(unpack(b"cat"), tmp_path / "one", files=files, cache_dir=cache)
+    for dest in (tmp_path / "two", tmp_path / "one"):
+        library.download(unpack(b"dog"), dest, files=files, cache_dir=cache)
+        assert tree(dest) == {"a": b"dog"}
+
+
+def test_a_change_of_mode_spoils_no_manifest_and_no_digest(write, tmp_path):
+    library.manifest(source := write({"a": b"a"}), pinned := tmp_path / "m.stager")
+    digest = library.download(source, tmp_path / "one").digest
+    time.sleep(0.02)
+    (source / "a").chmod(0o400)
+    assert library.download(pinned, tmp_path / "two").downloaded == 1
+    assert library.download(source, tmp_path / "three").digest == digest

@@ -27,7 +27,7 @@ from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import read_status
 from stager.sources.staged import staged_top
-from stager.storage.filesystem import local_etag
+from stager.storage.filesystem import has_weak_etag
 from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
@@ -65,7 +65,7 @@ class LocalFolder:
             self._is_staged[folder] = staged_top(os.path.realpath(folder)) is not None
         if not self._is_staged[folder]:
             return False
-        return local_etag(status) != self._files.index[position].etag
+        return not has_weak_etag(status, self._files.index[position].etag or "")
 
     def _is_remounted(self) -> bool:
         """Asking costs more than a read, so it is done only now and then."""

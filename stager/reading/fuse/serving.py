@@ -30,7 +30,6 @@ from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
 from stager.selection.entry import Entry, are_plainly_safe
 from stager.selection.manifest_file import Manifest
-from stager.selection.selection import Selection
 from stager.sources.failures import unusable
 from stager.sources.first_failures import likely_mistake
 from stager.sources.session import Session
@@ -130,9 +129,8 @@ def _make_own_folder(request: MountRequest) -> None:
 
 
 async def _index_of(subset: Subset, leave_out: Callable[[Entry], None]) -> Index:
-    manifest, selection = subset.manifest, subset.selection
-    is_whole = not subset.names and selection == Selection(seed=selection.seed)
-    if manifest and is_whole and manifest.info.files >= _LARGE_MANIFEST:
+    manifest = subset.manifest
+    if manifest and subset.is_whole and manifest.info.files >= _LARGE_MANIFEST:
         # The first two mean that there is no room for more processes.
         with contextlib.suppress(OSError, BrokenExecutor, _OddName):
             return await in_thread(join, _parts_in_parallel(manifest), leave_out)
