@@ -155,9 +155,11 @@ def this_process() -> str:
     return f"{boot_id()} {os.geteuid()} {os.stat('/proc/self/ns/pid').st_ino} {os.getpid()}"
 
 
-async def has_node_here(records: Records, attempt: Attempt) -> bool:
+async def has_neighbour(records: Records, attempt: Attempt, own: Claim) -> bool:
+    """Another node on this machine. A claim for the same folder is this node's, renumbered."""
     claims = await together(records.claim(attempt, node) for node in attempt.claims)
-    return any(claim and claim.process.startswith(f"{boot_id()} ") for claim in claims)
+    here = (claim for claim in claims if claim and claim.process.startswith(f"{boot_id()} "))
+    return any(claim.folder != own.folder for claim in here)
 
 
 @contextlib.asynccontextmanager

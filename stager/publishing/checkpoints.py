@@ -70,7 +70,8 @@ class Claim(NamedTuple):
     files: dict[str, int]  # the size of each that the node is going to upload
     stamp: str  # equal while those local files are untouched
     process: str
-    rank: str = ""  # under a launcher: hashes of the launch, the local rank and the folder
+    rank: str = ""  # under a launcher: hashes of the launch and the local rank
+    folder: str = ""  # a hash of its path
 
 
 class Record(NamedTuple):

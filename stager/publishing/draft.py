@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import monotonic
 from urllib.parse import unquote
 
@@ -28,10 +28,12 @@ from stager.sources.catalog import DatasetVersion, Version
 from stager.sources.failures import Failure
 from stager.sources.pinning import Pinning
 from stager.sources.registry import LabelsFile, Record
+from stager.sources.request import Source
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.content import Content
 from stager.storage.open_files import hash_file
+from stager.storage.urls import ACCOUNT_KEY
 from stager.threads import in_thread
 
 _MAX_DESCRIPTION = 10_000
@@ -70,7 +72,7 @@ def checked_tags(tags: Mapping[str, str] | None) -> dict[str, str]:
 def _check_text(text: object, what: str, most: int) -> None:
     if not isinstance(text, str) or len(text) > most:
         raise UsageError(f"{what} must be text of at most {most:,} characters.")
-    if re.search(SECRET, text):
+    if re.search(SECRET, text) or re.search(ACCOUNT_KEY, text):
         raise UsageError(f"{what} holds a SAS or a key, which every reader would see. Take it out.")
 
 
@@ -126,8 +128,7 @@ class Draft:
             return
         if inner == outer:
             raise UsageError("The registry is SOURCE itself. Give it a folder of its own.")
-        exclude = (*subset.selection.exclude, f"/{globs.escape(inner[len(outer) :])}**")
-        subset.selection = replace(subset.selection, exclude=exclude)
+        subset.exclude(f"/{globs.escape(inner[len(outer) :])}**")
 
     async def keep_list(self, parts: list[Part], query: Query) -> list[Part]:
         self.labels, copies = await in_thread(keep_lists, parts, query, self.scratch)
@@ -143,7 +144,8 @@ class Draft:
                 f"No version was made, since {clash!r} would be both a file and a folder in it. "
                 "Rename one of them, or leave it out with --exclude."
             )
-        labels = base.record.labels if base else None
+        earlier = base or await self._version_of_own(subset.source)
+        labels = earlier.record.labels if earlier else None
         if self.labels is not None:
             # The bytes of a list such as Parquet do not show a SAS until it has been read.
             if subset.account and subset.account.has_sas:
@@ -177,6 +179,12 @@ class Draft:
             requests=engine.requests,
             throttled=engine.throttled,
         )
+
+    async def _version_of_own(self, source: Source) -> Version | None:
+        """SOURCE, if it is a version of this dataset, as when that is packed or brought back."""
+        reference = registry.Reference.parse(source.dataset) if source.dataset else None
+        is_own = reference and reference.name == self.name and not reference.labels
+        return await self.catalog.find(reference) if reference and is_own else None
 
     async def _commit(
         self, record: Record, manifest: Content, base: Version | None

@@ -19,10 +19,10 @@ from stager.sources.name_lists import closed_part
 from stager.sources.registry import LabelsFile
 from stager.storage.content import Content
 from stager.storage.open_files import hash_file
-from stager.storage.urls import scheme_of
+from stager.storage.urls import EQUALS, scheme_of
 from stager.units import GIB, MIB
 
-SECRET = r"(?i)(?:[?&;]|\\u0026)sig=[^&\s]|AccountKey=\S"
+SECRET = rf"(?i)(?:[?&;]|%26|%3F|\\u0026)sig{EQUALS}[^&\s]|AccountKey{EQUALS}\S"
 HOLDS_SECRET = (
     "The list holds a SAS or a key. It would be kept in the registry, where every reader "
     "would see it. Take the tokens off its URLs; SOURCE's credential serves them all."
@@ -94,8 +94,8 @@ def _holds_secret(file: IO[bytes]) -> bool:
     secret, tail = re.compile(SECRET.encode()), b""
     while block := read(MIB):
         text = tail + block.replace(b"\0", b"")  # UTF-16 then reads as ASCII
-        lowered = text.lower()
-        if (b"sig=" in lowered or b"accountkey=" in lowered) and secret.search(text):
+        signs = (b"sig=", b"sig%", b"sig\\", b"accountkey")  # quicker to find than the pattern
+        if any(map(text.lower().__contains__, signs)) and secret.search(text):
             return True
         tail = text[-32:]
     return False

@@ -17,7 +17,8 @@ from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles
 from stager.selection.entry import path_problem
-from stager.selection.globs import literal_prefixes, matcher
+from stager.selection.globs import escape, literal_prefixes, matcher
+from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, is_log
@@ -49,7 +50,7 @@ class Finder:
         self._follow_links = options.follow_links
         include = options.include or ["*"]
         self._included = matcher(include)
-        self._excluded = matcher(options.exclude or [])
+        self._excluded = matcher([*(options.exclude or ()), *sas_file_globs(path, options)])
         self._prefixes = [prefix for glob in include for prefix in literal_prefixes(glob)]
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
@@ -109,6 +110,19 @@ class Finder:
         if name[-1:] in ("", "/"):
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
+
+
+def sas_file_globs(folder: str, options: Options) -> list[str]:
+    """What to exclude, so that the run's own SAS file is not stored with the folder."""
+    if not (given := Access(options.storage_options, options.sas_file, "").settings.sas_file):
+        return []
+    parent, name = os.path.split(given := os.path.expanduser(given))
+    root = os.path.join(os.path.realpath(folder), "")
+    places = os.path.join(os.path.realpath(parent), name), os.path.realpath(given)  # it may link
+    names = [place.removeprefix(root) for place in places if place.startswith(root)]
+    if names:
+        log.warning("Leaving out %r, which holds the SAS.", names[0])
+    return [f"/{escape(name)}" for name in names]
 
 
 def name_problem(name: str) -> str | None:

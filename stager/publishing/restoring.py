@@ -2,13 +2,16 @@
 
 The files of other checkpoints are all set aside first, so that a restore which ends half-way leaves
 no mix. One is deleted only once a restore has succeeded, and only if it came from storage or
-storage has its bytes. A name that no checkpoint has is the user's, and is not touched.
+storage has its bytes. A name that is like no checkpoint's is the user's, and is not touched.
 """
 
 import contextlib
 import os
+import re
 import stat
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from stager.destination.folder import Folder
 from stager.destination.state import is_unchanged, read_only_records
@@ -16,12 +19,14 @@ from stager.publishing.checkpoints import (
     RECORDS,
     Records,
     together,
+    without_numbers,
 )
 from stager.publishing.known_hashes import KnownHashes
 from stager.selection.entry import RESERVED_PREFIX, Entry, parents, path_problem
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
 from stager.storage.content import md5_of_chunks
+from stager.storage.open_files import is_log
 from stager.threads import in_thread
 
 
@@ -61,7 +66,36 @@ def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dic
             aside[name] = staged_md5 is not None
             folder.rename(path, name)
             folder.remove_with_empty_parents(path)
+        for step in list(_other_steps(folder, _with_folders(names), _with_folders(wanted))):
+            folder.withdraw_ready()
+            is_folder = _is_folder(folder, step)
+            for path in chain.from_iterable(folder.walk(f"{step}/")) if is_folder else [step]:
+                aside[name := kept_name(folder, path)] = False
+                folder.rename(path, name)
+            if is_folder:
+                folder.remove_tree(step)
     return aside
+
+
+def _is_folder(folder: Folder, path: str) -> bool:
+    return bool((found := folder.lstat(path)) and stat.S_ISDIR(found.st_mode))
+
+
+def _with_folders(names: Iterable[str]) -> set[str]:
+    return {path for name in names for path in (name, *parents(name))}
+
+
+def _other_steps(folder: Folder, known: set[str], wanted: set[str]) -> Iterator[str]:
+    """Files and folders that differ from a checkpoint's only by a number, and are not `wanted`.
+
+    A trainer would resume from such a `checkpoint-4`, though it was killed while writing it.
+    """
+    kinds = {without_numbers(path) for path in known if re.search(r"\d[^/]*$", path)}
+    for parent in ("", *(f"{path}/" for path in wanted)):
+        if _is_folder(folder, parent[:-1] or "."):
+            for path in (parent + name for name in os.listdir(f"{folder.path}/{parent}")):
+                if path not in wanted and without_numbers(path) in kinds and not is_log(path):
+                    yield path
 
 
 async def drop_stored(records: Records, folder: Folder, aside: dict[str, bool]) -> None:

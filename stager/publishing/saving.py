@@ -32,7 +32,7 @@ from stager.publishing.checkpoints import (
 )
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.snapshots import is_cut_short
+from stager.publishing.truncation import distcp_sizes, is_cut_short
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
@@ -44,6 +44,7 @@ from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
 _KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
+_METADATA = ".metadata"
 _POLL_SECONDS = 0.05
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
@@ -101,8 +102,14 @@ class LocalCheckpoint(Finder):
         self.files, problems = super().find()
         for name, problem in problems.items():
             raise self.not_saved(name, problem.detail)
+        least_sizes = {
+            file.name.removesuffix(_METADATA) + name: size
+            for file in self.files
+            if os.path.basename(file.name) == _METADATA
+            for name, size in distcp_sizes(file.path).items()
+        }
         for file in self.files:
-            if why := _why_unfinished(file):
+            if why := _why_unfinished(file, least_sizes.get(file.name, 0)):
                 raise self.not_saved(file.name, f"{why}, or leave it out with --exclude.")
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
@@ -132,16 +139,17 @@ class LocalCheckpoint(Finder):
         stamp = " ".join(hashlib.sha256(ascii(half).encode()).hexdigest()[:32] for half in halves)
         sizes = {file.name: file.stamp.size for file in self.files}
         launch, rank = launch_of(os.environ)
-        hashes = (request_hash(each)[:12] for each in (launch, rank, self.path) if launch)
-        return Claim(sizes, stamp, attempts.this_process(), " ".join(hashes))
+        hashes = " ".join(request_hash(each)[:12] for each in (launch, rank) if launch)
+        return Claim(sizes, stamp, attempts.this_process(), hashes, request_hash(self.path)[:12])
 
 
-def _why_unfinished(file: LocalFile) -> str | None:
+def _why_unfinished(file: LocalFile, least_size: int) -> str | None:
     with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
-        is_rightly_empty = not file.stamp.size and _MAY_BE_EMPTY.search(file.name)
-        if not is_rightly_empty and is_cut_short(file.name, fd, file.stamp.size):
+        size = file.stamp.size
+        is_rightly_empty = not size and _MAY_BE_EMPTY.search(file.name)
+        if size < least_size or (not is_rightly_empty and is_cut_short(file.name, fd, size)):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 
@@ -274,7 +282,7 @@ class _Save:
         tried = attempts.tried(records, local.name, nodes, self._job)
         restores = await in_thread(restore_times.restores_beside, local.path, records.store.url)
         # Where nodes share a machine, a restore elsewhere on it may be another's.
-        if tried and not await attempts.has_node_here(records, tried[-1]):
+        if tried and not await attempts.has_neighbour(records, tried[-1], self._claim):
             restores += restore_times.last_restore(records.store.url)
         began = attempts.run_began(written, restores) + records.clock_offset
         if not tried or tried[-1].header.began < began:
@@ -315,8 +323,8 @@ class _Save:
         for attempt in attempts.tried(records, self._local.name, nodes, self._job)[-2:]:
             other = await records.claim(attempt, node) if self._claim.rank else None
             if other and other.rank:
-                launch, rank, folder = map(str.__eq__, other.rank.split(), self._claim.rank.split())
-                if launch and not (rank or folder):
+                launch, rank, *_ = map(str.__eq__, other.rank.split(), self._claim.rank.split())
+                if launch and not rank and other.folder != self._claim.folder:
                     raise UsageError(
                         f"Another rank of this node saves {attempt.name!r} from another folder. "
                         "Save one folder for each node, or give each rank --shard RANK/WORLD_SIZE."

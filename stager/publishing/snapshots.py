@@ -7,15 +7,13 @@ for a checkpoint whose bytes show that it is cut short.
 
 import asyncio
 import hashlib
-import json
-import math
 import os
-import re
 import time
 from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
+from stager.publishing.truncation import is_cut_short
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -30,21 +28,13 @@ from stager.storage.open_files import (
     read_exactly,
 )
 from stager.threads import in_thread
-from stager.units import KIB, MIB
+from stager.units import KIB
 
 _CHUNK = 512 * KIB
 # Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
 _QUIET_SECONDS = 5
 _QUIET_SECONDS_IF_SHRUNK = 600
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
-_ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
-_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
-_ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
-_LONGEST_HEADER = 100 * MIB
-_TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
-_PARQUET = b"PAR1"
-_PICKLE_START = re.compile(rb"\x80[\x03-\x05]")  # older torch puts raw data after protocol 2
-_NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 
 
 class Snapshot:
@@ -61,7 +51,9 @@ class Snapshot:
             self.stamp, self._has_writer, self.is_tracked = FileState.of(fd)
             self.is_unfinished = bool(is_growing or self._has_writer)
             self._note_change(file.stamp, self.stamp)
-            self._is_cut_short = is_cut_short(file.name, fd, self.size)
+            # In any format, a writer that fails before its first flush leaves an empty file.
+            is_emptied = not self.size and blob and blob.size > _ONE_WRITE and not is_log(file.name)
+            self._is_cut_short = bool(is_emptied) or is_cut_short(file.name, fd, self.size)
             if self.data is None:
                 self._in_order = asyncio.Lock()
             # Equal bytes before and after the look for a writer are those of that moment.
@@ -202,45 +194,3 @@ class Snapshot:
         if not (now.grew_from(earlier) or (self.is_unfinished and now.size == earlier.size)):
             raise changing()
         self.is_unfinished, self.is_tracked = True, False
-
-
-def is_cut_short(name: str, fd: int, size: int) -> bool:
-    """No lease shows a writer that was killed, but the usual checkpoint formats say where they end.
-
-    `torch.save` writes a zip under any name. Safetensors and .npy files start with their layout.
-    """
-    start = os.pread(fd, KIB, 0)
-    if name.endswith(".safetensors"):
-        return size == 0 or size < _safetensors_size(fd)
-    if name.endswith(".npy"):
-        return size == 0 or size < _npy_size(start)
-    if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
-        return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
-    if name.endswith((".pkl", ".pickle")) and _PICKLE_START.match(start):
-        return os.pread(fd, 1, size - 1) != b"."
-    if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
-        return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
-    return False
-
-
-def _npy_size(start: bytes) -> int:
-    """What its header promises, or 0 for an array of objects or records."""
-    if not (header := _NPY_HEADER.search(start)):
-        return 0
-    kind, width, shape = header.groups()
-    items = math.prod(map(int, re.findall(rb"\d+", shape)))
-    return header.end() + items * int(width) * (4 if kind == b"U" else 1)
-
-
-def _safetensors_size(fd: int) -> int:
-    """The least that its header promises, or 0 if it has none."""
-    start = os.pread(fd, 9, 0)
-    length = int.from_bytes(start[:8], "little")
-    if start[8:] != b"{" or length > _LONGEST_HEADER:
-        return 0
-    try:
-        header = json.loads(os.pread(fd, length, 8))
-        ends = [each["data_offsets"][1] for key, each in header.items() if key != "__metadata__"]
-        return 8 + length + int(max(ends, default=0))
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return 8 + length

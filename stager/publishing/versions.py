@@ -17,6 +17,7 @@ from stager.options import ListFiles, Options
 from stager.progress import log, reporting
 from stager.publishing.draft import Draft, Publication
 from stager.publishing.loading import open_loader
+from stager.publishing.local_files import sas_file_globs
 from stager.publishing.notices import SweptError
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
@@ -99,6 +100,8 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
     folder = subset.source.local_place
     draft.leave_out_registry(subset)
+    if root := subset.source.local_path:
+        subset.exclude(*sas_file_globs(root, options))
     if subset.staged:
         subset.staged.allows_edits, subset.staged.must_have = True, lambda name: False
     if isinstance(subset, ListedSubset):
@@ -115,6 +118,11 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     if not (selected := info.files + len(pinning.failures)):
         raise UsageError("The selection is empty, so there is nothing to publish.")
     if base:
+        if not info.files and not (root and not os.listdir(root)):
+            raise UsageError(
+                f"None of the list's files is in {subset.source.url}. Check SOURCE. To change "
+                "only the labels, give an empty folder as SOURCE."
+            )
         info = await in_thread(base.add_to, draft.manifest_path, draft.objects)
         if selected < info.files and draft.labels and base.version.record.labels:
             raise UsageError(
@@ -154,7 +162,7 @@ async def _all_pinned(
                         f"{failure.detail.rstrip('.')}. Fix it, or leave it out with --exclude."
                     )
             if failures:
-                raise _incomplete(failures)
+                raise _incomplete(failures, "--exclude")
             batch = [entry for entry in batch if entry.problem is None]
             if folder and (path := await in_thread(first_outside, folder, batch)):
                 raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
@@ -170,7 +178,7 @@ async def _register(draft: Draft, source: Place) -> Publication:
         info = await pinning.write(out)
     failures, missing = pinning.failed_and_missing()
     if failures:
-        raise _incomplete(failures)
+        raise _incomplete(failures, "--exclude or, if they do not exist, --allow-missing")
     if not info.files:
         raise UsageError("The selection is empty, so there is nothing to register.")
     address = subset.store.url
@@ -182,12 +190,12 @@ async def _register(draft: Draft, source: Place) -> Publication:
     return replace(made, missing=len(missing), missing_names=missing)
 
 
-def _incomplete(failures: list[Failure]) -> StagerError:
+def _incomplete(failures: list[Failure], flags: str) -> StagerError:
     lines = [f"  {f.path[:200]!r}{f.where}: {f.detail}" for f in failures[:_EXAMPLES]]
     if len(failures) > _EXAMPLES:
         lines.append(f"  and {len(failures) - _EXAMPLES:,} more")
     return StagerError(
         f"No version was made, since {plural(len(failures), 'file')} cannot be pinned. Correct "
-        "the list, or leave them out with --exclude or, if they do not exist, --allow-missing; "
-        "`stager manifest` reports them all.\n" + "\n".join(lines)
+        f"the list, or leave them out with {flags}; `stager manifest` reports them all.\n"
+        + "\n".join(lines)
     )

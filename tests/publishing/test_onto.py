@@ -99,3 +99,22 @@ def test_a_base_that_has_lost_a_file_makes_no_version(sim, write, tmp_path, monk
         library.publish(write(NEW), "photos", onto="photos:1")
     library.publish(write({"a": b"lost"}), "photos", onto="photos:1")
     assert staged("photos:2", tmp_path) == NEW | {"a": b"lost"}
+
+
+def test_a_version_that_is_published_again_keeps_its_labels(registry, write, tmp_path):
+    (labels := tmp_path / "labels.csv").write_bytes(b"path,label\na,cat\nz,dog\n")
+    library.publish(write(OLD), "photos", files=labels)
+    packed = library.publish("photos:1", "photos", pack=True).dataset
+    assert staged(f"{packed}/labels", tmp_path) == {"labels.csv": labels.read_bytes()}
+
+
+def test_a_source_with_none_of_the_lists_files_must_be_an_empty_folder(
+    sim, registry, write, tmp_path
+):
+    library.publish(write(OLD, "old"), "photos")
+    (labels := tmp_path / "labels.txt").write_text("\n".join(OLD))
+    for mistaken in (sim.url("typo"), write({"too deep/a": b"new"})):
+        with pytest.raises(library.UsageError, match="None of the list's files"):
+            library.publish(mistaken, "photos", onto="photos:1", files=labels)
+    (empty := tmp_path / "empty").mkdir()
+    assert library.publish(empty, "photos", onto="photos:1", files=labels).labels == labels.name

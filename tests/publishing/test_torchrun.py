@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import stager
 from tests.harness import free_port
 
@@ -22,3 +24,16 @@ def test_a_killed_job_resumes_from_the_last_whole_checkpoint(sim, tmp_path):
     (last,) = stager.list_checkpoints(url)
     assert (last.name, last.nodes, last.files) == ("step-3", 2, 3)
     assert not sim.names("run/step-3/"), "the first run's remains are deleted"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_that_ends_between_tensors_is_not_saved(sim, tmp_path):
+    import torch.distributed.checkpoint
+
+    folder, url = tmp_path / "last", sim.url("run", permissions="rwl")
+    torch.distributed.checkpoint.save({n: torch.zeros(99) for n in "ab"}, checkpoint_id=folder)
+    assert stager.save_checkpoint(folder, url).whole
+    data = (shard := folder / "__0_0.distcp").read_bytes()
+    shard.write_bytes(data[: len(data) // 2])
+    with pytest.raises(stager.StagerError, match="cut short"):
+        stager.save_checkpoint(folder, url)

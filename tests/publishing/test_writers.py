@@ -56,6 +56,8 @@ def test_a_file_that_is_open_for_writing_replaces_nothing(sim, upload, write, wh
     files = [(folder / name).open("r+b") for name in torn]
     assert causes(upload(folder, permissions)) == dict.fromkeys(torn, "changed")
     assert {sim.content(name) for name in torn} == {whole}
+    torn["empty"] = b"written at last"
+    files[0].write(torn["empty"])
     for file in files:
         file.close()
     with (folder / "half").open("rb"):
@@ -355,8 +357,17 @@ def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
 
 
 def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, write):
-    whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet(), "m.pkl": pickle.dumps([1, 2])}
-    assert upload(write(whole)).uploaded == 2
+    whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet()}
+    for name, protocol in {"m.pkl": 2, "m.sav": 3, "checkpoint": 4, "m.pt": 5}.items():
+        whole[name] = pickle.dumps([1, 2, 3], protocol)
+    assert upload(write(whole)).uploaded == len(whole)
     report = upload(write({name: data[:-3] for name, data in whole.items()}))
     assert causes(report) == dict.fromkeys(whole, "changed")
     assert {name: sim.content(name) for name in whole} == whole
+
+
+def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
+    sim.put_all({"m.h5": bytes(5000), "m.pkl": b"x", "train.log": bytes(5000), "note": b"x"})
+    report = upload(write(dict.fromkeys(sim.names(), b"")))
+    assert causes(report) == {"m.h5": "changed", "m.pkl": "changed"}
+    assert report.names == ["note", "train.log"]

@@ -408,3 +408,14 @@ def test_wrong_arguments_are_refused(folder, place, cause, url, write, tmp_path)
     write({"a/f": b"", "a~2/f": b""}, ".")
     with pytest.raises(library.UsageError, match=cause):
         library.save_checkpoint(tmp_path / folder, place or url)
+
+
+def test_a_restore_sets_aside_steps_that_were_never_saved(save, url, write):
+    saved = {"checkpoint-2/model": b"2", "sub/epoch=0.ckpt": b"0", "rank0.log": b"log"}
+    save("out", saved)
+    own = {"notes-1.txt": b"mine", "rank1.log": b"mine"}
+    dest = write(saved | own | {"checkpoint-4/half.tmp": b"4", "sub/epoch=1.ckpt": b"1"}, "out")
+    (dest / "checkpoint-6").mkdir()
+    assert library.restore_checkpoint(url, dest).kept == 2
+    assert tree(dest) == saved | own and not list(dest.glob("checkpoint-[46]"))
+    assert (dest / ".stager-kept-1-checkpoint-4%2Fhalf.tmp~").read_bytes() == b"4"

@@ -285,3 +285,16 @@ def test_nodes_restore_shares_or_replicate(stager, url, save, restored, tmp_path
     nodes = [stager.start(*command, tmp_path / n, env=job | {"NODE_RANK": n}) for n in "01"]
     assert sum(node.finish().json["bytes_from_nodes"] for node in nodes)
     assert tree(tmp_path / "0") == tree(tmp_path / "1") == files
+
+
+@pytest.mark.parametrize("attempt", [None, "2"])
+def test_a_survivor_with_a_new_number_does_not_complete_its_own_save(url, write, tmp_path, attempt):
+    def save(node, data):
+        time.sleep(0.02)  # a tick of the files' clock
+        folder = write({"state": data}, "out/step-2")
+        return library.save_checkpoint(folder, url, shard=f"{node}/2", attempt=attempt).whole
+
+    save(0, b"the same size")
+    time.sleep(0.02)
+    library.restore_checkpoint(url, tmp_path / "resume", if_any=True)
+    assert not save(1, b"the same size")

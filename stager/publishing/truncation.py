@@ -1,0 +1,102 @@
+"""Telling from its bytes that a file's writer was killed. Everything here blocks."""
+
+import io
+import json
+import math
+import os
+import pickle
+import re
+from typing import Any
+
+from stager.units import KIB, MIB
+
+_ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
+_ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
+_ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
+_LONGEST_HEADER = 100 * MIB
+_TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
+_PARQUET = b"PAR1"
+_PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+_FRAMED_PICKLE = re.compile(rb"\x80[\x04\x05]\x95...\0{5}", re.DOTALL)  # needs no such name
+_OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw data
+_NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
+_LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
+
+
+def is_cut_short(name: str, fd: int, size: int) -> bool:
+    """No lease shows a writer that was killed, but the usual checkpoint formats say where they end.
+
+    `torch.save` writes a zip under any name. Safetensors and .npy files start with their layout.
+    """
+    start = os.pread(fd, KIB, 0)
+    if name.endswith(".safetensors"):
+        return size == 0 or size < _safetensors_size(fd)
+    if name.endswith(".npy"):
+        return size == 0 or size < _npy_size(start)
+    if name.endswith((".pkl", ".pickle", ".joblib")) and size == 0:
+        return True
+    if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
+        return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
+    if _FRAMED_PICKLE.match(start) or (name.endswith(_PICKLES) and _PICKLE_START.match(start)):
+        return _OLD_TORCH not in start[:32] and os.pread(fd, 1, size - 1) != b"."
+    if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
+        return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
+    return False
+
+
+def _npy_size(start: bytes) -> int:
+    """What its header promises, or 0 for an array of objects or records."""
+    if not (header := _NPY_HEADER.search(start)):
+        return 0
+    kind, width, shape = header.groups()
+    items = math.prod(map(int, re.findall(rb"\d+", shape)))
+    return header.end() + items * int(width) * (4 if kind == b"U" else 1)
+
+
+def _safetensors_size(fd: int) -> int:
+    """The least that its header promises, or 0 if it has none."""
+    start = os.pread(fd, 9, 0)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or length > _LONGEST_HEADER:
+        return 0
+    try:
+        header = json.loads(os.pread(fd, length, 8))
+        ends = [each["data_offsets"][1] for key, each in header.items() if key != "__metadata__"]
+        return 8 + length + int(max(ends, default=0))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return 8 + length
+
+
+class _Inert:
+    """Stands for every class and function in a pickle, so that loading it runs nothing."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Inert
+
+
+def distcp_sizes(metadata: str) -> dict[str, int]:
+    """How long a torch.distributed.checkpoint's files must be, by its `.metadata`.
+
+    Each tensor in them is a zip file of its own, so their bytes look whole after any tensor.
+    """
+    sizes: dict[str, int] = {}
+    try:
+        if os.path.getsize(metadata) > _LARGEST_METADATA:
+            return {}
+        with open(metadata, "rb") as file:
+            places = _InertUnpickler(io.BytesIO(file.read())).load().storage_data.values()
+        for place in places:
+            end = place.offset + place.length
+            sizes[place.relative_path] = max(end, sizes.get(place.relative_path, 0))
+    except Exception:  # another program's file of that name may be anything
+        return {}
+    return sizes
