@@ -31,9 +31,9 @@ from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
 from stager.storage.client import Client
-from stager.storage.entra import NoTokenError, fetch_token, identity_is_configured
 from stager.storage.http import Headers, connect_failure, proxy_for
 from stager.storage.refusals import parse_date
+from stager.storage.sign_in import NoTokenError, fetch_token, identity_is_configured
 from stager.storage.signers import Withheld
 from stager.storage.urls import Endpoint, is_loopback, parse_location, redact
 from stager.threads import in_thread

@@ -126,7 +126,8 @@ class Access:
                 return _sas_credential(settings.sas, settings.origin)
             return _KeyCredential(endpoint.account or settings.account, settings)
 
-        from stager.storage.entra import EntraCredential, Tokens, identity_is_configured
+        from stager.storage.entra import EntraCredential, Tokens
+        from stager.storage.sign_in import identity_is_configured
 
         origin = "the SAS file" if settings.sas_file else settings.origin
         anonymous = Withheld(endpoint.url, origin=origin) if has_secret else Signer()

@@ -16,7 +16,7 @@ from stager.errors import CredentialError
 from stager.simulator import GeneratedBlobs
 from stager.simulator.auth import shared_key_text, sign
 from stager.simulator.settings import TENANT_ID
-from stager.storage import entra
+from stager.storage import entra, sign_in
 from stager.storage.base import RequestError
 from stager.storage.settings import Settings
 from stager.storage.shared_secrets import Secrets
@@ -127,7 +127,7 @@ def test_an_identity_endpoint_that_never_works_ends_the_run(sim, download, monke
     if trouble == "down":
         env["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = f"http://127.0.0.1:{free_port()}"
     elif trouble == "silent":
-        monkeypatch.setattr(entra, "_FETCH_SECONDS", 0.5)
+        monkeypatch.setattr(sign_in, "_FETCH_SECONDS", 0.5)
         sim.fail(on="token", delay=2)
     else:
         sim.fail(on="token", status=trouble)
