@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 
 from stager.errors import UsageError
 from stager.formats import refuse_newer
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, weak_etag
 
 FORMAT = "stager-manifest"
 VERSION = 2  # the newest; only a manifest with packed entries is written in it
@@ -469,7 +469,7 @@ def _entry_lines(batch: list[Entry]) -> list[str]:
     for entry in batch:
         line = f'{{"path":{quote(entry.path)},"size":{entry.size}'
         if entry.etag:
-            line += f',"etag":{quote(entry.etag)}'
+            line += f',"etag":{quote(weak_etag(entry.etag))}'
         if entry.md5:
             line += f',"md5":{quote(entry.md5)}'
         if entry.version_id:

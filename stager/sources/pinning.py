@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 from stager.files import AbandonWrite, OutFile
 from stager.formats import Result
 from stager.progress import Progress, summary_log
-from stager.selection.entry import Entry, weak_etag
+from stager.selection.entry import Entry
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
@@ -145,7 +145,7 @@ class Pinning:
         bare = self.subset.names_unconfirmed
         async with aclosing(self._look_up() if bare else self._selected()) as batches:
             async for batch in batches:
-                yield list(map(_with_weak_etag, batch)) if self.subset.store.local_path else batch
+                yield batch
         self.failures[:] = in_list_order(self.failures)
 
     async def _selected(self) -> Batches:
@@ -201,7 +201,3 @@ class Pinning:
         if len(self._unsaved) == PAGE:
             self._by_place.add(self._unsaved)
             self._unsaved.clear()
-
-
-def _with_weak_etag(entry: Entry) -> Entry:
-    return entry._replace(etag=entry.etag and weak_etag(entry.etag))

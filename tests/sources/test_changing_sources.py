@@ -3,6 +3,7 @@
 import os
 import time
 
+import fsspec
 import pytest
 
 import stager as library
@@ -98,6 +99,9 @@ def test_other_bytes_under_the_same_size_and_time_are_not_missed(write, tmp_path
     for dest in (tmp_path / "two", tmp_path / "one"):
         library.download(unpack(b"dog"), dest, files=files, cache_dir=cache)
         assert tree(dest) == {"a": b"dog"}
+    for data in (b"cow", b"hen"):
+        fs = fsspec.filesystem("stager", source=unpack(data), files=files, cache_dir=cache)
+        assert fs.cat_file("a") == data
 
 
 def test_a_change_of_mode_spoils_no_manifest_and_no_digest(write, tmp_path):
