@@ -40,6 +40,7 @@ _SCHEDULERS = (
 )
 # No launcher sets these together with the index, so one may be left over from another job.
 _STATED_COUNTS = ("STAGER_NODE_COUNT", "AZUREML_NODE_COUNT", "NNODES", "PET_NNODES")
+RANK_COUNTS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 _LAUNCH_NAMES = (
     "SLURM_JOB_ID",

@@ -8,7 +8,7 @@ from typing import Any
 from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
-from stager.launchers import is_renumbered, own_shard
+from stager.launchers import RANK_COUNTS, is_renumbered, own_shard
 from stager.linux import boot_id
 from stager.selection.shards import Shard
 
@@ -65,7 +65,7 @@ def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
         status = folder.read_json(STATUS, STATUS_VERSION) or {}
         if is_renumbered(os.environ) and status.get("boot") == boot_id():
             return None
-    elif count in ("", "1", os.environ.get("WORLD_SIZE")):  # all of it, or one rank's share
+    elif count in ("", "1", *map(os.environ.get, RANK_COUNTS)):  # all of it, or one rank's share
         return None
     return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
 

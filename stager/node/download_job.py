@@ -309,8 +309,8 @@ class DownloadJob:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
-        before = self.run.previous and self.run.previous.source
-        is_new = before not in (None, request.source.dataset or request.source.url)
+        self.run.source = request.source.digest or request.source.url
+        is_new = not self.run.previous or self.run.previous.source != self.run.source
         scope = replace(scope, outdates=is_new or (subset.is_listed and subset.is_whole))
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)

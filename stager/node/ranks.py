@@ -36,7 +36,7 @@ class RunStatus(NamedTuple):
     retried: str | None = None  # the latest request, if that was taken for a retry of failures
     launch: str | None = None
     rank: str = ""
-    source: str | None = None  # the URL or NAME:3 of the latest run that succeeded
+    source: str | None = None  # the URL or the manifest's digest of the latest run that succeeded
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of
@@ -110,6 +110,7 @@ class SharedRun:
         self.is_beside = False  # it adds labels to data
         self.share: str | None = None  # the shard, once it is known; "" for everything
         self.whole_request: str | None = None  # as in `shares_of`, once it is known
+        self.source: str | None = None  # as in its status, once it is known
         self._listing: int | None = None  # once its share of that has been staged
         self._labels = labels
         self._content = content or dest
@@ -189,8 +190,7 @@ class SharedRun:
             elif report and report["failed"]:
                 own = own._replace(state="failed", exit_code=1)
             else:
-                source = (report["dataset"] or report["source"]) if report else None
-                own = own._replace(state="ready", exit_code=0, source=source)
+                own = own._replace(state="ready", exit_code=0, source=self.source)
             with contextlib.suppress(DiskError):
                 self._write(own)
         if self._is_open:

@@ -43,7 +43,7 @@ class FetchedFiles:
     """One look at the downloads and mounts that lie above or below `root`, a real path."""
 
     def __init__(self, root: str, *, sends_leftovers: bool) -> None:
-        self.copies_of: dict[str, tuple[str, str]] = {}  # each untouched file's URL and ETag
+        self.copies_of: dict[str, tuple[str, str | None]] = {}  # URL, and a download's ETag
         self.problems: dict[str, RequestError] = {}
         self.leftovers = 0  # that were left out, since they could replace newer blobs
         self._root = root
@@ -56,7 +56,7 @@ class FetchedFiles:
         """The files of an unfinished request are whole, so they go although it is reported."""
         folder = path.rpartition("/")[0]
         if mount := self._mount_around(folder):
-            self.copies_of[name] = mount.source + path[len(mount.mountpoint) + 1 :], ""
+            self.copies_of[name] = mount.source + path[len(mount.mountpoint) + 1 :], None
             if error := mount_error(mount):
                 self._note_not_ready(mount.mountpoint, str(error))
             return True

@@ -4,6 +4,7 @@ A small file waits for the larger ones that were written before it. A trainer wr
 then a pointer to them, such as `latest`, and whoever finds the pointer must find the shards too.
 """
 
+import contextlib
 import heapq
 import os
 import posixpath
@@ -17,7 +18,7 @@ from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles
 from stager.selection.entry import path_problem
-from stager.selection.globs import escape, literal_prefixes, matcher
+from stager.selection.globs import literal_prefixes, matcher
 from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
@@ -29,6 +30,7 @@ _NEVER_WAITS = 256 * MIB
 _MUCH_LARGER = 16  # times
 _COMPARED = 100  # unsent files with each small one, which keeps a pass with many failures quick
 _LONGEST_NAME = 255
+_LONGEST_SAS = 4096
 _POINTER = re.compile(r"latest|latest.*\.(txt|json)|\.metadata")
 
 
@@ -38,19 +40,40 @@ class LocalFile(NamedTuple):
     stamp: Stamp
 
 
+class SasFile:
+    """The run's own, which must not be stored with its folder, by whichever link it is reached."""
+
+    def __init__(self, options: Options) -> None:
+        settings = Access(options.storage_options, options.sas_file, "").settings
+        self._path = os.path.expanduser(settings.sas_file)
+        self._is_told = False
+
+    def is_at(self, path: str, size: int | None) -> bool:
+        if not self._path or (size or 0) > _LONGEST_SAS:
+            return False
+        with contextlib.suppress(OSError):  # it is looked at anew, since a SAS is renewed by rename
+            if os.path.samefile(path, self._path):
+                if not self._is_told:
+                    self._is_told = True
+                    log.warning("Leaving out %s, which holds the SAS.", path)
+                return True
+        return False
+
+
 class Finder:
     sends_leftovers = False
 
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
-        self.copies_of: dict[str, tuple[str, str]] = {}  # see `FetchedFiles`
+        self.copies_of: dict[str, tuple[str, str | None]] = {}  # see `FetchedFiles`
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
         include = options.include or ["*"]
         self._included = matcher(include)
-        self._excluded = matcher([*(options.exclude or ()), *sas_file_globs(path, options)])
+        self._excluded = matcher(options.exclude or [])
+        self._sas_file = SasFile(options)
         self._prefixes = [prefix for glob in include for prefix in literal_prefixes(glob)]
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
@@ -68,7 +91,7 @@ class Finder:
                 if problem := name_problem(name):
                     detail = f"{problem[0].upper()}{problem[1:]}. Rename it."
                     problems[name] = RequestError(Cause.BAD_NAME, detail)
-                else:
+                elif self._name or not self._sas_file.is_at(path, found.st_size):
                     files.append(LocalFile(name, path, Stamp.of(found)))
         return self._without_outdated(files, problems), problems
 
@@ -110,19 +133,6 @@ class Finder:
         if name[-1:] in ("", "/"):
             return any(name.startswith(each) or each.startswith(name) for each in self._prefixes)
         return bool(self._included(name))
-
-
-def sas_file_globs(folder: str, options: Options) -> list[str]:
-    """What to exclude, so that the run's own SAS file is not stored with the folder."""
-    if not (given := Access(options.storage_options, options.sas_file, "").settings.sas_file):
-        return []
-    parent, name = os.path.split(given := os.path.expanduser(given))
-    root = os.path.join(os.path.realpath(folder), "")
-    places = os.path.join(os.path.realpath(parent), name), os.path.realpath(given)  # it may link
-    names = [place.removeprefix(root) for place in places if place.startswith(root)]
-    if names:
-        log.warning("Leaving out %r, which holds the SAS.", names[0])
-    return [f"/{escape(name)}" for name in names]
 
 
 def name_problem(name: str) -> str | None:

@@ -29,6 +29,10 @@ from stager.storage.content import md5_of_chunks
 from stager.storage.open_files import is_log
 from stager.threads import in_thread
 
+_OF_A_STEP = re.compile(
+    r"(?i)(step|epoch|iter|iteration|checkpoint|ckpt|model)[-_= ]?\d[^/]*$|(^|/)\d+$"
+)
+
 
 async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
     """`files` are to be restored. Returns the others' new names, and whether each was staged."""
@@ -86,11 +90,11 @@ def _with_folders(names: Iterable[str]) -> set[str]:
 
 
 def _other_steps(folder: Folder, known: set[str], wanted: set[str]) -> Iterator[str]:
-    """Files and folders that differ from a checkpoint's only by a number, and are not `wanted`.
+    """Files and folders that differ from a checkpoint's only by the step, and are not `wanted`.
 
     A trainer would resume from such a `checkpoint-4`, though it was killed while writing it.
     """
-    kinds = {without_numbers(path) for path in known if re.search(r"\d[^/]*$", path)}
+    kinds = {without_numbers(path) for path in known if _OF_A_STEP.search(path)}
     for parent in ("", *(f"{path}/" for path in wanted)):
         if _is_folder(folder, parent[:-1] or "."):
             for path in (parent + name for name in os.listdir(f"{folder.path}/{parent}")):

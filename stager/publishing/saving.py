@@ -32,7 +32,7 @@ from stager.publishing.checkpoints import (
 )
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.truncation import distcp_sizes, is_cut_short
+from stager.publishing.truncation import is_cut_short, least_size
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
@@ -44,7 +44,6 @@ from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
 _KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
-_METADATA = ".metadata"
 _POLL_SECONDS = 0.05
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
@@ -102,14 +101,8 @@ class LocalCheckpoint(Finder):
         self.files, problems = super().find()
         for name, problem in problems.items():
             raise self.not_saved(name, problem.detail)
-        least_sizes = {
-            file.name.removesuffix(_METADATA) + name: size
-            for file in self.files
-            if os.path.basename(file.name) == _METADATA
-            for name, size in distcp_sizes(file.path).items()
-        }
         for file in self.files:
-            if why := _why_unfinished(file, least_sizes.get(file.name, 0)):
+            if why := _why_unfinished(file):
                 raise self.not_saved(file.name, f"{why}, or leave it out with --exclude.")
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
@@ -143,13 +136,12 @@ class LocalCheckpoint(Finder):
         return Claim(sizes, stamp, attempts.this_process(), hashes, request_hash(self.path)[:12])
 
 
-def _why_unfinished(file: LocalFile, least_size: int) -> str | None:
+def _why_unfinished(file: LocalFile) -> str | None:
     with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
-        size = file.stamp.size
-        is_rightly_empty = not size and _MAY_BE_EMPTY.search(file.name)
-        if size < least_size or (not is_rightly_empty and is_cut_short(file.name, fd, size)):
+        may_be_empty = _MAY_BE_EMPTY.search(file.name) and not least_size(file)
+        if (file.stamp.size or not may_be_empty) and is_cut_short(file, fd, file.stamp.size):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 

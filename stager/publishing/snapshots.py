@@ -53,7 +53,7 @@ class Snapshot:
             self._note_change(file.stamp, self.stamp)
             # In any format, a writer that fails before its first flush leaves an empty file.
             is_emptied = not self.size and blob and blob.size > _ONE_WRITE and not is_log(file.name)
-            self._is_cut_short = bool(is_emptied) or is_cut_short(file.name, fd, self.size)
+            self._is_cut_short = bool(is_emptied) or is_cut_short(file, fd, self.size)
             if self.data is None:
                 self._in_order = asyncio.Lock()
             # Equal bytes before and after the look for a writer are those of that moment.

@@ -1,6 +1,7 @@
 """Telling from its bytes that a file's writer was killed. Everything here blocks."""
 
-import io
+import contextlib
+import functools
 import json
 import math
 import os
@@ -8,6 +9,8 @@ import pickle
 import re
 from typing import Any
 
+from stager.publishing.local_files import LocalFile
+from stager.storage.open_files import Stamp
 from stager.units import KIB, MIB
 
 _ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
@@ -24,12 +27,14 @@ _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \}
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
 
 
-def is_cut_short(name: str, fd: int, size: int) -> bool:
+def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     """No lease shows a writer that was killed, but the usual checkpoint formats say where they end.
 
     `torch.save` writes a zip under any name. Safetensors and .npy files start with their layout.
     """
-    start = os.pread(fd, KIB, 0)
+    name, start = file.name, os.pread(fd, KIB, 0)
+    if size < least_size(file):
+        return True
     if name.endswith(".safetensors"):
         return size == 0 or size < _safetensors_size(fd)
     if name.endswith(".npy"):
@@ -38,7 +43,10 @@ def is_cut_short(name: str, fd: int, size: int) -> bool:
         return True
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
-    if _FRAMED_PICKLE.match(start) or (name.endswith(_PICKLES) and _PICKLE_START.match(start)):
+    if framed := _FRAMED_PICKLE.match(start):  # a short one may be the header of raw data
+        ends = size, framed.end() + int.from_bytes(start[3:11], "little")
+        return all(os.pread(fd, 1, end - 1) != b"." for end in ends)
+    if name.endswith(_PICKLES) and _PICKLE_START.match(start):
         return _OLD_TORCH not in start[:32] and os.pread(fd, 1, size - 1) != b"."
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
@@ -83,17 +91,26 @@ class _InertUnpickler(pickle.Unpickler):
         return _Inert
 
 
-def distcp_sizes(metadata: str) -> dict[str, int]:
-    """How long a torch.distributed.checkpoint's files must be, by its `.metadata`.
+def least_size(file: LocalFile) -> int:
+    """How long a file of torch.distributed.checkpoint must be, by the `.metadata` beside it.
 
-    Each tensor in them is a zip file of its own, so their bytes look whole after any tensor.
+    Each tensor in it is a zip file of its own, so its bytes look whole after any tensor.
     """
+    folder, name = os.path.split(file.path)
+    with contextlib.suppress(OSError):
+        if name.endswith(".distcp"):
+            stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
+            if stamp.size <= _LARGEST_METADATA:
+                return _distcp_sizes(metadata, stamp).get(name, 0)
+    return 0
+
+
+@functools.lru_cache(maxsize=4)
+def _distcp_sizes(metadata: str, _stamp: Stamp) -> dict[str, int]:
     sizes: dict[str, int] = {}
     try:
-        if os.path.getsize(metadata) > _LARGEST_METADATA:
-            return {}
         with open(metadata, "rb") as file:
-            places = _InertUnpickler(io.BytesIO(file.read())).load().storage_data.values()
+            places = _InertUnpickler(file).load().storage_data.values()
         for place in places:
             end = place.offset + place.length
             sizes[place.relative_path] = max(end, sizes.get(place.relative_path, 0))

@@ -201,8 +201,8 @@ class Pass:
             blob = self._blobs.get(file.name)
             snapshot = Snapshot(file, blob, is_growing=file.name in self._growing)
             snapshot.compare(self._uploader.hashes)
+            self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
-                self._spare_newer_blob(snapshot)
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
                 snapshot.wait_for_unseen_writer()
@@ -210,18 +210,19 @@ class Pass:
             return error
         return snapshot
 
-    def _spare_newer_blob(self, snapshot: Snapshot) -> None:
-        name, uploader = snapshot.file.name, self._uploader
+    def _spare_own_blob(self, snapshot: Snapshot) -> None:
+        """A file that stager fetched from this very blob must not undo a later change of it."""
+        name, blob, uploader = snapshot.file.name, snapshot.blob, self._uploader
         url, etag = uploader.finder.copies_of.get(name, ("", ""))
-        if (
-            url == uploader.store.url + name
-            and snapshot.blob
-            and snapshot.blob.etag not in (etag, "")
-        ):
+        if snapshot.is_stored or blob is None or url != uploader.store.url + name:
+            return
+        if etag is None:  # it is mounted, so it cannot have been edited
+            snapshot.is_stored = True
+        elif blob.etag not in (etag, ""):
             raise RequestError(
                 Cause.REJECTED,
-                "Its blob has changed since it was fetched, and it has not. Download or mount it "
-                "again. To replace the blob, upload a copy of the file.",
+                "Its blob has changed since it was downloaded, and it has not. Download it again, "
+                "or `touch` it to replace the blob.",
             )
 
     def _hold_back_pointer(self, snapshot: Snapshot) -> None:

@@ -17,10 +17,11 @@ from stager.options import ListFiles, Options
 from stager.progress import log, reporting
 from stager.publishing.draft import Draft, Publication
 from stager.publishing.loading import open_loader
-from stager.publishing.local_files import sas_file_globs
+from stager.publishing.local_files import SasFile
 from stager.publishing.notices import SweptError
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
+from stager.selection.entry import Entry
 from stager.selection.manifest_format import ManifestWriter
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
@@ -100,8 +101,6 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
     folder = subset.source.local_place
     draft.leave_out_registry(subset)
-    if root := subset.source.local_path:
-        subset.exclude(*sas_file_globs(root, options))
     if subset.staged:
         subset.staged.allows_edits, subset.staged.must_have = True, lambda name: False
     if isinstance(subset, ListedSubset):
@@ -113,12 +112,13 @@ async def _publish(draft: Draft, source: Place) -> Publication:
     draft.work = publisher = session.enter_context(Publisher(draft.objects, loader, pack=pack))
     with open(draft.manifest_path, "wb") as out:
         manifest = ManifestWriter(out, store.url + draft.objects.prefix)
-        await publisher.store(_all_pinned(subset, pinning, options.follow_links, base), manifest)
+        await publisher.store(_all_pinned(subset, pinning, options, base), manifest)
         info = manifest.finish()
     if not (selected := info.files + len(pinning.failures)):
         raise UsageError("The selection is empty, so there is nothing to publish.")
     if base:
-        if not info.files and not (root and not os.listdir(root)):
+        root, listed = subset.source.local_path, draft.labels and draft.labels[0].name
+        if not info.files and not (root and set(os.listdir(root)) <= {listed}):
             raise UsageError(
                 f"None of the list's files is in {subset.source.url}. Check SOURCE. To change "
                 "only the labels, give an empty folder as SOURCE."
@@ -141,14 +141,21 @@ async def _publish(draft: Draft, source: Place) -> Publication:
 
 
 async def _all_pinned(
-    subset: Subset, pinning: Pinning, follow_links: bool, base: Base | None
+    subset: Subset, pinning: Pinning, options: Options, base: Base | None
 ) -> Batches:
     """A version has every selected file, so the first that cannot be had ends it.
 
     A list may name files that only the `base` has.
     """
-    source, seen = subset.source, 0
-    folder = None if follow_links or source.file else source.local_path
+    source, seen, sas_file = subset.source, 0, SasFile(options)
+    folder = None if source.file else source.local_path
+
+    def to_publish(batch: list[Entry], folder: str) -> list[Entry]:
+        batch = [entry for entry in batch if not sas_file.is_at(folder + entry.path, entry.size)]
+        if not options.follow_links and (path := first_outside(folder, batch)):
+            raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
+        return batch
+
     async with contextlib.aclosing(pinning.outcomes()) as batches:
         async for batch in batches:
             failures, seen = pinning.failures[seen:], len(pinning.failures)
@@ -164,9 +171,7 @@ async def _all_pinned(
             if failures:
                 raise _incomplete(failures, "--exclude")
             batch = [entry for entry in batch if entry.problem is None]
-            if folder and (path := await in_thread(first_outside, folder, batch)):
-                raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
-            yield batch
+            yield await in_thread(to_publish, batch, folder) if folder else batch
 
 
 async def _register(draft: Draft, source: Place) -> Publication:

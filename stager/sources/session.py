@@ -42,7 +42,7 @@ from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
 from stager.sources.remote_files import copy_blob, copy_parts
 from stager.sources.request import Address, Source
-from stager.sources.staged import current_parts
+from stager.sources.staged import current_parts, staged_top
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
 from stager.storage.base import Credential, Store
@@ -153,8 +153,11 @@ class Session(contextlib.AsyncExitStack):
         return self._closing(store.subfolder(address.folder)) if address.folder else store
 
     async def _open_unpinned(self, url: str) -> Store:
-        if isinstance(store := await self._open_url(url), FilesystemStore):
-            store.sees_ctime = True
+        store = await self._open_url(url)
+        if isinstance(store, FilesystemStore) and store.local_path:
+            # In a staged folder the times are stager's own, and --switch moves every ctime.
+            top = await in_thread(staged_top, os.path.realpath(store.local_path))
+            store.sees_ctime = top is None
         return store
 
     async def _open_url(self, url: str, *, trusted: bool = True) -> Store:

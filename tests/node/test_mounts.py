@@ -214,7 +214,7 @@ def test_a_mount_that_is_uploaded_back_undoes_nothing(photos, dest, mounted, wri
     assert (dest / "a").read_bytes() == b"old"
     photos.put("photos/a", b"new")
     report = library.upload(dest.parent / below, photos.url(below, permissions="rwl"))
-    assert (report.failed, photos.content("photos/a")) == (1, b"new")
+    assert (report.skipped, photos.content("photos/a")) == (1, b"new")
 
 
 def test_an_upload_reports_a_mount_that_is_not_ready(photos, dest, mounted, write_config):

@@ -16,7 +16,8 @@ def test_the_sas_file_is_left_out(sim, write, monkeypatch, caplog, given):
     if given == "variable":
         monkeypatch.setenv("STAGER_SAS_FILE", str(options.pop("sas_file")))
     elif given == "link":
-        (folder / "sas").symlink_to("private/sas[1].txt")
+        (folder / "..data").symlink_to("private")  # as in a Kubernetes secret
+        (folder / "sas").symlink_to("..data/sas[1].txt")
         options = {"sas_file": folder / "sas"}
     assert library.upload(folder, f"{url}/out", **options).names == ["model"]
     assert library.save_checkpoint(folder, f"{url}/run", **options).files == 1

@@ -33,7 +33,9 @@ def test_a_distributed_checkpoint_that_ends_between_tensors_is_not_saved(sim, tm
     folder, url = tmp_path / "last", sim.url("run", permissions="rwl")
     torch.distributed.checkpoint.save({n: torch.zeros(99) for n in "ab"}, checkpoint_id=folder)
     assert stager.save_checkpoint(folder, url).whole
+    assert not stager.upload(folder, copy := sim.url("copy", permissions="rwl")).failed
     data = (shard := folder / "__0_0.distcp").read_bytes()
     shard.write_bytes(data[: len(data) // 2])
     with pytest.raises(stager.StagerError, match="cut short"):
         stager.save_checkpoint(folder, url)
+    assert [failure.path for failure in stager.upload(folder, copy).failures] == [shard.name]

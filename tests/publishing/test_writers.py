@@ -366,6 +366,11 @@ def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, wri
     assert {name: sim.content(name) for name in whole} == whole
 
 
+def test_a_pickle_that_heads_raw_data_is_not_cut_short(sim, upload, write):
+    sim.put("a.pkl", b"older")
+    assert upload(write({"a.pkl": pickle.dumps({"rows": 3}) + bytes(99)})).uploaded == 1
+
+
 def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
     sim.put_all({"m.h5": bytes(5000), "m.pkl": b"x", "train.log": bytes(5000), "note": b"x"})
     report = upload(write(dict.fromkeys(sim.names(), b"")))

@@ -286,3 +286,9 @@ def test_shards_that_share_dest_keep_the_previous_content(sim, dest):
     assert (list(tree(first).values()), switch(2)) == ([b"1"] * 9, second)
     switch(3)
     assert (first.exists(), list(tree(second).values())) == (False, [b"2"] * 9)
+
+
+def test_a_copy_of_a_folder_that_switches_is_not_made_again(url, dest, tmp_path):
+    for expected in (len(TWO), 0):
+        library.download(url, dest, switch=True)
+        assert library.download(dest, tmp_path / "copy").downloaded == expected
