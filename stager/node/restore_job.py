@@ -51,8 +51,10 @@ class RestoreJob(DownloadJob):
             raise UsageError(f"{self._dest} is a folder of --switch. Restore into another one.")
 
     async def attempt(self, session: Session) -> Report:
-        if self.run.adopted:
-            return await super().attempt(session)
+        if adopted := self.run.adopted:
+            report = await super().attempt(session)
+            self.report = RestoreReport(**vars(report), name=(adopted.report or {}).get("name"))
+            return self.report
         self._records = records = await Records.at(session, self._source)
         self.activity.engine = records.engine
         await records.load(session, self._source)
