@@ -77,7 +77,8 @@ class Fetcher:
 
     async def _fail(self, entry: Entry, error: RequestError) -> None:
         if error.cause is Cause.CHANGED and self.plan.pinned and (entry.etag or not entry.offset):
-            detail = "The blob changed since it was pinned. Make a new manifest."
+            fix = "Make a new manifest" if self.plan.has_manifest else "Run the command again"
+            detail = f"The blob changed since it was pinned. {fix}."
             error = RequestError(Cause.CHANGED, detail)
         elif error.cause is Cause.NOT_FOUND and entry.offset is not None:
             # That is damage, and no name to do without.

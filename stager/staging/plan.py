@@ -98,7 +98,7 @@ class Plan:
         beside: bool = False,
     ) -> None:
         """With `beside`, the folder holds another request's files, which must stay as they are."""
-        self.pinned = source.manifest is not None
+        self.pinned = self.has_manifest = source.manifest is not None
         self.origin = partial(_origin, _short_hash(source.url), LABELS if source.is_labels else "")
         self.leftovers: set[str] = set()  # the parts of large files that dead runs left
         self._engine = engine
@@ -348,7 +348,8 @@ def require_room(folder: Folder, cache: FolderCache | None, size: int, files: in
     if shortage := _shortage(folder, size, files, cache):
         raise DiskError(
             f"{folder.path} needs at least {shortage} free. "
-            "Free some, choose a larger disk, or select fewer files (--shard, --take)."
+            "Free some, choose a larger disk, or select fewer files (--shard, --take). "
+            "--prune removes leftovers only after a download."
         )
 
 

@@ -74,7 +74,7 @@ async def preview(subset: Subset, dest: str, options: Options, inputs: tuple[str
         await in_thread(state.select, failed)
         request = await subset.request()
         share = share_of(request.shard, is_automatic=options.shard == "auto")
-        leftovers = Leftovers(state, inputs, source.is_labels, share)
+        leftovers = Leftovers(state, inputs, source.is_labels, share, switches=options.switch)
         to_prune = await in_thread(leftovers.removable) if options.prune and is_clean else []
         left = await in_thread(leftovers.count) - len(to_prune)
 

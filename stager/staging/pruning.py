@@ -15,16 +15,20 @@ from stager.units import plural
 class Leftovers:
     """Use it once `state.select` has had the whole selection. Every method blocks."""
 
-    def __init__(self, state: State, inputs: Iterable[str], labels: bool, share: str) -> None:
+    def __init__(
+        self, state: State, inputs: Iterable[str], labels: bool, share: str, *, switches: bool
+    ) -> None:
         """`inputs` are the files and folders that the run reads. They are never leftovers.
 
-        A run for a version's `labels` sees only labels, and any other run only data.
+        A run for a version's `labels` sees only labels, and any other run only data. One that
+        `switches` works on a copy, so it can leave out adopted files too and lose none.
         """
         self.removed = 0
         self._folder = folder = state.folder
         self._state = state
         self._labels = labels
         self._share = share
+        self._switches = switches
         self._inputs = tuple(f"{name}/" for name in names_within(folder, inputs))
 
     def count(self) -> int:
@@ -67,7 +71,7 @@ class Leftovers:
 
     def _is_removable(self, record: FileRecord) -> bool:
         """A file that was adopted, or edited or replaced since, is somebody's work, and stays."""
-        if not record.written or are_siblings(record.share, self._share):
+        if not (record.written or self._switches) or are_siblings(record.share, self._share):
             return False
         return not path_problem(record.path) and is_unchanged(self._folder, record)
 

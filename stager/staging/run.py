@@ -103,7 +103,9 @@ class Staging:
             prunes=prunes,
             beside=scope.beside,
         )
-        self._plan.pinned |= supplier is not None
+        switches = scope.reset_unselected is not None
+        # A blob that changes after the listing may belong to other content than those before it.
+        self._plan.pinned |= supplier is not None or switches
         self._first_failures = FirstFailures(
             engine,
             store,
@@ -112,7 +114,9 @@ class Staging:
             lambda: self._earlier.files + tally.staged,
             options.allow_missing,
         )
-        self._leftovers = Leftovers(state, scope.inputs, source.is_labels, self._share)
+        self._leftovers = Leftovers(
+            state, scope.inputs, source.is_labels, self._share, switches=switches
+        )
         self._workers: Workers | None = None
         self._blocked: list[Task] | None = [] if prunes else None  # to try again after pruning
         self._kept = self._leftover_count = 0

@@ -112,12 +112,14 @@ class Switch(contextlib.ExitStack):
         scratch = f"{self.home}/{_SCRATCH}"
         shutil.rmtree(scratch, ignore_errors=True)
         with contextlib.closing(Folder(scratch)) as copy:
-            shutil.copymode(old.path, scratch)
             for name in filter(old.status, _RECORDS):
                 shutil.copy2(f"{old.path}/{name}", scratch)
+            folders = {"."}
             for name, record in _files(old):
                 if record:
                     copy.link(old, name, name)
+                    folders.add(os.path.dirname(name) or ".")
+            _copy_rights(old, copy, {each for name in folders for each in (name, *parents(name))})
         os.rename(scratch, path)
 
     def reset_unselected(self, state: State) -> None:
@@ -274,9 +276,18 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
         with contextlib.suppress(NotADirectoryError):  # a selected file has its place
             new.make_folder(name)
             folders.update([name, *parents(name)])
-    for name in folders:  # a private folder stays private
-        if os.path.isdir(f"{new.path}/{name}"):
-            shutil.copymode(f"{old.path}/{name}", f"{new.path}/{name}")
+    _copy_rights(old, new, folders)
+
+
+def _copy_rights(old: Folder, new: Folder, folders: set[str]) -> None:
+    """A private folder stays private, and whoever could read one still can."""
+    for name in folders:
+        if os.path.isdir(copy := f"{new.path}/{name}"):
+            status = os.stat(original := f"{old.path}/{name}")
+            for user in (status.st_uid, -1):  # only root may give a folder away
+                with contextlib.suppress(OSError):
+                    os.chown(copy, user, status.st_gid)
+            shutil.copystat(original, copy)  # with its ACL
 
 
 def _moved_target(old: Folder, new: Folder, name: str) -> str | None:

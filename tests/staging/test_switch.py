@@ -292,3 +292,39 @@ def test_a_copy_of_a_folder_that_switches_is_not_made_again(url, dest, tmp_path)
     for expected in (len(TWO), 0):
         library.download(url, dest, switch=True)
         assert library.download(dest, tmp_path / "copy").downloaded == expected
+
+
+def test_another_tools_copy_is_not_served_with_the_next_version(sim, write):
+    sim.put_all({"1/model.bin": b"1", "2/model.safetensors": b"2"})
+    dest = write({"model.bin": b"1"}, "served")
+    library.download(sim.url("1"), dest, switch=True)
+    before = dest.resolve()
+    library.download(sim.url("2"), dest, switch=True)
+    assert (tree(dest), tree(before)) == ({"model.safetensors": b"2"}, {"model.bin": b"1"})
+
+
+def test_a_prefix_that_is_overwritten_during_the_run_is_not_served(sim, dest):
+    sim.put_all({"a": b"1", "b": b"1"})
+    library.download(sim.url(), dest, switch=True)
+    sim.put_all({"a": b"2", "b": b"2"})
+    sim.fail("b", times=1, callback=lambda _: sim.put_all({"a": b"3", "b": b"3"}))
+    assert library.download(sim.url(), dest).failed
+    assert tree(dest) == {"a": b"1", "b": b"1"}
+    library.download(sim.url(), dest)
+    assert tree(dest) == {"a": b"3", "b": b"3"}
+
+
+@pytest.mark.root
+def test_folders_keep_their_owners(sim, dest):
+    def rights(path):
+        return (status := path.stat()).st_uid, status.st_gid, status.st_mode & 0o7777
+
+    sim.put("sub/deep/a", b"1")
+    library.download(sim.url(), dest)
+    for folder in (folders := [dest, dest / "sub", dest / "sub/deep"]):
+        os.chown(folder, 1234, 5678)
+        folder.chmod(0o2750)
+    sim.put("sub/deep/a", b"2")
+    library.download(sim.url(), dest, switch=True)
+    assert set(map(rights, folders)) == {(1234, 5678, 0o2750)}
+    assert (dest / "sub/deep/a").stat().st_gid == 5678
