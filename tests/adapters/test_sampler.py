@@ -90,6 +90,52 @@ def test_a_list_is_refused_if_the_job_lacks_a_whole_shard(photos, tmp_path):
     assert len(Sampler(Dataset(tmp_path, files=NAMES, allow_missing="60%")))
 
 
+def test_a_shard_is_not_split_among_the_ranks_of_all_nodes(photos, monkeypatch):
+    dataset = Dataset(photos.url(), shard="0/2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(stager.UsageError, match="holds only a shard"):
+        Sampler(dataset, rank=0, num_replicas=4)
+    assert len(Sampler(dataset, rank=0, num_replicas=2)) == -(-len(dataset) // 2)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert len(Sampler(dataset, rank=0, num_replicas=4)) == -(-len(dataset) // 4)
+
+
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [
+        ({"p:1": "0/2", "p:2": "1/2"}, "another's are of"),
+        ({"p:1": None, "p:2": None}, "another's are of"),
+        ({"v1": "0/2", "v2": "1/2"}, "another's are of"),
+        ({"v1": "0/3", "v1/": "1/3"}, "only 2 of 3 shards"),
+    ],
+)
+def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
+    sim, registry, tmp_path, held, message
+):
+    for version in ("v1", "v2"):
+        sim.put_all({f"{version}/{name}": version.encode() for name in NAMES})
+        stager.publish(sim.url(version), "p")
+    for rank, (source, shard) in enumerate(held.items()):
+        source = source if ":" in source else sim.url(source)
+        stager.download(source, tmp_path / str(rank), shard=shard)
+
+    def run_rank(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{tmp_path}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+        with pytest.raises(stager.UsageError, match=message):
+            Sampler(Dataset(tmp_path / str(rank)))
+        torch.distributed.barrier()
+
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=[rank], daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0, 0]
+
+
 def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path):
     """Two ranks share one node's folder, and the third has another, less one file."""
     for node in range(2):

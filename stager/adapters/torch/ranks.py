@@ -5,6 +5,7 @@ import os
 import socket
 from collections import Counter
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import torch.distributed
 
@@ -34,13 +35,19 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, view: View, rank: int | None, ranks: int | None) -> "Ranks":
-        me = _fingerprint(view), socket.gethostname()
+        me = _fingerprint(view), socket.gethostname(), [source.origin for source in view.sources]
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
                 raise UsageError(
                     "Give `rank`, which counts from 0, and `num_replicas` together, not "
                     f"{rank!r} and {ranks!r}."
+                )
+            if _spans_nodes(ranks) and any(source.shard for source in view.sources):
+                raise UsageError(
+                    "This node holds only a shard, which `num_replicas` would split among all the "
+                    "job's ranks, so most of it would go unread. Leave out `rank` and "
+                    "`num_replicas`, or count only the ranks that hold this shard."
                 )
             peers *= ranks
         elif world_size() > 1:
@@ -49,17 +56,24 @@ class Ranks(NamedTuple):
         elif os.environ.get("WORLD_SIZE", "1") != "1":
             raise too_early()
         sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
-        on_this_host = [number for number, at in enumerate(sharers) if peers[at] == me]
-        fingerprints = Counter(fingerprint for fingerprint, _ in peers)
+        on_this_host = [number for number, at in enumerate(sharers) if peers[at][:2] == me[:2]]
+        fingerprints = Counter(fingerprint for fingerprint, *_ in peers)
         _check(view, me[0], list(fingerprints))
         if ranks is None:  # else the other ranks' shards are not known
             _check_coverage(view, list(fingerprints))
+            _check_origins(view, [origins for *_, origins in peers])
         return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
 
 def world_size() -> int:
     is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if is_joined else 1
+
+
+def _spans_nodes(ranks: int) -> bool:
+    """Whether so many are all the ranks of a job of several nodes."""
+    is_whole_job = str(ranks) in (str(world_size()), os.environ.get("WORLD_SIZE"))
+    return is_whole_job and str(ranks) not in ("1", os.environ.get("LOCAL_WORLD_SIZE"))
 
 
 def too_early() -> UsageError:
@@ -110,8 +124,30 @@ def _check(view: View, mine: Fingerprint, fingerprints: list[Fingerprint]) -> No
 def _check_coverage(view: View, fingerprints: list[Fingerprint]) -> None:
     for number, source in enumerate(view.sources):
         files = dict(each.shards[number] for each in fingerprints if number < len(each.shards))
+        counts = {shard.partition("/")[2] for shard in files}
+        if len(counts) == 1 and (count := min(counts)).isdecimal() and 1 < len(files) < int(count):
+            raise UsageError(
+                f"This job's ranks hold only {len(files)} of {count} shards, so the rest would go "
+                "unread. Download again with `--shard auto`."
+            )
         if (lacking := source.least_in_all - sum(files.values())) > 0:
             raise UsageError(
                 f"At least {lacking:,} of the names in `files` are in no node's shard. Download "
                 "with the same list and `--shard auto`, or raise `allow_missing`."
             )
+
+
+def _check_origins(view: View, by_rank: list[list[str]]) -> None:
+    """A download of the next version may have failed on some nodes, which keep the last one."""
+    for number, source in enumerate(view.sources):
+        mine = source.origin
+        for theirs in {origins[number] for origins in by_rank if number < len(origins)}:
+            if "://" in mine and "://" in theirs:  # another account may hold a copy
+                differs = bool(source.shard) and urlsplit(mine).path != urlsplit(theirs).path
+            else:
+                differs = mine != theirs and mine.partition(":")[0] == theirs.partition(":")[0]
+            if differs:
+                raise UsageError(
+                    f"This rank's files are of {mine}, and another's are of {theirs}. Download the "
+                    "same on every node."
+                )

@@ -22,7 +22,9 @@ from typing import Any, SupportsIndex
 from torch.utils.data import ConcatDataset, Subset
 
 from stager.adapters.files import Files, Outcome, SharedList, or_raise
+from stager.destination.folder import Folder
 from stager.destination.mount_status import MountStatus, read_label
+from stager.destination.ready import read_ready
 from stager.progress import log
 from stager.reading.fuse import orders
 from stager.reading.fuse.status import read_status
@@ -77,6 +79,17 @@ class LocalFolder:
             return True
         self._mount_seen_at = monotonic()
         return False
+
+    @property
+    def origin(self) -> str:
+        """The version or the URL that it was mounted or downloaded from, if it was."""
+        if self.mount:
+            return self.mount.dataset or self.mount.source
+        if (top := staged_top(str(self.path))) is None:
+            return ""
+        with contextlib.closing(Folder(top or "/", create=False)) as folder:
+            marker = read_ready(folder) or {}
+        return str(marker.get("dataset") or marker.get("source") or "")
 
     @cached_property
     def prefix(self) -> str:
@@ -159,6 +172,11 @@ class Items(View):
     @property
     def sources(self) -> "Sequence[Items]":  # type: ignore[override]
         return [self]
+
+    @property
+    def origin(self) -> str:
+        source = self.files.source
+        return self.folder.origin if self.folder else source.dataset or source.url
 
     def locate(self, index: int) -> "tuple[Items, int]":
         return self, index
