@@ -167,7 +167,7 @@ async def manifest(
     """Pin the selected files of `source` in the manifest `out`, which then serves as a source.
 
     Names that cannot be pinned are in the report, and the manifest holds the rest. After a
-    `StagerError`, or if every name fails, `out` is left as it was.
+    `StagerError`, or if every name fails or one may pass later, an existing `out` stays.
     """
     from stager.selection.manifest_format import looks_like_manifest
     from stager.sources.pinning import Pinning

@@ -34,7 +34,8 @@ def manifest(
     """
     report = stager.manifest(source, out, **options)
     if report.path is None:
-        lines = ["No file could be pinned, so no manifest was written."]
+        why = "Some failures may pass" if report.files else "No file could be pinned"
+        lines = [f"{why}, so no manifest was written."]
     else:
         size = f"{format_size(report.bytes)}, {plural(report.slices, 'slice')}"
         pinned = f"Pinned {plural(report.files, 'file')} ({size}) in {report.path}."

@@ -44,9 +44,10 @@ from stager.options import (
 from stager.progress import Progress, ProgressOption, log, reporting
 from stager.reading.fuse.launching import start_daemon
 from stager.reading.fuse.status import hold_mount
+from stager.sources.failures import TEMPORARY
 from stager.sources.session import Session
 from stager.staging.report import Report
-from stager.storage.base import Cause, RejectedError
+from stager.storage.base import RejectedError
 from stager.threads import cancel_and_wait, deadline, in_thread
 from stager.units import plural
 
@@ -54,16 +55,6 @@ _JITTER_SECONDS = 3.0
 _RETRY_SECONDS = 600.0  # about what Azure allows itself for a new role to take effect
 _LONGEST_PAUSE = 30.0
 _POLL_SECONDS = 0.1
-# A new role reaches Azure's servers one by one, so some files may be refused while others pass.
-_TEMPORARY = (
-    Cause.FORBIDDEN,
-    Cause.CREDENTIALS,
-    Cause.UNREACHABLE,
-    Cause.NETWORK,
-    Cause.STALLED,
-    Cause.THROTTLED,
-    Cause.SERVER_ERROR,
-)
 
 
 class _Shared:
@@ -384,7 +375,7 @@ def _temporary_problem(error: StagerError | None, report: Report | None) -> str 
     if error is not None:
         return str(error) if isinstance(error, CredentialError | UnavailableError) else None
     failures = report.failures if report else []
-    return next((failure.detail for failure in failures if failure.cause in _TEMPORARY), None)
+    return next((failure.detail for failure in failures if failure.cause in TEMPORARY), None)
 
 
 def pauses(until: float) -> Iterator[float]:

@@ -17,7 +17,7 @@ from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles
-from stager.selection.entry import path_problem
+from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
 from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
@@ -140,7 +140,8 @@ def name_problem(name: str) -> str | None:
         return "storage would change a name with a backslash, or with a part that ends in a dot"
     if not name.isprintable() and any(c < " " or "\x7f" <= c <= "\x9f" for c in name):
         return "the name holds a control character"
-    return None if name.isascii() and len(name) < 256 else path_problem(name)
+    is_plain = name.isascii() and len(name) < 256 and not name.startswith(RESERVED_PREFIX)
+    return None if is_plain else path_problem(name)
 
 
 def in_waves(files: list[LocalFile]) -> list[list[LocalFile]]:

@@ -22,7 +22,7 @@ from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
 from stager.sources.listing import look_up
 from stager.sources.session import Session
-from stager.storage.base import Cause, RequestError, Store
+from stager.storage.base import CHECKPOINT_FLAG, Cause, RequestError, Store
 from stager.storage.blob_writer import BlobWriter
 from stager.storage.body import Properties
 from stager.storage.content import BLOCK_SIZE
@@ -203,6 +203,7 @@ class Pass:
             snapshot.compare(self._uploader.hashes)
             self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
+                self._spare_checkpoint(snapshot)
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
                 snapshot.wait_for_unseen_writer()
@@ -223,6 +224,15 @@ class Pass:
                 Cause.REJECTED,
                 "Its blob has changed since it was downloaded, and it has not. Download it again, "
                 "or `touch` it to replace the blob.",
+            )
+
+    def _spare_checkpoint(self, snapshot: Snapshot) -> None:
+        is_save = self._uploader.writer.flag == CHECKPOINT_FLAG
+        if snapshot.blob and snapshot.blob.is_of_checkpoint and not is_save:
+            raise RequestError(
+                Cause.REJECTED,
+                "Its blob is part of a checkpoint, which replacing it would spoil. Leave the "
+                "checkpoint's folder out with --exclude, or upload to another URL.",
             )
 
     def _hold_back_pointer(self, snapshot: Snapshot) -> None:

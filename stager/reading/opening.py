@@ -14,6 +14,8 @@ from stager.sources.failures import Failure, in_list_order, unusable
 from stager.sources.pinning import Pinning
 from stager.sources.request import Source
 from stager.sources.session import Session
+from stager.storage.base import Cause
+from stager.storage.refusals import archived_error
 from stager.threads import in_thread
 from stager.units import Allowance
 
@@ -45,7 +47,12 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
                 lambda entry: clashes.append(unusable(entry)),
                 subset.lister.modified if subset.is_listed else None,
             )
-    failures = in_list_order(pinning.failures + clashes)
+    archived = [
+        Failure(name, index[position].row, Cause.ARCHIVED.value, archived_error().detail)
+        for name in pinning.archived
+        if (position := index.find(name)) is not None
+    ]
+    failures = in_list_order(pinning.failures + clashes + archived)
     if failures and not len(index):
         raise UsageError(
             f"None of the names can be read from {subset.source.url}. The first is "

@@ -18,6 +18,16 @@ _CAUSES = {
     NO_MATCH: Cause.NOT_FOUND,
     A_FOLDER: Cause.FOLDER,
 }
+# A new role reaches Azure's servers one by one, so some files may be refused while others pass.
+TEMPORARY = (
+    Cause.FORBIDDEN,
+    Cause.CREDENTIALS,
+    Cause.UNREACHABLE,
+    Cause.NETWORK,
+    Cause.STALLED,
+    Cause.THROTTLED,
+    Cause.SERVER_ERROR,
+)
 
 
 class Failure(NamedTuple):

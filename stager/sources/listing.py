@@ -265,7 +265,8 @@ class NameLookup:
                 elif name := left.pop(blob.path, None):
                     size, etag, time = blob.size or 0, blob.etag or "", page.modified.get(blob.path)
                     facts = blob.md5, blob.version_id, time, blob.path in page.archived
-                    self._on_found(name, Properties(size, etag, *facts))
+                    is_saved = blob.path in page.of_checkpoints
+                    self._on_found(name, Properties(size, etag, *facts, False, is_saved))
                     allowance += _LISTED_PER_FIND
             if page.marker and len(left) < _LISTED_PER_FIND:
                 return False

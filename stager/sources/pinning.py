@@ -1,5 +1,6 @@
 """Pinning a subset: finding the size and version of every selected file."""
 
+import os
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
 from time import monotonic
@@ -11,7 +12,7 @@ from stager.progress import Progress, summary_log
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
-from stager.sources.failures import Failure, are_allowed, in_list_order, unusable
+from stager.sources.failures import TEMPORARY, Failure, are_allowed, in_list_order, unusable
 from stager.sources.first_failures import MISSES_TO_STOP, FirstFailures
 from stager.sources.listing import PAGE, Batches, NameLookup, Wanted
 from stager.sources.subset import Subset
@@ -27,7 +28,7 @@ class ManifestReport(Result):
 
     source: str
     dataset: str | None  # "NAME:3", where the source was a registered one
-    path: str | None  # None if every name failed, and nothing was written
+    path: str | None  # None if nothing was written
     digest: str | None
     files: int
     bytes: int
@@ -54,6 +55,7 @@ class Pinning:
         self._allowance = allowance
         self.pinned = 0
         self.failures: list[Failure] = []
+        self.archived = subset.lister.archived  # names, as far as storage has been asked
         self.entries = subset.entries()
         self._first_failures = FirstFailures(
             subset.engine,
@@ -81,7 +83,7 @@ class Pinning:
         inside_tars: bool = False,
         tar_folders: bool = False,
     ) -> ManifestReport:
-        """Write a manifest file. If every name fails, the file is left as it was."""
+        """Write a manifest file. An earlier one stays if all names fail, or one may pass later."""
         started, engine = monotonic(), self.subset.engine
         self.subset.leave_out(target.path)
         pinned = self.batches()
@@ -92,7 +94,9 @@ class Pinning:
             pinned = indexer.expand(pinned)
         with target.writing() as file:
             info = await self.write(file, slice_size, pinned)
-            if not (written := bool(info.files or not self.failures)):
+            may_pass = any(failure.cause in TEMPORARY for failure in self.failures)
+            is_worse = not info.files or (may_pass and os.path.isfile(target.path))
+            if not (written := not (self.failures and is_worse)):
                 raise AbandonWrite
         failures, missing = self.failed_and_missing()
         if failures:
@@ -194,6 +198,8 @@ class Pinning:
     def _found(self, wanted: Wanted, blob: Properties) -> None:
         name, place, row = wanted
         self.pinned += 1
+        if blob.archived and len(self.archived) < PAGE:
+            self.archived.add(name)
         self._keep(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
 
     def _keep(self, place: int, entry: Entry) -> None:

@@ -16,6 +16,7 @@ class Properties(NamedTuple):
     modified: float | None = None  # as a Unix time
     archived: bool = False
     may_grow: bool = False  # an append blob, whose ETag changes with each append
+    is_of_checkpoint: bool = False
 
 
 class Body:

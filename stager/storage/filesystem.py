@@ -224,7 +224,7 @@ class FilesystemStore:
                 slash = "/" if info["type"] == "directory" else ""
                 found[folder + full.rpartition("/")[2] + slash] = info
         for name, info in sorted(found.items()):
-            if not name.startswith(prefix) or name.startswith(".stager"):
+            if not name.startswith(prefix) or name.startswith(".stager-"):
                 continue
             if name.endswith("/"):
                 yield from [(Entry(name), None)] if shallow else self._walk(name, shallow)

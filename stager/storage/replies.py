@@ -13,6 +13,7 @@ from stager.storage.http import Headers
 
 MAX_LISTING_BYTES = 128 << 20
 _TOO_LARGE = 1 << 63
+_CHECKPOINT_HEADER = f"x-ms-meta-{CHECKPOINT_FLAG}".encode()
 _LINK = "it is a symbolic link that another tool stored, and holds only its target's name"
 _MONTHS = b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()
 
@@ -114,6 +115,7 @@ def read_properties(
         _unix_time(headers.get(b"last-modified", b"")),
         headers.get(b"x-ms-access-tier") == b"Archive",
         headers.get(b"x-ms-blob-type") == b"AppendBlob",
+        _CHECKPOINT_HEADER in headers,
     )
     return tuple.__new__(Properties, fields)  # Properties() itself is Python code
 

@@ -37,7 +37,7 @@ def walk(
             yield folder, unreadable(error)
             return
         for name in sorted(children):
-            if name.startswith(RESERVED_PREFIX):
+            if name.startswith(f"{RESERVED_PREFIX}-"):
                 continue
             child = children[name]
             try:

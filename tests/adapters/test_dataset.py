@@ -386,3 +386,12 @@ def test_a_mount_of_other_data_in_the_same_place_is_not_trained_on(sim, tmp_path
         assert dataset[0] == b"1"
     with stager.mount(sim.url("2"), folder), pytest.raises(OSError, match="has changed"):
         dataset[0]
+
+
+@pytest.mark.parametrize("files", [None, ["cold", "warm"]])
+def test_an_archived_blob_is_refused_before_training(sim, files):
+    sim.put("warm", b"1")
+    sim.put("cold", b"2", tier="Archive")
+    with pytest.raises(stager.UsageError, match=r"'cold'.*rchive"):
+        Dataset(sim.url(), files=files)
+    assert len(Dataset(sim.url(), files=files, exclude="cold")) == 1

@@ -376,3 +376,8 @@ def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
     report = upload(write(dict.fromkeys(sim.names(), b"")))
     assert causes(report) == {"m.h5": "changed", "m.pkl": "changed"}
     assert report.names == ["note", "train.log"]
+
+
+def test_a_file_with_a_reserved_name_is_reported(sim, upload, write):
+    report = upload(write({".stager.toml": b"mine", ".stager-lock": b"", "a": b"a"}))
+    assert (causes(report), sim.names()) == ({".stager.toml": "bad_name"}, ["a"])

@@ -182,3 +182,12 @@ def test_a_version_leaves_out_what_may_be_missing(stager, sim, labels, registry)
     )
     assert (result.json["files"], result.json["missing"]) == (3, 1)
     assert "gone (row 2)" in result.stderr
+
+
+def test_a_failure_that_may_pass_spares_the_earlier_manifest(sim, tmp_path):
+    sim.put_all({"a": b"1", "b": b"2"})
+    library.manifest(sim.url(), out := tmp_path / "m.stager", files=["a", "b"])
+    whole = out.read_bytes()
+    sim.fail("b", on=("head", "get"), status=403, code="AuthorizationPermissionMismatch")
+    report = library.manifest(sim.url(), out, files=["a", "b"])
+    assert (report.failed, report.path, out.read_bytes()) == (1, None, whole)

@@ -342,6 +342,13 @@ def test_the_ranks_of_a_node_may_all_save_and_restore(stager, sim, url, write, t
     assert tree(dest) == files
 
 
+def test_the_ranks_of_a_first_start_all_find_nothing(stager, sim, url, tmp_path):
+    sim.fail(on="list", delay=1)  # so that the others wait for the first
+    command = "checkpoint", "restore", url, tmp_path / "dest", "--if-any", "--json"
+    for rank in [stager.start(*command) for _ in range(3)]:
+        assert rank.finish().json["name"] is None
+
+
 def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
     config = tmp_path / "hook.toml"
     table = f'jitter = 0\n[[dataset]]\nmode = "restore"\nsource = "{url}"\ndest = "resume"\n'
@@ -419,3 +426,11 @@ def test_a_restore_sets_aside_steps_that_were_never_saved(save, url, write):
     assert library.restore_checkpoint(url, dest).kept == 2
     assert tree(dest) == saved | own and not list(dest.glob("checkpoint-[46]"))
     assert (dest / ".stager-kept-1-checkpoint-4%2Fhalf.tmp~").read_bytes() == b"4"
+
+
+@pytest.mark.parametrize("permissions", ["rwl", "rw"])
+def test_an_upload_does_not_spoil_a_checkpoint(sim, url, write, restored, permissions):
+    library.save_checkpoint(write({"run/last/model": b"saved"}) / "run/last", url)
+    report = library.upload(write({"run/last/model": b"later"}), sim.url(permissions=permissions))
+    assert "part of a checkpoint" in report.failures[0].detail
+    assert restored() == ("last", {"model": b"saved"})
