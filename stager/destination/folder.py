@@ -268,7 +268,10 @@ class Folder:
         if (parent := path.rpartition("/")[0]) not in self._real_folders:
             self._check_folder(parent, create=True)
         with contextlib.suppress(FileExistsError, FileNotFoundError):  # it may be removed meanwhile
-            os.link(name, path, src_dir_fd=other.fd, dst_dir_fd=self.fd, follow_symlinks=False)
+            try:
+                os.link(name, path, src_dir_fd=other.fd, dst_dir_fd=self.fd, follow_symlinks=False)
+            except PermissionError:  # Linux lets nobody link to another user's file
+                shutil.copy2(f"{other.path}/{name}", f"{self.path}/{path}", follow_symlinks=False)
 
     def make_folder(self, path: str) -> None:
         self._check_folder(path, create=True)

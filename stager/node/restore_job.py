@@ -43,7 +43,7 @@ class RestoreJob(DownloadJob):
     ) -> None:
         self._wanted = Options(RestoreOptions, keywords)
         # A download's `name` is a template for a list's names.
-        download = only(DownloadOptions, keywords) | {"name": None, "prune": True}
+        download = only(DownloadOptions, keywords) | {"name": None}
         self.options = Options(DownloadOptions, download)
         selection_of(self.options)
         super().__init__(url, dest, self.options, config=config)

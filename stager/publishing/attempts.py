@@ -29,7 +29,7 @@ from stager.publishing.checkpoints import (
     without_numbers,
 )
 from stager.selection.shards import Shard
-from stager.storage.base import RequestError, Writer
+from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import cancel_and_wait
 
 # A restart may leave no sign, so even under a step's name files come at most so many seconds late.
@@ -218,24 +218,33 @@ async def keep_newest(records: Records, writer: Writer, count: int, saved: Attem
         and attempt.header.began < saved.header.began
         and not await is_running(records, attempt)
     ]
+    deleted = []
     for attempt in [*reversed(older), *abandoned]:
-        await _delete(records, writer, attempt)
-    return [attempt.name for attempt in reversed(older)]
+        try:
+            if await _delete(records, writer, attempt) and attempt.is_complete:
+                deleted.append(attempt.name)
+        except RequestError as error:
+            if error.cause is not Cause.REJECTED:  # as for a blob with a lease or a snapshot
+                raise
+            log.warning("Cannot delete all of %s. %s", records.url_of(attempt), error)
+    return deleted
 
 
-async def _delete(records: Records, writer: Writer, attempt: Attempt) -> None:
+async def _delete(records: Records, writer: Writer, attempt: Attempt) -> bool:
     """The records go last and the header last of all, so that the next `--keep` can finish this."""
     stored = await records.blobs_in(attempt.header.folder)
-    header = (await records.blobs_in(attempt.prefix.rstrip("/"))).get(HEADER)
-    if header is None or header not in attempt.blobs:
-        return  # another node has deleted it, and the folder may be a new save's by now
+    own_records = await records.blobs_in(attempt.prefix.rstrip("/"))
+    if (header := own_records.get(HEADER)) is None or header not in attempt.blobs:
+        return True  # another node has deleted it, and the folder may be a new save's by now
+    if {blob.path for blob in own_records.values()} - {blob.path for blob in attempt.blobs}:
+        return False  # it has gone on since it was judged, and may be the newest by now
     try:
         pinned = {entry.path: entry.md5 for entry in await records.pinned(attempt)}
     except DamagedError as error:
         # If some of its records have gone, another node is deleting it.
         if len(await records.blobs_in(attempt.prefix.rstrip("/"))) >= len(attempt.blobs):
             log.warning("Not deleting %s. %s", records.url_of(attempt), error)
-        return
+        return False
     claimed = await records.claimed(attempt)
     # Somebody may have added a blob to the folder, or replaced one, and that is theirs.
     files = [
@@ -246,3 +255,4 @@ async def _delete(records: Records, writer: Writer, attempt: Attempt) -> None:
     ]
     for blobs in (files, set(attempt.blobs) - {header}, [header]):
         await together(writer.delete(blob.path, blob.etag) for blob in blobs)
+    return True

@@ -298,7 +298,7 @@ class _Save:
         attempt = await attempts.join(
             records, writer, local.name, self._shard, self._job, self._claim, await self._may_join()
         )
-        await self._refuse_a_folder_for_each_rank()
+        await self._refuse_a_part_for_each_rank()
         async with attempts.running(records, writer, attempt, node, self._claim):
             files, _ = await self._upload(attempt, dry_run=False)
             manifest = io.BytesIO()
@@ -309,17 +309,19 @@ class _Save:
         await in_thread(local.note_saved, files)
         return await self._look_again(attempt)
 
-    async def _refuse_a_folder_for_each_rank(self) -> None:
+    async def _refuse_a_part_for_each_rank(self) -> None:
         """Each would pass for all of its node's files."""
         records, (node, nodes) = self._records, self._shard
         for attempt in attempts.tried(records, self._local.name, nodes, self._job)[-2:]:
             other = await records.claim(attempt, node) if self._claim.rank else None
             if other and other.rank:
                 launch, rank, *_ = map(str.__eq__, other.rank.split(), self._claim.rank.split())
-                if launch and not rank and other.folder != self._claim.folder:
+                lacks_theirs = other.files.keys() - self._claim.files.keys()
+                if launch and not rank and (lacks_theirs or other.folder != self._claim.folder):
                     raise UsageError(
-                        f"Another rank of this node saves {attempt.name!r} from another folder. "
-                        "Save one folder for each node, or give each rank --shard RANK/WORLD_SIZE."
+                        f"Another rank of this node saves other files as {attempt.name!r}. Save "
+                        "one folder for each node once all ranks have written, or give each rank "
+                        "--shard RANK/WORLD_SIZE."
                     )
 
     async def _look_again(self, attempt: Attempt) -> Attempt:

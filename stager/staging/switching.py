@@ -119,7 +119,8 @@ class Switch(contextlib.ExitStack):
                 if record:
                     copy.link(old, name, name)
                     folders.add(os.path.dirname(name) or ".")
-            _copy_rights(old, copy, {each for name in folders for each in (name, *parents(name))})
+            folders.update(*map(parents, list(folders)))
+            _copy_rights(old, copy, folders, also=stat.S_IRWXU)  # until it is filled
         os.rename(scratch, path)
 
     def reset_unselected(self, state: State) -> None:
@@ -262,14 +263,14 @@ def _is_own(path: str) -> bool:
 def _carry_users_files(old: Folder, new: Folder) -> None:
     """Link the user's files into `new`. One whose name is taken there is kept, as in any run."""
     new.keep_ready()
-    folders = set[str]()
+    folders = {"."}
     for name, record in _files(old):
+        folders.update(parents(name))
         if record is None and not name.startswith(PENDING):
             new.link(old, name, pending := f"{PENDING}/{name}")
             if target := _moved_target(old, new, name):
                 new.remove(pending)
                 os.symlink(target, pending, dir_fd=new.fd)
-            folders.update(parents(name))
     with contextlib.closing(State(new)) as state:
         settle_pending(state)
     for name in _empty_folders(old):
@@ -279,7 +280,7 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
     _copy_rights(old, new, folders)
 
 
-def _copy_rights(old: Folder, new: Folder, folders: set[str]) -> None:
+def _copy_rights(old: Folder, new: Folder, folders: set[str], also: int = 0) -> None:
     """A private folder stays private, and whoever could read one still can."""
     for name in folders:
         if os.path.isdir(copy := f"{new.path}/{name}"):
@@ -288,6 +289,8 @@ def _copy_rights(old: Folder, new: Folder, folders: set[str]) -> None:
                 with contextlib.suppress(OSError):
                     os.chown(copy, user, status.st_gid)
             shutil.copystat(original, copy)  # with its ACL
+            if also & ~status.st_mode:
+                os.chmod(copy, status.st_mode | also)
 
 
 def _moved_target(old: Folder, new: Folder, name: str) -> str | None:

@@ -1,14 +1,17 @@
 """`checkpoint save`, `restore` and `list`, against the simulator and Azurite."""
 
+import asyncio
 import json
 import random
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import stager as library
+from stager.publishing import attempts, saving
 from tests.harness import tree, wait_until
 
 LARGE = random.Random(0).randbytes(9 << 20)
@@ -434,3 +437,53 @@ def test_an_upload_does_not_spoil_a_checkpoint(sim, url, write, restored, permis
     report = library.upload(write({"run/last/model": b"later"}), sim.url(permissions=permissions))
     assert "part of a checkpoint" in report.failures[0].detail
     assert restored() == ("last", {"model": b"saved"})
+
+
+def test_keep_spares_a_save_that_became_whole_after_it_looked(url, save, restored, monkeypatch):
+    """The earlier save ends between the later one's listing and its look at who is running."""
+    is_sending, may_end, is_running = threading.Event(), threading.Event(), attempts.is_running
+    look_again = saving._Save._look_again
+
+    async def held_back(self, attempt):
+        if attempt.name == "slow":
+            is_sending.set()
+            await asyncio.to_thread(may_end.wait)
+        return await look_again(self, attempt)
+
+    async def once_it_has_ended(records, attempt):
+        may_end.set()
+        await asyncio.wrap_future(slow)
+        return await is_running(records, attempt)
+
+    monkeypatch.setattr(saving._Save, "_look_again", held_back)
+    monkeypatch.setattr(attempts, "is_running", once_it_has_ended)
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(save, "slow", {"f": b"slow"}, keep=1)
+        is_sending.wait()
+        save("quick", {"f": b"quick"}, keep=1)
+    assert restored() == ("slow", {"f": b"slow"})
+
+
+def test_keep_goes_on_past_a_blob_that_cannot_be_deleted(sim, save, caplog):
+    for name in "ab":
+        save(name, {"f": b"old"})
+    sim.fail("run/a/f", on="delete", status=409, code="SnapshotsPresent")
+    assert save("c", {"f": b"new"}, keep=1).deleted == ["b"]
+    assert "Cannot delete all of" in caplog.text
+
+
+def test_ranks_may_restore_their_own_files_into_one_folder(save, url, tmp_path):
+    save("last", files := {"rank0": b"0", "rank1": b"1"})
+    for name in files:
+        library.restore_checkpoint(url, tmp_path / "dest", include=name)
+    assert tree(tmp_path / "dest") == files
+
+
+def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, write, monkeypatch):
+    folder = write({"rank0": b"0", "rank1": b"1"}, "step-2")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    library.save_checkpoint(folder, url, include="rank0")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(library.UsageError, match="RANK/WORLD_SIZE"):
+        library.save_checkpoint(folder, url, include="rank1")
