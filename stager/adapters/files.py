@@ -195,11 +195,11 @@ class Files:
 
     @classmethod
     def open(
-        cls, source: Place, keywords: ReadOptions, *, guess: bool
+        cls, source: Place, keywords: ReadOptions, *, guess: bool, with_archived: bool
     ) -> tuple[Self, list[Failure]]:
         """Also gives the names that were left out. `guess` looks for an order in the reads."""
         options = Options(ReadOptions, keywords).replace(secrets=SharedSecrets())
-        index, failures, resolved = run(open_index(source, options))
+        index, failures, resolved = run(open_index(source, options, with_archived=with_archived))
         # The rest of the options goes to other processes, which have other working folders.
         options = options.replace(shard=selection_of(options).shard)  # "auto" is this node's
         options = options.replace(files=None, progress=False, cache_dir=cache_dir_of(options))
@@ -301,7 +301,8 @@ def refuse_left_out(
 ) -> None:
     """No allowance covers a name that storage refused or did not answer for."""
     names = found + len(failures)
-    failed = [each for each in failures if each.cause not in (Cause.NOT_FOUND, Cause.BAD_NAME)]
+    excusable = Cause.NOT_FOUND, Cause.BAD_NAME, Cause.ARCHIVED
+    failed = [each for each in failures if each.cause not in excusable]
     if failed or not (allowed or Allowance()).covers(len(failures), names):
         first = (failed or failures)[0]
         fix = "" if failed else f" To go on without them, give allow_missing={len(failures)}."

@@ -82,7 +82,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
             )
         super().__init__()
         place = os.fspath(named if source is None else source)
-        self._files, self.failures = Files.open(place, given, guess=True)
+        self._files, self.failures = Files.open(place, given, guess=True, with_archived=True)
         self._source = os.path.abspath(place) if os.path.exists(place) else redact(place)
         found, url = len(self._files.index), self._files.source.url
         refuse_left_out(self.failures, found, self._files.options.allow_missing, url)

@@ -66,7 +66,6 @@ class MountStatus(Result):
     order_file: str  # see `stager.reading.fuse.orders.send_order`
     hold: dict[str, Any] | None = None
     limit: int | None = None  # its --take or --sample
-    listing: list[int] | None = None  # of a listed source: see `Index.listing`
 
     @property
     def is_stalled(self) -> bool:

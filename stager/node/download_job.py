@@ -309,7 +309,7 @@ class DownloadJob:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
-        self.run.source = request.source.digest or request.source.url
+        self.run.source = request.source.dataset or request.source.url
         is_new = not self.run.previous or self.run.previous.source != self.run.source
         scope = replace(scope, outdates=is_new or (subset.is_listed and subset.is_whole))
         if self._switch:

@@ -36,7 +36,7 @@ class RunStatus(NamedTuple):
     retried: str | None = None  # the latest request, if that was taken for a retry of failures
     launch: str | None = None
     rank: str = ""
-    source: str | None = None  # the URL or the manifest's digest of the latest run that succeeded
+    source: str | None = None  # the URL or NAME:3 of the latest run that succeeded
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of

@@ -31,6 +31,7 @@ from stager.threads import in_thread
 
 _OF_A_STEP = re.compile(
     r"(?i)(step|epoch|iter|iteration|checkpoint|ckpt|model)[-_= ]?\d[^/]*$|(^|/)\d+$"
+    r"|\d[^/]*\.(pt|pth|ckpt|safetensors|distcp|bin|h5|keras|npz|pkl|tar)$"
 )
 
 

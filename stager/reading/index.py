@@ -5,7 +5,6 @@ Its *slot* is its place in the order in which the packs hold their files.
 A folder is the run of ranks whose paths share its prefix.
 """
 
-import math
 import mmap
 import struct
 from array import array
@@ -13,10 +12,9 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
-from itertools import accumulate, compress, count, filterfalse, islice, pairwise, repeat, starmap
+from itertools import accumulate, compress, count, filterfalse, islice, pairwise, starmap
 from operator import contains, le
 from typing import Any, BinaryIO, NamedTuple, Self
-from zlib import crc32
 
 from stager.formats import refuse_newer
 from stager.progress import log
@@ -129,16 +127,6 @@ class Index:
         if self._sizes[position] == _UNKNOWN:
             return (float(learned[4]) or None) if (learned := self._learned.get(position)) else None
         return (self._times[position] or None) if self._times else None
-
-    def listing(self, until: int | None = None) -> list[int]:
-        """A time, by default the newest file's, and a sum over the files that are no newer.
-
-        A later listing gives the same for that time, unless one of those has changed or gone.
-        """
-        times, starts = self._times or repeat(0), self._starts
-        until = math.ceil(max(self._times, default=0)) if until is None else until
-        spans = zip(starts, starts[1:], times, strict=False)
-        return [until, sum(crc32(self._records[a:b]) for a, b, time in spans if time <= until)]
 
     def learn(self, position: int, properties: Properties) -> None:
         """Pin a file that came without a size. The first version seen stays."""

@@ -1,5 +1,6 @@
 """Opens a selection for reading at random: first its index, then a reader in each process."""
 
+from contextlib import aclosing
 from dataclasses import replace
 
 from stager.cache.contents import Cache, cache_dir_at
@@ -11,6 +12,7 @@ from stager.progress import reporting
 from stager.reading.index import Index, build_index
 from stager.reading.reader import Reader
 from stager.sources.failures import Failure, in_list_order, unusable
+from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
 from stager.sources.request import Source
 from stager.sources.session import Session
@@ -31,7 +33,9 @@ def cache_dir_of(options: Options) -> str:
     return cache_dir_at(options.cache_dir)
 
 
-async def open_index(place: Place, options: Options) -> tuple[Index, list[Failure], Source]:
+async def open_index(
+    place: Place, options: Options, *, with_archived: bool
+) -> tuple[Index, list[Failure], Source]:
     """The files that exist, each in one version so that all processes read the same.
 
     It also gives the names that were left out, and where the bytes are.
@@ -43,16 +47,11 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
         pinning = Pinning(subset, ANY if subset.source.local_path else options.allow_missing)
         async with reporting(options.progress, pinning.progress):
             index = await build_index(
-                pinning.batches(),
+                pinning.batches() if with_archived else _without_archived(pinning),
                 lambda entry: clashes.append(unusable(entry)),
                 subset.lister.modified if subset.is_listed else None,
             )
-    archived = [
-        Failure(name, index[position].row, Cause.ARCHIVED.value, archived_error().detail)
-        for name in pinning.archived
-        if (position := index.find(name)) is not None
-    ]
-    failures = in_list_order(pinning.failures + clashes + archived)
+    failures = in_list_order(pinning.failures + clashes)
     if failures and not len(index):
         raise UsageError(
             f"None of the names can be read from {subset.source.url}. The first is "
@@ -60,6 +59,17 @@ async def open_index(place: Place, options: Options) -> tuple[Index, list[Failur
         )
     shard = subset.staged.shard if subset.staged else None
     return index, failures, replace(subset.source, shard=shard)
+
+
+async def _without_archived(pinning: Pinning) -> Batches:
+    archived, detail = pinning.archived, archived_error().detail
+    async with aclosing(pinning.batches()) as batches:
+        async for batch in batches:
+            for entry in (entry for entry in batch if entry.path in archived):
+                pinning.failures.append(
+                    Failure(entry.path, entry.row, Cause.ARCHIVED.value, detail)
+                )
+            yield [entry for entry in batch if entry.path not in archived]
 
 
 async def reopen(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from stager.destination.folder import Folder
+from stager.destination.folder import Folder, is_switched
 from stager.destination.state import copy_of_state
 from stager.engine import jobs
 from stager.files import nearest_existing
@@ -74,7 +74,8 @@ async def preview(subset: Subset, dest: str, options: Options, inputs: tuple[str
         await in_thread(state.select, failed)
         request = await subset.request()
         share = share_of(request.shard, is_automatic=options.shard == "auto")
-        leftovers = Leftovers(state, inputs, source.is_labels, share, switches=options.switch)
+        switches = options.switch or is_switched(dest)
+        leftovers = Leftovers(state, inputs, source.is_labels, share, switches=switches)
         to_prune = await in_thread(leftovers.removable) if options.prune and is_clean else []
         left = await in_thread(leftovers.count) - len(to_prune)
 

@@ -3,6 +3,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import fsspec
 import pandas
 import pytest
 import torch
@@ -394,4 +395,5 @@ def test_an_archived_blob_is_refused_before_training(sim, files):
     sim.put("cold", b"2", tier="Archive")
     with pytest.raises(stager.UsageError, match=r"'cold'.*rchive"):
         Dataset(sim.url(), files=files)
-    assert len(Dataset(sim.url(), files=files, exclude="cold")) == 1
+    assert len(Dataset(sim.url(), files=files, allow_missing=1)) == 1
+    assert fsspec.filesystem("stager", source=sim.url(), files=files).cat("warm") == b"1"

@@ -223,22 +223,3 @@ def test_an_upload_reports_a_mount_that_is_not_ready(photos, dest, mounted, writ
     with pytest.raises(library.UsageError):
         library.hook(write_config(mounted | {"inclde": "cam0/"}))
     assert "inclde" in library.upload(dest, url).failures[0].detail
-
-
-@pytest.mark.parametrize("change", ["added", "replaced", "deleted"])
-def test_a_repeated_hook_replaces_a_mount_that_could_not_be_read(
-    photos, dest, mounted, write_config, change
-):
-    library.hook(config := write_config(mounted))
-    before, expected = read_status(dest).pid, dict(BLOBS)
-    photos.configure(clock_offset=60)
-    if change == "added":
-        photos.put("new", b"later")
-    elif change == "replaced":
-        photos.put(name := min(BLOBS), b"later")
-        expected[name] = b"later"
-    else:
-        photos.delete(name := min(BLOBS))
-        del expected[name]
-    library.hook(config)
-    assert (tree(dest), read_status(dest).pid == before) == (expected, change == "added")

@@ -360,6 +360,7 @@ def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, wri
     whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet()}
     for name, protocol in {"m.pkl": 2, "m.sav": 3, "checkpoint": 4, "m.pt": 5}.items():
         whole[name] = pickle.dumps([1, 2, 3], protocol)
+    whole["two.pkl"] = pickle.dumps("header") + pickle.dumps([1, 2, 3])
     assert upload(write(whole)).uploaded == len(whole)
     report = upload(write({name: data[:-3] for name, data in whole.items()}))
     assert causes(report) == dict.fromkeys(whole, "changed")

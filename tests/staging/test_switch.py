@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
 import stager as library
 from tests.harness import tree, wait_until
+from tests.harness.command import EXECUTABLE
 
 ONE = {"same": b"same", "d/changed": b"one", "gone/file": b"gone"}
 TWO = {"same": b"same", "d/changed": b"two", "new": b"new"}
@@ -328,3 +330,19 @@ def test_folders_keep_their_owners(sim, dest):
     library.download(sim.url(), dest, switch=True)
     assert set(map(rights, folders)) == {(1234, 5678, 0o2750)}
     assert (dest / "sub/deep/a").stat().st_gid == 5678
+
+
+@pytest.mark.root
+def test_a_read_only_folder_and_another_users_file_stop_no_switch(sim, dest):
+    sim.put_all({"a": b"1", "sub/b": b"1"})
+    library.download(sim.url(), dest)
+    (dest / "sub/theirs").write_bytes(b"theirs")
+    os.chown(dest / "sub/theirs", 1234, 1234)
+    (dest / "sub").chmod(0o555)
+    sim.put("a", b"2")
+    as_plain_user = "setpriv", "--bounding-set=-all", "--inh-caps=-all"
+    subprocess.run(
+        [*as_plain_user, EXECUTABLE, "download", sim.url(), dest, "--switch"], check=True
+    )
+    assert tree(dest) == {"a": b"2", "sub/b": b"1", "sub/theirs": b"theirs"}
+    assert (dest / "sub").stat().st_mode & 0o777 == 0o555

@@ -58,7 +58,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         elif labels is not None and not callable(labels):
             options["files"], by_row = _paired(options.get("files"), labels)
         # A worker that guessed from the order of the names would fetch the other workers' files.
-        self._files, self.failures = Files.open(source, options, guess=False)
+        self._files, self.failures = Files.open(source, options, guess=False, with_archived=False)
         index, url = self._files.index, self._files.source.url
         # A manifest vouches for its files, so they are read through the checks even when local.
         folder = None if self._files.source.manifest else self._files.source.local_path

@@ -50,8 +50,6 @@ class Prepared:
     left_out: Counter[str]  # by cause, the names that the index does not have
     unreadable: dict[int, RequestError]  # by position, as far as that is known
     orders: Orders
-    listing: list[int] | None
-    outdated: list[int] | None  # the `listing` of the mount that it is to replace
 
 
 async def run_fetcher(
@@ -318,7 +316,6 @@ class _Fetcher:
             order_file=mount.own_file(".order"),
             hold=read_hold(mount.own_file(HOLD)),
             limit=mount.options.take or mount.options.sample,
-            listing=prepared.listing,
             **sums,
         )
 

@@ -104,24 +104,17 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
         expires_at = subset.store.credential.expires_at
-        found = await in_thread(_already_there, request, identity, expires_at)
-        if found and not found.listing:
+        if found := await in_thread(_already_there, request, identity, expires_at):
             return found
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
-        # New blobs alone do not count, or ranks would replace each other's mounts as they arrive.
-        outdated = found.listing if found else None
-        if found and outdated and index.listing(outdated[0]) == outdated:
-            return found
-        listing = index.listing() if subset.is_listed else None
         unreadable = await _check_storage(subset, index, options.allow_missing or Allowance())
         old = await in_thread(read_status, request.mountpoint)
         await _retry_unreadable(subset, index, old, options.checksum)
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    facts = index, left_out, unreadable, orders, listing, outdated
-    return Prepared(request, wanted, identity, expires_at, *facts)
+    return Prepared(request, wanted, identity, expires_at, index, left_out, unreadable, orders)
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -181,9 +174,7 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             held.callback(os.close, parent)
             await wait_for_lock(parent)
         if found := _already_there(request, prepared.identity, prepared.expires_at, clear=True):
-            if found.listing is None or found.listing != prepared.outdated:
-                return found
-            mount_table.detach(request.mountpoint)
+            return found
         if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
         with contextlib.suppress(OSError):  # it was about an earlier mount

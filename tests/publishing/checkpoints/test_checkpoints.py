@@ -421,10 +421,10 @@ def test_wrong_arguments_are_refused(folder, place, cause, url, write, tmp_path)
 
 
 def test_a_restore_sets_aside_steps_that_were_never_saved(save, url, write):
-    saved = {"checkpoint-2/model": b"2", "sub/epoch=0.ckpt": b"0", "config_v1.yaml": b"x"}
+    saved = {"checkpoint-2/model": b"2", "sub/0100.pt": b"0", "config_v1.yaml": b"x"}
     save("out", saved)
     own = {"notes-1.txt": b"mine", "config_v2.yaml": b"x"}
-    dest = write(saved | own | {"checkpoint-4/half.tmp": b"4", "sub/epoch=1.ckpt": b"1"}, "out")
+    dest = write(saved | own | {"checkpoint-4/half.tmp": b"4", "sub/0200.pt": b"1"}, "out")
     (dest / "checkpoint-6").mkdir()
     assert library.restore_checkpoint(url, dest).kept == 2
     assert tree(dest) == saved | own and not list(dest.glob("checkpoint-[46]"))

@@ -90,8 +90,8 @@ def test_sigterm_unmounts_a_mount_in_the_foreground(sim, stager, mnt):
 
 def test_a_mount_whose_blob_changed_is_not_ready_until_it_is_mounted_again(stager, sim, mount, mnt):
     pid = mount(sim.url()).json["pid"]
-    assert mount(sim.url()).json["pid"] == pid
     sim.put("d/3.jpg", b"newer")
+    assert mount(sim.url()).json["pid"] == pid
     assert error_of((mnt / "d/3.jpg").read_bytes) == errno.ESTALE
     assert "no longer has 1 file" in stager("wait", mnt, "--timeout", 0, code=1).stderr
     assert mount(sim.url()).json["pid"] != pid
