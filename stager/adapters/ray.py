@@ -18,6 +18,7 @@ from stager.blocking import run
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place
 from stager.node.download_job import stage
+from stager.node.refusals import record_refusal
 from stager.options import (
     COUNT,
     POSITIVE,
@@ -50,6 +51,7 @@ except ImportError:
 __all__ = ["ClusterReport", "NodeReport", "download"]
 
 _POLL_SECONDS = 0.5
+_TELL_SECONDS = 60
 _MAX_STARTS = 8
 _SHARDING_OPTIONS = ("group_by_stem", "stable_shards", "everywhere")
 
@@ -131,8 +133,17 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
 
     with tempfile.TemporaryDirectory(prefix="stager-") as folder:
         path = os.path.join(folder, "cluster.stager")
-        pinned = stager.manifest(source, path, **only(ManifestOptions, options))
+        try:
+            pinned = stager.manifest(source, path, **only(ManifestOptions, options))
+        except StagerError as error:
+            _tell_nodes(dest, resource, error)
+            raise
+        if pinned.is_of_failures:  # the nodes would take it for all that is wanted
+            raise UsageError(
+                "To retry on a cluster, repeat the first call. It skips what is already there."
+            )
         if pinned.path is None:
+            _tell_nodes(dest, resource, StagerError("No name of the last request could be pinned."))
             return ClusterReport(None, [], pinned.failures)
         with open(path, "rb") as file:
             manifest = ray.put(file.read())
@@ -141,11 +152,27 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     shared |= {key: value for key, value in options.items() if key in _SHARDING_OPTIONS}
     shared["progress"] = False
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
+    if pinned.missing and shared.pop("prune", False):  # a node may hold a name's only copy
+        log.warning("Nothing is pruned, because some names are missing from storage.")
     request = _Request(manifest, pinned.dataset, pinned.failed, dest, shared, replicate)
     reports, actors = _Cluster(request, count, resource, node_timeout).run()
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
     return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, actors)
+
+
+def _tell_nodes(
+    dest: Place | Callable[[], Place], resource: str | None, error: StagerError
+) -> None:
+    """Their folders must not stay ready with what an earlier request left."""
+
+    def refuse() -> None:
+        run(record_refusal([dest() if callable(dest) else dest], error))
+
+    remote: Any = ray.remote
+    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in _usable_nodes(resource))
+    tasks = [remote(num_cpus=0, scheduling_strategy=place)(refuse).remote() for place in places]
+    ray.wait(tasks, num_returns=len(tasks), timeout=_TELL_SECONDS)
 
 
 def _connection(source: Place, options: dict[str, Any]) -> dict[str, Any]:

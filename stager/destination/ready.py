@@ -57,16 +57,19 @@ def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
             "shard. To use one shard only, set STAGER_SHARD=K/N."
         )
     held, own = str(marker.get("shard")), own_shard()
-    if shards or own in (None, held, "0/1"):  # jobs of one node may split work
+    if shards or own is None or own == held:
         return None
+    is_by_hand = (marker.get("selection") or {}).get("shard") != "auto"
     count = held.partition("/")[2]
     if own.endswith(f"/{count}"):
         # This machine may have staged it under the number that it had before torchrun started.
         status = folder.read_json(STATUS, STATUS_VERSION) or {}
         if is_renumbered(os.environ) and status.get("boot") == boot_id():
             return None
-    elif count in ("", "1", *map(os.environ.get, RANK_COUNTS)):  # all of it, or one rank's share
+    elif count in ("", "1"):
         return None
+    elif is_by_hand and (own == "0/1" or count in map(os.environ.get, RANK_COUNTS)):
+        return None  # jobs of one node may split work, and so may ranks
     return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
 
 

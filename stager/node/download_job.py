@@ -120,9 +120,10 @@ def _request_key(request: Requested, options: Options) -> str:
 
 
 def _whole_request(subset: Subset) -> str:
-    """Equal for all shards of one request. It blocks."""
+    """Equal for all shards of one request. Its last word is also for copies of the source."""
     source, listed = subset.source, subset.names.fingerprint() if subset.names else None
-    return request_hash(source.digest or source.url, vars(subset.selection) | {"shard": 0}, listed)
+    chosen = request_hash(source.digest, vars(subset.selection) | {"shard": 0}, listed)
+    return f"{request_hash(source.digest or source.url)} {chosen}"
 
 
 class DownloadJob:
@@ -309,6 +310,7 @@ class DownloadJob:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
+        scope = replace(scope, shard_of=(self.run.whole_request or "").rpartition(" ")[2])
         self.run.source = request.source.dataset or request.source.url
         is_new = not self.run.previous or self.run.previous.source != self.run.source
         scope = replace(scope, outdates=is_new or (subset.is_listed and subset.is_whole))

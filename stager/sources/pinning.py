@@ -42,6 +42,7 @@ class ManifestReport(Result):
     failures: list[Failure] = field(repr=False)
     missing_names: list[Failure] = field(default_factory=list, repr=False)
     rows: dict[str, Any] | None = None  # what became of a list's rows
+    is_of_failures: bool = field(default=False, repr=False)  # the list is a failures file
 
 
 class Pinning:
@@ -119,6 +120,7 @@ class Pinning:
             failures=failures,
             missing_names=missing,
             rows=self.subset.account.as_dict() if self.subset.account else None,
+            is_of_failures=bool(self.subset.account and self.subset.account.is_of_failures),
         )
 
     def failed_and_missing(self) -> tuple[list[Failure], list[Failure]]:

@@ -35,6 +35,7 @@ def write_ready(
     request: str,
     selection: dict[str, Any] | None,
     shards: dict[str, bool] | None = None,
+    shard_of: str = "",
 ) -> None:
     """Only for a folder that is complete and flushed. `request` is the dataset's fingerprint."""
     marker = {
@@ -50,6 +51,7 @@ def write_ready(
         "leftovers": staged.leftovers,
         "request": request,
         "selection": selection,
+        "shard_of": shard_of,
         "lock_time": ready.lock_time(folder),
     } | ({"shards": shards} if shards else {})
     folder.replace(READY, json.dumps(marker).encode() + b"\n")

@@ -45,6 +45,7 @@ class Scope:
     inputs: tuple[str, ...] = ()  # the local files and folders that it reads
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
     unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
+    shard_of: str = ""  # a hash of the selection that its shard is cut from
     outdates: bool = False  # the files that it does not select may not be in its source
     beside: bool = False  # the folder's marker and failures are another request's
     # Once all is staged, it gives the shards that share the folder, and whether each is whole.
@@ -298,7 +299,8 @@ class Staging:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
             request = self._request.fingerprint
-            markers.write_ready(folder, report, staged, request, scope.selection, scope.shards())
+            facts = request, scope.selection, scope.shards(), scope.shard_of
+            markers.write_ready(folder, report, staged, *facts)
         return report
 
     def report(self) -> Report:

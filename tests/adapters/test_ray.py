@@ -87,6 +87,24 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     assert (result.failed, result.missing) == (0, 1)
     assert stager.wait([node.report.dest for node in result.nodes], timeout=0).files == 6
 
+    # A name that has left storage is not pruned, and a failures file is no new request.
+    dests, gone = [node.report.dest for node in result.nodes], max(BLOBS)
+    photos.delete(gone)
+    download(photos.url(), disks("sharded"), files=list(BLOBS), allow_missing=1, prune=True)
+    assert any(gone in tree(dest) for dest in dests)
+    photos.put(gone, BLOBS[gone])
+    line = {"path": gone, "row": 1, "cause": "network", "detail": ""}
+    (failures := tmp_path / "failures.jsonl").write_text(json.dumps(line))
+    with pytest.raises(stager.UsageError, match="repeat the first call"):
+        download(photos.url(), disks("sharded"), files=failures)
+
+    # A request that fails before it reaches the nodes leaves them not ready.
+    with pytest.raises(stager.CredentialError):
+        download(photos.url(lifetime=-60), disks("sharded"))
+    for dest in dests:
+        with pytest.raises(stager.CredentialError):
+            stager.wait(dest, timeout=0)
+
     # Replicated. The selection is resolved once, so a blob that comes later reaches no node.
     photos.fail(times=1, callback=lambda _: photos.put("late.jpg", b"x"))
     result = download(photos.url(), disks("replicated"), replicate=True)

@@ -107,6 +107,7 @@ def test_a_shard_is_not_split_among_the_ranks_of_all_nodes(photos, monkeypatch):
         ({"p:1": None, "p:2": None}, "another's are of"),
         ({"v1": "0/2", "v2": "1/2"}, "another's are of"),
         ({"v1": "0/3", "v1/": "1/3"}, "only 2 of 3 shards"),
+        ({"v1": "0/2", "v1/": "1/2"}, "different lists"),
     ],
 )
 def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
@@ -117,7 +118,8 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
         stager.publish(sim.url(version), "p")
     for rank, (source, shard) in enumerate(held.items()):
         source = source if ":" in source else sim.url(source)
-        stager.download(source, tmp_path / str(rank), shard=shard)
+        names = NAMES[rank:] if "lists" in message else None
+        stager.download(source, tmp_path / str(rank), files=names, shard=shard)
 
     def run_rank(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -74,6 +74,14 @@ def test_a_shard_for_another_number_of_nodes_is_not_ready(
             listed(dest)
 
 
+def test_a_job_that_has_shrunk_to_one_node_is_not_ready(photos, dest, monkeypatch):
+    monkeypatch.setenv("SLURM_NODEID", "0")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    library.download(photos.url(), dest, shard="auto")
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "1")
+    assert not is_ready(dest)
+
+
 def test_the_shard_of_an_earlier_job_is_only_left_out(photos, dest, monkeypatch):
     with monkeypatch.context() as job:
         for number in (0, 1):

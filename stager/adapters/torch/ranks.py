@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import torch.distributed
 
-from stager.adapters.torch.views import View
+from stager.adapters.torch.views import Origin, View
 from stager.errors import UsageError
 
 _ITEMS_IN_DIGEST = 1024
@@ -137,11 +137,11 @@ def _check_coverage(view: View, fingerprints: list[Fingerprint]) -> None:
             )
 
 
-def _check_origins(view: View, by_rank: list[list[str]]) -> None:
-    """A download of the next version may have failed on some nodes, which keep the last one."""
+def _check_origins(view: View, by_rank: list[list[Origin]]) -> None:
+    """Nodes download at different moments, and one that fails may keep the last version."""
     for number, source in enumerate(view.sources):
-        mine = source.origin
-        for theirs in {origins[number] for origins in by_rank if number < len(origins)}:
+        mine, shard_of = source.origin
+        for theirs, other in {origins[number] for origins in by_rank if number < len(origins)}:
             if "://" in mine and "://" in theirs:  # another account may hold a copy
                 differs = bool(source.shard) and urlsplit(mine).path != urlsplit(theirs).path
             else:
@@ -150,4 +150,9 @@ def _check_origins(view: View, by_rank: list[list[str]]) -> None:
                 raise UsageError(
                     f"This rank's files are of {mine}, and another's are of {theirs}. Download the "
                     "same on every node."
+                )
+            if source.shard and shard_of and other and shard_of != other:
+                raise UsageError(
+                    "The nodes' shards were cut from different lists, manifests or flags, so they "
+                    "do not add up. Download the same on every node."
                 )

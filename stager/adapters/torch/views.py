@@ -17,7 +17,7 @@ from io import FileIO
 from itertools import accumulate
 from pathlib import Path
 from time import monotonic, time
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 from torch.utils.data import ConcatDataset, Subset
 
@@ -38,6 +38,13 @@ _CLOCK_SLACK_SECONDS = 60
 _MOUNT_TRUSTED_SECONDS = 0.05
 
 Positions = dict["Items", list[int]]
+
+
+class Origin(NamedTuple):
+    """Where a dataset's files were mounted, downloaded or read from."""
+
+    source: str  # NAME:3, a URL, or "" for a plain folder
+    shard_of: str | None = None  # as in the ready marker
 
 
 class LocalFolder:
@@ -81,15 +88,14 @@ class LocalFolder:
         return False
 
     @property
-    def origin(self) -> str:
-        """The version or the URL that it was mounted or downloaded from, if it was."""
+    def origin(self) -> Origin:
         if self.mount:
-            return self.mount.dataset or self.mount.source
+            return Origin(self.mount.dataset or self.mount.source)
         if (top := staged_top(str(self.path))) is None:
-            return ""
+            return Origin("")
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             marker = read_ready(folder) or {}
-        return str(marker.get("dataset") or marker.get("source") or "")
+        return Origin(marker.get("dataset") or marker.get("source") or "", marker.get("shard_of"))
 
     @cached_property
     def prefix(self) -> str:
@@ -174,9 +180,9 @@ class Items(View):
         return [self]
 
     @property
-    def origin(self) -> str:
+    def origin(self) -> Origin:
         source = self.files.source
-        return self.folder.origin if self.folder else source.dataset or source.url
+        return self.folder.origin if self.folder else Origin(source.dataset or source.url)
 
     def locate(self, index: int) -> "tuple[Items, int]":
         return self, index
