@@ -43,4 +43,5 @@ weights.to_local().zero_()
 stager.restore_checkpoint(url, f"{disk}/resume")
 dcp.load(state, checkpoint_id=f"{disk}/resume")
 assert torch.equal(weights.to_local(), torch.full((1, 1000), 12.0 * (rank + 1)))
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads may abort a Python that shuts down just after a collective
