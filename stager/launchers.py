@@ -135,10 +135,11 @@ def _node_of(environ: Mapping[str, str]) -> Shard:
     return place
 
 
-def own_shard() -> str | None:
-    """This node's, where the environment tells."""
+def own_shard(*, under_torchrun: bool = True) -> str | None:
+    """This node's, where the environment tells, or the one that it had before torchrun started."""
     try:
-        return str(_node_of(os.environ))
+        hidden = {} if under_torchrun else {_TORCHRUN.rank: "", "WORLD_SIZE": ""}
+        return str(_node_of(os.environ | hidden))
     except (_UnknownNode, UsageError):
         return None
 

@@ -57,7 +57,7 @@ def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
             "shard. To use one shard only, set STAGER_SHARD=K/N."
         )
     held, own = str(marker.get("shard")), own_shard()
-    if shards or own is None or own == held:
+    if shards or own is None or held in (own, own_shard(under_torchrun=False)):
         return None
     is_by_hand = (marker.get("selection") or {}).get("shard") != "auto"
     count = held.partition("/")[2]

@@ -311,9 +311,7 @@ class DownloadJob:
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
         scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
         scope = replace(scope, shard_of=(self.run.whole_request or "").rpartition(" ")[2])
-        self.run.source = request.source.dataset or request.source.url
-        is_new = not self.run.previous or self.run.previous.source != self.run.source
-        scope = replace(scope, outdates=is_new or (subset.is_listed and subset.is_whole))
+        scope = replace(scope, outdates=self._outdates_leftovers(subset))
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)
         self.activity.engine = subset.engine
@@ -340,6 +338,15 @@ class DownloadJob:
                 if report.failures_file:
                     self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report
+
+    def _outdates_leftovers(self, subset: Subset) -> bool:
+        """Whether the source may lack the files that are not selected, or have other bytes."""
+        run, source = self.run, subset.source
+        run.source = [source.dataset or source.url, source.digest]
+        before = (run.previous and run.previous.source) or [None]
+        if subset.is_whole:  # two manifests of one prefix may be a training and a validation set
+            return subset.is_listed or before[0] != run.source[0]
+        return before != run.source
 
     def _adopt(self, status: RunStatus, base: ListBase) -> Report:
         if (told := status.report) is not None:

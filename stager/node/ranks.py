@@ -36,7 +36,7 @@ class RunStatus(NamedTuple):
     retried: str | None = None  # the latest request, if that was taken for a retry of failures
     launch: str | None = None
     rank: str = ""
-    source: str | None = None  # the URL or NAME:3 of the latest run that succeeded
+    source: list[str | None] | None = None  # URL or NAME:3, and digest, of the last success
     # The shards that fill this folder together, and whether the latest run of each succeeded.
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of
@@ -110,7 +110,7 @@ class SharedRun:
         self.is_beside = False  # it adds labels to data
         self.share: str | None = None  # the shard, once it is known; "" for everything
         self.whole_request: str | None = None  # as in `shares_of`, once it is known
-        self.source: str | None = None  # as in its status, once it is known
+        self.source: list[str | None] | None = None  # as in its status, once it is known
         self._listing: int | None = None  # once its share of that has been staged
         self._labels = labels
         self._content = content or dest

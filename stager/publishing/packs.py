@@ -10,6 +10,7 @@ import zlib
 from typing import NamedTuple
 
 from stager.engine.jobs import estimate_runs
+from stager.formats import refuse_newer
 from stager.selection import tar_format
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import field_fault, pack_fault
@@ -100,10 +101,11 @@ def encode_index(members: list[Entry], size: int, md5: str) -> bytes:
 def read_index(pack: str, pack_size: int, index: bytes) -> tuple[list[Entry], object]:
     """The members, and the pack's MD5 if the index has it.
 
-    An index that is damaged, newer, or not of this pack has no members, which means packing again.
+    An index that is damaged or not of this pack has no members, which means packing again.
     """
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         found = json.loads(index)
+        refuse_newer(f"The index of {pack}", found["version"], _INDEX_VERSION)
         members = [
             Entry(path, size, stamp, md5, blob=pack, offset=offset, crc32=crc32)
             for path, size, md5, offset, crc32, stamp in found["files"]

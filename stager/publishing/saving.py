@@ -316,7 +316,8 @@ class _Save:
             other = await records.claim(attempt, node) if self._claim.rank else None
             if other and other.rank:
                 launch, rank, *_ = map(str.__eq__, other.rank.split(), self._claim.rank.split())
-                lacks_theirs = other.files.keys() - self._claim.files.keys()
+                theirs = other.files.keys() - self._claim.files.keys()  # or an earlier step's
+                lacks_theirs = any(os.path.exists(f"{self._local.path}/{name}") for name in theirs)
                 if launch and not rank and (lacks_theirs or other.folder != self._claim.folder):
                     raise UsageError(
                         f"Another rank of this node saves other files as {attempt.name!r}. Save "

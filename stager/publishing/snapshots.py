@@ -118,15 +118,18 @@ class Snapshot:
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
     def wait_for_unseen_writer(self) -> None:
-        """If the kernel cannot tell whether the file is open, go by its age and by /proc."""
-        if self._has_writer is not None or self.is_unfinished:
+        """If the kernel cannot tell whether the file is open, go by its age and by /proc.
+
+        One that has shrunk gets a moment too, since a writer may close it between two chunks.
+        """
+        before, is_seen = self.blob.size if self.blob else 0, self._has_writer is not None
+        has_shrunk = before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
+        if self.is_unfinished or (is_seen and not (has_shrunk and before > _ONE_WRITE)):
             return
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):
             return
         age = time.time() - self.stamp.modified_ns / 1e9
-        before = self.blob.size if self.blob else 0
-        has_shrunk = before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
-        if has_shrunk and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
+        if has_shrunk and not is_seen and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
             raise RequestError(
                 Cause.CHANGED,
                 "It is much shorter than its blob, and may still be open for writing: that cannot "

@@ -45,10 +45,11 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
     framed = _FRAMED_PICKLE.match(start)
     if framed or (name.endswith(_PICKLES) and _PICKLE_START.match(start)):
-        # A whole first frame with no pickle after it is the header of raw data.
+        # A whole first frame may be the header of raw data, or in a .pkl of another pickle.
         length = int.from_bytes(start[3:11], "little")
         joint = os.pread(fd, 2, framed.end() + length - 1) if framed else b""
-        is_header = _OLD_TORCH in start[:32] or (joint[:1] == b"." and joint[1:] != b"\x80")
+        has_more = joint == b".\x80" and name.endswith(_PICKLES)
+        is_header = _OLD_TORCH in start[:32] or (joint[:1] == b"." and not has_more)
         return not is_header and os.pread(fd, 1, size - 1) != b"."
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))

@@ -1,5 +1,6 @@
 """Opens a selection for reading at random: first its index, then a reader in each process."""
 
+import math
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -63,6 +64,7 @@ async def open_index(
 
 async def _without_archived(pinning: Pinning) -> Batches:
     archived, detail = pinning.archived, archived_error().detail
+    pinning.subset.lister.most_archived = math.inf
     async with aclosing(pinning.batches()) as batches:
         async for batch in batches:
             for entry in (entry for entry in batch if entry.path in archived):

@@ -41,6 +41,7 @@ class Lister:
         self._store = store
         self._dates: deque[Mapping[str, float]] = deque(maxlen=2 * _PARALLEL)  # by page
         self.archived = set[str]()  # the first such names, since there may be millions
+        self.most_archived: float = PAGE
         self._first: Page | Exception | None = None  # of the whole store, from `may_be_folder`
 
     async def pages(
@@ -61,7 +62,7 @@ class Lister:
         list_page = self._store.list_page
         page = await self._engine.call(list_page, prefix, marker, shallow, most, urgent=True)
         self._dates.append(page.modified)
-        if len(self.archived) < PAGE:
+        if len(self.archived) < self.most_archived:
             self.archived.update(page.archived)
         return page
 

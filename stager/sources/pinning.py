@@ -44,6 +44,9 @@ class ManifestReport(Result):
     rows: dict[str, Any] | None = None  # what became of a list's rows
     is_of_failures: bool = field(default=False, repr=False)  # the list is a failures file
 
+    def as_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().as_dict().items() if key != "is_of_failures"}
+
 
 class Pinning:
     """Use one of `save`, `write`, `batches` and `outcomes`, once. `failures` is then whole."""
@@ -200,7 +203,7 @@ class Pinning:
     def _found(self, wanted: Wanted, blob: Properties) -> None:
         name, place, row = wanted
         self.pinned += 1
-        if blob.archived and len(self.archived) < PAGE:
+        if blob.archived and len(self.archived) < self.subset.lister.most_archived:
             self.archived.add(name)
         self._keep(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
 

@@ -157,7 +157,7 @@ class Session(contextlib.AsyncExitStack):
         if isinstance(store, FilesystemStore) and store.local_path:
             # In a staged folder the times are stager's own, and --switch moves every ctime.
             top = await in_thread(staged_top, os.path.realpath(store.local_path))
-            store.sees_ctime = top is None
+            store.is_unpinned = top is None
         return store
 
     async def _open_url(self, url: str, *, trusted: bool = True) -> Store:

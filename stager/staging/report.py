@@ -3,12 +3,15 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass, field, fields
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
+from stager.destination.state import OF_OTHER_NODE, read_only_records
 from stager.formats import Result
 from stager.lists import ListBase, read_names
 from stager.selection.entry import Entry, path_problem, weak_etag
@@ -56,6 +59,10 @@ class Report(Result):
         given = list(names)
         landed: list[Path | None] = [None] * len(given)
         failed = {failure.path for failure in (*self.failures, *self.missing_names)}
+        if self.leftovers:  # they may be of another version
+            with closing(Folder(self.dest, create=False)) as folder:
+                records = read_only_records(folder)
+                failed.update(r.path for r in records if r.leftover not in (0, OF_OTHER_NODE))
         for batch in read_names(given, self._base) if given else ():
             for entry in batch:
                 if entry.row and not (entry.problem or entry.path in failed):

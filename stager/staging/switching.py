@@ -289,6 +289,7 @@ def _copy_rights(old: Folder, new: Folder, folders: set[str], also: int = 0) -> 
                 with contextlib.suppress(OSError):
                     os.chown(copy, user, status.st_gid)
             shutil.copystat(original, copy)  # with its ACL
+            os.utime(copy)  # its files may have changed
             if also & ~status.st_mode:
                 os.chmod(copy, status.st_mode | also)
 

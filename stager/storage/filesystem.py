@@ -29,6 +29,7 @@ from stager.storage.base import (
 )
 from stager.storage.body import Body, Bytes, Properties
 from stager.storage.http import current_traffic
+from stager.storage.open_files import is_log, is_open_for_writing
 from stager.storage.signers import Signer
 from stager.storage.urls import redact, scheme_of
 from stager.threads import in_thread
@@ -89,7 +90,7 @@ class _ChunkedBody(Body):
 
 class FilesystemStore:
     lists_by_prefix = False
-    sees_ctime = False  # in local files' ETags. A registry's are weak, since gc stores them
+    is_unpinned = False  # a local folder of the user's, whose ETags have ctimes: see `weak_etag`
     credential = Credential(Signer())
     in_worker: Callable[[Credential], Store] | None = None
 
@@ -155,7 +156,7 @@ class FilesystemStore:
         path = self._root + name
         self._forget_listing(path.rpartition("/")[0])
         if self._is_local:
-            info = _local_info(os.stat(path), self.sees_ctime)
+            info = _local_info(os.stat(path), self.is_unpinned)
         else:
             info = self._fs.info(path)
         if info["type"] != "file":
@@ -169,8 +170,14 @@ class FilesystemStore:
     async def properties(self, name: str) -> Properties:
         return await self._call(self._properties, name, size=0)
 
+    def _before_reading(self, name: str) -> Properties:
+        properties = self._properties(name)
+        if self.is_unpinned and not is_log(name) and is_open_for_writing(self._root + name):
+            raise RequestError(Cause.CHANGED, "It is open for writing. Close it, and try again.")
+        return properties
+
     async def open(self, read: Read) -> Body | None:
-        properties = await self.properties(read.name)
+        properties = await self._call(self._before_reading, read.name, size=0)
         if read.if_none_match in (properties.etag, weak_etag(properties.etag)):
             return None
         if read.if_match and weak_etag(read.if_match) == weak_etag(properties.etag):
@@ -244,7 +251,7 @@ class FilesystemStore:
                     raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
                 yield Entry(name.removesuffix("/"), problem=found.detail), None
             elif not name.endswith("/"):
-                yield _listed(name, _local_info(found, self.sees_ctime))
+                yield _listed(name, _local_info(found, self.is_unpinned))
             elif shallow:
                 yield Entry(name), None
 

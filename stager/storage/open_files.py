@@ -105,6 +105,13 @@ def _filesystem(device: int) -> str:
     return next((mount.filesystem for mount in mounts() if mount.number == number), "")
 
 
+def is_open_for_writing(path: str) -> bool:
+    """As far as the kernel can tell."""
+    with contextlib.suppress(RequestError), opened(path) as fd:  # reading it will say what is wrong
+        return bool(_has_writer(fd, _filesystem(os.fstat(fd).st_dev)))
+    return False
+
+
 def is_seen_open(path: str) -> bool:
     """Whether a process that this user may look into has it open for writing. It needs no lease."""
     return os.path.realpath(path) in _open_for_writing(int(time.monotonic()))

@@ -279,7 +279,9 @@ def test_a_folder_whose_first_download_failed_is_not_read(photos, write):
     assert listed(dest) == ["cam0/00.jpg"]
 
 
-@pytest.mark.parametrize("since", ["nothing", "deleted", "another prefix", "a version", "damaged"])
+@pytest.mark.parametrize(
+    "since", ["nothing", "deleted", "another prefix", "a version", "pinned", "damaged"]
+)
 def test_a_list_gets_a_leftover_only_if_its_source_still_has_it(
     sim, registry, dest, tmp_path, since
 ):
@@ -287,6 +289,10 @@ def test_a_list_gets_a_leftover_only_if_its_source_still_has_it(
     first = last = sim.url("v1")
     if since == "a version":
         first, last = (library.publish(sim.url(v), "photos").dataset for v in ("v1", "v2"))
+    elif since == "pinned":
+        first = library.manifest(first, tmp_path / "1.stager").path
+        sim.put("v1/b", b"2")
+        last = library.manifest(last, tmp_path / "2.stager").path
     library.download(first, dest)
     if since == "deleted":
         sim.delete("v1/b")
@@ -299,3 +305,9 @@ def test_a_list_gets_a_leftover_only_if_its_source_still_has_it(
     library.download(last, dest, files=["a"])
     report = library.download(dest, tmp_path / "copy", files=["a", "b"])
     assert [failure.path for failure in report.failures] == ([] if since == "nothing" else ["b"])
+
+
+def test_a_report_does_not_vouch_for_leftovers(sim, dest):
+    sim.put_all({"v1/a": b"1", "v1/b": b"1", "v2/a": b"2"})
+    library.download(sim.url("v1"), dest)
+    assert library.download(sim.url("v2"), dest).staged(["a", "b"]) == [True, False]

@@ -78,6 +78,10 @@ def test_a_job_that_has_shrunk_to_one_node_is_not_ready(photos, dest, monkeypatc
     monkeypatch.setenv("SLURM_NODEID", "0")
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
     library.download(photos.url(), dest, shard="auto")
+    with monkeypatch.context() as torchrun:  # one of its own on each node
+        for name, value in {"GROUP_RANK": "0", "GROUP_WORLD_SIZE": "1", "WORLD_SIZE": "1"}.items():
+            torchrun.setenv(name, value)
+        assert is_ready(dest)
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "1")
     assert not is_ready(dest)
 

@@ -272,3 +272,12 @@ def test_inspect_says_when_packing_would_help(stager, published, write):
     result = stager("inspect", write({}))
     assert "2,000 small files take a request each, and would take about 1 " in result.stdout
     assert library.inspect("photos:1", **QUIET).packing is None
+
+
+def test_a_newer_index_is_refused_and_left_alone(registry, sim, write):
+    library.publish(folder := write({"a": b"1", "b": b"2"}), "photos", pack=True)
+    (index,) = (name for name in sim.names("reg/objects/") if name.endswith(".json"))
+    sim.put(index, newer := b'{"version": 7}')
+    with pytest.raises(library.UsageError, match="format version 7"):
+        library.publish(folder, "photos", pack=True)
+    assert sim.content(index) == newer

@@ -16,6 +16,7 @@ import threading
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas
 import pytest
@@ -382,3 +383,19 @@ def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
 def test_a_file_with_a_reserved_name_is_reported(sim, upload, write):
     report = upload(write({".stager.toml": b"mine", ".stager-lock": b"", "a": b"a"}))
     assert (causes(report), sim.names()) == ({".stager.toml": "bad_name"}, ["a"])
+
+
+def test_a_file_that_is_closed_between_chunks_does_not_replace_its_blob(
+    sim, upload, write, monkeypatch
+):
+    def append_while_it_waits(seconds):
+        with (folder / "table.csv").open("ab") as file:
+            file.write(b"new\n")
+
+    sim.put("table.csv", whole := b"old\n" * 5000)
+    folder = write({"table.csv": b"new\n"})
+    os.utime(folder / "table.csv")
+    clock = SimpleNamespace(time=time.time, sleep=append_while_it_waits)
+    monkeypatch.setattr("stager.publishing.snapshots.time", clock)
+    assert causes(upload(folder)) == {"table.csv": "changed"}
+    assert sim.content("table.csv") == whole

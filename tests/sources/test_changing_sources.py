@@ -111,3 +111,11 @@ def test_a_change_of_mode_spoils_no_manifest_and_no_digest(write, tmp_path):
     (source / "a").chmod(0o400)
     assert library.download(pinned, tmp_path / "two").downloaded == 1
     assert library.download(source, tmp_path / "three").digest == digest
+
+
+def test_a_local_file_that_is_being_written_replaces_nothing(write, tmp_path):
+    library.download(source := write({"model": b"whole"}), dest := tmp_path / "dest")
+    with (source / "model").open("wb"), (source / "train.log").open("wb"):
+        report = library.download(source, dest)
+    assert [(failure.path, failure.cause) for failure in report.failures] == [("model", "changed")]
+    assert tree(dest) == {"model": b"whole", "train.log": b""}

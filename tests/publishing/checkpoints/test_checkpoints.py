@@ -487,3 +487,5 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
     monkeypatch.setenv("LOCAL_RANK", "1")
     with pytest.raises(library.UsageError, match="RANK/WORLD_SIZE"):
         library.save_checkpoint(folder, url, include="rank1")
+    (folder / "rank0").unlink()
+    assert library.save_checkpoint(folder, url).whole
