@@ -72,7 +72,8 @@ def download_summary(report: "Report") -> str:
     lines += row_lines(report.rows)
     if report.dataset:
         lines.append(f"Dataset {report.dataset}, digest {report.digest}.")
-    if report.leftovers and not is_unswitched:
+    is_restore = hasattr(report, "name")  # which has no --prune
+    if report.leftovers and not (is_unswitched or is_restore):
         lines.append(
             f"The folder also holds {plural(report.leftovers, 'file')} left over from earlier "
             "selections or other shards. --prune removes those that are safe to remove."

@@ -13,10 +13,11 @@ from stager.node.download_job import DownloadJob
 from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
-from stager.publishing.checkpoints import Records
+from stager.publishing.checkpoints import Attempt, Records
 from stager.publishing.owners import note_owners
 from stager.publishing.restore_times import note_restore
 from stager.publishing.restoring import drop_stored, set_others_aside
+from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.sources.request import Address
@@ -25,11 +26,14 @@ from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.keeping import KEPT
 from stager.staging.report import Report, Totals
+from stager.storage.base import Cause
 from stager.threads import in_thread
 from stager.units import plural
 
 if TYPE_CHECKING:
     from stager.peers.joining import Replica
+
+_TRIES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,9 +64,7 @@ class RestoreJob(DownloadJob):
         await records.load(session, self._source)
         note_restore(records.store.url)
         if found := await records.choose(self._wanted.name, if_any=self._wanted.if_any):
-            self._checkpoint, self._files = found
-            report = await super().attempt(session)
-            self.report = RestoreReport(**vars(report), name=self._checkpoint.name)
+            self.report = await self._restore(session, *found)
         else:
             folder = self.run.folder
             if kept := len(await set_others_aside(records, folder, [])):
@@ -75,6 +77,19 @@ class RestoreJob(DownloadJob):
             with folder.writing():
                 markers.write_ready(folder, self.report, Totals(), "", None)
         return self.report
+
+    async def _restore(self, session: Session, checkpoint: Attempt, files: list[Entry]) -> Report:
+        """A running job's `--keep` may delete it meanwhile, and then there is a newer one."""
+        for tries_left in reversed(range(_TRIES)):
+            self._checkpoint, self._files = checkpoint, files
+            report = await super().attempt(session)
+            if not (tries_left and any(f.cause == Cause.NOT_FOUND for f in report.failures)):
+                break
+            await self._records.refresh()
+            if not (newer := await anext(self._records.whole(self._wanted.name), None)):
+                break
+            checkpoint, files = newer
+        return RestoreReport(**vars(report), name=self._checkpoint.name)
 
     async def _open_subset(self, session: Session, options: Options) -> Subset:
         records, merged = self._records, io.BytesIO()

@@ -489,3 +489,14 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
         library.save_checkpoint(folder, url, include="rank1")
     (folder / "rank0").unlink()
     assert library.save_checkpoint(folder, url).whole
+
+
+def test_a_checkpoint_that_is_deleted_while_it_is_fetched_gives_way(sim, save, url, tmp_path):
+    save("step-1", {"a": b"1", "b": b"1"})
+    refusal = sim.fail("run/step-1/b", status=500)
+    with ThreadPoolExecutor() as threads:
+        restoring = threads.submit(library.restore_checkpoint, url, tmp_path / "dest")
+        wait_until(lambda: refusal.hits)
+        save("step-2", {"a": b"2", "b": b"2"}, keep=1)
+        sim.clear_faults()
+    assert (restoring.result().name, tree(tmp_path / "dest")) == ("step-2", {"a": b"2", "b": b"2"})
