@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import pickle
 import subprocess
@@ -111,6 +112,9 @@ def _run_here(storage: Storage, tool: str, seed: int) -> Run:
         for client in clients:
             client.kill()
         files = [_landed(dest) for dest in dests]
+        for path in folder.glob("*/.stager-lock"):  # workers hold it until they too have ended
+            with path.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH)
     refused = stats.throttled + stats.faults
     return Run(seconds, files, codes, stats.requests, refused, stats.bytes_sent, served)
 
