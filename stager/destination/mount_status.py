@@ -80,6 +80,8 @@ def read_label(folder: str) -> MountStatus | None:
     """None unless `folder` is the top of a live mount."""
     try:
         label = json.loads(os.getxattr(folder, MOUNT_ATTRIBUTE))
+        if not os.statvfs(folder).f_flag & os.ST_RDONLY:
+            return None  # `cp -a` of a filled mount takes the label along
     except (OSError, ValueError):
         return None
     refuse_newer(f"The mount at {folder}", label["version"], VERSION)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
 
 import pytest
 
@@ -223,3 +224,11 @@ def test_an_upload_reports_a_mount_that_is_not_ready(photos, dest, mounted, writ
     with pytest.raises(library.UsageError):
         library.hook(write_config(mounted | {"inclde": "cam0/"}))
     assert "inclde" in library.upload(dest, url).failures[0].detail
+
+
+def test_a_copy_of_a_filled_mount_is_an_ordinary_folder(photos, dest, mounted, write_config):
+    library.hook(write_config(mounted | {"fill": True}))
+    wait_until(lambda: (status := read_status(dest)) and status.fill == "bound")
+    subprocess.run(["cp", "-a", dest, copy := dest.with_name("copy")], check=True)
+    (copy / min(BLOBS)).write_bytes(b"edited")
+    assert library.upload(copy, photos.url(permissions="rwl")).names == [min(BLOBS)]
