@@ -309,9 +309,12 @@ class DownloadJob:
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
-        scope = replace(scope, shards=lambda: self.run.shards_once_ready(subset.listing_sum))
-        scope = replace(scope, shard_of=(self.run.whole_request or "").rpartition(" ")[2])
-        scope = replace(scope, outdates=self._outdates_leftovers(subset))
+        scope = replace(
+            scope,
+            shards=lambda: self.run.shards_once_ready(subset.listing_sum),
+            shard_of=(self.run.whole_request or "").rpartition(" ")[2],
+            outdates=self._outdates_leftovers(subset),
+        )
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)
         self.activity.engine = subset.engine

@@ -314,16 +314,19 @@ class _Save:
         records, (node, nodes) = self._records, self._shard
         for attempt in attempts.tried(records, self._local.name, nodes, self._job)[-2:]:
             other = await records.claim(attempt, node) if self._claim.rank else None
-            if other and other.rank:
-                launch, rank, *_ = map(str.__eq__, other.rank.split(), self._claim.rank.split())
-                theirs = other.files.keys() - self._claim.files.keys()  # or an earlier step's
-                lacks_theirs = any(os.path.exists(f"{self._local.path}/{name}") for name in theirs)
-                if launch and not rank and (lacks_theirs or other.folder != self._claim.folder):
-                    raise UsageError(
-                        f"Another rank of this node saves other files as {attempt.name!r}. Save "
-                        "one folder for each node once all ranks have written, or give each rank "
-                        "--shard RANK/WORLD_SIZE."
-                    )
+            if not (other and other.rank):
+                continue
+            same_launch, same_rank = map(str.__eq__, other.rank.split(), self._claim.rank.split())
+            if same_rank or not same_launch:
+                continue
+            theirs = other.files.keys() - self._claim.files.keys()  # or an earlier step's
+            are_here = (os.path.exists(f"{self._local.path}/{name}") for name in theirs)
+            if other.folder != self._claim.folder or any(are_here):
+                raise UsageError(
+                    f"Another rank of this node saves other files as {attempt.name!r}. Save "
+                    "one folder for each node once all ranks have written, or give each rank "
+                    "--shard RANK/WORLD_SIZE."
+                )
 
     async def _look_again(self, attempt: Attempt) -> Attempt:
         await self._records.refresh()

@@ -99,12 +99,13 @@ def least_size(file: LocalFile) -> int:
 
     Each tensor in it is a zip file of its own, so its bytes look whole after any tensor.
     """
+    if not file.path.endswith(".distcp"):
+        return 0
     folder, name = os.path.split(file.path)
     with contextlib.suppress(OSError):
-        if name.endswith(".distcp"):
-            stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
-            if stamp.size <= _LARGEST_METADATA:
-                return _distcp_sizes(metadata, stamp).get(name, 0)
+        stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
+        if stamp.size <= _LARGEST_METADATA:
+            return _distcp_sizes(metadata, stamp).get(name, 0)
     return 0
 
 

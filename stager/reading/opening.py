@@ -63,8 +63,9 @@ async def open_index(
 
 
 async def _without_archived(pinning: Pinning) -> Batches:
-    archived, detail = pinning.archived, archived_error().detail
-    pinning.subset.lister.most_archived = math.inf
+    lister = pinning.subset.lister
+    lister.most_archived = math.inf
+    archived, detail = lister.archived, archived_error().detail
     async with aclosing(pinning.batches()) as batches:
         async for batch in batches:
             for entry in (entry for entry in batch if entry.path in archived):

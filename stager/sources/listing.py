@@ -62,9 +62,12 @@ class Lister:
         list_page = self._store.list_page
         page = await self._engine.call(list_page, prefix, marker, shallow, most, urgent=True)
         self._dates.append(page.modified)
-        if len(self.archived) < self.most_archived:
-            self.archived.update(page.archived)
+        self.note_archived(page.archived)
         return page
+
+    def note_archived(self, names: Iterable[str]) -> None:
+        if len(self.archived) < self.most_archived:
+            self.archived.update(names)
 
     def modified(self, name: str) -> float | None:
         """The time of a name that was listed a moment ago."""

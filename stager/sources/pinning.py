@@ -59,7 +59,6 @@ class Pinning:
         self._allowance = allowance
         self.pinned = 0
         self.failures: list[Failure] = []
-        self.archived = subset.lister.archived  # names, as far as storage has been asked
         self.entries = subset.entries()
         self._first_failures = FirstFailures(
             subset.engine,
@@ -100,7 +99,8 @@ class Pinning:
             info = await self.write(file, slice_size, pinned)
             may_pass = any(failure.cause in TEMPORARY for failure in self.failures)
             is_worse = not info.files or (may_pass and os.path.isfile(target.path))
-            if not (written := not (self.failures and is_worse)):
+            abandoned = bool(self.failures) and is_worse
+            if abandoned:
                 raise AbandonWrite
         failures, missing = self.failed_and_missing()
         if failures:
@@ -109,8 +109,8 @@ class Pinning:
         return ManifestReport(
             source=info.source,
             dataset=self.subset.source.dataset,
-            path=target.path if written else None,
-            digest=info.digest if written else None,
+            path=None if abandoned else target.path,
+            digest=None if abandoned else info.digest,
             files=info.files,
             bytes=info.bytes,
             slices=info.slices,
@@ -203,8 +203,8 @@ class Pinning:
     def _found(self, wanted: Wanted, blob: Properties) -> None:
         name, place, row = wanted
         self.pinned += 1
-        if blob.archived and len(self.archived) < self.subset.lister.most_archived:
-            self.archived.add(name)
+        if blob.archived:
+            self.subset.lister.note_archived([name])
         self._keep(place, Entry(name, blob.size, blob.etag, blob.md5, blob.version_id, None, row))
 
     def _keep(self, place: int, entry: Entry) -> None:

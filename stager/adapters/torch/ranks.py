@@ -35,7 +35,8 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, view: View, rank: int | None, ranks: int | None) -> "Ranks":
-        me = _fingerprint(view), socket.gethostname(), [source.origin for source in view.sources]
+        origins = [source.origin for source in view.sources]
+        me = _fingerprint(view), socket.gethostname(), origins
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
@@ -61,7 +62,7 @@ class Ranks(NamedTuple):
         _check(view, me[0], list(fingerprints))
         if ranks is None:  # else the other ranks' shards are not known
             _check_coverage(view, list(fingerprints))
-            _check_origins(view, [origins for *_, origins in peers])
+            _check_origins(view, origins, [theirs for *_, theirs in peers])
         return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
 
@@ -137,10 +138,10 @@ def _check_coverage(view: View, fingerprints: list[Fingerprint]) -> None:
             )
 
 
-def _check_origins(view: View, by_rank: list[list[Origin]]) -> None:
+def _check_origins(view: View, own: list[Origin], by_rank: list[list[Origin]]) -> None:
     """Nodes download at different moments, and one that fails may keep the last version."""
     for number, source in enumerate(view.sources):
-        mine, shard_of = source.origin
+        mine, shard_of = own[number]
         for theirs, other in {origins[number] for origins in by_rank if number < len(origins)}:
             if "://" in mine and "://" in theirs:  # another account may hold a copy
                 differs = bool(source.shard) and urlsplit(mine).path != urlsplit(theirs).path
