@@ -19,6 +19,25 @@ def alone(files, key):
     return Epoch(files, key, 0, (Deal(1, 0, files, files),))
 
 
+def on_ranks(count, folder, work):
+    """Calls `work(rank)` in each process of a new group, and returns their exit codes."""
+
+    def join_group(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store = f"file://{folder}/store"
+        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=count)
+        work(rank)
+        torch.distributed.barrier()
+
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=join_group, args=[rank], daemon=True) for rank in range(count)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    return [process.exitcode for process in ranks]
+
+
 @given(st.integers(1, 600), st.integers().map(str))
 def test_a_shuffle_has_every_file_once(files, key):
     epoch = alone(files, key)
@@ -122,20 +141,10 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
         stager.download(source, tmp_path / str(rank), files=names, shard=shard)
 
     def run_rank(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = f"file://{tmp_path}/store"
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
         with pytest.raises(stager.UsageError, match=message):
             Sampler(Dataset(tmp_path / str(rank)))
-        torch.distributed.barrier()
 
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=[rank], daemon=True) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    assert [process.exitcode for process in ranks] == [0, 0]
+    assert on_ranks(2, tmp_path, run_rank) == [0, 0]
 
 
 def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path):
@@ -146,20 +155,11 @@ def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path)
     left_out = held[1].pop()
 
     def run_rank(rank):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = f"file://{tmp_path}/store"
-        torch.distributed.init_process_group("gloo", store, rank=rank, world_size=3)
         dataset = Dataset(tmp_path / f"node{rank % 2}/cam", exclude=left_out)
         orders = [[*map(dataset.path, Sampler(dataset, drop_last=drop))] for drop in (False, True)]
         (tmp_path / f"{rank}.json").write_text(json.dumps(orders))
-        torch.distributed.barrier()
 
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=[rank], daemon=True) for rank in range(3)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
+    on_ranks(3, tmp_path, run_rank)
 
     orders = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3))
     padded, cut = zip(*orders, strict=True)

@@ -1,4 +1,4 @@
-"""`checkpoint save`, `restore` and `list`, against the simulator and Azurite."""
+"""`checkpoint save`, with `--keep` and in the background, against the simulator and Azurite."""
 
 import asyncio
 import json
@@ -19,10 +19,6 @@ LARGE = random.Random(0).randbytes(9 << 20)
 
 def blobs(sim):
     return [name[4:] for name in sim.names() if not name.startswith("run/.checkpoints/")]
-
-
-def kept(folder):
-    return sorted(path.read_bytes() for path in folder.glob(".stager-kept-*"))
 
 
 def test_the_commands_on_azurite(stager, container, write, tmp_path):
@@ -102,13 +98,6 @@ def test_keep_spares_a_blob_that_took_the_place_of_an_unfinished_saves(sim, save
     assert blobs(sim) == ["final/b", "next/f"]
 
 
-def test_each_checkpoint_of_one_name_can_be_restored(save, restored):
-    for data in b"1", b"2", b"3":
-        save("last", {"f": data})
-    found = [restored(name=name)[1]["f"] for name in ("last~1", "last~2", "last")]
-    assert found == [b"1", b"2", b"3"]
-
-
 def test_a_run_that_was_copied_keeps_its_order(sim, save, restored):
     for name in "step-900", "step-1000":
         save(name, {"f": name.encode()})
@@ -116,79 +105,6 @@ def test_a_run_that_was_copied_keeps_its_order(sim, save, restored):
         sim.configure(clock_offset=200 + later)
         sim.put(name, sim.content(name))
     assert restored() == ("step-1000", {"f": b"step-1000"})
-
-
-def test_a_checkpoint_that_is_replaced_during_a_restore_is_no_first_start(sim, save, restored):
-    save("a", {"f": b"a"})
-    sim.fail("run/.checkpoints/a/1/attempt.json", status=404, times=1)
-    assert restored() == ("a", {"f": b"a"})
-
-
-def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
-    folder = write({"500/model": b"1"}, "run")
-    (folder / "last").symlink_to("500")
-    library.save_checkpoint(folder, url)
-    library.restore_checkpoint(url, folder)
-    assert (folder / "last/model").read_bytes() == b"1"
-
-
-def test_a_restored_folder_keeps_earlier_steps_beside_a_download(
-    sim, save, restored, url, write, tmp_path
-):
-    save("run", old := {"step-1/__0_0.distcp": b"1", "frozen": b"1"})
-    library.restore_checkpoint(url, folder := tmp_path / "run")
-    sim.put("extra/tokenizer", b"t")
-    library.download(sim.url("extra"), folder)
-    library.save_checkpoint(write(new := {"step-2/__0_0.distcp": b"2"}, "run"), url, keep=1)
-    assert restored() == ("run", old | new | {"tokenizer": b"t"})
-
-
-def test_a_restore_that_fails_leaves_no_mix_and_loses_nothing(sim, save, url, tmp_path):
-    save("one", {"a": b"1", "b": b"1", "c": b"1"})
-    library.restore_checkpoint(url, tmp_path / "dest")
-    save("two", {"a": b"2", "b": b"2"})
-    sim.fail("run/two/b", status=400)
-    with pytest.raises(library.StagerError):
-        library.restore_checkpoint(url, tmp_path / "dest")
-    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2"}, [b"1"] * 3)
-    sim.clear_faults()
-    library.restore_checkpoint(url, tmp_path / "dest")
-    assert (tree(tmp_path / "dest"), kept(tmp_path / "dest")) == ({"a": b"2", "b": b"2"}, [])
-
-
-def test_a_restore_leaves_no_file_of_a_checkpoint_that_keep_has_deleted(save, url, write):
-    last = write({"model-1": b"1"}, "last")
-    library.save_checkpoint(last, url)
-    save("last", {"model-2": b"2"}, keep=1)
-    library.restore_checkpoint(url, last)
-    assert (tree(last), kept(last)) == ({"model-2": b"2"}, [b"1"])
-
-
-def test_a_first_start_leaves_no_file_of_another_run(sim, save, url, write):
-    save("step-4", {"step": b"4"})
-    dest = write({"notes": b"mine"}, "resume")
-    library.restore_checkpoint(url, dest)
-    assert library.restore_checkpoint(sim.url("another run"), dest, if_any=True).kept == 1
-    assert (tree(dest), kept(dest)) == ({"notes": b"mine"}, [b"4"])
-    assert library.wait(dest, timeout=0).files == 0
-
-
-def test_the_url_of_one_checkpoint_is_no_first_start(sim, save, tmp_path):
-    for step in (b"1", b"2"):
-        url = f"{save('la st é', {'f': step}).url}?{sim.sas()}"
-        with pytest.raises(library.UsageError, match=r"/run/, and .* --name 'la st é'"):
-            library.restore_checkpoint(url, tmp_path, if_any=True)
-    sim.fail("run/.checkpoints/", on="list", status=403)
-    assert library.restore_checkpoint(sim.url("run/next"), tmp_path, if_any=True).name is None
-
-
-def test_a_refused_restore_leaves_dest_not_ready_and_stores_no_secret(stager, save, url, tmp_path):
-    save("one", {"f": b"1"})
-    for flag in ("--nmae", "--name"):
-        library.restore_checkpoint(url, tmp_path)
-        stager("checkpoint", "restore", url, tmp_path, flag, url, code=2)
-        stager("wait", tmp_path, "--timeout", "0", code=2)
-        assert url.partition("sig=")[2][:20] not in (tmp_path / ".stager-status").read_text()
 
 
 def test_a_name_that_is_saved_again_passes_over_the_users_folders(sim, save, restored):
@@ -206,19 +122,6 @@ def test_a_blob_without_an_md5_counts_only_if_it_has_the_bytes(stager, sim, url,
     done = stager("checkpoint", "restore", url, tmp_path / "dest")
     assert "Passing over a checkpoint. 'f' of 'two'" in done.stderr
     assert tree(tmp_path / "dest") == {"f": b"1"}
-
-
-def test_a_damaged_checkpoint_is_passed_over_and_is_no_first_start(sim, save, restored):
-    save("one", {"f": b"1"})
-    save("two", {"f": b"2"})
-    sim.put("run/two/f", b"3")
-    assert restored() == ("one", {"f": b"1"})
-    sim.fail("run/one/f", corrupt=True)
-    with pytest.raises(library.StagerError, match="not restored"):
-        restored()
-    sim.delete("run/one/f")
-    with pytest.raises(library.UsageError, match="damaged"):
-        restored()
 
 
 def test_keep_deletes_only_what_was_saved_and_only_after_a_whole_one(sim, save, url):
@@ -260,22 +163,6 @@ def test_keep_spares_a_running_save_and_deletes_a_dead_one(stager, sim, url, sav
     sim.configure(clock_offset=400)
     save("three", {"f": b"3"}, keep=1)
     assert blobs(sim) == ["three/f"]
-
-
-def test_restoring_into_the_trainers_folder_loses_nothing(url, write):
-    folder = write({"model": b"1", "same": b"s"}, "first")
-    library.save_checkpoint(folder, url)
-    last = write({"model": b"2", "same": b"s", "more/shard": b"2", "optimizer": b"2"}, "last")
-    library.save_checkpoint(last, url)
-    write({"optimizer": b"never saved", "notes": b"mine"}, "last")
-    assert library.restore_checkpoint(url, last, name="first").kept == 1
-    assert tree(last) == {"model": b"1", "same": b"s", "notes": b"mine"}
-    assert not (last / "more").exists()
-    library.restore_checkpoint(url, last)
-    assert tree(last).keys() == {"model", "same", "more/shard", "optimizer", "notes"}
-    library.restore_checkpoint(url, last, name="first")
-    assert tree(last) == {"model": b"1", "same": b"s", "notes": b"mine"}
-    assert kept(last) == [b"never saved"]
 
 
 def test_a_file_that_is_open_or_changes_is_not_saved(sim, url, write, restored):
@@ -345,30 +232,6 @@ def test_the_ranks_of_a_node_may_all_save_and_restore(stager, sim, url, write, t
     assert tree(dest) == files
 
 
-def test_the_ranks_of_a_first_start_all_find_nothing(stager, sim, url, tmp_path):
-    sim.fail(on="list", delay=1)  # so that the others wait for the first
-    command = "checkpoint", "restore", url, tmp_path / "dest", "--if-any", "--json"
-    for rank in [stager.start(*command) for _ in range(3)]:
-        assert rank.finish().json["name"] is None
-
-
-def test_a_hook_restores_at_boot(stager, url, save, tmp_path):
-    config = tmp_path / "hook.toml"
-    table = f'jitter = 0\n[[dataset]]\nmode = "restore"\nsource = "{url}"\ndest = "resume"\n'
-    config.write_text(table + "if_any = true")
-    stager("hook", config, "--check")
-    assert "no checkpoint yet" in stager("hook", config).stderr
-    stager("wait", config, "--timeout", "0")
-    save("one", {"f": b"1"})
-    save("two", {"g": b"2"})
-    assert stager("hook", config, "--json").json["datasets"][0]["report"]["name"] == "two"
-    config.write_text(table + 'name = "one"')
-    stager("wait", config, "--timeout", "0", code=5)
-    assert "Restored one." in stager("hook", config).stderr
-    stager("wait", config, "--timeout", "0")
-    assert tree(tmp_path / "resume") == {"f": b"1"}
-
-
 @pytest.mark.parametrize("has_attempt", [True, False])
 def test_a_kill_at_any_request_leaves_a_whole_checkpoint(
     has_attempt, stager, sim, url, write, restored
@@ -420,17 +283,6 @@ def test_wrong_arguments_are_refused(folder, place, cause, url, write, tmp_path)
         library.save_checkpoint(tmp_path / folder, place or url)
 
 
-def test_a_restore_sets_aside_steps_that_were_never_saved(save, url, write):
-    saved = {"checkpoint-2/model": b"2", "sub/0100.pt": b"0", "config_v1.yaml": b"x"}
-    save("out", saved)
-    own = {"notes-1.txt": b"mine", "config_v2.yaml": b"x"}
-    dest = write(saved | own | {"checkpoint-4/half.tmp": b"4", "sub/0200.pt": b"1"}, "out")
-    (dest / "checkpoint-6").mkdir()
-    assert library.restore_checkpoint(url, dest).kept == 2
-    assert tree(dest) == saved | own and not list(dest.glob("checkpoint-[46]"))
-    assert (dest / ".stager-kept-1-checkpoint-4%2Fhalf.tmp~").read_bytes() == b"4"
-
-
 @pytest.mark.parametrize("permissions", ["rwl", "rw"])
 def test_an_upload_does_not_spoil_a_checkpoint(sim, url, write, restored, permissions):
     library.save_checkpoint(write({"run/last/model": b"saved"}) / "run/last", url)
@@ -472,13 +324,6 @@ def test_keep_goes_on_past_a_blob_that_cannot_be_deleted(sim, save, caplog):
     assert "Cannot delete all of" in caplog.text
 
 
-def test_ranks_may_restore_their_own_files_into_one_folder(save, url, tmp_path):
-    save("last", files := {"rank0": b"0", "rank1": b"1"})
-    for name in files:
-        library.restore_checkpoint(url, tmp_path / "dest", include=name)
-    assert tree(tmp_path / "dest") == files
-
-
 def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, write, monkeypatch):
     folder = write({"rank0": b"0", "rank1": b"1"}, "step-2")
     monkeypatch.setenv("SLURM_JOB_ID", "7")
@@ -489,14 +334,3 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
         library.save_checkpoint(folder, url, include="rank1")
     (folder / "rank0").unlink()
     assert library.save_checkpoint(folder, url).whole
-
-
-def test_a_checkpoint_that_is_deleted_while_it_is_fetched_gives_way(sim, save, url, tmp_path):
-    save("step-1", {"a": b"1", "b": b"1"})
-    refusal = sim.fail("run/step-1/b", status=500)
-    with ThreadPoolExecutor() as threads:
-        restoring = threads.submit(library.restore_checkpoint, url, tmp_path / "dest")
-        wait_until(lambda: refusal.hits)
-        save("step-2", {"a": b"2", "b": b"2"}, keep=1)
-        sim.clear_faults()
-    assert (restoring.result().name, tree(tmp_path / "dest")) == ("step-2", {"a": b"2", "b": b"2"})
