@@ -15,8 +15,8 @@ from stager.options import DownloadOptions, Options, RestoreOptions, only, selec
 from stager.progress import log
 from stager.publishing.checkpoints import Attempt, Records
 from stager.publishing.owners import note_owners
-from stager.publishing.restore_times import note_restore
 from stager.publishing.restoring import drop_stored, set_others_aside
+from stager.publishing.runs import note_restore
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest

@@ -1,21 +1,12 @@
-"""Which attempt a node's files belong to, whether one is still running, and deleting old ones.
-
-A save that is killed early leaves no trace, so their order cannot tell which saves belong together.
-`--attempt` tells, and so does a step's name within one run of a job. Under any other name, a node
-joins only if it had its files before any other node's save ended, and soon after the first began.
-Nodes train in step, so it cannot have had the next ones by then. In doubt it begins a new attempt.
-"""
+"""Claiming a place in an attempt, telling whether one is still running, and deleting old ones."""
 
 import asyncio
 import contextlib
-import math
 import os
-import re
-import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 
 from stager.errors import StagerError, UnavailableError
-from stager.linux import boot_id, process_age
+from stager.linux import boot_id
 from stager.progress import log
 from stager.publishing.checkpoints import (
     HEADER,
@@ -26,72 +17,16 @@ from stager.publishing.checkpoints import (
     Records,
     encode,
     together,
-    without_numbers,
 )
 from stager.selection.shards import Shard
 from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import cancel_and_wait
 
-# A restart may leave no sign, so even under a step's name files come at most so many seconds late.
-_LONGEST_LAG = 600
-_LONGEST_SKEW = 10  # between nodes that write the same step, under any other name
-_STEP = re.compile(r"(step|epoch|iter|iteration)[-_= ]?\d", re.IGNORECASE)
-_COUNTER = re.compile(r"(checkpoint|ckpt)?[-_]?\d+", re.IGNORECASE)
 _TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
 
 _running: list[str] = []  # the claims of this process's saves
-
-
-def job_of(environ: Mapping[str, str]) -> str:
-    """What all nodes of one run of a job share.
-
-    torchrun's count of restarts is no part of it, since each node counts for itself.
-    """
-    names = ["AZUREML_RUN_ID", "SLURM_RESTART_COUNT"]
-    names += ["SLURM_ARRAY_JOB_ID" if "SLURM_ARRAY_JOB_ID" in environ else "SLURM_JOB_ID"]
-    if "TORCHELASTIC_RUN_ID" in environ:
-        names += ["TORCHELASTIC_RUN_ID", "MASTER_PORT"]
-    return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
-
-
-def run_began(written: float, restores: list[float]) -> float:
-    """The last sign that the job had started anew, before this node's files were `written`."""
-    starts = list(restores)  # a run begins with one, whatever started it
-    with contextlib.suppress(OSError):
-        starts.append(time.time() - process_age(1))  # the node or container
-    with contextlib.suppress(OSError):  # torchrun makes this folder whenever it starts its workers
-        ranks = os.path.dirname(os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", "")))
-        starts.append(os.stat(ranks).st_mtime)
-    return max((start for start in starts if start <= written), default=0)
-
-
-def _names_a_step(name: str, run: list[Attempt]) -> bool:
-    """A number alone does not show that: a trainer may save as `resnet50` again and again."""
-    if any(attempt.is_complete for attempt in run if attempt.name == name):
-        return False
-    if _STEP.search(name):
-        return True
-    alike = {each.name for each in run if without_numbers(each.name) == without_numbers(name)}
-    counts_saves = bool(_COUNTER.fullmatch(name)) or len(alike) > 1
-    # A counter may come round again, but only after another name.
-    return counts_saves and max(run, key=lambda each: each.header.began).name == name
-
-
-async def is_too_late(records: Records, attempt: Attempt, began: float, written: float) -> bool:
-    """Whether files may be of a later step than `attempt`. This run of the job `began` earlier."""
-    of_job = (each for each in records.attempts if each.header.job == attempt.header.job)
-    run = [each for each in of_job if each.header.began >= began]
-    is_step = _names_a_step(attempt.name, run)
-    for node in attempt.claims:
-        ended = attempt.manifests[node].stored if node in attempt.manifests else math.inf
-        in_step = min(ended, attempt.header.began + _LONGEST_SKEW)
-        if written > (ended + _LONGEST_LAG if is_step else in_step):
-            claim = await records.claim(attempt, node)
-            if claim is None or claim.files:  # a node that saved none has none to mix with
-                return True
-    return False
 
 
 def tried(records: Records, name: str, nodes: int, job: str) -> list[Attempt]:

@@ -72,6 +72,7 @@ class Claim(NamedTuple):
     process: str
     rank: str = ""  # under a launcher: hashes of the launch and the local rank
     folder: str = ""  # a hash of its path
+    restarted: int = 0  # when its run began, in microseconds by storage's clock
 
 
 class Record(NamedTuple):

@@ -22,7 +22,7 @@ from stager.formats import Result
 from stager.launchers import detect_shard, launch_of
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
-from stager.publishing import attempts, owners, restore_times, restoring
+from stager.publishing import attempts, owners, restoring, runs
 from stager.publishing.checkpoints import (
     RECORDS,
     Attempt,
@@ -126,14 +126,19 @@ class LocalCheckpoint(Finder):
     def not_saved(self, name: str, why: str) -> StagerError:
         return StagerError(f"{self.path} is not saved, because of {name!r}. {why}")
 
-    def claim(self) -> Claim:
+    def written(self) -> float:
+        """Not the time of modification, which a copy may keep."""
+        return max((file.stamp.changed_ns / 1e9 for file in self.files), default=time())
+
+    def claim(self, restarted: float) -> Claim:
         """The first half of its stamp lacks the times of change, which a `chmod` moves too."""
         halves = ([(file.name, file.stamp[:fields]) for file in self.files] for fields in (2, 3))
         stamp = " ".join(hashlib.sha256(ascii(half).encode()).hexdigest()[:32] for half in halves)
         sizes = {file.name: file.stamp.size for file in self.files}
         launch, rank = launch_of(os.environ)
         hashes = " ".join(request_hash(each)[:12] for each in (launch, rank) if launch)
-        return Claim(sizes, stamp, attempts.this_process(), hashes, request_hash(self.path)[:12])
+        folder = request_hash(self.path)[:12]
+        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, int(restarted * 1e6))
 
 
 def _why_unfinished(file: LocalFile) -> str | None:
@@ -174,9 +179,7 @@ class _Save:
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
         # Nodes that were numbered by hand may each be a job of their own.
-        launched = (
-            "" if options.attempt and options.shard != "auto" else attempts.job_of(os.environ)
-        )
+        launched = "" if options.attempt and options.shard != "auto" else runs.job_of(os.environ)
         job = " ".join(filter(None, (launched, options.attempt)))
         self._job = "" if self._shard.count == 1 else job
         self._pass: Pass | None = None
@@ -198,7 +201,9 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        self._claim = self._local.claim()
+        written = self._local.written()
+        self._times = await in_thread(runs.times_of, records, self._local.path, written)
+        self._claim = self._local.claim(self._times.restarted)
         try:
             attempt = await self._already_saved() or await self._save()
         except RequestError as error:
@@ -267,22 +272,17 @@ class _Save:
         records, local, (node, nodes) = self._records, self._local, self._shard
         if nodes == 1:
             return True
-        # Not the time of modification, which a copy may keep.
-        written = max((file.stamp.changed_ns / 1e9 for file in local.files), default=time())
-        # Files that a restore has left in place belong to the run that it began.
-        written = max([written, *restore_times.restored_at(local.path)])
         tried = attempts.tried(records, local.name, nodes, self._job)
-        restores = await in_thread(restore_times.restores_beside, local.path, records.store.url)
+        began = self._times.restarted
         # Where nodes share a machine, a restore elsewhere on it may be another's.
         if tried and not await attempts.has_neighbour(records, tried[-1], self._claim):
-            restores += restore_times.last_restore(records.store.url)
-        began = attempts.run_began(written, restores) + records.clock_offset
+            began = max(began, self._times.restored)
         if not tried or tried[-1].header.began < began:
             return False
         ours = [attempt for attempt in tried if attempt.header.began >= began]
         if self._options.attempt or node in ours[-1].claims or not local.files:
             return True
-        if not await attempts.is_too_late(records, ours[-1], began, written + records.clock_offset):
+        if not await runs.is_too_late(records, ours[-1], began, self._times):
             return True
         log.warning(
             "These files were written after another node saved %r, so they begin a new "
@@ -290,7 +290,8 @@ class _Save:
             *(local.name, _KEEP_IN_STEP),
         )
         # Saves may have been killed. So many failures in a row mean that the nodes take turns.
-        self._takes_turns = _are_fruitless(ours)
+        run = runs.attempts_since(records, self._job, began)
+        self._takes_turns = _are_fruitless(runs.named_alike(run, local.name))
         return False
 
     async def _save(self) -> Attempt:

@@ -123,6 +123,53 @@ def test_a_restore_shows_that_the_job_has_restarted(
         assert restored() == ("step-1", {"0": run, "1": run})
 
 
+@pytest.mark.parametrize("first", ["old", "new"])
+def test_nodes_that_restart_one_by_one_do_not_mix_two_runs(first, restored, url, write, tmp_path):
+    def save(node, step, data):
+        time.sleep(0.02)  # a tick of the files' clock
+        folder = write({node: data}, f"{node}/step-{step}")
+        return library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1).whole
+
+    def restart(node):
+        time.sleep(0.02)
+        library.restore_checkpoint(url, tmp_path / node / "resume")
+
+    assert [save(node, 1, b"old") for node in "01"] == [False, True]
+    restart("1")
+    if first == "old":
+        save("0", 2, b"old")
+        restart("0")
+        assert not save("1", 2, b"new")
+    else:
+        save("1", 2, b"new")
+        assert not save("0", 2, b"old")
+        restart("0")
+    assert restored() == ("step-1", {"0": b"old", "1": b"old"})
+    assert [save(node, 3, b"new") for node in "01"] == [False, True]
+
+
+@pytest.mark.parametrize(("trained", "joins"), [(100, False), (400, True)])
+def test_a_node_is_too_late_once_the_job_could_have_repeated_the_step(
+    trained, joins, sim, save, monkeypatch
+):
+    monkeypatch.setattr("stager.publishing.runs.process_age", lambda pid: 3600)
+    sim.configure(clock_offset=-100 - trained)
+    assert [save("step-1", {n: b"1"}, shard=f"{n}/2").whole for n in "01"] == [False, True]
+    sim.configure(clock_offset=-100)
+    save("step-2", {"0": b"2"}, shard="0/2")
+    sim.configure(clock_offset=0)
+    assert save("step-2", {"1": b"2"}, shard="1/2").whole == joins
+
+
+def test_a_program_that_began_after_a_save_has_only_a_minute_to_join(sim, save, monkeypatch):
+    ages = {1: 3600}  # only the machine has been up for long
+    monkeypatch.setattr("stager.publishing.runs.process_age", lambda pid: ages.get(pid, 5))
+    sim.configure(clock_offset=-100)
+    save("step-1", {"0": b"old"}, shard="0/2")
+    sim.configure(clock_offset=0)
+    assert not save("step-1", {"1": b"new"}, shard="1/2").whole
+
+
 def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
     save("last", {"0": b"0", "config": b"{}"}, shard="0/2", attempt="0")
     save("last", {"1": b"0"}, shard="1/2", attempt="0")
