@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
-from stager.publishing.truncation import is_cut_short
+from stager.publishing.truncation import is_cut_short, is_cut_stream
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -75,6 +75,12 @@ class Snapshot:
         self.is_stored = self.md5 == blob.md5
         if self.is_stored and self.size > _ONE_WRITE:
             self._look_among_processes()
+
+    def look_for_end(self) -> None:
+        """It may read the whole file, so call it only for one that differs from its blob."""
+        if self.blob is not None and not self._may_be_torn:
+            with opened(self.file.path) as fd:
+                self._is_cut_short = is_cut_stream(self.file, fd)
 
     def remember(self, known: KnownHashes) -> None:
         if self.is_tracked:

@@ -1,16 +1,21 @@
 """Telling from its bytes that a file's writer was killed. Everything here blocks."""
 
+import bz2
 import contextlib
 import functools
+import gzip
 import json
+import lzma
 import math
 import os
 import pickle
 import re
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 from stager.publishing.local_files import LocalFile
-from stager.storage.open_files import Stamp
+from stager.storage.open_files import Stamp, is_log
 from stager.units import KIB, MIB
 
 _ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
@@ -25,6 +30,13 @@ _FRAMED_PICKLE = re.compile(rb"\x80[\x04\x05]\x95...\0{5}", re.DOTALL)  # needs 
 _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw data
 _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
+_HDF5 = b"\x89HDF\r\n\x1a\n"
+_TAR_END = bytes(KIB)
+_COMPRESSED: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7z": lzma.open,
+}
 
 
 def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
@@ -53,7 +65,39 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         return not is_header and os.pread(fd, 1, size - 1) != b"."
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
+    if start.startswith(_HDF5):
+        return _is_unclosed_hdf5(start, size)
+    if start[257:262] == b"ustar":
+        return os.pread(fd, KIB, max(0, size - KIB)) != _TAR_END
+    if name.endswith(".json") and start.startswith((b"{", b"[")):
+        return os.pread(fd, 1, size - 1) not in b"}]\n\r\t \0"
     return False
+
+
+def is_cut_stream(file: LocalFile, fd: int) -> bool:
+    """Only unpacking all of a compressed file shows whether it ends. A log may not have yet."""
+    unpack = _COMPRESSED.get(os.pread(fd, 3, 0))
+    if unpack is None or is_log(file.name.rpartition(".")[0]):
+        return False
+    try:
+        with open(fd, "rb", closefd=False) as packed, unpack(packed) as stream:
+            while stream.read(MIB):
+                pass
+    except EOFError:
+        return True
+    except (OSError, zlib.error, lzma.LZMAError):  # it only starts like one
+        pass
+    return False
+
+
+def _is_unclosed_hdf5(start: bytes, size: int) -> bool:
+    """Its superblock says whether it is open and where it ends. Old writers never cleared that."""
+    if len(start) < 56:
+        return True
+    version = start[8]
+    width, flags, addresses = (13, 20, 24 + 4 * version) if version < 2 else (9, 11, 12)
+    end = int.from_bytes(start[addresses + 2 * start[width] :][: start[width]], "little")
+    return size < end or bool(start[flags] & 1 and (version >= 3 or size != end))
 
 
 def _npy_size(start: bytes) -> int:

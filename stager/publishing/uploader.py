@@ -204,6 +204,7 @@ class Pass:
             self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
                 self._spare_checkpoint(snapshot)
+                snapshot.look_for_end()
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
                 snapshot.wait_for_unseen_writer()

@@ -1,51 +1,23 @@
-"""`upload` beside programs that write, and folders with links in them."""
+"""`upload` beside programs that write."""
 
 import contextlib
 import errno
 import fcntl
-import io
-import json
 import mmap
 import os
-import pickle
-import random
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import pandas
 import pytest
 
 import stager as library
-from stager.storage.content import BLOCK_SIZE
 from tests.harness import wait_until
-
-LARGE = random.Random(0).randbytes(BLOCK_SIZE + 5)
-SIZES = pytest.mark.parametrize("whole", [b"small", LARGE], ids=["small", "large"])
-
-
-@pytest.fixture
-def upload(sim):
-    def run(folder, permissions="rwl", **options):
-        return library.upload(folder, sim.url(permissions=permissions), **options)
-
-    return run
-
-
-def causes(report):
-    return {failure.path: failure.cause for failure in report.failures}
-
-
-def written_in_order(write, files):
-    folder = write(files)
-    for age, name in enumerate(reversed(files)):
-        os.utime(folder / name, (time.time() - 60 - age,) * 2)
-    return folder
+from tests.publishing.uploading import LARGE, SIZES, causes, written_in_order
 
 
 @SIZES
@@ -187,65 +159,6 @@ def test_no_hash_is_remembered_for_a_file_in_memory(sim, upload):
         assert sim.content("vectors") == path.read_bytes()
 
 
-def zipped(data):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("data.pkl", data)
-    return buffer.getvalue()
-
-
-def safetensors(data):
-    layout = {"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}
-    header = json.dumps({"__metadata__": {"format": "pt"}} | layout).encode()
-    return len(header).to_bytes(8, "little") + header + data
-
-
-@SIZES
-@pytest.mark.parametrize("permissions", ["rwl", "w"])
-def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, whole, permissions):
-    old, new, stumps = {}, {}, {}
-    for suffix, saved in ("pt", zipped), ("safetensors", safetensors):
-        for end in 0, 20, -23:
-            name = f"{end}.{suffix}"
-            old[name], new[name] = saved(b"old"), saved(whole)
-            stumps[name] = new[name][:end]
-    sim.put_all(old)
-    report = upload(write(stumps), permissions)
-    assert set(causes(report)) == set(stumps)
-    assert "cut short" in report.failures[0].detail
-    assert {name: sim.content(name) for name in old} == old
-    new |= {"empty.distcp": b"", "broken.zip": zipped(b"")[:-23], "raw.bin": b"raw"}
-    assert upload(write(new), permissions).failed == 0
-    assert {name: sim.content(name) for name in new} == new
-
-
-def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, upload, write):
-    import numpy
-    import torch
-
-    sim.put("plain.tar", b"older")
-    folder = write({"plain.tar": b"PK\x03\x04 and no zip"})
-    for name in ("checkpoint.tar", "step_5"):
-        torch.save({"w": torch.zeros(9)}, folder / name)
-    for number, kind in enumerate(["f4", "U3", "M8[ns]", "?"]):
-        numpy.save(folder / f"{number}.npy", numpy.zeros((30, 2), kind))
-    numpy.save(folder / "scalar.npy", 1.5)
-    assert upload(folder).failed == 0
-    whole = {name: sim.content(name) for name in sim.names() if name != "plain.tar"}
-    write({name: data[: -1 if ".npy" in name else -23] for name, data in whole.items()})
-    assert set(causes(upload(folder))) == set(whole)
-    sim.put_all(dict.fromkeys(whole, b"older"))
-    assert upload(write(whole)).failed == 0
-
-
-def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload, write):
-    whole = zipped(bytes(9000))
-    folder = written_in_order(write, {"2.pt": whole[:5000], "latest": b"2.pt"})
-    with (folder / "2.pt").open("ab") as file:
-        assert (set(causes(upload(folder))), sim.names()) == ({"2.pt", "latest"}, [])
-        file.write(whole[5000:])
-    assert upload(folder).names == ["2.pt", "latest"]
-
-
 def test_publish_refuses_a_file_that_is_open_unless_it_is_a_log(registry, sim, write):
     folder = write({"weights": b"hal", "train.log": b"1\n"})
     with (folder / "train.log").open("ab"):
@@ -318,66 +231,6 @@ def test_a_file_that_stays_open_holds_back_no_results(sim, upload, write):
     folder = written_in_order(write, {"rows.h5": bytes(9000), "result.json": b"{}"})
     with (folder / "rows.h5").open("ab"):
         assert upload(folder).failed == 0
-
-
-@pytest.fixture
-def snapshot(write):
-    """Like Hugging Face's, whose files are links to blobs beside it."""
-    blobs = write({"abc": b"weights", "keys/id": b"secret"}, "blobs")
-    folder = write({"sub/own": b"own"}, "snapshot")
-    links = {"model.bin": "../blobs/abc", "ssh": blobs / "keys", "last": "sub", "a": "sub/own"}
-    for name, target in links.items():
-        (folder / name).symlink_to(target)
-    (folder.parent / "linked").symlink_to(folder)
-    return folder.parent / "linked"
-
-
-def test_upload_reports_links_that_lead_out(stager, sim, upload, snapshot):
-    report = upload(snapshot)
-    assert (set(causes(report)), sim.names()) == (
-        {"model.bin", "ssh"},
-        ["a", "last/own", "sub/own"],
-    )
-    assert "--follow-links" in report.failures[0].detail
-    assert upload(snapshot, exclude=["*.bin", "ss*"]).failed == 0
-    assert upload(snapshot, include="sub/").failed == 0
-    stager("upload", snapshot, sim.url(permissions="rwl"), "--follow-links", "--exclude", "{ssh,x}")
-    assert (sim.content("model.bin"), sim.names("ssh")) == (b"weights", [])
-
-
-def test_publish_refuses_links_that_lead_out(registry, sim, snapshot):
-    for options in {}, {"exclude": "*.bin"}, {"files": ["ssh/id"]}:
-        with pytest.raises(library.UsageError, match="--follow-links"):
-            library.publish(snapshot, "model", **options)
-    library.manifest(snapshot, pinned := snapshot.parent / "pinned.stager")
-    with pytest.raises(library.UsageError, match="--follow-links"):
-        library.publish(pinned, "model")
-    assert sim.names() == []
-    assert library.publish(snapshot, "model", exclude=["*.bin", "ssh"]).files == 3
-    assert library.publish(snapshot, "model", follow_links=True).files == 5
-
-
-def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, write):
-    whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet()}
-    for name, protocol in {"m.pkl": 2, "m.sav": 3, "checkpoint": 4, "m.pt": 5}.items():
-        whole[name] = pickle.dumps([1, 2, 3], protocol)
-    whole["two.pkl"] = pickle.dumps("header") + pickle.dumps([1, 2, 3])
-    assert upload(write(whole)).uploaded == len(whole)
-    report = upload(write({name: data[:-3] for name, data in whole.items()}))
-    assert causes(report) == dict.fromkeys(whole, "changed")
-    assert {name: sim.content(name) for name in whole} == whole
-
-
-def test_a_pickle_that_heads_raw_data_is_not_cut_short(sim, upload, write):
-    sim.put("a.pkl", b"older")
-    assert upload(write({"a.pkl": pickle.dumps({"rows": 3}) + bytes(99)})).uploaded == 1
-
-
-def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
-    sim.put_all({"m.h5": bytes(5000), "m.pkl": b"x", "train.log": bytes(5000), "note": b"x"})
-    report = upload(write(dict.fromkeys(sim.names(), b"")))
-    assert causes(report) == {"m.h5": "changed", "m.pkl": "changed"}
-    assert report.names == ["note", "train.log"]
 
 
 def test_a_file_with_a_reserved_name_is_reported(sim, upload, write):

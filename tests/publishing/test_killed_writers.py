@@ -1,0 +1,127 @@
+"""`upload` of what a killed writer has left."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import random
+import tarfile
+import zipfile
+
+import h5py
+import pandas
+import pytest
+
+from tests.publishing.uploading import SIZES, causes, written_in_order
+
+
+def zipped(data):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("data.pkl", data)
+    return buffer.getvalue()
+
+
+def safetensors(data):
+    layout = {"w": {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | layout).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+@SIZES
+@pytest.mark.parametrize("permissions", ["rwl", "w"])
+def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, whole, permissions):
+    old, new, stumps = {}, {}, {}
+    for suffix, saved in ("pt", zipped), ("safetensors", safetensors):
+        for end in 0, 20, -23:
+            name = f"{end}.{suffix}"
+            old[name], new[name] = saved(b"old"), saved(whole)
+            stumps[name] = new[name][:end]
+    sim.put_all(old)
+    report = upload(write(stumps), permissions)
+    assert set(causes(report)) == set(stumps)
+    assert "cut short" in report.failures[0].detail
+    assert {name: sim.content(name) for name in old} == old
+    new |= {"empty.distcp": b"", "broken.zip": zipped(b"")[:-23], "raw.bin": b"raw"}
+    assert upload(write(new), permissions).failed == 0
+    assert {name: sim.content(name) for name in new} == new
+
+
+def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, upload, write):
+    import numpy
+    import torch
+
+    sim.put("plain.tar", b"older")
+    folder = write({"plain.tar": b"PK\x03\x04 and no zip"})
+    for name in ("checkpoint.tar", "step_5"):
+        torch.save({"w": torch.zeros(9)}, folder / name)
+    for number, kind in enumerate(["f4", "U3", "M8[ns]", "?"]):
+        numpy.save(folder / f"{number}.npy", numpy.zeros((30, 2), kind))
+    numpy.save(folder / "scalar.npy", 1.5)
+    assert upload(folder).failed == 0
+    whole = {name: sim.content(name) for name in sim.names() if name != "plain.tar"}
+    write({name: data[: -1 if ".npy" in name else -23] for name, data in whole.items()})
+    assert set(causes(upload(folder))) == set(whole)
+    sim.put_all(dict.fromkeys(whole, b"older"))
+    assert upload(write(whole)).failed == 0
+
+
+def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, write):
+    whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet()}
+    for name, protocol in {"m.pkl": 2, "m.sav": 3, "checkpoint": 4, "m.pt": 5}.items():
+        whole[name] = pickle.dumps([1, 2, 3], protocol)
+    whole["two.pkl"] = pickle.dumps("header") + pickle.dumps([1, 2, 3])
+    assert upload(write(whole)).uploaded == len(whole)
+    report = upload(write({name: data[:-3] for name, data in whole.items()}))
+    assert causes(report) == dict.fromkeys(whole, "changed")
+    assert {name: sim.content(name) for name in whole} == whole
+
+
+def test_a_pickle_that_heads_raw_data_is_not_cut_short(sim, upload, write):
+    sim.put("a.pkl", b"older")
+    assert upload(write({"a.pkl": pickle.dumps({"rows": 3}) + bytes(99)})).uploaded == 1
+
+
+def test_an_empty_file_replaces_only_a_small_blob_or_a_log(sim, upload, write):
+    sim.put_all({"m.h5": bytes(5000), "m.pkl": b"x", "train.log": bytes(5000), "note": b"x"})
+    report = upload(write(dict.fromkeys(sim.names(), b"")))
+    assert causes(report) == {"m.h5": "changed", "m.pkl": "changed"}
+    assert report.names == ["note", "train.log"]
+
+
+def test_archives_streams_and_json_that_are_cut_short_replace_nothing(sim, upload, write):
+    data, archive = random.Random(0).randbytes(3000), io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        (member := tarfile.TarInfo("a")).size = len(data)
+        tar.addfile(member, io.BytesIO(data))
+    whole = {"m.tar": archive.getvalue(), "m.json": json.dumps(list(range(999))).encode()}
+    whole |= {f"m.{kind.__name__}": kind.compress(data) for kind in (gzip, bz2, lzma)}
+    sim.put_all(dict.fromkeys([*whole, "like.gz"], b"older"))
+    assert upload(write(whole | {"like.gz": b"BZh, and no more"})).uploaded == len(whole) + 1
+    report = upload(write({name: data[:2048] for name, data in whole.items()}))
+    assert causes(report) == dict.fromkeys(whole, "changed")
+    assert {name: sim.content(name) for name in whole} == whole
+
+
+@pytest.mark.parametrize("layout", ["earliest", "v108", "latest"])
+def test_an_hdf5_file_that_was_never_closed_replaces_nothing(sim, upload, write, layout):
+    sim.put("m.h5", b"older")
+    path = write({"m.h5": b""}) / "m.h5"
+    with h5py.File(path, "w", libver=(layout, "latest")) as file:
+        file["weights"] = list(range(20_000))
+        as_if_killed = path.read_bytes()
+    whole = path.read_bytes()
+    assert upload(path.parent).uploaded == 1
+    for stump in (as_if_killed, whole[:-1]):
+        assert causes(upload(write({"m.h5": stump}))) == {"m.h5": "changed"}
+    assert sim.content("m.h5") == whole
+
+
+def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload, write):
+    whole = zipped(bytes(9000))
+    folder = written_in_order(write, {"2.pt": whole[:5000], "latest": b"2.pt"})
+    with (folder / "2.pt").open("ab") as file:
+        assert (set(causes(upload(folder))), sim.names()) == ({"2.pt", "latest"}, [])
+        file.write(whole[5000:])
+    assert upload(folder).names == ["2.pt", "latest"]
