@@ -1,6 +1,8 @@
 """`--prune` removes what stager put there and is no longer selected, and nothing else."""
 
 import contextlib
+import os
+import time
 
 import pytest
 
@@ -28,6 +30,18 @@ def test_removes_only_its_own_unselected_files(stager, sim, tmp_path):
     assert tree(outside) == {"c.jpg": b"blob"}
     assert (dest / "empty").is_dir() and not (dest / "old").exists()
     assert library.verify(dest).files == 1
+
+
+def test_spares_an_edit_that_kept_the_size_and_the_time(sim, dest):
+    sim.put_all(dict.fromkeys(["keep", "edited", "chmod"], b"blob"))
+    library.download(sim.url(), dest)
+    before = (dest / "edited").stat()
+    time.sleep(0.02)  # a tick of the files' clock
+    (dest / "edited").write_bytes(b"mine")
+    os.utime(dest / "edited", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (dest / "chmod").chmod(0o600)
+    library.download(sim.url(), dest, include="keep", prune=True)
+    assert tree(dest) == {"keep": b"blob", "edited": b"mine"}
 
 
 def test_a_file_becomes_a_folder_and_back(stager, sim, tmp_path):
