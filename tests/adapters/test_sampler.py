@@ -147,6 +147,18 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]
 
 
+def test_ranks_with_a_seed_each_are_refused(photos, tmp_path):
+    stager.download(photos.url(), tmp_path / "data")
+
+    def run_rank(rank):
+        dataset = Dataset(tmp_path / "data")
+        assert len(Sampler(dataset, shuffle=False, seed=rank))
+        with pytest.raises(stager.UsageError, match=f"seed={rank} and another's {1 - rank}"):
+            Sampler(dataset, seed=rank)
+
+    assert on_ranks(2, tmp_path, run_rank) == [0, 0]
+
+
 def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path):
     """Two ranks share one node's folder, and the third has another, less one file."""
     for node in range(2):

@@ -15,6 +15,8 @@ from stager.errors import UsageError
 _ITEMS_IN_DIGEST = 1024
 _NAMES_COMPARED = 64
 
+Order = dict[str, object]  # the sampler's arguments that decide it
+
 
 class Fingerprint(NamedTuple):
     """Enough of a rank's dataset to tell whether another rank has the same."""
@@ -34,9 +36,9 @@ class Ranks(NamedTuple):
     on_this_host: list[int]
 
     @classmethod
-    def of(cls, view: View, rank: int | None, ranks: int | None) -> "Ranks":
+    def of(cls, view: View, rank: int | None, ranks: int | None, order: Order) -> "Ranks":
         origins = [source.origin for source in view.sources]
-        me = _fingerprint(view), socket.gethostname(), origins
+        me = _fingerprint(view), socket.gethostname(), order, origins
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
@@ -60,6 +62,7 @@ class Ranks(NamedTuple):
         on_this_host = [number for number, at in enumerate(sharers) if peers[at][:2] == me[:2]]
         fingerprints = Counter(fingerprint for fingerprint, *_ in peers)
         _check(view, me[0], list(fingerprints))
+        _check_orders(order, [peers[at][2] for at in sharers])
         if ranks is None:  # else the other ranks' shards are not known
             _check_coverage(view, list(fingerprints))
             _check_origins(view, origins, [theirs for *_, theirs in peers])
@@ -119,6 +122,17 @@ def _check(view: View, mine: Fingerprint, fingerprints: list[Fingerprint]) -> No
                     "an epoch would repeat them. Pin the selection in a manifest, and seed any "
                     "random split. If each rank is to read all of its own, give rank=0 and "
                     "num_replicas=1."
+                )
+
+
+def _check_orders(mine: Order, sharers: list[Order]) -> None:
+    """Ranks split one order. With a seed each, they would repeat samples and leave others out."""
+    for theirs in sharers:
+        for name in mine:
+            if theirs[name] != mine[name] and (mine["shuffle"] or name != "seed"):
+                raise UsageError(
+                    f"This rank's sampler has {name}={mine[name]!r} and another's "
+                    f"{theirs[name]!r}, so samples would be lost. Give all ranks the same."
                 )
 
 

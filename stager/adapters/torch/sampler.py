@@ -84,7 +84,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._view = view
         self._buffer = shuffle_buffer
         self._weights = None if weights is None else _checked_weights(weights, dataset)
-        self._job = job = Ranks.of(view, rank, num_replicas)
+        self.seed, self.shuffle = seed, shuffle
+        self._job = job = Ranks.of(view, rank, num_replicas, self._order())
         super().__init__(dataset, job.counts[job.mine], job.rank, shuffle, seed, drop_last)
         self._is_alone = rank is None and world_size() == 1
         # With `rank` given by hand nothing is exchanged, so the other nodes' shards are unknown.
