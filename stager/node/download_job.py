@@ -309,11 +309,13 @@ class DownloadJob:
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         subset, request, scope = work
         self.run.share = self.run.share or request.shard or ""  # a retry need not name it
+        source = subset.source
+        self.run.source = named = [source.dataset or source.url, source.digest]
         scope = replace(
             scope,
             shards=lambda: self.run.shards_once_ready(subset.listing_sum),
             shard_of=(self.run.whole_request or "").rpartition(" ")[2],
-            outdates=self._outdates_leftovers(subset),
+            outdates=self._outdates_leftovers(subset, named),
         )
         if self._switch:
             scope = replace(scope, reset_unselected=self._switch.reset_unselected)
@@ -342,14 +344,12 @@ class DownloadJob:
                     self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report
 
-    def _outdates_leftovers(self, subset: Subset) -> bool:
+    def _outdates_leftovers(self, subset: Subset, source: list[str | None]) -> bool:
         """Whether the source may lack the files that are not selected, or have other bytes."""
-        run, source = self.run, subset.source
-        run.source = [source.dataset or source.url, source.digest]
-        before = (run.previous and run.previous.source) or [None]
+        before = (self.run.previous and self.run.previous.source) or [None]
         if subset.is_whole:  # two manifests of one prefix may be a training and a validation set
-            return subset.is_listed or before[0] != run.source[0]
-        return before != run.source
+            return subset.is_listed or before[0] != source[0]
+        return before != source
 
     def _adopt(self, status: RunStatus, base: ListBase) -> Report:
         if (told := status.report) is not None:

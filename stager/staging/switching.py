@@ -5,10 +5,11 @@ If `models` points to `.stager-switch-models/4`, then 3 is the content before it
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stager.destination.folder import (
     JOURNAL,
@@ -201,9 +202,13 @@ class Switch(contextlib.ExitStack):
     def _remove(self, path: str) -> None:
         """A file of the user's that exists nowhere else stays, and so does the folder."""
         stays = None
-        with contextlib.closing(Folder(path, create=False)) as folder:
+        with (
+            contextlib.closing(Folder(path, create=False)) as folder,
+            contextlib.closing(Folder(os.path.realpath(self._link), create=False)) as served,
+        ):
+            staged = functools.cache(lambda: {r.path for r in read_only_records(served)})
             for name, record in _files(folder):
-                if (record and record.written) or self._is_dispensable(folder, name):
+                if (record and record.written) or _is_dispensable(folder, name, served, staged):
                     folder.remove(name)
                 else:
                     stays = name
@@ -214,15 +219,14 @@ class Switch(contextlib.ExitStack):
         os.rename(path, scratch)
         shutil.rmtree(scratch)
 
-    def _is_dispensable(self, folder: Folder, name: str) -> bool:
-        """Whether a user's file has another name, holds no data of its own, or was rewritten."""
-        found = os.lstat(name, dir_fd=folder.fd)
-        if found.st_nlink > 1 or stat.S_ISLNK(found.st_mode) or "__pycache__/" in name:
-            return True
-        with contextlib.closing(Folder(os.path.realpath(self._link), create=False)) as served:
-            now = served.status(name)
-            is_newer = now is not None and now.st_mtime_ns > found.st_mtime_ns
-            return is_newer and not any(r.path == name for r in read_only_records(served))
+
+def _is_dispensable(old: Folder, name: str, served: Folder, staged: Callable[[], set[str]]) -> bool:
+    """Whether a user's file has another name, holds no data of its own, or was rewritten."""
+    found = os.lstat(name, dir_fd=old.fd)
+    if found.st_nlink > 1 or stat.S_ISLNK(found.st_mode) or "__pycache__/" in name:
+        return True
+    now = served.status(name)
+    return now is not None and now.st_mtime_ns > found.st_mtime_ns and name not in staged()
 
 
 def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
