@@ -61,9 +61,20 @@ def _print_text(batches: Iterable[list["stager.Listed"]], long: bool) -> None:
         return f"{'' if item.size is None else item.size:>14}\t{item.modified or '':20}\t{name}\n"
 
     header = f"{'size':>14}\t{'modified':20}\tpath\n" if long else ""
-    for batch in filter(None, batches):
-        _write(header + "".join(map(line, batch)))
-        header = ""
+    begun = False
+    try:
+        for batch in filter(None, batches):
+            text = ("" if begun else header) + "".join(map(line, batch))
+            begun = True
+            _write(text)
+    except Exit:  # nobody is reading
+        raise
+    except BaseException:
+        if begun and not on_terminal:  # a pipe does not pass the exit code on
+            from stager.lists.content import INCOMPLETE
+
+            _write(f"{INCOMPLETE}\n")
+        raise
 
 
 def _print_json(batches: Iterable[list["stager.Listed"]]) -> None:

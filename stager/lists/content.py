@@ -15,6 +15,8 @@ from stager.lists import limits
 FORMATS = "Give a text, CSV, JSON, Parquet, xlsx or MLTable file; it may be in gzip or zip."
 JOINED = "it is several files joined together, which loses rows. Give each its own --files."
 ENCODING_ADVICE = "Name the list's encoding, as in --encoding windows-1252, or save it as UTF-8."
+INCOMPLETE = "stager ls has failed, and this list is incomplete"  # the line that it then ends with
+FAILED_LISTING = "it is from a `stager ls` that failed part of the way. List again."
 # Stands for bytes that do not decode. Unicode keeps this character for a program's own use.
 UNDECODED = "\ufdd0"
 codecs.register_error("stager.mark", lambda error: (UNDECODED, cast(Any, error).end))
@@ -89,6 +91,8 @@ class Content:
                             "it holds a NUL character, so it is not text, or is UTF-16 without "
                             f"a byte-order mark, which needs --encoding utf-16-le. {FORMATS}"
                         )
+                    if INCOMPLETE in text:
+                        raise UsageError(FAILED_LISTING)
                     self.characters += len(text)
                     # Joined files keep their byte-order marks, and DOS tools end with Ctrl-Z.
                     yield text.replace("\ufeff", "").replace("\x1a", "")

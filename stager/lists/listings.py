@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stager.errors import UsageError
 from stager.lists import limits
 from stager.lists.columns import key
+from stager.lists.content import FAILED_LISTING
 from stager.lists.names import ListBase, shown
 from stager.lists.query import Query
 from stager.lists.rows import Column, Path, Skipped, cell_at, cell_text
@@ -90,7 +91,7 @@ def check_record(record: object) -> None:
     if record.get("format") == "stager-manifest":
         raise UsageError("it is a stager manifest. Pass it as SOURCE, without --files.")
     if record.keys() >= {*LS_KEYS, "error"}:
-        raise UsageError("it is from a `stager ls` that failed part of the way. List again.")
+        raise UsageError(FAILED_LISTING)
     version = record.get("version")
     if isinstance(version, int) and version > _FAILURES_VERSION and record.keys() >= _FAILURE_KEYS:
         raise UsageError(

@@ -7,6 +7,7 @@ import time
 import pytest
 
 import stager as library
+from stager.simulator import GeneratedBlobs
 from tests.harness import tree
 
 
@@ -42,6 +43,19 @@ def test_spares_an_edit_that_kept_the_size_and_the_time(sim, dest):
     (dest / "chmod").chmod(0o600)
     library.download(sim.url(), dest, include="keep", prune=True)
     assert tree(dest) == {"keep": b"blob", "edited": b"mine"}
+
+
+@pytest.mark.parametrize("flags", ["-r", "-rl"])
+def test_the_output_of_an_ls_that_failed_removes_nothing(stager, sim, dest, flags):
+    sim.put("z", b"last")
+    library.download(sim.url(), dest)
+    sim.generate(GeneratedBlobs(5001, size=1))
+    sim.fail(on="list", skip=1, status=403, delay=0.5)
+    listed = stager("ls", flags, sim.url(), code=3).stdout
+    assert listed.count("\n") > 5000
+    prune = "--files", "-", "--include", "*00", "--prune"
+    assert "List again" in stager("download", sim.url(), dest, *prune, input=listed, code=2).stderr
+    assert tree(dest)["z"] == b"last"
 
 
 def test_a_file_becomes_a_folder_and_back(stager, sim, tmp_path):
