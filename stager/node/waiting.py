@@ -149,16 +149,17 @@ class _Waiter:
 
         options, is_exact = self._selection_for(ready), self._table is not None
         other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
-        if self._is_numbered():  # so a probe needs no registry and no credentials
-            if ready.dataset != self._source:
-                return other_source
+        if self._is_numbered() and ready.dataset != self._source:
+            return other_source
+        if self._is_numbered() and await _is_of_registry(session, ready):  # so ask storage nothing
             names = await session.open_names(options, Engine(session.limiter), None)
             asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
         else:
             subset = await session.open_subset(self._source, options)
             self._is_pinned = subset.manifest is not None
             if not _is_source_of(ready, subset.source):
-                return other_source
+                is_namesake = ready.dataset is not None and ready.dataset == subset.source.dataset
+                return f"holds another registry's {ready.dataset}" if is_namesake else other_source
             asked = (await subset.request()).fingerprint
             # One file or a glob, as SOURCE, is a selection in itself.
             is_exact = is_exact or bool(subset.source.file or subset.selection.include)
@@ -188,6 +189,16 @@ def _shard_of(table: Mapping[str, Any] | None) -> str | None:
         shard = selection_of(Options(SelectionOptions, only(SelectionOptions, table or {}))).shard
         return shard and str(shard)
     return None
+
+
+async def _is_of_registry(session: "Session", ready: Ready) -> bool:
+    """Two registries may each have a `photos:3`. If none is named, any will do."""
+    from stager.engine.engine import Engine
+
+    if not session.has_registry:
+        return True
+    catalog = await session.open_catalog(Engine(session.limiter))
+    return (ready.source or "").startswith(f"{catalog.store.url}objects/")
 
 
 def _is_source_of(ready: Ready, source: Source) -> bool:

@@ -82,6 +82,10 @@ class Session(contextlib.AsyncExitStack):
         return self._access.settings
 
     @property
+    def has_registry(self) -> bool:
+        return bool(self._registry)
+
+    @property
     def registry(self) -> str:
         """The registry's address, as the user gave it."""
         if not self._registry:

@@ -146,6 +146,16 @@ def test_it_waits_for_that_very_source(stager, write, dest, tmp_path, any_regist
         assert library.wait(dest, for_source=same, timeout=0).dataset == "d:2"
 
 
+@pytest.mark.parametrize("make", [library.publish, library.register])
+def test_it_tells_two_registries_apart(make, write, dest, tmp_path):
+    for registry, data in {"dev": b"1", "prod": b"22"}.items():
+        make(write({"a": data}, f"{registry}-files"), "ds", registry=tmp_path / registry)
+    library.download("ds:1", dest, registry=tmp_path / "dev")
+    assert library.wait(dest, for_source="ds:1", registry=tmp_path / "dev", timeout=0).files == 1
+    with pytest.raises(library.UnavailableError, match="another registry's ds:1"):
+        library.wait(dest, for_source="ds:1", registry=tmp_path / "prod", timeout=0)
+
+
 @pytest.mark.parametrize("numbered", [False, True])
 def test_a_configs_list_is_compared_by_its_content(
     write, dest, tmp_path, write_config, registry, numbered
