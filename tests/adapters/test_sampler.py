@@ -147,6 +147,18 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]
 
 
+def test_nodes_that_all_hold_the_same_shard_are_refused(photos, tmp_path):
+    stager.download(photos.url(), tmp_path / "data", shard="0/2")
+
+    def run_rank(rank):
+        assert len(Sampler(Dataset(tmp_path / "data")))  # two ranks of one node
+        os.environ["GROUP_WORLD_SIZE"] = "2"
+        with pytest.raises(stager.UsageError, match="only 1 of 2 shards"):
+            Sampler(Dataset(tmp_path / "data"))
+
+    assert on_ranks(2, tmp_path, run_rank) == [0, 0]
+
+
 def test_ranks_with_a_seed_each_are_refused(photos, tmp_path):
     stager.download(photos.url(), tmp_path / "data")
 

@@ -64,7 +64,8 @@ class Ranks(NamedTuple):
         _check(view, me[0], list(fingerprints))
         _check_orders(order, [peers[at][2] for at in sharers])
         if ranks is None:  # else the other ranks' shards are not known
-            _check_coverage(view, list(fingerprints))
+            hosts = os.environ.get("GROUP_WORLD_SIZE") or str(len({peer[1] for peer in peers}))
+            _check_coverage(view, list(fingerprints), hosts if len(peers) > 1 else "1")
             _check_origins(view, origins, [theirs for *_, theirs in peers])
         return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
@@ -136,11 +137,13 @@ def _check_orders(mine: Order, sharers: list[Order]) -> None:
                 )
 
 
-def _check_coverage(view: View, fingerprints: list[Fingerprint]) -> None:
+def _check_coverage(view: View, fingerprints: list[Fingerprint], nodes: str) -> None:
+    """A job may train on one shard on purpose, but not with as many nodes as there are shards."""
     for number, source in enumerate(view.sources):
         files = dict(each.shards[number] for each in fingerprints if number < len(each.shards))
         counts = {shard.partition("/")[2] for shard in files}
-        if len(counts) == 1 and (count := min(counts)).isdecimal() and 1 < len(files) < int(count):
+        count = counts.pop() if len(counts) == 1 else ""
+        if count.isdecimal() and len(files) < int(count) and (len(files) > 1 or count == nodes):
             raise UsageError(
                 f"This job's ranks hold only {len(files)} of {count} shards, so the rest would go "
                 "unread. Download again with `--shard auto`."
