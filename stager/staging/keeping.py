@@ -11,14 +11,17 @@ import stat
 from itertools import chain, count, zip_longest
 
 from stager.destination.folder import JOURNAL, PENDING, Folder, Stamp
-from stager.destination.journal import read_records
+from stager.destination.journal import NO_CRC, UNTRUSTED, FileRecord, read_records
 from stager.destination.state import State
 from stager.progress import log
-from stager.units import plural
+from stager.storage.checksums import matches
+from stager.units import MIB, plural
 
 KEPT = ".stager-kept-"
 _LONGEST_TAIL = 220  # bytes of a path that fit in a file's name
 _NAMED = 10
+_LANDING_NS = 10_000_000  # between the write and the rename, which sets the ctime
+_LARGEST_REREAD = 64 * MIB  # or looking for edits could take as long as a download
 
 
 def settle_pending(state: State) -> int:
@@ -30,7 +33,7 @@ def settle_pending(state: State) -> int:
     with folder.writing():
         found = chain.from_iterable(folder.walk(f"{PENDING}/"))
         paths = sorted(name.removeprefix(f"{PENDING}/") for name in found)
-        own = _replaced_stamps(state, paths)
+        own = _replaced_records(state, paths)
         for path in paths:
             aside, now = f"{PENDING}/{path}", folder.lstat(path)
             was = os.lstat(aside, dir_fd=folder.fd)
@@ -38,7 +41,10 @@ def settle_pending(state: State) -> int:
                 with contextlib.suppress(NotADirectoryError):  # a blob has its folder's name
                     folder.place(aside, path)
                     continue
-            if (now and os.path.samestat(was, now)) or (path, was.st_size, was.st_mtime_ns) in own:
+            if now and os.path.samestat(was, now):
+                continue
+            record = own.get((path, was.st_size, was.st_mtime_ns))
+            if record and not hides_an_edit(folder, record, aside):
                 continue
             if _have_same_bytes(folder, aside, path):
                 equal.append(path)
@@ -56,6 +62,21 @@ def settle_pending(state: State) -> int:
         state.load()
         state.disown(path for path in equal if not (path in earlier and earlier[path].written))
     return kept
+
+
+def hides_an_edit(folder: Folder, record: FileRecord, name: str = "") -> bool:
+    """A tool such as `exiftool -P` keeps a file's size and time, but cannot keep its ctime."""
+    status = folder.status(name := name or record.path)
+    if not status or record.crc32 == NO_CRC or record.size > _LARGEST_REREAD:
+        return False
+    if record.trust == UNTRUSTED:  # it is known to be damaged, by `verify` or a power cut
+        return False
+    if abs(status.st_ctime_ns - status.st_mtime_ns) < _LANDING_NS:
+        return False
+    try:
+        return not matches(folder.chunks(name), crc32=record.crc32)
+    except OSError:
+        return True
 
 
 def warn_of_pending(folder: Folder) -> None:
@@ -79,13 +100,13 @@ def _has_pending(folder: Folder) -> bool:
     return found is not None and stat.S_ISDIR(found.st_mode)
 
 
-def _replaced_stamps(state: State, paths: list[str]) -> set[Stamp]:
+def _replaced_records(state: State, paths: list[str]) -> dict[Stamp, FileRecord]:
     """Of the files that stager wrote at these paths before the present ones."""
-    latest, replaced, wanted = state.look_up(paths), set(), set(paths)
+    latest, replaced, wanted = state.look_up(paths), {}, set(paths)
     for record in read_records(state.folder) if state.folder.status(JOURNAL) else ():
         if record.path in wanted:
             if (earlier := latest.get(record.path)) and earlier.written:
-                replaced.add(earlier[:3])
+                replaced[earlier[:3]] = earlier
             latest[record.path] = record
     return replaced
 

@@ -28,6 +28,7 @@ from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import unusable
 from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
+from stager.staging.keeping import hides_an_edit
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import (
@@ -231,7 +232,7 @@ class Plan:
                 right.append(record)
             else:
                 tasks.append((entry, record if need is Need.CHECK else None))
-                if not record.written:
+                if not record.written or (need is Need.FETCH and hides_an_edit(folder, record)):
                     foreign.append(entry.path)
         return found
 

@@ -5,15 +5,12 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from stager.destination.folder import Folder
-from stager.destination.journal import NO_CRC, FileRecord, are_siblings
+from stager.destination.journal import FileRecord, are_siblings
 from stager.destination.state import State, is_unchanged
 from stager.progress import log
 from stager.selection.entry import parents, path_problem
-from stager.storage.checksums import matches
-from stager.units import MIB, plural
-
-_LANDING_NS = 10_000_000  # between the write and the rename, which sets the ctime
-_LARGEST_REREAD = 64 * MIB  # or pruning could take as long as the download did
+from stager.staging.keeping import hides_an_edit
+from stager.units import plural
 
 
 class Leftovers:
@@ -79,7 +76,7 @@ class Leftovers:
             return False
         if path_problem(record.path) or not is_unchanged(self._folder, record):
             return False
-        return self._switches or not _hides_an_edit(self._folder, record)
+        return self._switches or not hides_an_edit(self._folder, record)
 
     def _remove(self, records: list[FileRecord]) -> None:
         with self._folder.writing():
@@ -89,19 +86,6 @@ class Leftovers:
                     self.removed += 1
         # Without its record, a leftover that stays would pass for a file that the user added.
         self._state.forget(r.path for r in records if not self._folder.status(r.path))
-
-
-def _hides_an_edit(folder: Folder, record: FileRecord) -> bool:
-    """A tool such as `exiftool -P` keeps a file's size and time, but cannot keep its ctime."""
-    status = folder.status(record.path)
-    if not status or record.crc32 == NO_CRC or record.size > _LARGEST_REREAD:
-        return False
-    if abs(status.st_ctime_ns - status.st_mtime_ns) < _LANDING_NS:
-        return False
-    try:
-        return not matches(folder.chunks(record.path), crc32=record.crc32)
-    except OSError:
-        return True
 
 
 def share_of(shard: str | None, *, is_automatic: bool) -> str:

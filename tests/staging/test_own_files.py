@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -34,6 +35,19 @@ def test_each_edit_is_kept_and_named(stager, sim, dest):
         assert "'meta/labels.csv'" in result.stderr
     assert (tree(dest), kept(dest)) == ({"meta/labels.csv": b"stored"}, [b"first!", b"second"])
     assert [path.name for path in dest.iterdir() if path.is_dir()] == ["meta"]
+
+
+def test_an_edit_that_kept_the_size_and_the_time_is_kept(sim, dest):
+    sim.put_all({"edited": b"blob", "chmod": b"blob"})
+    library.download(sim.url(), dest)
+    before = (dest / "edited").stat()
+    time.sleep(0.02)  # a tick of the files' clock
+    (dest / "edited").write_bytes(b"mine")
+    os.utime(dest / "edited", ns=(before.st_atime_ns, before.st_mtime_ns))
+    (dest / "chmod").chmod(0o600)
+    sim.put_all({"edited": b"newer", "chmod": b"newer"})
+    library.download(sim.url(), dest)
+    assert kept(dest) == [b"mine"]
 
 
 @pytest.mark.parametrize("md5", [True, False])
