@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.mount_status import mount_around, mount_error
-from stager.destination.ready import needed_shards, read_ready
+from stager.destination.ready import lock_time, needed_shards, read_ready
 from stager.destination.state import OUTDATED, STATE, read_only_records
 from stager.selection.entry import RESERVED_PREFIX
 from stager.sources.staged import staged_top
@@ -21,6 +21,15 @@ from stager.storage.open_files import Stamp
 class _Download(NamedTuple):
     source: str | None  # None unless it is ready
     records: dict[str, FileRecord]  # by name in the download
+    is_copy: bool  # so its files' times prove nothing
+
+
+class Origin(NamedTuple):
+    """The blob that a file was fetched from."""
+
+    url: str
+    etag: str | None = None  # None for a mounted file, which cannot have been edited
+    crc32: int | None = None  # where only its bytes can tell whether it has been edited
 
 
 def _download_in(top: str, prefix: str) -> _Download:
@@ -30,7 +39,8 @@ def _download_in(top: str, prefix: str) -> _Download:
         is_ready = marker is not None and all(needed_shards(marker).values())
         written = (folder.status(name) for name in (JOURNAL, STATE))
         records = _records(top, prefix, *(status and Stamp.of(status) for status in written))
-    return _Download(str(marker.get("source")) if marker and is_ready else None, records)
+        is_copy = marker is not None and lock_time(folder) != marker.get("lock_time")
+    return _Download(str(marker.get("source")) if marker and is_ready else None, records, is_copy)
 
 
 @functools.lru_cache(maxsize=4)
@@ -43,7 +53,7 @@ class FetchedFiles:
     """One look at the downloads and mounts that lie above or below `root`, a real path."""
 
     def __init__(self, root: str, *, sends_leftovers: bool) -> None:
-        self.copies_of: dict[str, tuple[str, str | None]] = {}  # URL, and a download's ETag
+        self.copies_of: dict[str, Origin] = {}
         self.problems: dict[str, RequestError] = {}
         self.leftovers = 0  # that were left out, since they could replace newer blobs
         self._root = root
@@ -56,7 +66,7 @@ class FetchedFiles:
         """The files of an unfinished request are whole, so they go although it is reported."""
         folder = path.rpartition("/")[0]
         if mount := self._mount_around(folder):
-            self.copies_of[name] = mount.source + path[len(mount.mountpoint) + 1 :], None
+            self.copies_of[name] = Origin(mount.source + path[len(mount.mountpoint) + 1 :])
             if error := mount_error(mount):
                 self._note_not_ready(mount.mountpoint, str(error))
             return True
@@ -64,7 +74,7 @@ class FetchedFiles:
             return True
         if (inner := path[len(top) + 1 :]).startswith(RESERVED_PREFIX):
             return False
-        source, records = self._download_in(top, self._root[len(top) + 1 :])
+        source, records, is_copy = self._download_in(top, self._root[len(top) + 1 :])
         if (record := records.get(inner)) is None:
             return True
         if source is None:
@@ -74,6 +84,8 @@ class FetchedFiles:
                 "lacking. Run the download again, or leave its files out with --exclude.",
             )
         if record[1:3] != stamp[:2]:
+            if source and is_copy and record.size == stamp.size:
+                self.copies_of[name] = Origin(source + inner, record.etag, record.crc32)
             return True
         if record.trust == UNTRUSTED:
             detail = "It has failed a check. Run its download again, or `touch` it to send it."
@@ -83,7 +95,7 @@ class FetchedFiles:
             self.leftovers += 1
             return False
         if source:
-            self.copies_of[name] = source + inner, record.etag
+            self.copies_of[name] = Origin(source + inner, record.etag)
         return True
 
     def _note_not_ready(self, top: str, detail: str) -> None:

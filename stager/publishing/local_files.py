@@ -16,7 +16,7 @@ from typing import NamedTuple
 from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
-from stager.publishing.fetched import FetchedFiles
+from stager.publishing.fetched import FetchedFiles, Origin
 from stager.selection.entry import RESERVED_PREFIX, path_problem
 from stager.selection.globs import literal_prefixes, matcher
 from stager.storage.access import Access
@@ -66,7 +66,7 @@ class Finder:
     def __init__(self, path: str, name: str | None, options: Options) -> None:
         """`name` is the blob's, if `path` is one file."""
         self.path = path
-        self.copies_of: dict[str, tuple[str, str | None]] = {}  # see `FetchedFiles`
+        self.copies_of: dict[str, Origin] = {}
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links

@@ -86,6 +86,9 @@ class Snapshot:
         if self.is_tracked:
             known.remember(self.file.name, self.stamp, Hashes(self.md5))
 
+    def has_crc32(self, crc32: int) -> bool:
+        return matches(self._chunks(self.size), crc32=crc32)
+
     def extends_blob(self) -> bool:
         if self.blob is None or self.blob.size >= self.size:
             return False
@@ -123,10 +126,10 @@ class Snapshot:
             )
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
-    def wait_for_unseen_writer(self) -> None:
+    def wait_for_unseen_writer(self, *, can_wait: bool) -> None:
         """If the kernel cannot tell whether the file is open, go by its age and by /proc.
 
-        One that has shrunk gets a moment too, since a writer may close it between two chunks.
+        One that has shrunk waits too, since a writer may close it between two chunks.
         """
         before, is_seen = self.blob.size if self.blob else 0, self._has_writer is not None
         has_shrunk = before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
@@ -135,12 +138,12 @@ class Snapshot:
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):
             return
         age = time.time() - self.stamp.modified_ns / 1e9
-        if has_shrunk and not is_seen and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
+        if has_shrunk and (can_wait or not is_seen) and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
             raise RequestError(
                 Cause.CHANGED,
-                "It is much shorter than its blob, and may still be open for writing: that cannot "
-                "be seen for another user's file, or on this filesystem. Upload again once it has "
-                f"been unchanged for {_QUIET_SECONDS_IF_SHRUNK // 60} minutes, or delete the blob.",
+                "It is much shorter than its blob, so its writer may not have finished. It can go "
+                f"after {_QUIET_SECONDS_IF_SHRUNK // 60} minutes without a change, or once you "
+                "delete the blob.",
             )
         if abs(age) < _QUIET_SECONDS:
             time.sleep(_QUIET_SECONDS - max(age, 0))

@@ -15,6 +15,7 @@ from stager.errors import CredentialError, UsageError
 from stager.linux import usable_cores
 from stager.options import Options
 from stager.progress import Progress, log
+from stager.publishing.fetched import Origin
 from stager.publishing.known_hashes import KnownHashes
 from stager.publishing.local_files import Finder, LocalFile, Unsent, in_waves
 from stager.publishing.snapshots import Snapshot
@@ -70,6 +71,7 @@ class Uploader:
         session.push_async_callback(self.writer.close)
         self.hashes = session.enter_context(KnownHashes(finder.path, rehash=options.rehash))
         self.in_storage: dict[str, Uploaded] = {}
+        self.can_wait = False  # another pass will follow
 
     async def forget_changed_blobs(self) -> bool:
         """Look at storage again. Say whether any blob has since been deleted or replaced."""
@@ -207,7 +209,7 @@ class Pass:
                 snapshot.look_for_end()
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
-                snapshot.wait_for_unseen_writer()
+                snapshot.wait_for_unseen_writer(can_wait=self._uploader.can_wait)
         except RequestError as error:
             return error
         return snapshot
@@ -215,16 +217,17 @@ class Pass:
     def _spare_own_blob(self, snapshot: Snapshot) -> None:
         """A file that stager fetched from this very blob must not undo a later change of it."""
         name, blob, uploader = snapshot.file.name, snapshot.blob, self._uploader
-        url, etag = uploader.finder.copies_of.get(name, ("", ""))
+        url, etag, crc32 = uploader.finder.copies_of.get(name, Origin(""))
         if snapshot.is_stored or blob is None or url != uploader.store.url + name:
             return
-        if etag is None:  # it is mounted, so it cannot have been edited
+        if etag is None:
             snapshot.is_stored = True
-        elif blob.etag not in (etag, ""):
+        elif blob.etag not in (etag, "") and (crc32 is None or snapshot.has_crc32(crc32)):
+            way = "`touch` it to replace" if crc32 is None else "delete"
             raise RequestError(
                 Cause.REJECTED,
                 "Its blob has changed since it was downloaded, and it has not. Download it again, "
-                "or `touch` it to replace the blob.",
+                f"or {way} the blob.",
             )
 
     def _spare_checkpoint(self, snapshot: Snapshot) -> None:

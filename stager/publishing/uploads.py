@@ -94,11 +94,13 @@ class _Upload:
 
     async def run(self, activity: Activity) -> None:
         options = self._options
+        self._uploader.can_wait = True
         while options.every and not self._is_stopped():
             due = monotonic() + options.every
             activity.note_failure(await self._pass_that_may_fail())
             while monotonic() < due and not self._is_stopped():
                 await asyncio.sleep(_STOP_POLL_SECONDS)
+        self._uploader.can_wait = False
         gives_up_at = monotonic() + (_GRACE_SECONDS if options.every else 0)
         await self._pass()
         # Only now, so that the newest files do not wait for a long listing.

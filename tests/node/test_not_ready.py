@@ -1,7 +1,9 @@
 """What is not all there now is not ready, and is not read as if it were."""
 
 import os
+import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -234,6 +236,18 @@ def test_leftovers_are_not_uploaded_over_newer_blobs(photos, dest):
     library.download(photos.url(), dest, include="cam0/")
     (dest / "notes").write_bytes(b"mine")
     assert library.upload(dest, photos.url(permissions="rwl")).names == ["notes"]
+
+
+def test_a_copy_of_a_download_undoes_no_newer_blob(sim, dest, tmp_path):
+    sim.put_all({"same": b"old", "edited": b"old"})
+    library.download(sim.url(), dest)
+    time.sleep(0.02)  # a tick of the files' clock
+    copy = shutil.copytree(dest, tmp_path / "copy", copy_function=shutil.copy)
+    (copy / "edited").write_bytes(b"own")
+    sim.put_all({"same": b"newer", "edited": b"newer"})
+    report = library.upload(copy, sim.url(permissions="rwl"))
+    assert (report.names, sim.content("same")) == (["edited"], b"newer")
+    assert "has changed since it was downloaded" in report.failures[0].detail
 
 
 def test_a_local_file_without_a_time_can_be_pinned(write, dest, tmp_path):
