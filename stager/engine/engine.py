@@ -140,7 +140,8 @@ class Engine:
     ) -> History:
         now, pacer = monotonic(), self.limiter.pacer
         history = earlier or History(now - watched.silent_seconds)
-        self._failing.setdefault(history, (watched, history.since))
+        held_since = history.since if watched.received or watched.sent else watched.sent_at
+        self._failing.setdefault(history, (watched, held_since))
         history.reissues = watched.reissues + watched.hung
         pacer.failed()
         if isinstance(error, RequestError):

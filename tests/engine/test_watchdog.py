@@ -1,6 +1,12 @@
+import asyncio
+
 import pytest
 
+from stager.engine.engine import Engine
+from stager.engine.limiter import Limiter
+from stager.engine.pacer import Pacer
 from stager.engine.watchdog import TICK_SECONDS, Attempt, Watchdog
+from stager.storage.base import Cause, RequestError
 from stager.units import KIB, MIB
 
 
@@ -74,3 +80,19 @@ def test_many_silent_attempts_among_flowing_ones_are_a_queue(others_flow, second
 )
 def test_when_an_attempt_starts_afresh(speed, others, options, expected):
     assert reissued_after(speed, others, **options) == pytest.approx(expected, abs=0.3)
+
+
+def test_a_request_without_an_answer_counts_as_held_up_from_its_first_try():
+    async def held_up():
+        engine, seen = Engine(Limiter(Pacer())), []
+
+        async def listing():
+            seen.append(engine.load().seconds)
+            if len(seen) == 1:
+                await asyncio.sleep(0.5)
+                raise RequestError(Cause.STALLED, "No answer.")
+
+        await engine.call(listing)
+        return seen[1]
+
+    assert asyncio.run(held_up()) >= 0.5
