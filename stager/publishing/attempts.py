@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 
-from stager.errors import StagerError, UnavailableError
+from stager.errors import StagerError
 from stager.linux import boot_id
 from stager.progress import log
 from stager.publishing.checkpoints import (
@@ -18,11 +18,9 @@ from stager.publishing.checkpoints import (
     encode,
     together,
 )
-from stager.selection.shards import Shard
 from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import cancel_and_wait
 
-_TRIES = 20
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
 
@@ -39,46 +37,29 @@ def tried(records: Records, name: str, nodes: int, job: str) -> list[Attempt]:
     return sorted(alike, key=lambda attempt: attempt.number)
 
 
-async def join(
-    records: Records, writer: Writer, name: str, shard: Shard, job: str, claim: Claim, is_open: bool
-) -> Attempt:
-    """Claim this node's place: in the latest attempt if that `is_open` to it, or in a newer one."""
-    known = records.last_numbers[name]
-    for _ in range(_TRIES):
-        for attempt in tried(records, name, shard.count, job)[-1:]:
-            is_new = attempt.number > known  # begun since this save first looked
-            if theirs := await records.claim(attempt, shard.index):
-                # A save of these very files, which was cut short or is another rank's.
-                if theirs.stamp == claim.stamp and (is_new or shard.index not in attempt.manifests):
-                    return attempt
-            elif is_new or is_open:
-                if await writer.create(_claim_name(attempt, shard.index), encode(claim)):
-                    return attempt
-                known = attempt.number - 1  # another rank was quicker, or the reply was lost
-                break
-        else:
-            await _begin(records, writer, name, shard.count, job, claim)
-        await records.refresh()
-    raise UnavailableError(
-        f"Other saves of {name!r} keep getting in the way. Let one job at a time use a name."
-    )
+def are_fruitless(tried: list[Attempt]) -> bool:
+    """Whether the last three made no checkpoint."""
+    return len(tried) >= 3 and not any(attempt.is_complete for attempt in tried[-3:])
 
 
-async def _begin(
-    records: Records, writer: Writer, name: str, nodes: int, job: str, claim: Claim
-) -> None:
-    """If nodes do this at once, one of them makes the attempt and all then find it."""
+async def take_place(writer: Writer, attempt: Attempt, node: int, claim: Claim) -> bool:
+    """False if another rank of the node was quicker, or the reply was lost."""
+    return await writer.create(_claim_name(attempt, node), encode(claim))
+
+
+async def begin(records: Records, writer: Writer, name: str, header: Header, claim: Claim) -> None:
+    """It chooses the header's folder. If nodes do this at once, only one makes the attempt."""
     attempt = Attempt(name, records.last_numbers[name] + 1)
     is_taken = any(other.header.folder == name for other in records.attempts)
     if not is_taken and (there := await records.blobs_in(name)):  # somebody's own blobs
-        is_taken = nodes > 1 or not there.keys().isdisjoint(claim.files)
+        is_taken = header.nodes > 1 or not there.keys().isdisjoint(claim.files)
     while is_taken and await records.blobs_in(f"{name}~{attempt.number}"):
         await records.refresh()
         if records.last_numbers[name] >= attempt.number:
             return  # they are another node's, which has just begun
         attempt.number += 1
     folder = f"{name}~{attempt.number}" if is_taken else name
-    await writer.create(attempt.prefix + HEADER, encode(Header(folder, nodes, job, records.now())))
+    await writer.create(attempt.prefix + HEADER, encode(header._replace(folder=folder)))
 
 
 def _claim_name(attempt: Attempt, node: int) -> str:

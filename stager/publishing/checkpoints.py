@@ -63,7 +63,7 @@ class Header(NamedTuple):
     folder: str  # below the URL, without a slash
     nodes: int
     job: str  # only nodes that give the same may join
-    began: float  # by storage's clock
+    began: float  # when its first save was called for, by storage's clock
 
 
 class Claim(NamedTuple):
@@ -73,6 +73,11 @@ class Claim(NamedTuple):
     rank: str = ""  # under a launcher: hashes of the launch and the local rank
     folder: str = ""  # a hash of its path
     restarted: int = 0  # when its run began, in microseconds by storage's clock
+
+    @property
+    def content(self) -> str:
+        """The half of the stamp that a `chmod` does not change."""
+        return self.stamp.partition(" ")[0]
 
 
 class Record(NamedTuple):

@@ -13,13 +13,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Unpack
+from urllib.parse import quote
 
 from stager.blocking import run
 from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
-from stager.launchers import detect_shard, launch_of
+from stager.launchers import asked_at, detect_shard, launch_of
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
 from stager.publishing import attempts, owners, restoring, runs
@@ -30,6 +31,7 @@ from stager.publishing.checkpoints import (
     DamagedError,
     Records,
 )
+from stager.publishing.joining import KEEP_IN_STEP, Joiner
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
 from stager.publishing.truncation import is_cut_short, least_size
@@ -43,7 +45,6 @@ from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
-_KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
 _POLL_SECONDS = 0.05
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
@@ -81,6 +82,7 @@ class LocalCheckpoint(Finder):
     sends_leftovers = True  # a checkpoint replaces no blob
 
     def __init__(self, folder: Place, options: Options) -> None:
+        self.asked = time() - (monotonic() - asked_at())
         self.path = os.path.abspath(local_path(folder, "FOLDER comes first, then the URL."))
         if os.path.isfile(self.path):
             folder, name = os.path.split(self.path)
@@ -201,9 +203,18 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        written = self._local.written()
-        self._times = await in_thread(runs.times_of, records, self._local.path, written)
+        local = self._local
+        self._times = await in_thread(
+            runs.times_of, records, local.path, local.asked, local.written()
+        )
         self._claim = self._local.claim(self._times.restarted)
+        if self._is_outlived():
+            log.warning(
+                "%r was saved before, and has given way to newer checkpoints. To make it the "
+                "newest again, `touch` one of its files.",
+                name,
+            )
+            return self._report(f"{records.store.url}{quote(name)}/", False, [], started)
         try:
             attempt = await self._already_saved() or await self._save()
         except RequestError as error:
@@ -213,27 +224,38 @@ class _Save:
             await records.checked_files(attempt)
         elif self._takes_turns:
             raise StagerError(
-                f"The last three saves of {name!r} made no checkpoint: {_KEEP_IN_STEP}."
+                f"The last three saves of {name!r} made no checkpoint: {KEEP_IN_STEP}."
             )
-        elif _are_fruitless(attempts.tried(records, name, self._shard.count, self._job)):
+        elif attempts.are_fruitless(attempts.tried(records, name, self._shard.count, self._job)):
             log.warning("The last saves of %r made no checkpoint. Check the other nodes.", name)
         if attempt.is_complete and options.keep:
             try:
                 deleted = await attempts.keep_newest(records, self._writer, options.keep, attempt)
             except RequestError as error:
                 raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
+        return self._report(records.url_of(attempt), attempt.is_complete, deleted, started)
+
+    def _report(self, url: str, whole: bool, deleted: list[str], started: float) -> SaveReport:
         return SaveReport(
-            name=name,
-            url=records.url_of(attempt),
-            shard=options.shard and str(self._shard),
-            whole=attempt.is_complete,
+            name=self._local.name,
+            url=url,
+            shard=self._options.shard and str(self._shard),
+            whole=whole,
             files=len(self._local.files),
             bytes=self._sent,
             deleted=deleted,
             seconds=round(monotonic() - started, 3),
-            requests=records.engine.requests,
-            throttled=records.engine.throttled,
+            requests=self._records.engine.requests,
+            throttled=self._records.engine.throttled,
         )
+
+    def _is_outlived(self) -> bool:
+        """Whether `--keep` has deleted these very files, which would now push newer ones out."""
+        records, local = self._records, self._local
+        if not local.files or any(each.name == local.name for each in records.attempts):
+            return False
+        has_newer = any(each.header.began > self._times.written for each in records.newest_first())
+        return has_newer and runs.was_saved(records.store.url, local.path, self._claim.content)
 
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""
@@ -247,7 +269,7 @@ class _Save:
         if attempt.is_complete and not self._local.files:
             return None  # having no files looks the same each time, and the others need its record
         claim = await records.claim(attempt, node)
-        if claim is None or claim.stamp.split()[0] != self._claim.stamp.split()[0]:
+        if claim is None or claim.content != self._claim.content:
             return None
         try:  # times do not show every write, so the bytes are compared too
             pinned = set(await records.pinned(attempt))
@@ -262,44 +284,18 @@ class _Save:
                 f"These files are unchanged, so they complete no newer save of {attempt.name!r}. "
                 "If they belong in it, give all nodes --attempt STEP."
             )
-            if _are_fruitless(tried):
+            if attempts.are_fruitless(tried):
                 raise StagerError(message)
             log.warning("%s", message)
         return attempt
 
-    async def _may_join(self) -> bool:
-        """Whether this node's files are known to belong with those of the latest attempt."""
-        records, local, (node, nodes) = self._records, self._local, self._shard
-        if nodes == 1:
-            return True
-        tried = attempts.tried(records, local.name, nodes, self._job)
-        began = self._times.restarted
-        # Where nodes share a machine, a restore elsewhere on it may be another's.
-        if tried and not await attempts.has_neighbour(records, tried[-1], self._claim):
-            began = max(began, self._times.restored)
-        if not tried or tried[-1].header.began < began:
-            return False
-        ours = [attempt for attempt in tried if attempt.header.began >= began]
-        if self._options.attempt or node in ours[-1].claims or not local.files:
-            return True
-        if not await runs.is_too_late(records, ours[-1], began, self._times):
-            return True
-        log.warning(
-            "These files were written after another node saved %r, so they begin a new "
-            "checkpoint. If this node has missed no save, %s.",
-            *(local.name, _KEEP_IN_STEP),
-        )
-        # Saves may have been killed. So many failures in a row mean that the nodes take turns.
-        run = runs.attempts_since(records, self._job, began)
-        self._takes_turns = _are_fruitless(runs.named_alike(run, local.name))
-        return False
-
     async def _save(self) -> Attempt:
         records, writer, local, node = self._records, self._writer, self._local, self._shard.index
-        attempt = await attempts.join(
-            records, writer, local.name, self._shard, self._job, self._claim, await self._may_join()
+        joiner = Joiner(
+            records, writer, local.path, self._shard, self._job, self._claim, self._times
         )
-        await self._refuse_a_part_for_each_rank()
+        attempt = await joiner.join(is_vouched_for=bool(self._options.attempt))
+        self._takes_turns = joiner.takes_turns
         async with attempts.running(records, writer, attempt, node, self._claim):
             files, _ = await self._upload(attempt, dry_run=False)
             manifest = io.BytesIO()
@@ -308,26 +304,8 @@ class _Save:
             name = f"{attempt.prefix}{node}-{records.next_sequence()}.stager"
             await writer.create(name, manifest.getvalue())
         await in_thread(local.note_saved, files)
+        runs.note_save(records.store.url, local.path, self._claim.content)
         return await self._look_again(attempt)
-
-    async def _refuse_a_part_for_each_rank(self) -> None:
-        """Each would pass for all of its node's files."""
-        records, (node, nodes) = self._records, self._shard
-        for attempt in attempts.tried(records, self._local.name, nodes, self._job)[-2:]:
-            other = await records.claim(attempt, node) if self._claim.rank else None
-            if not (other and other.rank):
-                continue
-            same_launch, same_rank = map(str.__eq__, other.rank.split(), self._claim.rank.split())
-            if same_rank or not same_launch:
-                continue
-            theirs = other.files.keys() - self._claim.files.keys()  # or an earlier step's
-            are_here = (os.path.exists(f"{self._local.path}/{name}") for name in theirs)
-            if other.folder != self._claim.folder or any(are_here):
-                raise UsageError(
-                    f"Another rank of this node saves other files as {attempt.name!r}. Save "
-                    "one folder for each node once all ranks have written, or give each rank "
-                    "--shard RANK/WORLD_SIZE."
-                )
 
     async def _look_again(self, attempt: Attempt) -> Attempt:
         await self._records.refresh()
@@ -355,11 +333,6 @@ class _Save:
         blobs = {file.name: uploader.in_storage[file.name].blob for file in local.files}
         files = [Entry(name, blob.size, md5=blob.md5) for name, blob in blobs.items()]
         return files, len(upload.uploaded)
-
-
-def _are_fruitless(tried: list[Attempt]) -> bool:
-    """Whether the last three made no checkpoint."""
-    return len(tried) >= 3 and not any(attempt.is_complete for attempt in tried[-3:])
 
 
 def save_checkpoint_in_background(

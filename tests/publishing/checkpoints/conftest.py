@@ -6,6 +6,12 @@ import stager as library
 from tests.harness import tree
 
 
+@pytest.fixture(autouse=True)
+def no_pause(monkeypatch):
+    """Most tests let their nodes take turns."""
+    monkeypatch.setattr("stager.publishing.joining._PAUSE_SECONDS", 0)
+
+
 @pytest.fixture
 def url(sim):
     return sim.url("run", permissions="rwld")

@@ -60,6 +60,19 @@ def test_repeating_an_earlier_save_does_not_put_it_before_later_ones(url, write,
     assert restored() == ("step-3", {"model": b"step-3"})
 
 
+@pytest.mark.parametrize("keep", [1, 2])
+def test_a_loop_over_all_folders_brings_no_deleted_checkpoint_back(url, write, restored, keep):
+    folders = []
+    for step in "123":
+        folders.append(write({"w": step.encode()}, f"step-{step}"))
+        for folder in [*folders, *folders]:
+            library.save_checkpoint(folder, url, keep=keep)
+        assert restored()[0] == f"step-{step}"
+    assert [each.name for each in library.list_checkpoints(url)] == ["step-2", "step-3"][-keep:]
+    (folders[0] / "w").touch()
+    assert library.save_checkpoint(folders[0], url).whole
+
+
 def test_a_repeated_save_does_not_delete_its_own_checkpoint(url, write, save, restored):
     library.save_checkpoint(last := write({"f": b"100"}, "last"), url)
     save("best", {"f": b"40"})

@@ -1,6 +1,8 @@
 """The saves of several nodes make a checkpoint only if they are of one step."""
 
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -168,6 +170,45 @@ def test_a_program_that_began_after_a_save_has_only_a_minute_to_join(sim, save, 
     save("step-1", {"0": b"old"}, shard="0/2")
     sim.configure(clock_offset=0)
     assert not save("step-1", {"1": b"new"}, shard="1/2").whole
+
+
+@pytest.mark.parametrize("missed", [False, True])
+def test_a_save_that_has_waited_does_not_join_a_later_step(
+    missed, stager, url, write, save_step, restored, monkeypatch
+):
+    assert save_step(b"1", "01") == [False, True]
+    monkeypatch.setattr("stager.publishing.matching._SKEW", 0.2 if missed else 10)
+    is_held, waiting = threading.Event(), threading.Event()
+
+    def hold(progress):
+        is_held.set()
+        waiting.wait()
+
+    folders = [write({node: b"2"}, f"node{node}/last") for node in "01"]
+    saving = library.save_checkpoint_in_background(folders[0], url, shard="0/2", progress=hold)
+    is_held.wait()
+    try:
+        if not missed:
+            stager("checkpoint", "save", folders[1], url, "--shard", "1/2")
+        time.sleep(0.3)
+        stager("checkpoint", "save", write({"1": b"3"}, "node1/last"), url, "--shard", "1/2")
+    finally:
+        waiting.set()
+    assert saving.result().whole != missed
+    assert restored() == ("last", dict.fromkeys("01", b"1" if missed else b"2"))
+
+
+def test_a_late_node_lets_the_others_save_the_name_again(url, write, restored, monkeypatch):
+    library.save_checkpoint(write({"0": b"1"}, "node0/epoch-1"), url, shard="0/2")
+    time.sleep(0.02)  # a tick of the files' clock
+    folders = [write({node: b"2"}, f"node{node}/epoch-1") for node in "01"]
+
+    async def pause(_):
+        await library.aio.save_checkpoint(folders[0], url, shard="0/2")
+
+    monkeypatch.setattr("stager.publishing.joining.asyncio", SimpleNamespace(sleep=pause))
+    assert library.save_checkpoint(folders[1], url, shard="1/2").whole
+    assert restored() == ("epoch-1", {"0": b"2", "1": b"2"})
 
 
 def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):

@@ -1,0 +1,124 @@
+"""A node takes its place in the attempt that its files belong to, or begins a new one."""
+
+import asyncio
+import os
+
+from stager.errors import UnavailableError, UsageError
+from stager.progress import log
+from stager.publishing import attempts
+from stager.publishing.checkpoints import Attempt, Claim, Header, Records
+from stager.publishing.matching import Matcher
+from stager.publishing.runs import Times
+from stager.selection.shards import Shard
+from stager.storage.base import Writer
+
+KEEP_IN_STEP = "let all nodes write their files before any saves, or give all --attempt STEP"
+_TRIES = 20
+_PAUSE_SECONDS = 3.0  # of a late node, in which the others would begin to save the name again
+
+
+class Joiner:
+    def __init__(
+        self,
+        records: Records,
+        writer: Writer,
+        path: str,
+        shard: Shard,
+        job: str,
+        claim: Claim,
+        times: Times,
+    ) -> None:
+        self.takes_turns = False  # the nodes are so far out of step that no save gets whole
+        self._records = records
+        self._writer = writer
+        self._path = path
+        self._name = os.path.basename(path)
+        self._shard = shard
+        self._job = job
+        self._claim = claim
+        self._times = times
+        self._known = records.last_numbers[self._name]
+        self._is_too_late = self._has_paused = False
+
+    async def join(self, *, is_vouched_for: bool) -> Attempt:
+        """`--attempt` vouches that the job's saves of this name are all of one step."""
+        records, writer, (node, nodes) = self._records, self._writer, self._shard
+        for _ in range(_TRIES):
+            attempt = await self._choose(is_vouched_for or nodes == 1 or not self._claim.files)
+            if attempt is None:
+                header = Header("", nodes, self._job, self._times.asked)
+                await attempts.begin(records, writer, self._name, header, self._claim)
+            elif node in attempt.claims or await attempts.take_place(
+                writer, attempt, node, self._claim
+            ):
+                await self._refuse_a_part_for_each_rank()
+                return attempt
+            await records.refresh()
+        raise UnavailableError(
+            f"Other saves of {self._name!r} keep getting in the way. Let one job at a time use a "
+            "name."
+        )
+
+    def _tried(self) -> list[Attempt]:
+        return attempts.tried(self._records, self._name, self._shard.count, self._job)
+
+    async def _choose(self, cannot_mix: bool) -> Attempt | None:
+        records, node, tried = self._records, self._shard.index, self._tried()
+        if not tried:
+            return None
+        later = tried[-1:] if cannot_mix else tried
+        if own := [attempt for attempt in later if node in attempt.claims]:
+            attempt, claim = own[-1], await records.claim(own[-1], node)
+            # A save of these very files, which was cut short or is another rank's.
+            is_open = node not in attempt.manifests or attempt.number > self._known
+            if claim and claim.stamp == self._claim.stamp and is_open:
+                return attempt
+            later = [each for each in later if each.number > attempt.number]
+        began = self._times.restarted
+        # Where nodes share a machine, a restore elsewhere on it may be another's.
+        if not await attempts.has_neighbour(records, tried[-1], self._claim):
+            began = max(began, self._times.restored)
+        if not (later := [attempt for attempt in later if attempt.header.began >= began]):
+            return None
+        return later[-1] if cannot_mix else await self._match(later, began)
+
+    async def _match(self, candidates: list[Attempt], began: float) -> Attempt | None:
+        matcher = Matcher(self._records, self._job, began, self._times)
+        if attempt := await matcher.written_with(candidates):
+            return attempt
+        if await matcher.may_be_late_for(candidates[-1]):
+            if self._has_paused:
+                return candidates[-1]
+            self._has_paused = True
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._records.refresh()
+            return await self._choose(cannot_mix=False)
+        if not self._is_too_late:
+            self._is_too_late = True
+            log.warning(
+                "These files were not written together with another node's %r, so they begin a "
+                "new checkpoint. If this node has missed no save, %s.",
+                *(self._name, KEEP_IN_STEP),
+            )
+            # Saves may have been killed, but hardly so many in a row.
+            self.takes_turns = attempts.are_fruitless(matcher.named_like(self._name))
+        return None
+
+    async def _refuse_a_part_for_each_rank(self) -> None:
+        """Each would pass for all of its node's files."""
+        records, node = self._records, self._shard.index
+        for attempt in self._tried()[-2:]:
+            other = await records.claim(attempt, node) if self._claim.rank else None
+            if not (other and other.rank):
+                continue
+            same_launch, same_rank = map(str.__eq__, other.rank.split(), self._claim.rank.split())
+            if same_rank or not same_launch:
+                continue
+            theirs = other.files.keys() - self._claim.files.keys()  # or an earlier step's
+            are_here = (os.path.exists(f"{self._path}/{name}") for name in theirs)
+            if other.folder != self._claim.folder or any(are_here):
+                raise UsageError(
+                    f"Another rank of this node saves other files as {attempt.name!r}. Save "
+                    "one folder for each node once all ranks have written, or give each rank "
+                    "--shard RANK/WORLD_SIZE."
+                )
