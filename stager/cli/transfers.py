@@ -109,6 +109,8 @@ def save(
 ) -> Output:
     """Store a folder as a checkpoint. It exists once all of it has arrived."""
     report = stager.save_checkpoint(folder, url, **options)
+    if report.url is None:
+        return Output(report, summary="Nothing was saved.")
     lines = [
         f"Saved {plural(report.files, 'file')} in {report.url} "
         f"({format_size(report.bytes)} sent in {format_duration(report.seconds)}, "

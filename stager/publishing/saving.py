@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, time
 from typing import Unpack
-from urllib.parse import quote
 
 from stager.blocking import run
 from stager.engine.activity import Activity
@@ -53,7 +52,7 @@ _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
 @dataclass(frozen=True, kw_only=True)
 class SaveReport(Result):
     name: str
-    url: str  # of the folder that holds its blobs
+    url: str | None  # of the folder that holds its blobs. None if `keep` has deleted these files
     shard: str | None
     whole: bool  # false while other nodes have yet to save theirs
     files: int  # this node's
@@ -214,7 +213,7 @@ class _Save:
                 "newest again, `touch` one of its files.",
                 name,
             )
-            return self._report(f"{records.store.url}{quote(name)}/", False, [], started)
+            return self._report(None, False, [], started)
         try:
             attempt = await self._already_saved() or await self._save()
         except RequestError as error:
@@ -235,7 +234,9 @@ class _Save:
                 raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
         return self._report(records.url_of(attempt), attempt.is_complete, deleted, started)
 
-    def _report(self, url: str, whole: bool, deleted: list[str], started: float) -> SaveReport:
+    def _report(
+        self, url: str | None, whole: bool, deleted: list[str], started: float
+    ) -> SaveReport:
         return SaveReport(
             name=self._local.name,
             url=url,

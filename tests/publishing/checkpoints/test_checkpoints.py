@@ -69,6 +69,7 @@ def test_a_loop_over_all_folders_brings_no_deleted_checkpoint_back(url, write, r
             library.save_checkpoint(folder, url, keep=keep)
         assert restored()[0] == f"step-{step}"
     assert [each.name for each in library.list_checkpoints(url)] == ["step-2", "step-3"][-keep:]
+    assert library.save_checkpoint(folders[0], url).url is None
     (folders[0] / "w").touch()
     assert library.save_checkpoint(folders[0], url).whole
 
