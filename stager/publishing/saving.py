@@ -33,7 +33,7 @@ from stager.publishing.checkpoints import (
 from stager.publishing.joining import KEEP_IN_STEP, Joiner
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.truncation import is_cut_short, least_size
+from stager.publishing.truncation import ends_early, is_cut_short, least_size
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
@@ -43,8 +43,10 @@ from stager.sources.session import Session
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
+from stager.units import MIB
 
 _POLL_SECONDS = 0.05
+_LARGEST_READ_TWICE = 8 * MIB
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
 
@@ -147,7 +149,9 @@ def _why_unfinished(file: LocalFile) -> str | None:
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
         may_be_empty = _MAY_BE_EMPTY.search(file.name) and not least_size(file)
-        if (file.stamp.size or not may_be_empty) and is_cut_short(file, fd, file.stamp.size):
+        size = file.stamp.size
+        is_cut = (size or not may_be_empty) and is_cut_short(file, fd, size)
+        if is_cut or (0 < size <= _LARGEST_READ_TWICE and ends_early(file, fd)):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 

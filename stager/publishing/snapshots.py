@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
-from stager.publishing.truncation import is_cut_short, is_cut_stream
+from stager.publishing.truncation import ends_early, is_cut_short
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -80,7 +80,7 @@ class Snapshot:
         """It may read the whole file, so call it only for one that differs from its blob."""
         if self.blob is not None and not self._may_be_torn:
             with opened(self.file.path) as fd:
-                self._is_cut_short = is_cut_stream(self.file, fd)
+                self._is_cut_short = ends_early(self.file, fd)
 
     def remember(self, known: KnownHashes) -> None:
         if self.is_tracked:

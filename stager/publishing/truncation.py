@@ -10,6 +10,8 @@ import math
 import os
 import pickle
 import re
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +33,10 @@ _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw d
 _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_FIRST_PART = re.compile(r"\.\w{2,11}[._-](part[._-]?)?(a{2,}|0+1?)$")  # as `split` names it
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_LARGEST_JSON = 256 * MIB
 _TAR_END = bytes(KIB)
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -47,10 +53,13 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     name, start = file.name, os.pread(fd, KIB, 0)
     if size < least_size(file):
         return True
+    if _FIRST_PART.search(name):
+        return False
     if name.endswith(".safetensors"):
         return size == 0 or size < _safetensors_size(fd)
     if name.endswith(".npy"):
-        return size == 0 or size < _npy_size(start)
+        is_open_pickle = b"'descr': '|O'" in start and os.pread(fd, 1, size - 1) != b"."
+        return size == 0 or size < _npy_size(start) or is_open_pickle
     if name.endswith((".pkl", ".pickle", ".joblib")) and size == 0:
         return True
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
@@ -67,27 +76,41 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
     if start.startswith(_HDF5):
         return _is_unclosed_hdf5(start, size)
-    if start[257:262] == b"ustar":
+    if _is_tar(start):
         return os.pread(fd, KIB, max(0, size - KIB)) != _TAR_END
-    if name.endswith(".json") and start.startswith((b"{", b"[")):
-        return os.pread(fd, 1, size - 1) not in b"}]\n\r\t \0"
     return False
 
 
-def is_cut_stream(file: LocalFile, fd: int) -> bool:
-    """Only unpacking all of a compressed file shows whether it ends. A log may not have yet."""
-    unpack = _COMPRESSED.get(os.pread(fd, 3, 0))
-    if unpack is None or is_log(file.name.rpartition(".")[0]):
+def ends_early(file: LocalFile, fd: int) -> bool:
+    """Like `is_cut_short`, for what shows only when all of a file is read."""
+    name, start = file.name, os.pread(fd, KIB, 0)
+    if _FIRST_PART.search(name) or is_log(name.rpartition(".")[0]):
         return False
-    try:
-        with open(fd, "rb", closefd=False) as packed, unpack(packed) as stream:
-            while stream.read(MIB):
-                pass
-    except EOFError:
-        return True
-    except (OSError, zlib.error, lzma.LZMAError):  # it only starts like one
-        pass
+    with open(fd, "rb", closefd=False) as stream:
+        if name.endswith(".json") and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
+            marks = _JSON_STRING.sub(b"", stream.read()).translate(_BRACKETS)
+            return not start or marks.count(b"[") > marks.count(b"]")
+        try:
+            if unpack := _COMPRESSED.get(start[:3]):
+                with unpack(stream) as unpacked:
+                    while unpacked.read(MIB):
+                        pass
+            elif _is_tar(start):  # a member's own zeros can pass for its end
+                with tarfile.open(fileobj=stream, mode="r:") as tar:
+                    tar.getmembers()
+                    return tar.offset + len(_TAR_END) > file.stamp.size
+            elif name.endswith(_ZIPS) and start.startswith(_ZIP_START):  # or a member's own end
+                with zipfile.ZipFile(stream) as archive:
+                    return all(member.header_offset for member in archive.infolist())
+        except (EOFError, tarfile.ReadError):
+            return True
+        except (OSError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
+            pass  # it only starts like one
     return False
+
+
+def _is_tar(start: bytes) -> bool:
+    return start[257:262] == b"ustar"
 
 
 def _is_unclosed_hdf5(start: bytes, size: int) -> bool:

@@ -11,10 +11,11 @@ import tarfile
 import zipfile
 
 import h5py
+import numpy
 import pandas
 import pytest
 
-from tests.publishing.uploading import SIZES, causes, written_in_order
+from tests.publishing.uploading import LARGE, SIZES, causes, written_in_order
 
 
 def zipped(data):
@@ -49,7 +50,6 @@ def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, wh
 
 
 def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, upload, write):
-    import numpy
     import torch
 
     sim.put("plain.tar", b"older")
@@ -102,6 +102,32 @@ def test_archives_streams_and_json_that_are_cut_short_replace_nothing(sim, uploa
     report = upload(write({name: data[:2048] for name, data in whole.items()}))
     assert causes(report) == dict.fromkeys(whole, "changed")
     assert {name: sim.content(name) for name in whole} == whole
+
+
+def test_a_file_that_is_cut_where_it_looks_whole_replaces_nothing(sim, upload, write):
+    tar_file, zip_file, objects = io.BytesIO(), io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=tar_file, mode="w") as tar:
+        (member := tarfile.TarInfo("mask")).size = 9000
+        tar.addfile(member, io.BytesIO(bytes(9000)))
+    with zipfile.ZipFile(zip_file, "w") as archive:
+        archive.writestr("a.npz", zipped(b"a"))
+        archive.writestr("b", bytes(9000))
+    numpy.save(objects, {"losses": list(range(3000))})
+    whole = {"t.tar": tar_file, "z.zip": zip_file, "o.npy": objects}
+    whole = {name: stream.getvalue() for name, stream in whole.items()}
+    stumps = {name: data[:4096] for name, data in whole.items()}
+    state = b'{"note": "]}\\"", "log": [{"loss": NaN}]}\n// a comment'
+    for end in (0, 12, 24, state.index(b"}]") + 2):
+        whole[f"{end}.json"], stumps[f"{end}.json"] = state, state[:end]
+    sim.put_all(dict.fromkeys(whole, b"older"))
+    assert upload(write(whole)).uploaded == len(whole)
+    assert causes(upload(write(stumps))) == dict.fromkeys(whole, "changed")
+
+
+def test_the_first_part_of_a_split_archive_is_not_cut_short(sim, upload, write):
+    parts = dict.fromkeys(["d.tar.gz.part-aa", "d.tgz.00"], gzip.compress(LARGE[:9000])[:4096])
+    sim.put_all(dict.fromkeys(parts, b"older"))
+    assert upload(write(parts)).uploaded == 2
 
 
 @pytest.mark.parametrize("layout", ["earliest", "v108", "latest"])
