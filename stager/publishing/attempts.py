@@ -118,14 +118,18 @@ async def is_running(records: Records, attempt: Attempt) -> bool:
     return False
 
 
-async def keep_newest(records: Records, writer: Writer, count: int, saved: Attempt) -> list[str]:
-    """`saved` has just become whole. Returns the names of the checkpoints that were deleted."""
+async def keep_newest(
+    records: Records, writer: Writer, count: int, saved: Attempt, written: float
+) -> list[str]:
+    """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     whole = 0
     async for attempt, _ in records.whole():
         if (whole := whole + 1) == count:
             older = [each for each in records.newest_first() if each.completed < attempt.completed]
-            older = [each for each in older if each.prefix != saved.prefix]  # a repeat may be old
+            # A repeat may be old, and a slow or retried save may end after a later step's.
+            older = [each for each in older if each.prefix != saved.prefix]
+            older = [each for each in older if each.header.written <= written]
             break
     abandoned = [
         attempt

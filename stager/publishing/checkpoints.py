@@ -64,6 +64,7 @@ class Header(NamedTuple):
     nodes: int
     job: str  # only nodes that give the same may join
     began: float  # when its first save was called for, by storage's clock
+    written: float = 0.0  # when that node's last file was
 
 
 class Claim(NamedTuple):

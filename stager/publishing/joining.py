@@ -46,7 +46,7 @@ class Joiner:
         for _ in range(_TRIES):
             attempt = await self._choose(is_vouched_for or nodes == 1 or not self._claim.files)
             if attempt is None:
-                header = Header("", nodes, self._job, self._times.asked)
+                header = Header("", nodes, self._job, self._times.asked, self._times.written)
                 await attempts.begin(records, writer, self._name, header, self._claim)
             elif node in attempt.claims or await attempts.take_place(
                 writer, attempt, node, self._claim

@@ -22,7 +22,7 @@ class Matcher:
     def __init__(self, records: Records, job: str, began: float, times: Times) -> None:
         """This node's run of the job `began` at that time."""
         self._records = records
-        self._began = max(began, times.program)
+        self._run_began = began
         self._times = times
         run = (e for e in records.attempts if e.header.job == job and e.header.began >= began)
         self._run = sorted(run, key=lambda each: each.header.began)
@@ -46,7 +46,6 @@ class Matcher:
         apart = max(times.written - began, began - times.asked)
         if not attempt.claims:  # its first node has yet to claim its place
             return apart <= max(_SKEW, lag)
-        newest = max((each.header.began for each in records.newest_first()), default=0)
         for node in attempt.claims:
             ended = attempt.manifests[node].stored if node in attempt.manifests else math.inf
             if apart <= _SKEW and times.written <= ended:
@@ -56,14 +55,25 @@ class Matcher:
                 continue
             if not (claim and lag) or apart > lag:
                 return False
-            if (claim.restarted / 1e6 > newest) != (times.restarted > newest):
-                return False  # nodes restart one by one, and the old run may still be saving
+            if self._restarted_apart(attempt, claim.restarted / 1e6):
+                return False
         return True
+
+    def _restarted_apart(self, attempt: Attempt, theirs: float) -> bool:
+        """Whether only one of two nodes has just restarted, so the other may be of the old run."""
+        first, second = sorted([theirs, self._times.restarted])
+        others = (each for each in self._records.attempts if each.name != attempt.name)
+        earlier = [each for each in others if each.header.began < attempt.header.began]
+        has_saved_since = any(each.header.began > second for each in earlier)
+        return not has_saved_since and any(
+            each.is_complete and each.header.began > first for each in earlier
+        )
 
     def _lag_allowed(self, attempt: Attempt) -> float:
         """A restart may leave no sign, but the job then needs as long again to reach the step."""
         name, began, alike = attempt.name, attempt.header.began, self.named_like(attempt.name)
-        if any(each.is_complete for each in alike if each.name == name):
+        is_reused = self._times.tried > self._run_began
+        if is_reused or any(each.is_complete for each in alike if each.name == name):
             return 0
         if not _STEP.search(name):
             # A number alone shows no step: a trainer may save as `resnet50` again and again.
@@ -72,4 +82,5 @@ class Matcher:
             if not counts_saves or self._run[-1].name != name:
                 return 0
         saves = [each.header.began for each in alike if each.header.began < began]
-        return min(max((began - max([self._began, *saves])) / 2, _LEAST_LAG), _MOST_LAG)
+        trained = began - max([self._run_began, self._times.program, *saves])
+        return min(max(trained / 2, _LEAST_LAG), _MOST_LAG)

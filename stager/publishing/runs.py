@@ -16,13 +16,14 @@ from stager.sources.request import request_hash
 
 
 class Times(NamedTuple):
-    """By storage's clock. The last three are each the last of its kind before `written`, or 0."""
+    """By storage's clock. The last four are each the last of its kind before `written`, or 0."""
 
     asked: float  # the save was called for, which may be long before it runs
     written: float  # its last file
     restarted: float  # the node, torchrun's workers, or a restore in or beside the saved folder
     restored: float  # anywhere on the machine, perhaps only to look at a checkpoint
     program: float  # this process or its parent started, which may or may not be a new run
+    tried: float  # a save of the same folder began, so its name is being used again
 
 
 def job_of(environ: Mapping[str, str]) -> str:
@@ -37,27 +38,33 @@ def job_of(environ: Mapping[str, str]) -> str:
     return " ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
 
 
-def times_of(records: Records, path: str, asked: float, written: float) -> Times:
+def times_of(
+    records: Records, path: str, asked: float, written: float, tried: list[float]
+) -> Times:
     """For a save of the folder at `path`. The arguments are by this machine's clock."""
     # Files that a restore has left in place belong to the run that it began.
     written = max([written, *_modified(Path(path, READY))])
     restarts = [*_started(1), *_restores_beside(path, records.store.url)]
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         restarts += _modified(Path(error_file).parent.parent)  # made whenever its workers start
-    restores, programs = (
-        _modified(_trace_of("restores", records.store.url)),
-        _started("self", os.getppid()),
-    )
+    restores = _modified(_trace_of("restores", records.store.url))
+    signs = [written], restarts, restores, _started("self", os.getppid()), tried
 
     def last(times: list[float]) -> float:
         return max((each + records.clock_offset for each in times if each <= written), default=0)
 
-    asked = max(asked, written) + records.clock_offset
-    return Times(asked, last([written]), last(restarts), last(restores), last(programs))
+    return Times(max(asked, written) + records.clock_offset, *map(last, signs))
 
 
 def note_restore(url: str) -> None:
     _write(_trace_of("restores", url), "")
+
+
+def note_try(path: str, shard: object) -> list[float]:
+    """A save may fail before storage hears of it. Returns when the last one began, if any."""
+    earlier = _modified(trace := _trace_of("tries", path, str(shard)))
+    _write(trace, "")
+    return earlier
 
 
 def note_save(url: str, path: str, stamp: str) -> None:
@@ -82,15 +89,18 @@ def _write(trace: Path, text: str) -> None:
         trace.write_text(text)
 
 
+def restored_from(url: str, folder: Path) -> list[float]:
+    """When the folder was last restored from `url`, if it was."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if str(json.loads((folder / READY).read_bytes())["source"]).startswith(url):
+            return _modified(folder / READY)
+    return []
+
+
 def _restores_beside(path: str, url: str) -> list[float]:
-    """When this folder, and those beside it, were last restored from `url`."""
-    times = []
     with suppress(OSError):
-        for marker in (folder / READY for folder in Path(path).parent.iterdir()):
-            with suppress(OSError, ValueError, LookupError, TypeError):
-                if str(json.loads(marker.read_bytes())["source"]).startswith(url):
-                    times += _modified(marker)
-    return times
+        return [at for folder in Path(path).parent.iterdir() for at in restored_from(url, folder)]
+    return []
 
 
 def _modified(path: Path) -> list[float]:

@@ -11,6 +11,7 @@ from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic, time
 from typing import Unpack
 
@@ -99,6 +100,7 @@ class LocalCheckpoint(Finder):
             raise UsageError(
                 f"A checkpoint cannot be named {self.name!r}: {why}. Rename the folder."
             )
+        self.last_try = runs.note_try(self.path, options.shard)
         super().__init__(self.path, None, options)
         self._left_out: set[str] = set()
         self.files, problems = super().find()
@@ -206,10 +208,8 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        local = self._local
-        self._times = await in_thread(
-            runs.times_of, records, local.path, local.asked, local.written()
-        )
+        times = self._local.asked, self._local.written(), self._local.last_try
+        self._times = await in_thread(runs.times_of, records, self._local.path, *times)
         self._claim = self._local.claim(self._times.restarted)
         if self._is_outlived():
             log.warning(
@@ -227,13 +227,16 @@ class _Save:
             await records.checked_files(attempt)
         elif self._takes_turns:
             raise StagerError(
-                f"The last three saves of {name!r} made no checkpoint: {KEEP_IN_STEP}."
+                f"The last three saves up to {name!r} made no checkpoint: {KEEP_IN_STEP}."
             )
         elif attempts.are_fruitless(attempts.tried(records, name, self._shard.count, self._job)):
             log.warning("The last saves of %r made no checkpoint. Check the other nodes.", name)
         if attempt.is_complete and options.keep:
             try:
-                deleted = await attempts.keep_newest(records, self._writer, options.keep, attempt)
+                written = max(attempt.header.written, self._times.written)
+                deleted = await attempts.keep_newest(
+                    records, self._writer, options.keep, attempt, written
+                )
             except RequestError as error:
                 raise error.ending(f"delete older checkpoints, though {name!r} is saved") from None
         return self._report(records.url_of(attempt), attempt.is_complete, deleted, started)
@@ -255,12 +258,15 @@ class _Save:
         )
 
     def _is_outlived(self) -> bool:
-        """Whether `--keep` has deleted these very files, which would now push newer ones out."""
-        records, local = self._records, self._local
-        if not local.files or any(each.name == local.name for each in records.attempts):
+        """Whether storage has had these very files, and has newer ones that they would displace."""
+        records, local, url = self._records, self._local, self._records.store.url
+        newer = (each.header.began > self._times.written for each in records.newest_first())
+        if not local.files or not any(newer):
             return False
-        has_newer = any(each.header.began > self._times.written for each in records.newest_first())
-        return has_newer and runs.was_saved(records.store.url, local.path, self._claim.content)
+        if any(at >= local.written() for at in runs.restored_from(url, Path(local.path))):
+            return True
+        is_deleted = all(each.name != local.name for each in records.attempts)
+        return is_deleted and runs.was_saved(url, local.path, self._claim.content)
 
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""

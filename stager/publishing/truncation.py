@@ -99,7 +99,7 @@ def ends_early(file: LocalFile, fd: int) -> bool:
                 with tarfile.open(fileobj=stream, mode="r:") as tar:
                     tar.getmembers()
                     return tar.offset + len(_TAR_END) > file.stamp.size
-            elif name.endswith(_ZIPS) and start.startswith(_ZIP_START):  # or a member's own end
+            elif name.endswith(".zip") and start.startswith(_ZIP_START):  # or a member's own end
                 with zipfile.ZipFile(stream) as archive:
                     return all(member.header_offset for member in archive.infolist())
         except (EOFError, tarfile.ReadError):

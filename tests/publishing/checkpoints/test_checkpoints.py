@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +73,24 @@ def test_a_loop_over_all_folders_brings_no_deleted_checkpoint_back(url, write, r
     assert library.save_checkpoint(folders[0], url).url is None
     (folders[0] / "w").touch()
     assert library.save_checkpoint(folders[0], url).whole
+
+
+def test_keep_spares_newer_files_than_those_of_a_retried_save(sim, url, write, save):
+    sim.fail("run/step-1/w", on="put", status=400, times=1)
+    with pytest.raises(library.StagerError):
+        library.save_checkpoint(folder := write({"w": b"1"}, "step-1"), url, keep=1)
+    time.sleep(0.02)  # a tick of the files' clock
+    save("step-2", {"w": b"2"}, keep=1)
+    assert library.save_checkpoint(folder, url, keep=1).deleted == []
+    assert sorted(save("step-3", {"w": b"3"}, keep=1).deleted) == ["step-1", "step-2"]
+
+
+def test_a_restored_folder_does_not_displace_a_newer_checkpoint(url, save, restored, tmp_path):
+    save("step-1", {"w": b"1"})
+    library.restore_checkpoint(url, tmp_path / "step-1")
+    save("step-2", {"w": b"2"})
+    assert library.save_checkpoint(tmp_path / "step-1", url, keep=1).url is None
+    assert restored() == ("step-2", {"w": b"2"})
 
 
 def test_a_repeated_save_does_not_delete_its_own_checkpoint(url, write, save, restored):

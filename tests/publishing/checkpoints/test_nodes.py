@@ -198,6 +198,28 @@ def test_a_save_that_has_waited_does_not_join_a_later_step(
     assert restored() == ("last", dict.fromkeys("01", b"1" if missed else b"2"))
 
 
+def test_a_node_whose_save_never_reached_storage_knows_the_name_is_reused(
+    sim, url, save_step, restored, tmp_path
+):
+    save_step(b"1", "0", "epoch-1")
+    sim.fail(on="list", status=403, times=1)
+    with pytest.raises(library.StagerError):
+        library.save_checkpoint(tmp_path / "node1/epoch-1", url, shard="1/2")
+    assert save_step(b"2", "10", "epoch-1") == [False, True]
+    assert restored() == ("epoch-1", {"0": b"2", "1": b"2"})
+
+
+def test_a_restore_on_one_node_alone_costs_a_slow_job_one_checkpoint(url, write, tmp_path):
+    def save(node, step):
+        time.sleep(0.02)  # a tick of the files' clock
+        folder = write({node: b"1"}, f"{node}/step-{step}")
+        return library.save_checkpoint(folder, url, shard=f"{node}/2").whole
+
+    assert [save(node, 1) for node in "01"] == [False, True]
+    library.restore_checkpoint(url, tmp_path / "0/resume")
+    assert [save(node, step) for step in (2, 3) for node in "01"] == [False, False, False, True]
+
+
 def test_a_late_node_lets_the_others_save_the_name_again(url, write, restored, monkeypatch):
     library.save_checkpoint(write({"0": b"1"}, "node0/epoch-1"), url, shard="0/2")
     time.sleep(0.02)  # a tick of the files' clock
