@@ -35,6 +35,13 @@ def steady_path(path: str) -> str:
     return real if f"/{SWITCH_PREFIX}" in real else os.path.abspath(path)
 
 
+def present_path(path: str) -> str:
+    """For a `steady_path` that was recorded. If its content has gone, it leads through the link."""
+    if os.path.exists(path):
+        return path
+    return re.sub(f"/{re.escape(SWITCH_PREFIX)}([^/]+)/[0-9]+/", r"/\1/", path)
+
+
 def try_lock(fd: int, kind: int = fcntl.LOCK_EX) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)

@@ -14,7 +14,7 @@ from stager.engine.engine import Engine
 from stager.engine.limiter import Limiter, Limits
 from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
-from stager.files import Place
+from stager.files import Place, present_path
 from stager.lists import Account, ListBase, Part, Query
 from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
@@ -170,7 +170,7 @@ class Session(contextlib.AsyncExitStack):
         if chain := await self._open_chain(url, trusted=trusted):
             store = await in_thread(FilesystemStore, chain.url, chain.options, chain.label)
             return self._closing(store)
-        if _is_path(url) and not os.path.isdir(url):
+        if _is_path(url) and not os.path.isdir(url := present_path(url)):
             raise UsageError(
                 f"{redact(url)!r} is not a folder, a file or a URL. A container is written "
                 "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER, and a "

@@ -8,6 +8,7 @@ itself, or lie above or below it.
 import asyncio
 import contextlib
 import functools
+import glob
 import os
 from collections.abc import AsyncIterator, Callable, Container, Iterator
 
@@ -79,6 +80,7 @@ class StagedFolders:
         self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
+        self._has_seen_top = False
         self._source = os.path.realpath(source).rstrip("/")
         self._real_path = functools.cache(self._follow_links)
         self._mounts: list[MountStatus] = []  # that names have led into
@@ -122,11 +124,17 @@ class StagedFolders:
 
     def without_leftovers(self, listed: list[Entry], selection: Selection) -> list[Entry]:
         """It refuses a download below SOURCE that has no file yet, since no name would show it."""
-        for folder in (e.path.removesuffix(LOCK) for e in listed if e.path.endswith(f"/{LOCK}")):
+        folders = [e.path.removesuffix(LOCK) for e in listed if e.path.endswith(f"/{LOCK}")]
+        if not self._has_seen_top:  # a listing leaves out stager's own names there
+            self._has_seen_top = True
+            folders += glob.glob(f"{SWITCH_PREFIX}*/", root_dir=self._source or "/")
+        for folder in folders:
             names = os.listdir(path := f"{self._source}/{folder}")
             is_bare = READY not in names and all(name.startswith(RESERVED_PREFIX) for name in names)
-            is_left_out = globs.matcher(selection.exclude)(folder) or SWITCH_PREFIX in folder
-            if is_bare and not is_left_out:
+            if SWITCH_PREFIX in folder:
+                is_bare = _awaits_first_switch(path)
+                folder = folder.replace(SWITCH_PREFIX, "")
+            if is_bare and not globs.matcher(selection.exclude)(folder):
                 raise UsageError(
                     f"{path[:-1]} is not ready: its download has brought no file. Run that again, "
                     "remove the folder, or leave it out with --exclude."
@@ -258,6 +266,17 @@ def staged_top(folder: str) -> str | None:
     if is_staged(folder):
         return folder
     return staged_top(folder.rpartition("/")[0]) if folder else None
+
+
+def _awaits_first_switch(home: str) -> bool:
+    """For a path that ends with a slash."""
+    above, name = os.path.split(home[:-1])
+    link = f"{above}/{name.removeprefix(SWITCH_PREFIX)}"
+    if not name.startswith(SWITCH_PREFIX) or os.path.islink(link):
+        return False
+    if os.path.isdir(link) and os.listdir(link):  # it goes on serving
+        return False
+    return not any(os.path.exists(f"{home}{content}/{READY}") for content in os.listdir(home))
 
 
 def _part(shard: str | None) -> str | None:

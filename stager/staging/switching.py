@@ -160,7 +160,7 @@ class Switch(contextlib.ExitStack):
                     new.remove(failure.path)
             if prunes:
                 _remove_outdated_shards(new)
-            if old:
+            if old and os.path.isdir(self._link):  # else the user has removed or renamed DEST
                 _carry_users_files(old, new)
             new.flush()
             self._point_at(os.path.join(os.path.basename(self.home), str(self._number)))
@@ -193,8 +193,10 @@ class Switch(contextlib.ExitStack):
             return
         oldest = served - len((read_ready(self.folder) or {}).get("shards") or [served])
         try:
+            beside = list(os.scandir(os.path.dirname(self.home)))
+            linked = {os.path.realpath(item) for item in beside if item.is_symlink()}  # as by `mv`
             for name in filter(str.isdecimal, os.listdir(self.home)):
-                if not oldest <= int(name) <= served:
+                if not oldest <= int(name) <= served and f"{self.home}/{name}" not in linked:
                     self._remove(f"{self.home}/{name}")
         except OSError as error:
             log.warning("Cannot remove old content from %s: %s.", self.home, error.strerror)

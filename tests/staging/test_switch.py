@@ -197,10 +197,36 @@ def test_what_verify_finds_after_a_failed_switch_is_fetched_again(sim, url, dest
     assert tree(dest) == TWO
 
 
-def test_a_link_that_was_renamed_keeps_its_content(url, dest):
+def test_a_link_that_was_renamed_keeps_its_content(sim, url, dest):
+    (dest / "notes").write_bytes(b"mine")
     backup = dest.rename(dest.with_name("backup"))
     assert library.download(url, dest, switch=True).skipped == 1
-    assert (tree(backup), tree(dest)) == (ONE, TWO)
+    assert tree(dest) == TWO
+    sim.put("later", b"3")
+    library.download(url, dest, switch=True)
+    assert tree(backup) == ONE | {"notes": b"mine"}
+
+
+def test_a_version_registered_from_dest_outlasts_its_content(sim, url, dest, registry, tmp_path):
+    library.download(url, dest, switch=True)
+    library.register(dest, "p")
+    for name in "34":
+        sim.put(name, b"more")
+        library.download(url, dest, switch=True)
+    library.download("p:1", tmp_path / "again")
+    assert tree(tmp_path / "again") == TWO
+
+
+def test_the_folder_above_a_first_switch_is_refused_until_it_succeeds(sim, tmp_path):
+    sim.put_all(ONE)
+    library.download(sim.url(), tmp_path / "all/cats")
+    sim.fail("same", status=404, times=1)
+    assert library.download(sim.url(), tmp_path / "all/dogs", switch=True).failed
+    with pytest.raises(library.UsageError, match="dogs is not ready"):
+        library.inspect(tmp_path / "all")
+    assert library.inspect(tmp_path / "all", exclude="dogs/").files == len(ONE)
+    library.download(sim.url(), tmp_path / "all/dogs", switch=True)
+    assert library.inspect(tmp_path / "all").files == 2 * len(ONE)
 
 
 def test_the_users_links_and_settings_outlast_every_switch(sim, dest):
