@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from stager.destination.folder import STATUS, home_of
-from stager.errors import StagerError, UnavailableError, UsageError
+from stager.errors import CredentialError, StagerError, UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.node.config import read_config
 from stager.node.readiness import Readiness, Ready, readiness_of
@@ -197,7 +197,10 @@ async def _is_of_registry(session: "Session", ready: Ready) -> bool:
 
     if not session.has_registry:
         return True
-    catalog = await session.open_catalog(Engine(session.limiter))
+    try:
+        catalog = await session.open_catalog(Engine(session.limiter))
+    except CredentialError:  # as for a probe that may not read the hook's SAS file
+        return True
     return (ready.source or "").startswith(f"{catalog.store.url}objects/")
 
 

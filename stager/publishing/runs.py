@@ -60,9 +60,9 @@ def note_restore(url: str) -> None:
     _write(_trace_of("restores", url), "")
 
 
-def note_try(path: str, shard: object) -> list[float]:
+def note_try(*key: str) -> list[float]:
     """A save may fail before storage hears of it. Returns when the last one began, if any."""
-    earlier = _modified(trace := _trace_of("tries", path, str(shard)))
+    earlier = _modified(trace := _trace_of("tries", *key))
     _write(trace, "")
     return earlier
 

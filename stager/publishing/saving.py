@@ -30,6 +30,7 @@ from stager.publishing.checkpoints import (
     Claim,
     DamagedError,
     Records,
+    without_numbers,
 )
 from stager.publishing.joining import KEEP_IN_STEP, Joiner
 from stager.publishing.known_hashes import Hashes
@@ -100,7 +101,6 @@ class LocalCheckpoint(Finder):
             raise UsageError(
                 f"A checkpoint cannot be named {self.name!r}: {why}. Rename the folder."
             )
-        self.last_try = runs.note_try(self.path, options.shard)
         super().__init__(self.path, None, options)
         self._left_out: set[str] = set()
         self.files, problems = super().find()
@@ -205,10 +205,11 @@ class _Save:
         # Under the run's URL, so that the next save takes the place of one that was killed.
         activity = Activity("upload", self._local.path, records.store.url, self.progress)
         session.enter_context(activity).engine = records.engine
+        tried = runs.note_try(records.store.url, self._job, self._local.path, str(self._shard))
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        times = self._local.asked, self._local.written(), self._local.last_try
+        times = self._local.asked, self._local.written(), tried
         self._times = await in_thread(runs.times_of, records, self._local.path, *times)
         self._claim = self._local.claim(self._times.restarted)
         if self._is_outlived():
@@ -258,10 +259,11 @@ class _Save:
         )
 
     def _is_outlived(self) -> bool:
-        """Whether storage has had these very files, and has newer ones that they would displace."""
+        """Whether storage has had these very files, and now has later steps."""
         records, local, url = self._records, self._local, self._records.store.url
-        newer = (each.header.began > self._times.written for each in records.newest_first())
-        if not local.files or not any(newer):
+        newer = {e.name for e in records.newest_first() if e.header.began > self._times.written}
+        kinds = set(map(without_numbers, newer - {local.name}))
+        if not local.files or without_numbers(local.name) not in kinds:
             return False
         if any(at >= local.written() for at in runs.restored_from(url, Path(local.path))):
             return True

@@ -33,7 +33,8 @@ _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw d
 _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_FIRST_PART = re.compile(r"\.\w{2,11}[._-](part[._-]?)?(a{2,}|0+1?)$")  # as `split` names it
+# By name, since the first part of a split archive starts alike.
+_COMPRESSED_NAMES = (".gz", ".tgz", ".bz2", ".xz", *_PICKLES)
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LARGEST_JSON = 256 * MIB
@@ -53,8 +54,6 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     name, start = file.name, os.pread(fd, KIB, 0)
     if size < least_size(file):
         return True
-    if _FIRST_PART.search(name):
-        return False
     if name.endswith(".safetensors"):
         return size == 0 or size < _safetensors_size(fd)
     if name.endswith(".npy"):
@@ -76,7 +75,7 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
     if start.startswith(_HDF5):
         return _is_unclosed_hdf5(start, size)
-    if _is_tar(start):
+    if _is_tar(name, start):
         return os.pread(fd, KIB, max(0, size - KIB)) != _TAR_END
     return False
 
@@ -84,18 +83,20 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
 def ends_early(file: LocalFile, fd: int) -> bool:
     """Like `is_cut_short`, for what shows only when all of a file is read."""
     name, start = file.name, os.pread(fd, KIB, 0)
-    if _FIRST_PART.search(name) or is_log(name.rpartition(".")[0]):
+    if is_log(name.rpartition(".")[0]):
         return False
     with open(fd, "rb", closefd=False) as stream:
         if name.endswith(".json") and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
             marks = _JSON_STRING.sub(b"", stream.read()).translate(_BRACKETS)
-            return not start or marks.count(b"[") > marks.count(b"]")
+            # A comment or a Chrome trace may leave a bracket open, but ends its line.
+            is_open = marks.count(b"[") > marks.count(b"]") and not marks.endswith(b"\n")
+            return is_open or not start
         try:
-            if unpack := _COMPRESSED.get(start[:3]):
+            if name.endswith(_COMPRESSED_NAMES) and (unpack := _COMPRESSED.get(start[:3])):
                 with unpack(stream) as unpacked:
                     while unpacked.read(MIB):
                         pass
-            elif _is_tar(start):  # a member's own zeros can pass for its end
+            elif _is_tar(name, start):  # a member's own zeros can pass for its end
                 with tarfile.open(fileobj=stream, mode="r:") as tar:
                     tar.getmembers()
                     return tar.offset + len(_TAR_END) > file.stamp.size
@@ -109,8 +110,8 @@ def ends_early(file: LocalFile, fd: int) -> bool:
     return False
 
 
-def _is_tar(start: bytes) -> bool:
-    return start[257:262] == b"ustar"
+def _is_tar(name: str, start: bytes) -> bool:
+    return name.endswith(".tar") and start[257:262] == b"ustar"
 
 
 def _is_unclosed_hdf5(start: bytes, size: int) -> bool:

@@ -54,7 +54,7 @@ def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, up
 
     sim.put("plain.tar", b"older")
     folder = write({"plain.tar": b"PK\x03\x04 and no zip"})
-    for name in ("checkpoint.tar", "step_5"):
+    for name in ("checkpoint.tar", "step_5", "ckpt.rank_0"):
         torch.save({"w": torch.zeros(9)}, folder / name)
     for number, kind in enumerate(["f4", "U3", "M8[ns]", "?"]):
         numpy.save(folder / f"{number}.npy", numpy.zeros((30, 2), kind))
@@ -96,7 +96,7 @@ def test_archives_streams_and_json_that_are_cut_short_replace_nothing(sim, uploa
         (member := tarfile.TarInfo("a")).size = len(data)
         tar.addfile(member, io.BytesIO(data))
     whole = {"m.tar": archive.getvalue(), "m.json": json.dumps(list(range(999))).encode()}
-    whole |= {f"m.{kind.__name__}": kind.compress(data) for kind in (gzip, bz2, lzma)}
+    whole |= {"m.gz": gzip.compress(data), "m.bz2": bz2.compress(data), "m.xz": lzma.compress(data)}
     sim.put_all(dict.fromkeys([*whole, "like.gz"], b"older"))
     assert upload(write(whole | {"like.gz": b"BZh, and no more"})).uploaded == len(whole) + 1
     report = upload(write({name: data[:2048] for name, data in whole.items()}))
@@ -116,7 +116,7 @@ def test_a_file_that_is_cut_where_it_looks_whole_replaces_nothing(sim, upload, w
     whole = {"t.tar": tar_file, "z.zip": zip_file, "o.npy": objects}
     whole = {name: stream.getvalue() for name, stream in whole.items()}
     stumps = {name: data[:4096] for name, data in whole.items()}
-    state = b'{"note": "]}\\"", "log": [{"loss": NaN}]}\n// a comment'
+    state = b'{"note": "]}\\"", "log": [{"loss": NaN}]}\n// in [0, 1)\n'
     for end in (0, 12, 24, state.index(b"}]") + 2):
         whole[f"{end}.json"], stumps[f"{end}.json"] = state, state[:end]
     sim.put_all(dict.fromkeys(whole, b"older"))
@@ -125,7 +125,7 @@ def test_a_file_that_is_cut_where_it_looks_whole_replaces_nothing(sim, upload, w
 
 
 def test_the_first_part_of_a_split_archive_is_not_cut_short(sim, upload, write):
-    parts = dict.fromkeys(["d.tar.gz.part-aa", "d.tgz.00"], gzip.compress(LARGE[:9000])[:4096])
+    parts = dict.fromkeys(["d.tar.gz.part-aa", "xaa"], gzip.compress(LARGE[:9000])[:4096])
     sim.put_all(dict.fromkeys(parts, b"older"))
     assert upload(write(parts)).uploaded == 2
 

@@ -85,6 +85,13 @@ def test_keep_spares_newer_files_than_those_of_a_retried_save(sim, url, write, s
     assert sorted(save("step-3", {"w": b"3"}, keep=1).deleted) == ["step-1", "step-2"]
 
 
+def test_an_unchanged_best_is_stored_again_once_keep_has_deleted_it(url, write, save):
+    best = write({"w": b"best"}, "best")
+    for epoch in b"123":
+        save("last", {"w": bytes([epoch])}, keep=1)
+        assert library.save_checkpoint(best, url).whole
+
+
 def test_a_restored_folder_does_not_displace_a_newer_checkpoint(url, save, restored, tmp_path):
     save("step-1", {"w": b"1"})
     library.restore_checkpoint(url, tmp_path / "step-1")

@@ -220,6 +220,15 @@ def test_a_restore_on_one_node_alone_costs_a_slow_job_one_checkpoint(url, write,
     assert [save(node, step) for step in (2, 3) for node in "01"] == [False, False, False, True]
 
 
+def test_another_run_may_use_the_same_local_folders(sim, write):
+    for run in ("first", "second"):
+        url = sim.url(run, permissions="rwl")
+        for node in "01":
+            time.sleep(0.02)  # a tick of the files' clock
+            folder = write({node: run.encode()}, f"{node}/step-1")
+            assert library.save_checkpoint(folder, url, shard=f"{node}/2").whole == (node == "1")
+
+
 def test_a_late_node_lets_the_others_save_the_name_again(url, write, restored, monkeypatch):
     library.save_checkpoint(write({"0": b"1"}, "node0/epoch-1"), url, shard="0/2")
     time.sleep(0.02)  # a tick of the files' clock
