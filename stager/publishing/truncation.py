@@ -87,9 +87,9 @@ def ends_early(file: LocalFile, fd: int) -> bool:
         return False
     with open(fd, "rb", closefd=False) as stream:
         if name.endswith(".json") and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
-            marks = _JSON_STRING.sub(b"", stream.read()).translate(_BRACKETS)
+            marks = _JSON_STRING.sub(b"", text := stream.read()).translate(_BRACKETS)
             # A comment or a Chrome trace may leave a bracket open, but ends its line.
-            is_open = marks.count(b"[") > marks.count(b"]") and not marks.endswith(b"\n")
+            is_open = marks.count(b"[") > marks.count(b"]") and not text.endswith(b"\n")
             return is_open or not start
         try:
             if name.endswith(_COMPRESSED_NAMES) and (unpack := _COMPRESSED.get(start[:3])):
