@@ -78,6 +78,8 @@ class Joiner:
         # Where nodes share a machine, a restore elsewhere on it may be another's.
         if not await attempts.has_neighbour(records, tried[-1], self._claim):
             began = max(began, self._times.restored)
+        if records.clock_offset:  # storage tells its time only to the second
+            began -= 1
         if not (later := [attempt for attempt in later if attempt.header.began >= began]):
             return None
         return later[-1] if cannot_mix else await self._match(later, began)
