@@ -86,11 +86,12 @@ class Joiner:
 
     async def _match(self, candidates: list[Attempt], began: float) -> Attempt | None:
         matcher = Matcher(self._records, self._job, began, self._times)
-        if attempt := await matcher.written_with(candidates):
-            return attempt
-        if await matcher.may_be_late_for(candidates[-1]):
-            if self._has_paused:
-                return candidates[-1]
+        attempt = await matcher.written_with(candidates)
+        if attempt is None and await matcher.may_be_late_for(candidates[-1]):
+            attempt = candidates[-1]
+        if attempt is not None:
+            if self._has_paused or self._times.written <= attempt.header.began:
+                return attempt
             self._has_paused = True
             await asyncio.sleep(_PAUSE_SECONDS)
             await self._records.refresh()

@@ -1,5 +1,6 @@
 """The saves of several nodes make a checkpoint only if they are of one step."""
 
+import contextlib
 import threading
 import time
 from types import SimpleNamespace
@@ -229,17 +230,23 @@ def test_another_run_may_use_the_same_local_folders(sim, write):
             assert library.save_checkpoint(folder, url, shard=f"{node}/2").whole == (node == "1")
 
 
-def test_a_late_node_lets_the_others_save_the_name_again(url, write, restored, monkeypatch):
-    library.save_checkpoint(write({"0": b"1"}, "node0/epoch-1"), url, shard="0/2")
+@pytest.mark.parametrize("name", ["epoch-1", "last"])
+def test_a_late_node_lets_the_others_save_the_name_again(
+    name, sim, url, write, restored, monkeypatch
+):
+    if name == "last":  # whose save must not have ended
+        sim.fail("run/last/0", on="put", status=400, times=1)
+    with contextlib.suppress(library.StagerError):
+        library.save_checkpoint(write({"0": b"1"}, f"node0/{name}"), url, shard="0/2")
     time.sleep(0.02)  # a tick of the files' clock
-    folders = [write({node: b"2"}, f"node{node}/epoch-1") for node in "01"]
+    folders = [write({node: b"2"}, f"node{node}/{name}") for node in "01"]
 
     async def pause(_):
         await library.aio.save_checkpoint(folders[0], url, shard="0/2")
 
     monkeypatch.setattr("stager.publishing.joining.asyncio", SimpleNamespace(sleep=pause))
     assert library.save_checkpoint(folders[1], url, shard="1/2").whole
-    assert restored() == ("epoch-1", {"0": b"2", "1": b"2"})
+    assert restored() == (name, {"0": b"2", "1": b"2"})
 
 
 def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
