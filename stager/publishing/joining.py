@@ -43,14 +43,13 @@ class Joiner:
     async def join(self, *, is_vouched_for: bool) -> Attempt:
         """`--attempt` vouches that the job's saves of this name are all of one step."""
         records, writer, (node, nodes) = self._records, self._writer, self._shard
+        claim = self._claim
         for _ in range(_TRIES):
-            attempt = await self._choose(is_vouched_for or nodes == 1 or not self._claim.files)
+            attempt = await self._choose(is_vouched_for or nodes == 1 or not claim.files)
             if attempt is None:
                 header = Header("", nodes, self._job, self._times.asked, self._times.written)
-                await attempts.begin(records, writer, self._name, header, self._claim)
-            elif node in attempt.claims or await attempts.take_place(
-                writer, attempt, node, self._claim
-            ):
+                await attempts.begin(records, writer, self._name, header, claim)
+            elif node in attempt.claims or await attempts.take_place(writer, attempt, node, claim):
                 await self._refuse_a_part_for_each_rank()
                 return attempt
             await records.refresh()
@@ -123,5 +122,5 @@ class Joiner:
                 raise UsageError(
                     f"Another rank of this node saves other files as {attempt.name!r}. Save "
                     "one folder for each node once all ranks have written, or give each rank "
-                    "--shard RANK/WORLD_SIZE."
+                    "its own folder and --shard RANK/WORLD_SIZE."
                 )

@@ -83,7 +83,7 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
 def ends_early(file: LocalFile, fd: int) -> bool:
     """Like `is_cut_short`, for what shows only when all of a file is read."""
     name, start = file.name, os.pread(fd, KIB, 0)
-    if is_log(name.rpartition(".")[0]):
+    if name.endswith(_COMPRESSED_NAMES) and is_log(name.rpartition(".")[0]):  # it has no end yet
         return False
     with open(fd, "rb", closefd=False) as stream:
         if name.endswith(".json") and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:

@@ -1,5 +1,6 @@
 """What the tests and the benchmarks share. The fixtures built on it are in tests/conftest.py."""
 
+import os
 import socket
 import time
 from pathlib import Path
@@ -16,6 +17,14 @@ def tree(folder):
         if path.is_file()
         and not path.name.startswith(".stager" if path.parent == folder else ".stager-tmp-")
     }
+
+
+def edit_keeping_time(path, data):
+    """As `exiftool -P` does. Only the file's ctime moves."""
+    before = path.stat()
+    time.sleep(0.02)  # a tick of the files' clock
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def wait_until(predicate, timeout=60):

@@ -95,7 +95,7 @@ def test_archives_streams_and_json_that_are_cut_short_replace_nothing(sim, uploa
     with tarfile.open(fileobj=archive, mode="w") as tar:
         (member := tarfile.TarInfo("a")).size = len(data)
         tar.addfile(member, io.BytesIO(data))
-    whole = {"m.tar": archive.getvalue(), "m.json": json.dumps(list(range(999))).encode()}
+    whole = {"m.tar": archive.getvalue(), "metrics.json": json.dumps(list(range(999))).encode()}
     whole |= {"m.gz": gzip.compress(data), "m.bz2": bz2.compress(data), "m.xz": lzma.compress(data)}
     sim.put_all(dict.fromkeys([*whole, "like.gz"], b"older"))
     assert upload(write(whole | {"like.gz": b"BZh, and no more"})).uploaded == len(whole) + 1

@@ -4,12 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
 import stager as library
-from tests.harness import tree, wait_until
+from tests.harness import edit_keeping_time, tree, wait_until
 
 
 def kept(dest):
@@ -40,10 +39,7 @@ def test_each_edit_is_kept_and_named(stager, sim, dest):
 def test_an_edit_that_kept_the_size_and_the_time_is_kept(sim, dest):
     sim.put_all({"edited": b"blob", "chmod": b"blob"})
     library.download(sim.url(), dest)
-    before = (dest / "edited").stat()
-    time.sleep(0.02)  # a tick of the files' clock
-    (dest / "edited").write_bytes(b"mine")
-    os.utime(dest / "edited", ns=(before.st_atime_ns, before.st_mtime_ns))
+    edit_keeping_time(dest / "edited", b"mine")
     (dest / "chmod").chmod(0o600)
     sim.put_all({"edited": b"newer", "chmod": b"newer"})
     library.download(sim.url(), dest)

@@ -1,14 +1,12 @@
 """`--prune` removes what stager put there and is no longer selected, and nothing else."""
 
 import contextlib
-import os
-import time
 
 import pytest
 
 import stager as library
 from stager.simulator import GeneratedBlobs
-from tests.harness import tree
+from tests.harness import edit_keeping_time, tree
 
 
 def test_removes_only_its_own_unselected_files(stager, sim, tmp_path):
@@ -36,10 +34,7 @@ def test_removes_only_its_own_unselected_files(stager, sim, tmp_path):
 def test_spares_an_edit_that_kept_the_size_and_the_time(sim, dest):
     sim.put_all(dict.fromkeys(["keep", "edited", "chmod"], b"blob"))
     library.download(sim.url(), dest)
-    before = (dest / "edited").stat()
-    time.sleep(0.02)  # a tick of the files' clock
-    (dest / "edited").write_bytes(b"mine")
-    os.utime(dest / "edited", ns=(before.st_atime_ns, before.st_mtime_ns))
+    edit_keeping_time(dest / "edited", b"mine")
     (dest / "chmod").chmod(0o600)
     library.download(sim.url(), dest, include="keep", prune=True)
     assert tree(dest) == {"keep": b"blob", "edited": b"mine"}
