@@ -22,9 +22,14 @@ def read_ready(folder: Folder) -> dict[str, Any] | None:
 
 
 def lock_time(folder: Folder) -> int:
-    """The marker records it. If it differs, the folder is a copy, whose times prove nothing."""
+    """The marker records it, for `is_copy`."""
     status = folder.status(LOCK)
     return status.st_mtime_ns if status else -1
+
+
+def is_copy(folder: Folder, marker: Mapping[str, Any]) -> bool:
+    """Whether the folder was copied without its times, which then prove nothing."""
+    return lock_time(folder) != marker.get("lock_time")
 
 
 def is_of_labels(marker: Mapping[str, Any]) -> bool:
@@ -92,7 +97,7 @@ def find_damage(
     folder: Folder, marker: Mapping[str, Any], shards: Container[str], most: int | None
 ) -> str | None:
     """What has happened to the needed files, or the first `most`, by their size and time."""
-    has_own_times, labels = lock_time(folder) == marker.get("lock_time"), is_of_labels(marker)
+    has_own_times, labels = not is_copy(folder, marker), is_of_labels(marker)
     held = (r for r in read_only_records(folder) if is_needed(r, shards) and r.is_labels == labels)
     found = 0
     for record in islice(held, most):

@@ -25,7 +25,7 @@ from stager.options import (
     selection_of,
 )
 from stager.progress import log
-from stager.sources.registry import NUMBER, Reference, is_reference
+from stager.sources.registry import NUMBER, Reference, is_reference, objects_folder
 from stager.sources.request import Address, Source
 from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
@@ -149,9 +149,10 @@ class _Waiter:
 
         options, is_exact = self._selection_for(ready), self._table is not None
         other_source = f"holds {ready.dataset or ready.source}, and not {redact(self._source)}"
-        if self._is_numbered() and ready.dataset != self._source:
+        is_numbered = self._is_numbered()
+        if is_numbered and ready.dataset != self._source:
             return other_source
-        if self._is_numbered() and await _is_of_registry(session, ready):  # so ask storage nothing
+        if is_numbered and await _is_of_registry(session, ready):  # so ask storage nothing
             names = await session.open_names(options, Engine(session.limiter), None)
             asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
         else:
@@ -201,7 +202,8 @@ async def _is_of_registry(session: "Session", ready: Ready) -> bool:
         catalog = await session.open_catalog(Engine(session.limiter))
     except CredentialError:  # as for a probe that may not read the hook's SAS file
         return True
-    return (ready.source or "").startswith(f"{catalog.store.url}objects/")
+    objects = objects_folder(Reference.parse(str(ready.dataset)).name)
+    return (ready.source or "").startswith(catalog.store.url + objects)
 
 
 def _is_source_of(ready: Ready, source: Source) -> bool:

@@ -73,7 +73,7 @@ class Claim(NamedTuple):
     process: str
     rank: str = ""  # under a launcher: hashes of the launch and the local rank
     folder: str = ""  # a hash of its path
-    restarted: int = 0  # when its run began, in microseconds by storage's clock
+    restarted: float = 0.0  # when its run began, by storage's clock
 
     @property
     def content(self) -> str:

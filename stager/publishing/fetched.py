@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stager.destination.folder import JOURNAL, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.mount_status import mount_around, mount_error
-from stager.destination.ready import lock_time, needed_shards, read_ready
+from stager.destination.ready import is_copy, needed_shards, read_ready
 from stager.destination.state import OUTDATED, STATE, read_only_records
 from stager.selection.entry import RESERVED_PREFIX
 from stager.sources.staged import staged_top
@@ -39,8 +39,8 @@ def _download_in(top: str, prefix: str) -> _Download:
         is_ready = marker is not None and all(needed_shards(marker).values())
         written = (folder.status(name) for name in (JOURNAL, STATE))
         records = _records(top, prefix, *(status and Stamp.of(status) for status in written))
-        is_copy = marker is not None and lock_time(folder) != marker.get("lock_time")
-    return _Download(str(marker.get("source")) if marker and is_ready else None, records, is_copy)
+        copied = marker is not None and is_copy(folder, marker)
+    return _Download(str(marker.get("source")) if marker and is_ready else None, records, copied)
 
 
 @functools.lru_cache(maxsize=4)
@@ -74,7 +74,7 @@ class FetchedFiles:
             return True
         if (inner := path[len(top) + 1 :]).startswith(RESERVED_PREFIX):
             return False
-        source, records, is_copy = self._download_in(top, self._root[len(top) + 1 :])
+        source, records, copied = self._download_in(top, self._root[len(top) + 1 :])
         if (record := records.get(inner)) is None:
             return True
         if source is None:
@@ -84,7 +84,7 @@ class FetchedFiles:
                 "lacking. Run the download again, or leave its files out with --exclude.",
             )
         if record[1:3] != stamp[:2]:
-            if source and is_copy and record.size == stamp.size:
+            if source and copied and record.size == stamp.size:
                 self.copies_of[name] = Origin(source + inner, record.etag, record.crc32)
             return True
         if record.trust == UNTRUSTED:

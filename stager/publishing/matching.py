@@ -55,7 +55,7 @@ class Matcher:
                 continue
             if not (claim and lag) or apart > lag:
                 return False
-            if self._restarted_apart(attempt, claim.restarted / 1e6):
+            if self._restarted_apart(attempt, claim.restarted):
                 return False
         return True
 

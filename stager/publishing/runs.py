@@ -51,7 +51,7 @@ def times_of(
     signs = [written], restarts, restores, _started("self", os.getppid()), tried
 
     def last(times: list[float]) -> float:
-        return max((each + records.clock_offset for each in times if each <= written), default=0)
+        return max((at + records.clock_offset for at in times if at <= written), default=0.0)
 
     return Times(max(asked, written) + records.clock_offset, *map(last, signs))
 

@@ -143,7 +143,7 @@ class LocalCheckpoint(Finder):
         launch, rank = launch_of(os.environ)
         hashes = " ".join(request_hash(each)[:12] for each in (launch, rank) if launch)
         folder = request_hash(self.path)[:12]
-        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, int(restarted * 1e6))
+        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, restarted)
 
 
 def _why_unfinished(file: LocalFile) -> str | None:

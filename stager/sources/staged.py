@@ -23,9 +23,9 @@ from stager.destination.mount_status import (
 )
 from stager.destination.ready import (
     damage_of,
+    is_copy,
     is_needed,
     lacking_shard,
-    lock_time,
     needed_shards,
     read_ready,
 )
@@ -228,7 +228,7 @@ class _Staged:
         shards, last = needed_shards(marker), marker.get("shard")
         part = None if len(shards) > 1 else _part(next(iter(shards), last))
         lacking = lacking_shard(folder, marker)
-        has_own_times = lock_time(folder) == marker.get("lock_time")
+        has_own_times = not is_copy(folder, marker)
         missing = set(marker.get("missing_names") or ())
         # A file that every shard selects is recorded as the last one's.
         is_everywhere = globs.matcher((marker.get("selection") or {}).get("everywhere", ()))
