@@ -19,6 +19,11 @@ def tree(folder):
     }
 
 
+def kept(folder):
+    """The bytes of the user's files that stager has set aside."""
+    return sorted(path.read_bytes() for path in folder.glob(".stager-kept-*"))
+
+
 def edit_keeping_time(path, data):
     """As `exiftool -P` does. Only the file's ctime moves."""
     before = path.stat()

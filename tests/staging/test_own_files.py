@@ -8,11 +8,7 @@ import sys
 import pytest
 
 import stager as library
-from tests.harness import edit_keeping_time, tree, wait_until
-
-
-def kept(dest):
-    return sorted(path.read_bytes() for path in dest.glob(".stager-kept-*"))
+from tests.harness import edit_keeping_time, kept, tree, wait_until
 
 
 @pytest.fixture(params=["hard links", "no hard links"])

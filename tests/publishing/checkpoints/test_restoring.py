@@ -5,11 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stager as library
-from tests.harness import tree, wait_until
-
-
-def kept(folder):
-    return sorted(path.read_bytes() for path in folder.glob(".stager-kept-*"))
+from tests.harness import kept, tree, wait_until
 
 
 def test_each_checkpoint_of_one_name_can_be_restored(save, restored):

@@ -1,0 +1,80 @@
+"""Which node saves each file of a folder that a restore has filled."""
+
+import pytest
+
+import stager as library
+from tests.harness import tree
+
+
+def test_nodes_save_from_the_folders_that_they_restored_into(save, restored, url, write, tmp_path):
+    save("last", {"0": b"0", "config": b"{}"}, shard="0/2", attempt="0")
+    save("last", {"1": b"0"}, shard="1/2", attempt="0")
+    for node in "01":
+        library.restore_checkpoint(url, tmp_path / node / "last")
+    for step in (b"1", b"22"):
+        for node, folder in enumerate([write({n: step}, f"{n}/last") for n in "01"]):
+            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+        assert restored() == ("last", {"0": step, "1": step, "config": b"{}"})
+
+
+@pytest.mark.parametrize(("nodes", "run"), [(2, "run"), (4, "run"), (3, "branch")])
+def test_a_restored_job_may_change_its_size_or_url(sim, save, url, write, tmp_path, nodes, run):
+    for node in range(3):
+        own = {f"rank{node}": b"old"} | ({} if node else {"config": b"1"})
+        save("last", own, shard=f"{node}/3", attempt="1")
+    for node in range(nodes):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    folders = [write({f"rank{node}": b"new"}, f"{node}/last") for node in range(nodes)]
+    target = sim.url(run, permissions="rwl")
+    for node, folder in enumerate(folders):
+        library.save_checkpoint(folder, target, shard=f"{node}/{nodes}")
+    library.restore_checkpoint(target, tmp_path / "dest")
+    assert tree(tmp_path / "dest") == {f"rank{n}": b"new" for n in range(nodes)} | {"config": b"1"}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("01 23", "0 1 2 3"), ("0 1 2 3", "0 1"), ("0 1", "0"), ("01 23", "0 1")]
+)
+def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
+    save, restored, url, write, tmp_path, before, after
+):
+    form = "__{}_0.distcp" if after.count(" ") in (0, before.count(" ")) else "rank{}"
+
+    def files(ranks, step):
+        return {form.format(rank): step for rank in ranks.replace(" ", "")}
+
+    for node, ranks in enumerate(nodes := before.split()):
+        save(
+            "last",
+            files(ranks, b"1") | {f"notes-{'abcd'[node]}": b""},
+            shard=f"{node}/{len(nodes)}",
+            attempt="1",
+        )
+    notes = {f"notes-{letter}": b"" for letter in "abcd"[: len(nodes)]}
+    for node in range(len(nodes := after.split())):
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    for step in b"2", b"3":
+        folders = [write(files(ranks, step), f"{node}/last") for node, ranks in enumerate(nodes)]
+        for node, folder in enumerate(folders):
+            library.save_checkpoint(folder, url, shard=f"{node}/{len(nodes)}", keep=1)
+        assert restored() == ("last", files(after, step) | notes)
+
+
+def test_a_smaller_job_is_asked_whether_a_file_is_frozen_or_stale(
+    save, restored, url, write, tmp_path
+):
+    for node in range(2):
+        save("last", {f"layer_{node}": b"old"}, shard=f"{node}/2", attempt="1")
+    library.restore_checkpoint(url, tmp_path / "last")
+    with pytest.raises(library.UsageError, match="'layer_1' has not been rewritten"):
+        library.save_checkpoint(write({"layer_0": b"new"}, "last"), url, keep=1)
+    (folder := tmp_path / "last").joinpath("layer_1").touch()
+    library.save_checkpoint(folder, url, keep=1)
+    assert restored() == ("last", {"layer_0": b"new", "layer_1": b"old"})
+
+
+def test_a_job_of_the_same_size_keeps_a_frozen_rank(save, restored, url, write, tmp_path):
+    save("last", {"rank0": b"old", "rank1": b"old"})
+    library.restore_checkpoint(url, tmp_path / "last")
+    library.save_checkpoint(write({"rank1": b"new"}, "last"), url, keep=1)
+    assert restored() == ("last", {"rank0": b"old", "rank1": b"new"})
