@@ -26,7 +26,8 @@ from stager.adapters.files import Files, Outcome, Span, or_raise, refuse_left_ou
 from stager.errors import UsageError
 from stager.files import Place, atomic_write, temporary_beside
 from stager.options import ReadOptions
-from stager.sources.registry import NAME, NUMBER
+from stager.sources.registry import NAME, NUMBER, REGISTRY_VARIABLE
+from stager.sources.request import request_hash
 from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 
@@ -61,7 +62,7 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def __init__(self, source: Place | None = None, **options: Unpack[ReadOptions]) -> None:
         given: Any = dict(options)
         given.pop("hf", None)  # Hugging Face adds its own settings to every filesystem's
-        root = given.pop("url_root", "")
+        root, _ = given.pop("url_root", ""), given.pop("url_registry", "")
         named = unquote(root[1:]) if root.startswith("@") else root
         if source is None and not named:
             raise UsageError(
@@ -108,7 +109,9 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     @classmethod
     def _get_kwargs_from_urls(cls, path: str) -> dict[str, str]:
         root, _ = _without_key(cls._strip_protocol(path).partition("/")[0])
-        return {"url_root": root} if _ROOT.fullmatch(root) else {}
+        # fsspec reuses a cache that has the same arguments, with the filesystem behind it.
+        registry = request_hash(redact(os.environ.get(REGISTRY_VARIABLE, "")))
+        return {"url_root": root, "url_registry": registry} if _ROOT.fullmatch(root) else {}
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

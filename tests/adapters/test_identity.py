@@ -114,6 +114,14 @@ def test_a_cache_gets_files_only_under_urls_that_name_their_content(tmp_path, ca
     assert read(url, **kept, stager={"registry": "other"}) == b"edited"
 
 
+def test_a_cache_follows_the_registry_in_the_environment(monkeypatch):
+    stager.publish("two", "rows", registry="other")
+    url = "simplecache::stager://rows:1/d/rows.jsonl"
+    assert read(url) == b'{"n": 1}'
+    monkeypatch.setenv("STAGER_REGISTRY", "other")
+    assert read(url) == b'{"n": 2}'
+
+
 def test_hugging_face_gets_each_sources_own_rows(tmp_path):
     quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "USE_TORCH": "0"}
     online = {"HF_HUB_OFFLINE": "0", "HF_DATASETS_OFFLINE": "0"}  # offline, it refuses any URL
