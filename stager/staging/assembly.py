@@ -181,6 +181,8 @@ class Assembly:
             self._check.update(chunk)
 
     def _commit(self, whole: Part) -> None:
+        # Its time is to be that of its landing, since a later ctime makes it look edited.
+        os.utime(self.partial.name, dir_fd=self._landing.folder.fd)
         self._landing.commit(whole, self.partial.name)
         self._landing.folder.remove(self.partial.name + RANGES)
 

@@ -21,7 +21,7 @@ KEPT = ".stager-kept-"
 _LONGEST_TAIL = 220  # bytes of a path that fit in a file's name
 _NAMED = 10
 _LANDING_NS = 10_000_000  # between the write and the rename, which sets the ctime
-_LARGEST_REREAD = 64 * MIB  # or looking for edits could take as long as a download
+_LARGEST_LINKED = 64 * MIB  # every --switch links files anew, and must not reread a whole model
 
 
 def settle_pending(state: State) -> int:
@@ -64,17 +64,23 @@ def settle_pending(state: State) -> int:
     return kept
 
 
-def hides_an_edit(folder: Folder, record: FileRecord, name: str = "") -> bool:
+def may_hide_an_edit(folder: Folder, record: FileRecord, name: str = "") -> bool:
     """A tool such as `exiftool -P` keeps a file's size and time, but cannot keep its ctime."""
-    status = folder.status(name := name or record.path)
-    if not status or record.crc32 == NO_CRC or record.size > _LARGEST_REREAD:
+    status = folder.status(name or record.path)
+    if not status or record.crc32 == NO_CRC:
         return False
     if record.trust == UNTRUSTED:  # it is known to be damaged, by `verify` or a power cut
         return False
-    if abs(status.st_ctime_ns - status.st_mtime_ns) < _LANDING_NS:
+    if status.st_nlink > 1 and record.size > _LARGEST_LINKED:
+        return False
+    return abs(status.st_ctime_ns - status.st_mtime_ns) >= _LANDING_NS
+
+
+def hides_an_edit(folder: Folder, record: FileRecord, name: str = "") -> bool:
+    if not may_hide_an_edit(folder, record, name):
         return False
     try:
-        return not matches(folder.chunks(name), crc32=record.crc32)
+        return not matches(folder.chunks(name or record.path), crc32=record.crc32)
     except OSError:
         return True
 

@@ -28,7 +28,7 @@ from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import unusable
 from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
-from stager.staging.keeping import hides_an_edit
+from stager.staging.keeping import hides_an_edit, may_hide_an_edit
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
 from stager.staging.reuse import (
@@ -80,6 +80,7 @@ class _Comparison(NamedTuple):
     right: list[FileRecord]  # of the files that need nothing
     foreign: list[str]  # the tasks' paths at which any file is the user's
     records: dict[str, FileRecord]
+    touched: list[str]  # the blobs, in unknown versions, whose files may hide an edit
 
 
 class Plan:
@@ -186,9 +187,13 @@ class Plan:
         if self._state.is_empty and not (self._has_data or self._cache_has_files):
             return [(entry, None) for entry in entries]
         await in_thread(self._select, entries)
-        tasks, right, foreign, records = await in_thread(self._compare, entries)
-        self._tally.skip(right)
+        found = await in_thread(self._compare, entries)
         blobs: dict[str, Properties | None] = {}
+        if found.touched:  # they are read only if their blobs have changed
+            blobs = await look_up(self._engine, self._store, found.touched)
+            found = await in_thread(self._compare, [_as_in(blobs, entry) for entry in entries])
+        tasks, right, foreign, records, _ = found
+        self._tally.skip(right)
         if tasks and (self._adopts or self._cache_has_files):
             tasks = await self._with_versions(tasks, blobs)
         if self._adopts:
@@ -215,8 +220,8 @@ class Plan:
 
     def _compare(self, entries: list[Entry]) -> _Comparison:
         folder, origin, least_trust = self._folder, self.origin, self._least_trust
-        found = _Comparison([], [], [], self._state.look_up([entry.path for entry in entries]))
-        tasks, right, foreign, records = found
+        found = _Comparison([], [], [], self._state.look_up([entry.path for entry in entries]), [])
+        tasks, right, foreign, records, touched = found
         for entry in entries:
             record = records.get(entry.path)
             if self._beside and record and not record.is_labels and folder.status(entry.path):
@@ -234,6 +239,8 @@ class Plan:
                 tasks.append((entry, record if need is Need.CHECK else None))
                 if not record.written or (need is Need.FETCH and hides_an_edit(folder, record)):
                     foreign.append(entry.path)
+                elif need is Need.CHECK and may_hide_an_edit(folder, record):
+                    touched.append(entry.blob_name)
         return found
 
     async def _with_versions(
@@ -250,12 +257,7 @@ class Plan:
         if not bare or not (wanted := await in_thread(lambda: list(filter(may_be_here, bare)))):
             return tasks
         blobs |= await look_up(self._engine, self._store, (entry.blob_name for entry in wanted))
-        found = {
-            entry.path: entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
-            for entry in wanted
-            if (blob := blobs.get(entry.blob_name))
-        }
-        return [(found.get(entry.path, entry), had) for entry, had in tasks]
+        return [(entry if had else _as_in(blobs, entry), had) for entry, had in tasks]
 
     async def _not_stale(
         self, entries: list[Entry], blobs: dict[str, Properties | None]
@@ -342,6 +344,13 @@ class Plan:
         if entry.size is None:
             self._large_found += 1
             self._unsized -= 1
+
+
+def _as_in(blobs: dict[str, Properties | None], entry: Entry) -> Entry:
+    """A bare name gets the version that storage has told."""
+    if entry.size is None and (blob := blobs.get(entry.blob_name)):
+        return entry._replace(size=blob.size, etag=blob.etag, md5=blob.md5)
+    return entry
 
 
 def require_room(folder: Folder, cache: FolderCache | None, size: int, files: int = 0) -> None:

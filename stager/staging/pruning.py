@@ -76,7 +76,7 @@ class Leftovers:
             return False
         if path_problem(record.path) or not is_unchanged(self._folder, record):
             return False
-        return self._switches or not hides_an_edit(self._folder, record)
+        return not hides_an_edit(self._folder, record)
 
     def _remove(self, records: list[FileRecord]) -> None:
         with self._folder.writing():

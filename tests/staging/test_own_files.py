@@ -32,14 +32,17 @@ def test_each_edit_is_kept_and_named(stager, sim, dest):
     assert [path.name for path in dest.iterdir() if path.is_dir()] == ["meta"]
 
 
-def test_an_edit_that_kept_the_size_and_the_time_is_kept(sim, dest):
-    sim.put_all({"edited": b"blob", "chmod": b"blob"})
-    library.download(sim.url(), dest)
-    edit_keeping_time(dest / "edited", b"mine")
-    (dest / "chmod").chmod(0o600)
+@pytest.mark.parametrize("files", [None, ["edited", "chmod", "same"]])
+@pytest.mark.parametrize("size", [4, 65 << 20])
+def test_an_edit_that_kept_the_size_and_the_time_is_kept(sim, dest, files, size):
+    sim.put_all({"edited": bytes(size), "chmod": b"blob", "same": b"blob"}, md5=False)
+    library.download(sim.url(), dest, files=files)
+    edit_keeping_time(dest / "edited", mine := b"m" * size)
+    for name in ("chmod", "same"):
+        (dest / name).chmod(0o600)
     sim.put_all({"edited": b"newer", "chmod": b"newer"})
-    library.download(sim.url(), dest)
-    assert kept(dest) == [b"mine"]
+    assert library.download(sim.url(), dest, files=files).downloaded == 2
+    assert kept(dest) == [mine]
 
 
 @pytest.mark.parametrize("md5", [True, False])

@@ -31,9 +31,10 @@ def test_removes_only_its_own_unselected_files(stager, sim, tmp_path):
     assert library.verify(dest).files == 1
 
 
-def test_spares_an_edit_that_kept_the_size_and_the_time(sim, dest):
+@pytest.mark.parametrize("switch", [False, True])
+def test_spares_an_edit_that_kept_the_size_and_the_time(sim, dest, switch):
     sim.put_all(dict.fromkeys(["keep", "edited", "chmod"], b"blob"))
-    library.download(sim.url(), dest)
+    library.download(sim.url(), dest, switch=switch)
     edit_keeping_time(dest / "edited", b"mine")
     (dest / "chmod").chmod(0o600)
     library.download(sim.url(), dest, include="keep", prune=True)
