@@ -14,7 +14,7 @@ from stager.diagnostics.markup import Html, bar_chart, figures, meter, note, sec
 from stager.errors import UsageError
 from stager.files import Place
 from stager.formats import Result
-from stager.lists import Labels, cell_text
+from stager.lists import Labels, cell_text, values_at
 from stager.options import Options
 from stager.progress import reporting
 from stager.publishing.packs import Packing, would_pack
@@ -202,7 +202,7 @@ class _Classes:
 
     def _note(self, entry: Entry, cells: dict[str, object]) -> None:
         (cell,) = cells.values()
-        found = cell if isinstance(cell, list) else [cell]
+        found = values_at(cell, ()) or [None]
         values = [hide_signatures(cell_text(value))[:200] for value in found]
         classes = tuple(dict.fromkeys([*self._of_name.get(entry.path, ()), *values]))
         self._of_name[entry.path] = self._shared.setdefault(classes, classes)

@@ -8,7 +8,7 @@ from stager.lists.names import ListBase, Pattern
 from stager.lists.naming import Account, Labels
 from stager.lists.query import Query
 from stager.lists.reader import Part, list_parts, read_given, read_lists, read_names
-from stager.lists.rows import cell_text, plain_value
+from stager.lists.rows import cell_text, plain_value, values_at
 
 __all__ = [
     "Account",
@@ -23,4 +23,5 @@ __all__ = [
     "read_given",
     "read_lists",
     "read_names",
+    "values_at",
 ]

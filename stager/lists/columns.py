@@ -322,9 +322,8 @@ class CellTable(Table):
             return row
         cells = list(map(cell_text, row))
         name, problem = cells[index], ""
-        # An unquoted delimiter in a caption is harmless, unless it moves a cell that is used.
-        is_moved = width - 1 in used and any(i not in used for i in range(index, width))
-        if self._headings and any(cells[width:]) and (is_moved or not has_extension(name)):
+        # An unquoted delimiter leaves the name as it is, but may cut or move any cell after it.
+        if self._headings and any(cells[width:]) and (max(used) > index or not has_extension(name)):
             problem = "the row has more cells than the header; is a cell not quoted?"
         # A file without a last line end runs its last cell into the first cell of the next file.
         if index < width > 1 and len(cells) >= 2 * width - 1:

@@ -39,6 +39,7 @@ from stager.lists.rows import (
     cell_text,
     dotted,
     is_blank,
+    label_at,
     walk,
 )
 from stager.selection.entry import Entry
@@ -308,11 +309,7 @@ class Namer:
         return True
 
     def _labels(self, row: Any, taken: Taken, number: int) -> dict[str, object]:
-        labels = {}
-        for heading, path in self._label_paths.items():
-            found = list(walk(row, path, taken))
-            is_one = len(found) == 1 and found[0][1] == taken
-            labels[heading] = found[0][0] if is_one else [cell for cell, _ in found] or None
+        labels = {name: label_at(row, path, taken) for name, path in self._label_paths.items()}
         check_decoded(labels, number)
         return labels
 

@@ -58,8 +58,8 @@ class Table:
         return ()
 
 
-def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]:
-    """Each value at the end of `path`."""
+def _descend(value: Any, path: Path) -> tuple[Any, Path]:
+    """Follows `path` for as long as it leads to one value, and returns the rest of it too."""
     while path:
         if isinstance(value, list) and isinstance(path[0], int):
             value, path = value[path[0]] if path[0] < len(value) else None, path[1:]
@@ -69,6 +69,12 @@ def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]
             path = path[1:]
         else:
             break
+    return value, path
+
+
+def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]:
+    """Each value at the end of `path`."""
+    value, path = _descend(value, path)
     if isinstance(value, list):
         for index in [taken[id(value)]] if id(value) in taken else range(len(value)):
             yield from walk(value[index], path, taken | {id(value): index})
@@ -78,6 +84,25 @@ def walk(value: Any, path: Path, taken: Taken) -> Iterator[tuple[object, Taken]]
         for key in [taken[id(value)]] if id(value) in taken else value:
             item = key if path[0] == KEYS else value[key]
             yield from walk(item, path[1:], taken | {id(value): key})
+
+
+def label_at(value: Any, path: Path, taken: Taken) -> object:
+    """What `walk` finds, in its own shape: each array that is not `taken` gives a list.
+
+    An item that lacks the value gives None, so that two labels from one array stay in step.
+    """
+    value, path = _descend(value, path)
+    if isinstance(value, list):
+        if id(value) in taken:
+            return label_at(value[taken[id(value)]], path, taken)
+        return [label_at(item, path, taken) for item in value] if path else value
+    if not path:
+        return value
+    if not isinstance(value, dict) or path[0] not in (VALUES, KEYS):
+        return None
+    keys = [taken[id(value)]] if id(value) in taken else value
+    found = [label_at(key if path[0] == KEYS else value[key], path[1:], taken) for key in keys]
+    return found[0] if id(value) in taken else found
 
 
 def values_at(value: object, path: Path) -> list[object]:

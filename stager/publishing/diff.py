@@ -168,7 +168,9 @@ def _queries(labels: LabelsFile) -> Iterator[Query]:
 
 
 def _text(cell: object) -> str:
-    return ", ".join(map(cell_text, cell)) if isinstance(cell, list) else cell_text(cell)
+    if not isinstance(cell, list):
+        return cell_text(cell)
+    return ", ".join(f"[{_text(item)}]" if isinstance(item, list) else _text(item) for item in cell)
 
 
 def _compare_labels(before: _Table, after: _Table) -> dict[str, dict[str, Any]]:

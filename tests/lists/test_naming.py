@@ -303,7 +303,7 @@ def test_labels_come_from_the_row_of_each_name():
     read_all({"-": text}, labels=Labels(None, lambda e, cells: found.update({e.path: cells})))
     assert found == {
         "a.jpg": {"site": 1, "shots.tags": ["x"]},
-        "b.jpg": {"site": 1, "shots.tags": None},
+        "b.jpg": {"site": 1, "shots.tags": []},
         "c.jpg": {"site": 2, "shots.tags": ["x", "y"]},
     }
 

@@ -168,7 +168,7 @@ def test_an_unquoted_comma_is_harmless_only_behind_a_whole_name():
     assert read("thumb,id\na.jpg,x,y\nb.jpg,z\n", name="{id}.png")[0].problem
     moved = read("path,text,split\na.jpg,Hi, you,train\nb.jpg,Go,train\n", where="split=train")
     assert "more cells than the header" in moved[0].problem
-    assert paths("path,split,text\na.jpg,train,Hi, you\n", where="split=train") == ["a.jpg"]
+    assert paths("split,path,text\ntrain,a.jpg,Hi, you\n", where="split=train") == ["a.jpg"]
 
 
 def test_titles_are_counted():

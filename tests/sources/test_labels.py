@@ -111,3 +111,40 @@ def test_a_dataset_takes_its_labels_from_a_column(photos, listed):
     assert [label for _, label in Dataset(photos, files=numbered, labels="y")] == [3, [0.5]]
     with pytest.raises(UsageError, match="different label"):
         Dataset(photos, files=listed("path,kind\na.jpg,fox\na.jpg,owl"), labels="kind")
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet"])
+def test_a_label_keeps_its_shape(photos, tmp_path, suffix):
+    import pandas
+
+    from stager.adapters.torch import Dataset
+
+    boxes, things = [[[1, 2], [3, 4]], [[1, 2]], []], [[{"c": None}, {"c": 2}], [{"c": 1}], []]
+    table = pandas.DataFrame({"path": list(FILES), "boxes": boxes, "things": things})
+    files = tmp_path / f"labels.{suffix}"
+    if suffix == "parquet":
+        table.to_parquet(files)
+    else:
+        text = table.to_json(orient="records", lines=suffix == "jsonl")
+        files.write_text(text.replace('"c":null', ""))
+    labels = [label for _, label in Dataset(photos, files=files, labels=["boxes", "things.c"])]
+    assert [label["boxes"] for label in labels] == boxes
+    assert [label["things.c"] for label in labels] == [[None, 2], [1], []]
+    assert library.inspect(photos, files=files, by="boxes").classes[0] == ("1", 2, 3)
+
+
+def test_diff_sees_a_label_change_its_shape(photos, listed, tmp_path):
+    registry = tmp_path / "registry"
+    for shape in ([[1, 2], [3, 4]], [[1, 2, 3, 4]]):
+        files = listed(json.dumps({"path": "a.jpg", "polygons": shape}), "labels.jsonl")
+        library.register(photos, "d", files=files, registry=registry)
+    assert library.diff_datasets("d:1", "d:2", registry=registry).relabelled == ["a.jpg"]
+
+
+@pytest.mark.parametrize(("heading", "cell"), [("", ""), (",kind", ",fox")])
+def test_an_unquoted_comma_cuts_no_label_short(photos, listed, heading, cell):
+    from stager.adapters.torch import Dataset
+
+    files = listed(f"path,caption{heading}\na.jpg,a dog{cell}\nb.jpg,a man, a cat{cell}\n")
+    with pytest.raises(UsageError, match="more cells than the header"):
+        Dataset(photos, files=files, labels="caption")
