@@ -175,6 +175,7 @@ class Session(contextlib.AsyncExitStack):
                 f"{redact(url)!r} is not a folder, a file or a URL. A container is written "
                 "as https://ACCOUNT.blob.core.windows.net/CONTAINER or az://CONTAINER, and a "
                 "registered dataset as NAME:3 or NAME:latest."
+                + (" After ::, write a local file as file:///PATH." if "::" in url else "")
             )
         if not trusted and "::" in url and re.search(r"(?i)(^|::)(az|abfss?|adl)(:|$)", url):
             # adlfs would send the environment's credentials to whatever account is named there.

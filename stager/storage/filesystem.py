@@ -39,6 +39,7 @@ T = TypeVar("T")
 Found = tuple[Entry, float | None]  # with its time. A folder's name ends with a slash
 _CHUNK = 4 * MIB
 _MOST_THREADS = 32
+_IN_ARCHIVE = "+"  # in an ETag
 # The fields in which filesystems say that a file's content changed.
 _CHANGE_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "updated", "CRC")
 
@@ -100,6 +101,7 @@ class FilesystemStore:
         self._label = label
         self._fs, root = _open(url, options, label or redact(url))
         self._is_local = self._fs.protocol[0] == "file"
+        self._archive = _archive_version(self._fs, label or redact(url))
         # Archives and FTP share one file position or socket between all reads.
         parallel = self._is_local or self._fs.async_impl
         self._lock = contextlib.nullcontext() if parallel else threading.Lock()
@@ -161,7 +163,7 @@ class FilesystemStore:
             info = self._fs.info(path)
         if info["type"] != "file":
             raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
-        return _describe(info)
+        return _describe(info, self._archive)
 
     def _forget_listing(self, folder: str) -> None:
         """s3fs and others answer from the listings that they keep, which would hide a change."""
@@ -180,7 +182,7 @@ class FilesystemStore:
         properties = await self._call(self._before_reading, read.name, size=0)
         if read.if_none_match in (properties.etag, weak_etag(properties.etag)):
             return None
-        if read.if_match and weak_etag(read.if_match) == weak_etag(properties.etag):
+        if read.if_match and _is_still(read.if_match, properties.etag):
             properties = properties._replace(etag=read.if_match)
         if read.if_match not in (None, properties.etag) or read.offset > properties.size:
             raise RequestError(Cause.CHANGED, "The file changed.")
@@ -198,8 +200,7 @@ class FilesystemStore:
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
         chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
-        etag = weak_etag(self._properties(name).etag)
-        if len(chunk) != stop - start or etag != weak_etag(expected.etag):
+        if len(chunk) != stop - start or not _is_still(expected.etag, self._properties(name).etag):
             raise RequestError(Cause.CHANGED, "The file changed.")
         return chunk
 
@@ -236,7 +237,7 @@ class FilesystemStore:
             if name.endswith("/"):
                 yield from [(Entry(name), None)] if shallow else self._walk(name, shallow)
             elif info["type"] == "file":
-                yield _listed(name, info)
+                yield _listed(name, info, self._archive)
 
     def _walk_local(self, prefix: str, shallow: bool) -> Iterator[Found]:
         def enters(name: str) -> bool:
@@ -276,6 +277,7 @@ def _local_info(status: os.stat_result, with_ctime: bool) -> dict[str, Any]:
         "type": "file" if stat.S_ISREG(status.st_mode) else "other",
         "size": status.st_size,
         "mtime": status.st_mtime,
+        "created": status.st_ctime,  # as fsspec has it
         "changed_ns": status.st_ctime_ns if with_ctime else None,
     }
 
@@ -284,17 +286,34 @@ def has_weak_etag(status: os.stat_result, etag: str) -> bool:
     return _describe(_local_info(status, False)).etag == weak_etag(etag)
 
 
-def _listed(name: str, info: Mapping[str, Any]) -> Found:
-    about = _describe(info)
+def _is_still(pinned: str, etag: str) -> bool:
+    """A stored manifest may have a member's ETag without its archive's."""
+    return weak_etag(pinned) in (weak_etag(etag), etag.partition(_IN_ARCHIVE)[0])
+
+
+def _archive_version(filesystem: Any, label: str) -> str:
+    """Of the archive that a filesystem has opened, if it is one."""
+    if (file := getattr(filesystem, "of", None)) is None:
+        return ""
+    try:
+        return _describe(file.fs.info(file.path)).etag
+    except Exception as error:  # each filesystem raises its own kinds
+        raise UsageError(f"Cannot open {label}: {redact(str(error))}") from None
+
+
+def _listed(name: str, info: Mapping[str, Any], archive: str = "") -> Found:
+    about = _describe(info, archive)
     return Entry(name, about.size, about.etag), about.modified
 
 
-def _describe(info: Mapping[str, Any]) -> Properties:
-    stamps = (info[field] for field in _CHANGE_FIELDS if info.get(field) not in (None, ""))
-    stamp = next(stamps, info.get("created"))
+def _describe(info: Mapping[str, Any], archive: str = "") -> Properties:
+    """Manifests store the ETag, so it must not change between releases. A time of 0 is none."""
+    stamp = next((info[field] for field in _CHANGE_FIELDS if info.get(field)), info.get("created"))
     if hasattr(stamp, "timestamp"):  # some filesystems list a number, and describe with a date
         stamp = stamp.timestamp()  # type: ignore[union-attr]
     etag = hashlib.blake2b(f"{info['size']} {stamp}".encode(), digest_size=8).hexdigest()
+    if archive and "CRC" not in info:  # a reproducible tar gives every member the same time
+        etag += _IN_ARCHIVE + archive
     if info.get("changed_ns"):
         etag += f"{CHANGE_TIME}{info['changed_ns']:x}"
     modified = info.get("mtime", info.get("LastModified"))

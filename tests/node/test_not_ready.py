@@ -8,7 +8,7 @@ import time
 import pytest
 
 import stager as library
-from tests.harness import tree, wait_until
+from tests.harness import edit_keeping_time, tree, wait_until
 from tests.node.data import BLOBS
 from tests.node.readiness import is_ready, listed
 from tests.node.test_wait import wait_while
@@ -254,6 +254,8 @@ def test_a_local_file_without_a_time_can_be_pinned(write, dest, tmp_path):
     os.utime((source := write({"a": b"a"})) / "a", (0, 0))
     library.manifest(source, tmp_path / "m.stager")
     assert library.download(tmp_path / "m.stager", dest).downloaded == 1
+    edit_keeping_time(source / "a", b"b")
+    assert library.download(tmp_path / "m.stager", tmp_path / "later").failed == 1
 
 
 def test_a_download_that_is_uploaded_back_undoes_nothing(photos, dest):

@@ -1,8 +1,10 @@
 """Chained URLs, which adlfs reads, and adlfs's objects as a way to hand over a credential."""
 
 import io
+import tarfile
 import time
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,8 @@ from adlfs import AzureBlobFileSystem
 from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
 
 import stager
+from stager.selection.entry import Entry
+from stager.selection.manifest_format import ManifestWriter
 from tests.harness import tree
 
 FILES = {"a.jpg": b"a", "cam 1/b.jpg": b"b" * 1000}
@@ -70,11 +74,41 @@ def test_an_archive_that_is_replaced_in_mid_run_is_not_spliced(sim):
     assert not any(b"2" in data for data in tree("out").values())
 
 
+@pytest.mark.parametrize("is_local", [False, True])
+def test_a_replaced_tar_is_seen_though_its_members_keep_size_and_time(sim, monkeypatch, is_local):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    source = "tar://p::" + (Path("a.tar").absolute().as_uri() if is_local else "az://data/a.tar")
+    for label in (b"3", b"7"):
+        with tarfile.open("a.tar", "w") as archive:
+            (member := tarfile.TarInfo("p/1.cls")).size = 1
+            archive.addfile(member, io.BytesIO(label))
+        sim.put("a.tar", Path("a.tar").read_bytes())
+        stager.manifest(source, f"{label.decode()}.stager")
+        assert [stager.download(source, "out").downloaded for _ in range(2)] == [1, 0]
+        assert tree("out") == {"1.cls": label}
+    assert stager.download("7.stager", "pinned").downloaded == 1
+    assert [failure.cause for failure in stager.download("3.stager", "old").failures] == ["changed"]
+
+
+def test_a_stored_manifest_of_a_tar_still_opens():
+    with tarfile.open("a.tar", "w") as archive:
+        (member := tarfile.TarInfo("p/1.cls")).size = 1
+        archive.addfile(member, io.BytesIO(b"3"))
+    with open("old.stager", "wb") as out:
+        writer = ManifestWriter(out, f"tar://p::{Path('a.tar').absolute().as_uri()}/")
+        writer.add([Entry("1.cls", 1, "80d43106fb8a6164")])  # as f83d0f7 pinned it
+        writer.finish()
+    stager.download("old.stager", "out")
+    assert tree("out") == {"1.cls": b"3"}
+
+
 def test_a_wrong_archive_or_credential_is_named(sim):
     with pytest.raises(stager.UsageError, match=r"There is no file \S+/absent.zip\."):
         stager.download(f"zip://p::{sim.url('absent.zip')}", "out")
     with pytest.raises(stager.UsageError, match=r"Cannot open zip://p::http\S+/raw/a.jpg: "):
         stager.download(f"zip://p::{sim.url('raw/a.jpg')}", "out")
+    with pytest.raises(stager.UsageError, match="as file:///PATH"):
+        stager.download("zip://p::a.zip", "out")
     with pytest.raises(stager.CredentialError, match="SAS expired"):
         stager.download(f"zip://p::{sim.url(ARCHIVE, lifetime=-9)}", "out")
 
