@@ -19,7 +19,7 @@ from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name
 from stager.sources.request import Address
 from stager.sources.session import Session
-from stager.storage.urls import redact
+from stager.storage.urls import redact, scheme_of
 from stager.threads import deadline
 from stager.units import format_size, plural
 
@@ -50,14 +50,18 @@ class UploadReport(Result):
 
 async def upload_files(source: Place, url: Place, options: Options) -> UploadReport:
     path, target = place_text(source, "FOLDER"), place_text(url, "URL")
-    if not os.path.isdir(path) and not os.path.isfile(path):
+    # A job may start its uploader before training has made the folder.
+    is_awaited = options.every and not scheme_of(path) and not os.path.lexists(path)
+    if not (is_awaited or os.path.isdir(path) or os.path.isfile(path)):
         raise UsageError(
             f"{redact(path)!r} is not a local folder or file. That comes first, then the URL."
         )
     require_blob_url(target)
     if options.dry_run and options.every:
         raise UsageError("--dry-run looks once, and --every keeps sending. Give either.")
-    name = None if os.path.isdir(path) else os.path.basename(path)
+    if is_awaited:
+        log.warning("There is no folder %s yet. Its files are sent once it is there.", redact(path))
+    name = os.path.basename(path) if os.path.isfile(path) else None
     if name and (split := split_name(target)) and _names_a_file(split.rest, name):
         target, name = split
     finder = Finder(os.path.abspath(path), name, options)
@@ -68,6 +72,8 @@ async def upload_files(source: Place, url: Place, options: Options) -> UploadRep
             with Activity("upload", finder.path, target, upload.progress) as activity:
                 activity.engine = engine
                 await upload.run(activity)
+            if is_awaited and not (upload.report().names or os.path.isdir(path)):
+                raise UsageError(f"Nothing was sent, since no folder {redact(path)} ever appeared.")
         except StagerError as error:
             error.report = upload.report()
             raise
