@@ -113,10 +113,13 @@ def _request_key(request: Requested, options: Options) -> str:
     """Equal for runs that would have the same outcome.
 
     It has the version's name, since two versions may have the same files and a report names one.
+    `wait` reads its start, which is the fingerprint, and its end, which stands for the source.
     """
     allowed = tuple(options.allow_missing) if options.allow_missing else ""
     flags = f"{options.prune:d}{options.checksum:d}{allowed}"
-    return f"{request.fingerprint}-{flags}{request.source.dataset or ''}"
+    source = request.source
+    of_source = request_hash(source.url, source.digest)
+    return f"{request.fingerprint}-{flags}{source.dataset or ''} {of_source}"
 
 
 def _whole_request(subset: Subset) -> str:

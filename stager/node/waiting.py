@@ -26,7 +26,7 @@ from stager.options import (
 )
 from stager.progress import log
 from stager.sources.registry import NUMBER, Reference, is_reference, objects_folder
-from stager.sources.request import Address, Source
+from stager.sources.request import Address, Source, request_hash
 from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
@@ -100,18 +100,22 @@ class _Waiter:
             if self.difference and timeout != 0:
                 log.warning("Waiting, since %s %s.", ready.dest, self.difference)
         # A run with --switch leaves the old content ready, also if it fails.
-        is_outdated = await in_thread(self._is_being_renewed)
+        is_outdated = await in_thread(self._is_being_renewed, ready)
         if self.difference or is_outdated:
             await in_thread(self._switch.look, time.monotonic())
             return None
         return ready
 
-    def _is_being_renewed(self) -> bool:
-        """Whether a switch has yet to bring what an unpinned source holds now."""
-        if self._is_pinned or self._is_switch_given_up():
-            return False
+    def _is_being_renewed(self, ready: Ready) -> bool:
+        """Whether a switch has yet to bring what is meant now: newer files, or other ones."""
         run, held = readiness_of(self._switch.dest), self.watch.latest.request or ""
-        return bool(run.error or run.is_under_way) and (run.request or held).startswith(held)
+        if not (run.error or run.is_under_way) or self._is_switch_given_up():
+            return False
+        if run.request is None or run.request.startswith(held):
+            return not self._is_pinned
+        # Unlike a config, --for accepts any selection, and so means the latest from its source.
+        source = request_hash(ready.source, ready.digest if self._is_pinned else None)
+        return self._table is None and run.request.endswith(source)
 
     def _is_switch_given_up(self) -> bool:
         """A plain download has followed a first --switch that never succeeded."""

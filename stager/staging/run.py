@@ -215,7 +215,7 @@ class Staging:
             log.warning("Nothing was pruned, because %s.", why)
         if not self._scope.beside and not self._state.is_empty:
             await in_thread(self._mark_leftovers)
-        if self._is_clean():
+        if self._is_clean() and not self._scope.reset_unselected:  # a switch leaves those out
             missing = [failure.path for failure in self._tally.failures]
             self._leftover_count += await in_thread(count_outdated, self._folder, missing)
         self._at_end = True

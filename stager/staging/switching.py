@@ -26,7 +26,7 @@ from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged, read_only_records
 from stager.errors import UsageError
 from stager.files import SWITCH_PREFIX, is_within
-from stager.linux import call_libc
+from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
 from stager.staging.keeping import KEPT, settle_pending
@@ -54,6 +54,9 @@ class Switch(contextlib.ExitStack):
         self._number = 0
         self._is_fresh = False  # no earlier run has changed the copy
         self._served: int | None = None  # once this run has succeeded
+        inside = f"{os.path.realpath(link)}/"
+        if mount := next((m.mountpoint for m in mounts() if m.mountpoint.startswith(inside)), None):
+            raise UsageError(f"--switch cannot carry over the mount at {mount}. Unmount it.")
         if os.path.islink(link):
             return
         if os.path.lexists(link) and not os.path.isdir(link):

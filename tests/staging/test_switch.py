@@ -259,6 +259,39 @@ def test_waiting_for_a_prefix_waits_for_its_new_content(sim, url, dest):
     assert library.wait(dest, for_source=url, timeout=0)
 
 
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_waiting_for_a_source_waits_for_its_new_selection(
+    sim, dest, tmp_path, monkeypatch, is_pinned
+):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
+    sim.put_all({"1/a": b"a", "1/b": b"b", "2/b": b"b"})
+    source = sim.url("1")
+    if is_pinned:
+        source = library.manifest(source, tmp_path / "m.stager").path
+    library.download(source, dest, files=["a"], switch=True)
+    for name in ("1/b", "2/b"):
+        sim.fail(name, status=404)
+    assert library.download(source, dest, files=["a", "b"], switch=True).failed
+    with pytest.raises(library.StagerError, match="1 of 2 files failed"):
+        library.wait(dest, for_source=source, timeout=0)
+    assert library.download(sim.url("2"), dest, switch=True).failed
+    assert library.wait(dest, for_source=source, timeout=0).files == 1
+
+
+def test_a_missing_name_is_no_leftover_of_a_switch(sim, dest):
+    sim.put_all({"a": b"a", "b": b"b"})
+    library.download(sim.url(), dest, switch=True)
+    sim.delete("b")
+    report = library.download(sim.url(), dest, files=["a", "b"], switch=True, allow_missing=1)
+    assert (tree(dest), report.leftovers) == ({"a": b"a"}, 0)
+
+
+@pytest.mark.root
+def test_a_mount_inside_dest_is_named(url, dest):
+    with library.mount(url, dest / "inner"), pytest.raises(library.UsageError, match="/inner"):
+        library.download(url, dest, switch=True)
+
+
 @pytest.mark.parametrize("switch", [True, False])
 def test_the_content_that_dest_leads_to_stands_for_dest(url, dest, switch):
     first = dest.resolve()
