@@ -40,7 +40,7 @@ _SCHEDULERS = (
 )
 # No launcher sets these together with the index, so one may be left over from another job.
 _STATED_COUNTS = ("STAGER_NODE_COUNT", "AZUREML_NODE_COUNT", "NNODES", "PET_NNODES")
-RANK_COUNTS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
+_RANK_COUNTS = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 _LAUNCH_NAMES = (
     "SLURM_JOB_ID",
@@ -144,13 +144,26 @@ def own_shard(*, under_torchrun: bool = True) -> str | None:
         return None
 
 
-def is_renumbered(environ: Mapping[str, str]) -> bool:
+def other_shard(held: str, *, is_automatic: bool, of_this_boot: bool) -> str | None:
+    """This node's shard, if the one that a folder or mount holds will not do in its place."""
+    own, count = own_shard(), held.partition("/")[2]
+    if own is None or held in (own, own_shard(under_torchrun=False)):
+        return None
+    if own.endswith(f"/{count}"):
+        # This machine may have staged it under the number that it had before torchrun started.
+        return None if _is_renumbered(os.environ) and of_this_boot else own
+    # Jobs of one node may split work, and so may ranks.
+    is_own_split = not is_automatic and (own == "0/1" or count in map(os.environ.get, _RANK_COUNTS))
+    return None if is_own_split or count in ("", "1") else own
+
+
+def _is_renumbered(environ: Mapping[str, str]) -> bool:
     """torchrun runs inside the other launchers, and numbers the nodes anew."""
     return bool(environ.get(_TORCHRUN.rank))
 
 
 def _launched(environ: Mapping[str, str]) -> Shard:
-    if is_renumbered(environ):
+    if _is_renumbered(environ):
         return _read(_TORCHRUN, environ)
     present = [launcher for launcher in _SCHEDULERS if environ.get(launcher.rank)]
     if not present:

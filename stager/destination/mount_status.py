@@ -16,6 +16,7 @@ from typing import Any
 
 from stager.errors import CredentialError, StagerError, error_of
 from stager.formats import Result, refuse_newer
+from stager.launchers import other_shard
 from stager.units import plural
 
 VERSION = 1
@@ -66,6 +67,7 @@ class MountStatus(Result):
     order_file: str  # see `stager.reading.fuse.orders.send_order`
     hold: dict[str, Any] | None = None
     limit: int | None = None  # its --take or --sample
+    is_shard_automatic: bool = False
 
     @property
     def is_stalled(self) -> bool:
@@ -102,6 +104,17 @@ def mount_error(mount: MountStatus) -> StagerError | None:
     if mount.hold:
         return StagerError(f"The hook that was replacing {dest} was stopped. Run it again.")
     return storage_error(mount)
+
+
+def shard_error(mount: MountStatus) -> StagerError | None:
+    """A mount may outlive the job in which this machine had its shard."""
+    held = mount.shard or ""
+    if own := other_shard(held, is_automatic=mount.is_shard_automatic, of_this_boot=True):
+        return StagerError(
+            f"The mount at {mount.mountpoint} holds only shard {held}, and this node's is {own}. "
+            "Unmount it, and mount that."
+        )
+    return None
 
 
 def storage_error(mount: MountStatus) -> StagerError | None:

@@ -8,7 +8,7 @@ from typing import Any
 from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
-from stager.launchers import RANK_COUNTS, is_renumbered, own_shard
+from stager.launchers import other_shard, own_shard
 from stager.linux import boot_id
 from stager.selection.shards import Shard
 
@@ -61,21 +61,14 @@ def lacking_shard(folder: Folder, marker: Mapping[str, Any]) -> str | None:
             f"Several shards go into {folder.path}, and {lacking} has not finished. Download that "
             "shard. To use one shard only, set STAGER_SHARD=K/N."
         )
-    held, own = str(marker.get("shard")), own_shard()
-    if shards or own is None or held in (own, own_shard(under_torchrun=False)):
+    if shards:
         return None
-    is_by_hand = (marker.get("selection") or {}).get("shard") != "auto"
-    count = held.partition("/")[2]
-    if own.endswith(f"/{count}"):
-        # This machine may have staged it under the number that it had before torchrun started.
-        status = folder.read_json(STATUS, STATUS_VERSION) or {}
-        if is_renumbered(os.environ) and status.get("boot") == boot_id():
-            return None
-    elif count in ("", "1"):
-        return None
-    elif is_by_hand and (own == "0/1" or count in map(os.environ.get, RANK_COUNTS)):
-        return None  # jobs of one node may split work, and so may ranks
-    return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
+    is_automatic = (marker.get("selection") or {}).get("shard") == "auto"
+    is_recent = (folder.read_json(STATUS, STATUS_VERSION) or {}).get("boot") == boot_id()
+    held = str(marker.get("shard"))
+    if own := other_shard(held, is_automatic=is_automatic, of_this_boot=is_recent):
+        return f"{folder.path} holds only shard {held}, and this node's is {own}. Download that."
+    return None
 
 
 def is_needed(record: FileRecord, shards: Container[str]) -> bool:

@@ -337,13 +337,21 @@ async def supervise(config: Config, report: HookReport, timeout: float | None) -
     """Mount again what dies. It ends only with the error of a mount that cannot be made again."""
     # The run that mounts again covers only some datasets, so it must not write the status files.
     settings = {key: value for key, value in config.settings.items() if key not in STATUS_FILES}
-    mounts = [dataset for dataset in report.datasets if dataset.mode == "mount"]
+    mounts = {dataset.dest: dataset for dataset in report.datasets if dataset.mode == "mount"}
+    requests: dict[str, str] = {}  # of the mounts that it made
+    missed: set[str] = set()
     while True:
-        await asyncio.sleep(CHECK_SECONDS)
-        current = [await in_thread(rechecked, dataset) for dataset in mounts]
+        current = [await in_thread(rechecked, dataset) for dataset in mounts.values()]
+        for dest, mount in ((dataset.dest, dataset.mount) for dataset in current):
+            if mount and requests.setdefault(dest, mount.request) != mount.request:
+                log.warning("Another run has replaced %s. To supervise that, start again.", dest)
+                del mounts[dest]
         # One that a later run has made not ready is alive, and this config must not undo that.
-        current = [dataset for dataset in current if not (dataset.mount and dataset.mount.hold)]
-        if lost := [dataset.dest for dataset in current if dataset.state in ("failed", "stopped")]:
+        current = [d for d in current if d.dest in mounts and not (d.mount and d.mount.hold)]
+        # It takes two looks, since a mount is gone for a moment while another run replaces it.
+        before, missed = missed, {d.dest for d in current if d.state in ("failed", "stopped")}
+        if lost := sorted(before & missed):
+            requests = {dest: request for dest, request in requests.items() if dest not in lost}
             log.warning("Mounting %s again.", ", ".join(lost))
             tables = [table for table in config.datasets if table["dest"] in lost]
             await run_hook(replace(config, settings=settings, datasets=tables), timeout, False)
@@ -351,6 +359,7 @@ async def supervise(config: Config, report: HookReport, timeout: float | None) -
             with _umask(config):
                 files.write(HookReport([await in_thread(rechecked, d) for d in report.datasets]))
                 files.follow_mounts(report)
+        await asyncio.sleep(CHECK_SECONDS)
 
 
 def _together(parts: list[Progress]) -> Progress:

@@ -18,6 +18,7 @@ from stager.destination.mount_status import (
     has_lost_files,
     is_being_replaced,
     mount_error,
+    shard_error,
 )
 from stager.destination.ready import (
     find_damage,
@@ -86,7 +87,9 @@ def readiness_of(
     if mount := read_status(dest):
         if every_file and has_lost_files(mount):
             return _not_ready(f"The mount at {dest} has lost files from its cache. Mount it again.")
-        return _mount_readiness(mount, dest)
+        found = _mount_readiness(mount, dest)
+        error = shard_error(mount) if all_shards and found.ready else None
+        return Readiness(error=error) if error else found
     if layers := mount_table.own_layers(mount_table.real_path(dest)):
         return _lost_mount(dest, layers[0])
     found = Readiness()

@@ -20,6 +20,7 @@ from stager.destination.mount_status import (
     mount_around,
     mount_error,
     read_label,
+    shard_error,
 )
 from stager.destination.ready import (
     damage_of,
@@ -117,7 +118,7 @@ class StagedFolders:
             self._require_usable_mount(mount)
 
     def _require_usable_mount(self, mount: MountStatus) -> None:
-        if error := mount_error(mount):
+        if error := mount_error(mount) or shard_error(mount):
             raise UsageError(f"{mount.mountpoint} is not ready. {error}")
         if self._is_split:
             _require_unsplit(mount.mountpoint, _part(mount.shard))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -232,3 +233,47 @@ def test_a_copy_of_a_filled_mount_is_an_ordinary_folder(photos, dest, mounted, w
     subprocess.run(["cp", "-a", dest, copy := dest.with_name("copy")], check=True)
     (copy / min(BLOBS)).write_bytes(b"edited")
     assert library.upload(copy, photos.url(permissions="rwl")).names == [min(BLOBS)]
+
+
+def test_a_mount_of_another_nodes_shard_is_not_ready(dest, mounted, write_config, monkeypatch):
+    def run_as(node, nodes):
+        monkeypatch.setenv("SLURM_NODEID", str(node))
+        monkeypatch.setenv("SLURM_STEP_NUM_NODES", str(nodes))
+
+    run_as(1, 2)
+    library.hook(write_config(mounted | {"shard": "auto"}))
+    assert library.wait(dest, timeout=0).shard == "1/2"
+    for place in (0, 2), (3, 4), (0, 1):
+        run_as(*place)
+        with pytest.raises(library.StagerError, match="only shard 1/2"):
+            library.wait(dest, timeout=0)
+        with pytest.raises(library.UsageError, match="only shard 1/2"):
+            library.inspect(dest)
+
+
+def test_supervising_brings_back_only_the_hooks_own_mounts(
+    stager, dest, mounted, tmp_path, write_config
+):
+    def kill_and_see_it_return(folder):
+        os.kill(killed := read_status(folder).pid, signal.SIGKILL)
+        wait_until(lambda: (status := read_status(folder)) and status.pid != killed)
+
+    config = write_config(mounted, mounted | {"dest": (own := tmp_path / "own")})
+    notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    notices.bind(address := f"\0stager-{os.getpid()}")
+    notices.settimeout(60)
+    running = stager.start("hook", config, "--supervise", env={"NOTIFY_SOCKET": f"@{address[1:]}"})
+    try:
+        wait_until(lambda: b"READY=1" in notices.recv(4096))
+        kill_and_see_it_return(own)
+        library.hook(write_config(mounted | {"take": 1}))
+        wait_until(lambda: "Another run has replaced" in running.stderr_so_far())
+        os.kill(read_status(dest).pid, signal.SIGKILL)
+        kill_and_see_it_return(own)
+        assert tree(own) == BLOBS
+        with pytest.raises(library.StagerError, match="is dead"):
+            library.wait(dest, timeout=0)
+    finally:
+        notices.close()
+        running.kill_group()
+        mount_table.detach(str(own))

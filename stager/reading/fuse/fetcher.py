@@ -316,6 +316,7 @@ class _Fetcher:
             order_file=mount.own_file(".order"),
             hold=read_hold(mount.own_file(HOLD)),
             limit=mount.options.take or mount.options.sample,
+            is_shard_automatic=mount.options.shard == "auto",
             **sums,
         )
 
