@@ -260,9 +260,7 @@ def test_waiting_for_a_prefix_waits_for_its_new_content(sim, url, dest):
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])
-def test_waiting_for_a_source_waits_for_its_new_selection(
-    sim, dest, tmp_path, monkeypatch, is_pinned
-):
+def test_wait_for_waits_for_a_new_selection(sim, dest, tmp_path, monkeypatch, is_pinned):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", sim.connection_string)
     sim.put_all({"1/a": b"a", "1/b": b"b", "2/b": b"b"})
     source = sim.url("1")
