@@ -101,16 +101,20 @@ class RestoreJob(DownloadJob):
         return await session.open_subset(self._source, options, records.engine, pinned=pinned)
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
-        aside = await set_others_aside(self._records, self.run.folder, self._files)
+        previous = self.run.previous
+        was_restored = bool(previous and previous.report and previous.report.get("name"))
+        aside = await set_others_aside(
+            self._records, self.run.folder, self._files, was_restored=was_restored
+        )
         try:
             await note_owners(self._records, self._checkpoint, self.run.folder)
             report = await super()._stage(work, replica)
             if not report.failed:
                 await drop_stored(self._records, self.run.folder, aside)
         finally:
-            if unsaved := sum(not was_staged for was_staged in aside.values()):
+            if unsaved := sum(not is_stored for is_stored in aside.values()):
                 log.warning(
-                    "%s in %s may never have been saved. Look for %s* there.",
+                    "%s in %s may be in no checkpoint, and had to make way. Look for %s* there.",
                     *(plural(unsaved, "file"), self._dest, KEPT),
                 )
         self.report = replace(report, kept=report.kept + len(aside))

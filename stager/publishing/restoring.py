@@ -1,8 +1,8 @@
 """Clearing DEST for a restore.
 
 The files of other checkpoints are all set aside first, so that a restore which ends half-way leaves
-no mix. One is deleted only once a restore has succeeded, and only if it came from storage or
-storage has its bytes. A name that is like no checkpoint's is the user's, and is not touched.
+no mix. One is deleted only once a restore has succeeded, and only if it came from a checkpoint or
+one has its bytes. A name that is like no checkpoint's is the user's, and is not touched.
 """
 
 import contextlib
@@ -35,17 +35,25 @@ _OF_A_STEP = re.compile(
 )
 
 
-async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
-    """`files` are to be restored. Returns the others' new names, and whether each was staged."""
+async def set_others_aside(
+    records: Records, folder: Folder, files: list[Entry], *, was_restored: bool = False
+) -> dict[str, bool]:
+    """`files` are to be restored. Returns the others' new names, and whether each may be deleted.
+
+    Unless the folder `was_restored`, a download has staged files that may be no checkpoint's.
+    """
     with folder.writing():
         if all(name.startswith(RESERVED_PREFIX) for name in os.listdir(folder.fd)):
             return {}
     claimed = await together(map(records.claimed, records.attempts))
     names = {name for files in claimed for name, _ in files if not path_problem(name)}
-    return await in_thread(_set_aside, folder, names, {entry.path: entry for entry in files})
+    wanted = {entry.path: entry for entry in files}
+    return await in_thread(_set_aside, folder, names, wanted, was_restored)
 
 
-def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dict[str, bool]:
+def _set_aside(
+    folder: Folder, names: set[str], wanted: dict[str, Entry], was_restored: bool
+) -> dict[str, bool]:
     staged = {r.path: r for r in read_only_records(folder) if not path_problem(r.path)}
     with saved_from(folder.path) as saved:
         names |= {name for name in saved.names() if not path_problem(name)}
@@ -68,7 +76,7 @@ def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dic
                 continue
             folder.withdraw_ready()
             name = kept_name(folder, path)
-            aside[name] = staged_md5 is not None
+            aside[name] = staged_md5 is not None and (was_restored or path in names)
             folder.rename(path, name)
             folder.remove_with_empty_parents(path)
         for step in list(_other_steps(folder, _with_folders(names), _with_folders(wanted))):

@@ -61,6 +61,18 @@ def test_a_restore_leaves_no_file_of_a_checkpoint_that_keep_has_deleted(save, ur
     assert (tree(last), kept(last)) == ({"model-2": b"2"}, [b"1"])
 
 
+def test_a_restore_deletes_another_runs_checkpoint_but_no_download(sim, save, url, tmp_path):
+    save("one", {"adapter": b"1"})
+    sim.put("base/model", b"base")
+    library.download(sim.url("base"), dest := tmp_path / "dest")
+    assert library.restore_checkpoint(url, dest).kept == 1
+    (tmp_path / "two").mkdir()
+    (tmp_path / "two/weights").write_bytes(b"2")
+    library.save_checkpoint(tmp_path / "two", other := sim.url("other", permissions="rwl"))
+    library.restore_checkpoint(other, dest)
+    assert (tree(dest), kept(dest)) == ({"weights": b"2"}, [b"base"])
+
+
 def test_a_first_start_leaves_no_file_of_another_run(sim, save, url, write):
     save("step-4", {"step": b"4"})
     dest = write({"notes": b"mine"}, "resume")
