@@ -388,12 +388,12 @@ def _checked_dest(source: Place, dest: Place, options: Options) -> str:
 
 
 def _check_overlap(subset: Subset, dest: str) -> None:
-    """One file may land below its own folder, but not on itself."""
+    """One file, or the members of tars, may land below their own folder, but not on themselves."""
     if (folder := subset.source.local_path) is None:
         return
     if is_within(folder, dest):
         subset.staged = None  # it is this very run that keeps DEST from being ready
-    if not subset.source.file or is_within(folder, dest):
+    if not (subset.source.file or subset.is_packed) or is_within(folder, dest):
         _refuse_inside(dest, folder)
 
 

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 from stager.errors import UsageError
 from stager.files import steady_path
 from stager.selection.entry import CHANGE_TIME, Entry, weak_etag
-from stager.storage import walking
+from stager.storage import archives, walking
 from stager.storage.base import (
     Call,
     Cause,
@@ -51,7 +51,11 @@ def _open(url: str, options: Mapping[str, Any], label: str) -> tuple[Any, str]:
     try:
         if not scheme_of(url.rpartition("::")[2]):
             return fsspec.filesystem("file"), steady_path(url)
-        filesystem, path = fsspec.core.url_to_fs(url, **options)
+        filesystem, path = fsspec.core.url_to_fs(url, **archives.with_compression(url, options))
+        if filesystem.protocol == "tar":
+            archives.check_tar(filesystem)
+            archives.name_as_extracted(filesystem)
+            path = archives.extracted(path)
     except Exception as error:
         raise UsageError(f"Cannot open {label}: {redact(str(error))}") from None
     return filesystem, path
@@ -147,6 +151,8 @@ class FilesystemStore:
             raise
         except (FileNotFoundError, NotADirectoryError):
             raise RequestError(Cause.NOT_FOUND, "No file has this name.") from None
+        except archives.DAMAGE as error:
+            raise RequestError(Cause.CHECKSUM, f"The archive is damaged: {error}.") from None
         except PermissionError as error:
             raise RequestError(Cause.FORBIDDEN, f"{redact(str(error))}.") from None
         except Exception as error:  # each filesystem raises its own kinds
@@ -163,6 +169,8 @@ class FilesystemStore:
             info = self._fs.info(path)
         if info["type"] != "file":
             raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
+        if archives.is_link(info):
+            raise RequestError(Cause.BAD_NAME, f"It cannot be staged: {archives.LINK}.")
         return _describe(info, self._archive)
 
     def _forget_listing(self, folder: str) -> None:
@@ -236,6 +244,8 @@ class FilesystemStore:
                 continue
             if name.endswith("/"):
                 yield from [(Entry(name), None)] if shallow else self._walk(name, shallow)
+            elif archives.is_link(info):
+                yield Entry(name, problem=archives.LINK), None
             elif info["type"] == "file":
                 yield _listed(name, info, self._archive)
 

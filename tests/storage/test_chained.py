@@ -1,6 +1,7 @@
 """Chained URLs, which adlfs reads, and adlfs's objects as a way to hand over a credential."""
 
 import io
+import random
 import tarfile
 import time
 import zipfile
@@ -100,6 +101,51 @@ def test_a_stored_manifest_of_a_tar_still_opens():
         writer.finish()
     stager.download("old.stager", "out")
     assert tree("out") == {"1.cls": b"3"}
+
+
+def tarred(names, mode="w"):
+    with tarfile.open(fileobj=(out := io.BytesIO()), mode=mode) as archive:
+        for name in names:
+            (member := tarfile.TarInfo(name)).size = 2000
+            archive.addfile(member, io.BytesIO(random.Random(0).randbytes(2000)))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("root", ["", ".", "./d"])
+@pytest.mark.parametrize(("name", "mode"), [("a.tar", "w"), ("a.tgz", "w:gz")])
+def test_a_tar_gives_the_names_that_tar_extracts(sim, name, mode, root):
+    sim.put(name, tarred(["./d/a", "./d//b"], mode))
+    stager.download(f"tar://{root}::{sim.url(name)}", "out")
+    assert {path.removeprefix("d/") for path in tree("out")} == {"a", "b"}
+
+
+@pytest.mark.parametrize("damage", ["cut", "header", "zeros", "bit"])
+def test_a_damaged_tar_is_refused(sim, damage):
+    data = bytearray(tarred("abc", "w:gz" if damage == "bit" else "w"))
+    if damage == "cut":
+        del data[2560:]
+    elif damage == "bit":
+        data[-6] ^= 1
+    else:
+        data[2560:3072] = bytes(512) if damage == "zeros" else b"x" * 512
+    sim.put(name := "a.tar.gz" if damage == "bit" else "a.tar", bytes(data))
+    with pytest.raises(stager.UsageError, match=r"damaged|CRC"):
+        stager.download(f"tar://::{sim.url(name)}", "out")
+
+
+def test_a_link_and_a_damaged_member_of_a_zip_fail_by_name(sim):
+    (link := zipfile.ZipInfo("link")).external_attr = 0o120777 << 16
+    sim.put("a.zip", zipped({link: b"a", "a": b"a", "bad": b"sound"}).replace(b"sound", b"rusty"))
+    for files in (None, ["a", "bad", "link"]):
+        report = stager.download(f"zip://::{sim.url('a.zip')}", "out", files=files)
+        causes = {failure.path: failure.cause for failure in report.failures}
+        assert (tree("out"), causes) == ({"a": b"a"}, {"bad": "checksum", "link": "bad_name"})
+
+
+def test_a_local_tar_may_be_extracted_below_its_folder():
+    Path("a.tar").write_bytes(tarred("ab"))
+    stager.manifest("a.tar", "a.stager", inside_tars=True)
+    assert stager.download("a.stager", "out").downloaded == 2
 
 
 def test_a_wrong_archive_or_credential_is_named(sim):
