@@ -323,8 +323,11 @@ class CellTable(Table):
         cells = list(map(cell_text, row))
         name, problem = cells[index], ""
         # An unquoted delimiter leaves the name as it is, but may cut or move any cell after it.
-        if self._headings and any(cells[width:]) and (max(used) > index or not has_extension(name)):
+        later = [cells[i] for i in used if index < i < len(cells)] if any(cells[width:]) else []
+        if self._headings and any(cells[width:]) and (later or not has_extension(name)):
             problem = "the row has more cells than the header; is a cell not quoted?"
+        elif any(char.isalpha() for char in "".join(later)):  # boxes make rows of any width
+            problem = "the row has more cells than most, so one may be cut short; use tabs"
         # A file without a last line end runs its last cell into the first cell of the next file.
         if index < width > 1 and len(cells) >= 2 * width - 1:
             end = (second := cells[index + width - 1])[-len(name) :]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from stager.errors import UsageError
+from stager.formats import ACCOUNT_KEY
 from stager.lists import limits
 from stager.lists.content import ENCODING_ADVICE, UNDECODED
 from stager.selection import globs
@@ -54,7 +55,7 @@ class Pattern(NamedTuple):
 
 
 def without_secrets(text: str) -> str:
-    return re.sub(_PASSWORD, "", re.sub(_SECRET, "", text))
+    return re.sub(f"{_PASSWORD}|{ACCOUNT_KEY}", "", re.sub(_SECRET, "", text))
 
 
 def shown(cell: str) -> str:
@@ -98,6 +99,8 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
     if _SAS.search(name):
         problem = "the name holds a SAS but is not a full URL"
         return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
+    if "==" in name and re.search(ACCOUNT_KEY, name):
+        return unnamed(row, "the name holds an account key; is this file the list?")
     path = name if exact else relative(name)
     return Entry(path, row=row) if path else unnamed(row)
 
@@ -111,8 +114,9 @@ def plain_entries(names: Sequence[str], rows: Sequence[int], base: ListBase) -> 
     if not _is_unicode(text) or max(map(len, names), default=0) > limits.MAX_NAME:
         return None
     # One character is found far faster than several.
-    has_sas = ("=" in text and "sig=" in text) or ("%" in text and "sig%3D" in text)
-    if base.strip_prefix or (":" in text and "://" in text) or has_sas:
+    has_secret = "=" in text and ("sig=" in text or "==" in text)
+    has_secret = has_secret or ("%" in text and "sig%3D" in text)
+    if base.strip_prefix or (":" in text and "://" in text) or has_secret:
         entries = list(map(to_entry, names, rows, repeat(base)))
         is_odd = any(entry.problem or entry.path[-1] == "/" for entry in entries)
         return None if is_odd or not all(map(str.strip, names)) else entries

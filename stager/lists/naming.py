@@ -133,7 +133,7 @@ class Namer:
         for column in table.columns:
             if column.path in self._name_paths and any("sig=" in cell for cell in column.cells):
                 self._account.has_sas = True
-            if any(column.path == path for path, _ in self._conditions):
+            if any(column.cells) and any(column.path == path for path, _ in self._conditions):
                 values = ", ".join(map(shown, list(dict.fromkeys(column.cells))[:8]))
                 reading.hint = f" Values are compared exactly, and the first ones are {values}."
         if self._root:

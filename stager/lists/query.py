@@ -111,6 +111,10 @@ class Condition(NamedTuple):
                 f"--where {shown(text)} is no condition. Write COLUMN=A,B or COLUMN!=A."
             )
         choices = [value.replace("\\,", ",") for value in re.split(r"(?<!\\),", values)]
+        choices += [value.strip() for value in choices]  # as cells are, unless they are quoted
+        # Each format spells a boolean in its own way.
+        for word in {"true", "false"}.intersection(map(str.lower, choices)):
+            choices += word, word.title(), word.upper()
         # JSON's `1e-05` is read as a decimal, which prints in another form.
         choices += [str(Decimal(value)) for value in choices if re.fullmatch(_EXPONENT, value)]
         return cls(column.removesuffix("!"), frozenset(choices), not column.endswith("!"))

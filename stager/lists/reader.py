@@ -155,7 +155,7 @@ def list_parts(names: Iterable[str], advice: str) -> list[str]:
 
 
 def _suffix(name: str) -> str:
-    suffix = os.path.splitext(name.lower().removesuffix(".gz"))[1]
+    suffix = os.path.splitext(name.lower().partition("::")[0].removesuffix(".gz"))[1]
     return "" if suffix[1:].isdigit() else suffix
 
 

@@ -1,7 +1,9 @@
 """Lists in Excel workbooks."""
 
 import datetime
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
@@ -9,6 +11,7 @@ from zipfile import ZipFile
 
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.stylesheet import Stylesheet
+from openpyxl.utils import column_index_from_string
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.functions import fromstring
 
@@ -23,6 +26,7 @@ _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_TEXT_BYTES = 128 << 20
 _MAX_ROW_BYTES = 2 << 20
 _MAX_OTHER_BYTES = 32 << 20
+_MERGE = rb"mergeCell\s+ref=.([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"
 
 # It warns of styles and extensions that it would lose on saving.
 warnings.filterwarnings("ignore", module=r"openpyxl\.(reader|styles|worksheet\._reader)")
@@ -90,7 +94,8 @@ def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
 
     openpyxl's own `iter_rows` drops the rows and cells that are repeated or out of order.
     """
-    book, previous = sheet.parent, 0
+    book, previous, merges = sheet.parent, 0, _merges(sheet)
+    merged: dict[int, tuple[int, object]] = {}  # by column, the last row and the value
     with sheet._get_source() as xml:
         parser = WorkSheetParser(xml, sheet._shared_strings, True, book.epoch, book._date_formats)
         for number, found in parser.parse():
@@ -102,9 +107,30 @@ def _rows(sheet: Any) -> Iterator[tuple[int, list[object]]]:
                     "repeated or out of order. Export the list again, as CSV if you can."
                 )
             previous = number
+            merged = {column: each for column, each in merged.items() if number <= each[0]}
+            merged |= {at: (last, values.get(at, "")) for at, last in merges.get(number, ())}
+            if any(value != "" for value in values.values()):
+                values |= {column: value for column, (_, value) in merged.items()}
             width = max((column for column, value in values.items() if value != ""), default=0)
             if found:
                 yield number, [values.get(column, "") for column in range(1, width + 1)]
+
+
+def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By first row, the column and last row of each cell that is merged downwards.
+
+    A sheet lists them after its rows.
+    """
+    merges, rest = defaultdict(list), b""
+    with sheet._get_source() as xml:
+        while block := xml.read(_MAX_ROW_BYTES):
+            whole, _, rest = (rest[-_MAX_ROW_BYTES:] + block).rpartition(b">")
+            for column, first, last in re.findall(_MERGE, whole):
+                if int(last) > int(first):
+                    merges[int(first)].append(
+                        (column_index_from_string(column.decode()), int(last))
+                    )
+    return merges
 
 
 def _blocks(sheet: Any) -> Iterator[dict[int, list[object]]]:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
+from stager.formats import ACCOUNT_KEY
 from stager.lists import Part, Query
 from stager.options import Options
 from stager.progress import Progress, log
@@ -33,7 +34,6 @@ from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.content import Content
 from stager.storage.open_files import hash_file
-from stager.storage.urls import ACCOUNT_KEY
 from stager.threads import in_thread
 
 _MAX_DESCRIPTION = 10_000

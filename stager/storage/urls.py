@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote, urlsplit
 
 from stager.errors import UsageError
+from stager.formats import ACCOUNT_KEY
 
 BLOB_SCHEMES = ("az", "abfs", "abfss", "wasb", "wasbs", "http", "https")
 _AZURE_HOSTS = (
@@ -18,7 +19,6 @@ _AZURE_HOSTS = (
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _WORD_START = r"(?:\b|(?<=%26)|(?<=%3F)|(?<=\\u0026))"  # also after an encoded & or ?
 EQUALS = r"(=|%3D|\\u003d)"  # as a URL within another, or some writers of JSON, have it
-ACCOUNT_KEY = r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}=="
 _SAS = re.compile(r"&sig=|sig=[^&]+&s[a-z]+=")  # its signature is any parameter, even the first
 
 

@@ -76,6 +76,8 @@ def test_a_choice_that_cannot_be_fetched_is_refused(sim, choice):
     store(sim, "m.safetensors", {"w": noise(4, 4)})
     with pytest.raises(stager.UsageError, match="slice"):
         list(stream_weights(sim.url(), tensors=lambda *_: choice))
+    with pytest.raises(stager.UsageError, match="takes a function"):
+        stream_weights(sim.url(), tensors=[choice])
 
 
 @pytest.mark.parametrize("index_is", ["local", "in the source"])

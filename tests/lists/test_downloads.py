@@ -106,3 +106,11 @@ def test_a_bad_row_is_named_once(stager, write, tmp_path):
     source, text = write({"a.jpg": b"x"}), "path,n\n,1\na.jpg,2\n"
     result = stager("download", source, tmp_path / "dest", "--files", "-", input=text, code=1)
     assert result.stderr.count("(row 2)") == 1
+
+
+@pytest.mark.parametrize("line", ["{key}", "AZURE_STORAGE_KEY={key}", "{connection_string}"])
+def test_a_key_that_is_given_as_the_list_is_not_told(stager, sim, tmp_path, line):
+    secret = line.format(key=sim.key, connection_string=sim.connection_string)
+    result = stager("download", sim.url(), tmp_path, "--files", "-", input=secret, code=None)
+    stored = "".join(path.read_text(errors="replace") for path in tmp_path.iterdir())
+    assert result.code and sim.key[:40] not in result.stdout + result.stderr + stored

@@ -189,6 +189,16 @@ def test_xlsx_finds_the_sheet_and_the_header():
     assert rows(data) == [(4, "a.jpg"), (5, "17"), (6, "(row 6)")]
 
 
+def test_xlsx_gives_a_merged_cell_to_each_of_its_rows():
+    book = openpyxl.Workbook()
+    for row in ["path", "split"], ["a.jpg", "val"], ["b.jpg"], [], ["c.jpg"], ["d.jpg"]:
+        book.active.append(row)
+    book.active.merge_cells("B2:B5")
+    book.save(out := io.BytesIO())
+    assert paths(out.getvalue(), "a.xlsx", where="split=val") == ["a.jpg", "b.jpg", "c.jpg"]
+    assert paths(out.getvalue(), "a.xlsx", where="split!=val") == ["d.jpg"]
+
+
 def test_xlsx_with_two_lists_is_refused():
     assert "'train', 'val'" in refusal(xlsx(train=[["a.jpg"]], val=[["b.jpg"]]))
 

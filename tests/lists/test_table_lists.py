@@ -171,6 +171,26 @@ def test_an_unquoted_comma_is_harmless_only_behind_a_whole_name():
     assert paths("split,path,text\ntrain,a.jpg,Hi, you\n", where="split=train") == ["a.jpg"]
 
 
+@pytest.mark.parametrize("where", ["split != val", "split=train, test", "bad!=True", "bad=FALSE"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,split,bad\na.jpg,train,False\nb.jpg,val,True\nc.jpg,test,False\n",
+        '{"path": "a.jpg", "split": "train", "bad": false}\n'
+        '{"path": "b.jpg", "split": "val", "bad": true}\n'
+        '{"path": "c.jpg", "split": "test", "bad": false}\n',
+    ],
+)
+def test_a_condition_may_be_typed_as_people_do(text, where):
+    assert paths(text, where=where) == ["a.jpg", "c.jpg"]
+
+
+def test_a_wide_row_without_a_header_cuts_no_word_short():
+    found = read("a.jpg fox\nb.jpg golden eagle\nc.jpg owl\n", where="2!=golden eagle")
+    assert [bool(entry.problem) for entry in found] == [False, True, False]
+    assert paths("a.jpg 1\nb.jpg 1 10,20\nc.jpg 2\n", where="2=1") == ["a.jpg", "b.jpg"]
+
+
 def test_titles_are_counted():
     found = counts("Survey,\nMay,\npath,label\na.jpg,cat\n", "a.csv")
     assert (found["read"], found["filtered_by"]) == (3, {"above the header": 2})

@@ -61,6 +61,8 @@ def stream_weights(
     takes `processes`, and the selection and connection keywords of `download`.
     """
     options = Options(WeightsOptions, keywords).replace(files=files)
+    if not (tensors is None or callable(tensors)):
+        raise UsageError("`tensors` takes a function, such as lambda name, shape: name in wanted.")
     place = torch.device(device)
     if place.type == "cuda" and place.index is None:  # another thread has another current device
         place = torch.device("cuda", torch.cuda.current_device())
