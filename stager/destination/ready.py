@@ -91,7 +91,9 @@ def find_damage(
 ) -> str | None:
     """What has happened to the needed files, or the first `most`, by their size and time."""
     has_own_times, labels = not is_copy(folder, marker), is_of_labels(marker)
-    held = (r for r in read_only_records(folder) if is_needed(r, shards) and r.is_labels == labels)
+    # Labels beside data are no part of its request. Alone, their records may not say what they are.
+    needed = (record for record in read_only_records(folder) if is_needed(record, shards))
+    held = (record for record in needed if labels or not record.is_labels)
     found = 0
     for record in islice(held, most):
         if damage := damage_of(record, folder.status(record.path), has_own_times):

@@ -80,3 +80,10 @@ def test_a_failed_folder_is_not_ready_and_its_failures_serve_as_a_list():
         assert (told.value.report.files, told.value.report.downloaded) == (1, 1)
         assert stager.download(url, "failed", files=[*NAMES, ABSENT], **keywords(sim)).skipped == 4
         assert tree("failed") == blobs(sim) | {ABSENT: b"late"}
+
+
+def test_a_folder_of_labels_is_ready_though_its_records_do_not_say_what_they_are():
+    stager.download("pairs:2/labels", "labels", registry="registry")
+    journal = Path("labels/.stager-journal")
+    journal.write_bytes(journal.read_bytes().replace(b"\tlabels-", b"\t"))  # as 58637db wrote it
+    assert stager.wait("labels", timeout=0).files == 1
