@@ -166,6 +166,8 @@ class JsonTable(Table):
         found = [column for each in arrays.values() for column in columns.distinct(each, base)]
         keys = self._document  # which may be the names, or too many to have been read
         if not found or len(keys) == _OUTLINE_KEYS or any(map(columns.is_data_file, keys)):
+            if starred := _starred([column.path for column in found]):
+                raise starred
             raise columns.refusal("no column of names is clear", self.columns)
         first = min(found, key=lambda column: (column.path[0] != "images", columns.is_id(column)))
         # COCO's annotations refer to its images by name, or by an identifier that ends in `.jpg`.
@@ -194,8 +196,19 @@ def invalid_json_refused() -> Iterator[None]:
         ) from None
 
 
-def _several(paths: list[Path]) -> UsageError:
+def _starred(paths: list[Path]) -> UsageError | None:
+    """For rows that are keyed by an identifier, as pandas writes them. Each path is one name."""
+    if len(paths) <= _MOST_COMPARED or len(set(map(len, paths))) > 1:
+        return None
+    path = tuple(keys[0] if len(set(keys)) == 1 else VALUES for keys in zip(*paths, strict=True))
     return UsageError(
+        f"its rows seem to be the values of an object. If so, add --column {shown(dotted(path))}."
+        + columns.STARS
+    )
+
+
+def _several(paths: list[Path]) -> UsageError:
+    return _starred(paths) or UsageError(
         "several of its parts could hold the names. Choose one with --column, or repeat --column "
         f"to take several: {', '.join(shown(dotted(path)) for path in paths[:40])}.{columns.STARS}"
     )

@@ -126,10 +126,8 @@ def _merges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
         while block := xml.read(_MAX_ROW_BYTES):
             whole, _, rest = (rest[-_MAX_ROW_BYTES:] + block).rpartition(b">")
             for column, first, last in re.findall(_MERGE, whole):
-                if int(last) > int(first):
-                    merges[int(first)].append(
-                        (column_index_from_string(column.decode()), int(last))
-                    )
+                if (top := int(first)) < int(last):
+                    merges[top].append((column_index_from_string(column.decode()), int(last)))
     return merges
 
 

@@ -407,3 +407,14 @@ def test_a_lone_value_among_array_rows_is_a_row_of_one_cell():
 )
 def test_one_part_of_a_document_is_not_taken_for_all_of_it(document):
     assert "--column" in refusal(json.dumps(document))
+
+
+@pytest.mark.parametrize("count", [20, 1500])
+@pytest.mark.parametrize(("orient", "column"), [("columns", "file.*"), ("index", "*.file")])
+def test_rows_under_identifiers_are_refused_with_the_path_that_takes_all(orient, column, count):
+    import pandas
+
+    names = [f"{number}.jpg" for number in range(count)]
+    text = pandas.DataFrame({"file": names, "kind": "fox"}).to_json(orient=orient)
+    assert f"add --column '{column}'" in refusal(text, "a.json")
+    assert paths(text, "a.json", column=column) == names
