@@ -301,7 +301,6 @@ def test_subsets_and_concatenations_are_fetched_ahead(simulate, workers):
     ("names", "samples"),
     [
         ("1.jpg 1.seg.png 2.jpg 3", [["1.jpg", "1.seg.png"], ["2.jpg"], ["3"]]),
-        ("a/1.jpg a/1.txt b/1.JPEG", [["a/1.jpg", "a/1.txt"], ["b/1.JPEG"]]),
         ("i/1.jpg i/2.jpg m/1.png m/2.png", [["i/1.jpg", "m/1.png"], ["i/2.jpg", "m/2.png"]]),
         ("a/1.jpg a/1.txt b/1.jpg b/1.txt", [["a/1.jpg", "a/1.txt"], ["b/1.jpg", "b/1.txt"]]),
         (

@@ -147,18 +147,14 @@ def _without_folder(level: int, path: str) -> tuple[str, ...]:
     return *folders[:level], *folders[level + 1 :], stem(path)
 
 
-def _kind(extension: str) -> str:
-    return extension.lower().replace("jpeg", "jpg").replace("tiff", "tif")
-
-
 def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], list[str]]:
     """The groups, or else two names that would be put in one and may not belong together."""
     groups: dict[object, Group] = {}
-    held: dict[str, set[str]] = defaultdict(set)  # kinds of file, by folder
+    held: dict[str, set[str]] = defaultdict(set)  # extensions, by folder
     for position in range(len(index)):
         path = index.path(position)
         folder, _, name = path.rpartition("/")
-        held[folder].add(_kind(extension := name.removeprefix(stem(path)).removeprefix(".")))
+        held[folder].add(extension := name.removeprefix(stem(path)).removeprefix("."))
         first = groups.setdefault(key(path), {}).setdefault(extension, position)
         if first != position:
             return [], [index.path(first), path]
@@ -168,7 +164,7 @@ def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], l
         for one, other in combinations(group, 2):
             # As with cat/1.jpg and dog/1.png, where both folders have photos of both kinds.
             here, there = held[folders[one]], held[folders[other]]
-            if here is not there and (_kind(one) in there or _kind(other) in here):
+            if here is not there and (one in there or other in here):
                 return [], [paths[one], paths[other]]
     return list(groups.values()), []
 
