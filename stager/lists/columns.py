@@ -295,15 +295,24 @@ def locate_header(sample: Sequence[Row], query: Query, base: ListBase) -> Row:
 class CellTable(Table):
     """Rows of cells below a header, from text or a sheet."""
 
-    def __init__(self, sample: Sequence[Row], header: Row, blocks: Iterable[Block]) -> None:
-        """`sample` has the first rows that are not blank, and `blocks` has every row."""
+    def __init__(
+        self, sample: Sequence[Row], header: Row, blocks: Iterable[Block], delimiter: str = ""
+    ) -> None:
+        """`sample` has the first rows that are not blank, and `blocks` has every row.
+
+        Without a `delimiter`, as in a sheet, no cell can be split by mistake.
+        """
+        self._may_split = bool(delimiter) and (delimiter != "\t" or header != NO_HEADER)
         self._top, self._headings = header
         body = [row for row in sample if row[0] > self._top]
         super().__init__(columns_of(self._headings, body) if body else [], blocks)
         self._width = len(self._headings) or usual_width(body)
 
+    def guard(self, paths: Sequence[Path]) -> None:
+        self._used = [int(path[0]) for path in paths]
+
     def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
-        top, used = self._top, [int(path[0]) for path in wanted]
+        top, used = self._top, self._used
         for numbers, rows in self._blocks:
             limits.check_columns(widest := max(map(len, rows), default=0))
             if rows and (numbers[0] <= top or widest > self._width or self._headings in rows):
@@ -323,8 +332,9 @@ class CellTable(Table):
         cells = list(map(cell_text, row))
         name, problem = cells[index], ""
         # An unquoted delimiter leaves the name as it is, but may cut or move any cell after it.
-        later = [cells[i] for i in used if index < i < len(cells)] if any(cells[width:]) else []
-        if self._headings and any(cells[width:]) and (later or not has_extension(name)):
+        is_split = self._may_split and any(cells[width:])
+        later = [cells[i] for i in used if is_split and index < i < len(cells)]
+        if self._headings and is_split and (later or not has_extension(name)):
             problem = "the row has more cells than the header; is a cell not quoted?"
         elif any(char.isalpha() for char in "".join(later)):  # boxes make rows of any width
             problem = "the row has more cells than most, so one may be cut short; use tabs"

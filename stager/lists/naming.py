@@ -210,6 +210,11 @@ class Namer:
     def batches(self) -> Iterator[list[Entry]]:
         states = self._stored.states.values() if self._stored else ()
         wanted = [*self._name_paths, *self._others, *self._folder_flags, *states]
+        # Labels that nobody has named are only compared, and no reason to lose a row.
+        labels = self._reading.labels
+        compared = self._label_paths.values() if labels and labels.column is None else ()
+        asked = [path for path, _ in self._conditions]
+        self._table.guard([path for path in wanted if path not in compared or path in asked])
         for numbers, rows in self._table.blocks(wanted):
             if self._stored and self._root:
                 rows = list(map(self._stored.checked, rows))

@@ -155,7 +155,9 @@ def list_parts(names: Iterable[str], advice: str) -> list[str]:
 
 
 def _suffix(name: str) -> str:
-    suffix = os.path.splitext(name.lower().partition("::")[0].removesuffix(".gz"))[1]
+    """Of an fsspec chain, the first that any of its links has."""
+    links = (link.removesuffix(".gz") for link in name.lower().split("::"))
+    suffix = next(filter(None, (os.path.splitext(link)[1] for link in links)), "")
     return "" if suffix[1:].isdigit() else suffix
 
 

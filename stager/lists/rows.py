@@ -45,6 +45,9 @@ class Table:
         """Every row, blank ones included. The first of `wanted` leads to a name."""
         return self._blocks
 
+    def guard(self, paths: Sequence[Path]) -> None:
+        """A row is to fail if it leaves one of these cells in doubt. The first is a name."""
+
     def default_columns(self, base: ListBase) -> list[Column]:
         """The columns of names, where the format has a rule of its own for them."""
         return []

@@ -43,7 +43,7 @@ def text_table(texts: Iterator[str], suffix: str, query: Query, base: ListBase) 
         sample, blocks = _sample(start, head, delimiter), _Csv(start, texts, delimiter).blocks()
         if not sample and not all(is_blank(list(rows)) for _, rows in blocks):
             raise UsageError("it has no whole row near its top. Remove what precedes the header.")
-        return CellTable(sample, locate_header(sample, query, base), blocks)
+        return CellTable(sample, locate_header(sample, query, base), blocks, delimiter)
     if split := _space_splitter([line.strip() for line in lines.values()], query):
         sample = [(row, split(line)) for row, line in lines.items()]
         top, header = locate_header(sample, query, base)
@@ -51,7 +51,7 @@ def text_table(texts: Iterator[str], suffix: str, query: Query, base: ListBase) 
         is_short = header and all(len(cells) == len(header) + 1 for n, cells in sample if n > top)
         if is_short and not (columns.suggests_path(header[0]) or header[0] in query.name_columns()):
             header = ["", *header]
-        return CellTable(sample, (top, header), _by_line(start, texts, split))
+        return CellTable(sample, (top, header), _by_line(start, texts, split), " ")
     sample = [(row, [name]) for row, line in lines.items() if (name := _unquoted(line.strip()))]
     names = [name for _, (name,) in sample]
     if is_table or query.headings():

@@ -191,7 +191,7 @@ def test_xlsx_finds_the_sheet_and_the_header():
 
 def test_xlsx_gives_a_merged_cell_to_each_of_its_rows():
     book = openpyxl.Workbook()
-    for row in ["path", "split"], ["a.jpg", "val"], ["b.jpg"], [], ["c.jpg"], ["d.jpg"]:
+    for row in ["path", "split"], ["a.jpg", "val", "a remark"], ["b.jpg"], [], ["c.jpg"], ["d.jpg"]:
         book.active.append(row)
     book.active.merge_cells("B2:B5")
     book.save(out := io.BytesIO())

@@ -188,6 +188,7 @@ def test_a_condition_may_be_typed_as_people_do(text, where):
 def test_a_wide_row_without_a_header_cuts_no_word_short():
     found = read("a.jpg fox\nb.jpg golden eagle\nc.jpg owl\n", where="2!=golden eagle")
     assert [bool(entry.problem) for entry in found] == [False, True, False]
+    assert len(paths("a.jpg\tx\nb.jpg\tx\tblurry\nc.jpg\tx\n", where="2=x")) == 3
     assert paths("a.jpg 1\nb.jpg 1 10,20\nc.jpg 2\n", where="2=1") == ["a.jpg", "b.jpg"]
 
 

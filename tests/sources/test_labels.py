@@ -148,3 +148,11 @@ def test_an_unquoted_comma_cuts_no_label_short(photos, listed, heading, cell):
     files = listed(f"path,caption{heading}\na.jpg,a dog{cell}\nb.jpg,a man, a cat{cell}\n")
     with pytest.raises(UsageError, match="more cells than the header"):
         Dataset(photos, files=files, labels="caption")
+
+
+def test_diff_compares_the_labels_of_a_list_with_a_wide_row(photos, listed, tmp_path):
+    registry = tmp_path / "registry"
+    for kind in ("fox", "owl"):
+        files = listed(f"path,kind,caption\na.jpg,{kind},x\nb.jpg,fox,a man, a cat\n")
+        library.register(photos, "d", files=files, registry=registry)
+    assert library.diff_datasets("d:1", "d:2", registry=registry).relabelled == ["a.jpg"]
