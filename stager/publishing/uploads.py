@@ -50,34 +50,43 @@ class UploadReport(Result):
 
 async def upload_files(source: Place, url: Place, options: Options) -> UploadReport:
     path, target = place_text(source, "FOLDER"), place_text(url, "URL")
-    # A job may start its uploader before training has made the folder.
-    is_awaited = options.every and not scheme_of(path) and not os.path.lexists(path)
-    if not (is_awaited or os.path.isdir(path) or os.path.isfile(path)):
+    if not scheme_of(path):  # or the two are swapped, which is told below
+        require_blob_url(target)
+    if options.dry_run and options.every:
+        raise UsageError("--dry-run looks once, and --every keeps sending. Give either.")
+    async with deadline(options.timeout):
+        if options.every and not (scheme_of(path) or os.path.lexists(path)):
+            # A job may start its uploader before training has made the folder.
+            log.warning("There is no %s yet. It is sent once it is there.", redact(path))
+            while not (os.path.lexists(path) or _is_stopped(options)):
+                await asyncio.sleep(_STOP_POLL_SECONDS)
+        return await _upload(path, target, options)
+
+
+async def _upload(path: str, target: str, options: Options) -> UploadReport:
+    if not os.path.isdir(path) and not os.path.isfile(path):
         raise UsageError(
             f"{redact(path)!r} is not a local folder or file. That comes first, then the URL."
         )
-    require_blob_url(target)
-    if options.dry_run and options.every:
-        raise UsageError("--dry-run looks once, and --every keeps sending. Give either.")
-    if is_awaited:
-        log.warning("There is no folder %s yet. Its files are sent once it is there.", redact(path))
-    name = os.path.basename(path) if os.path.isfile(path) else None
+    name = None if os.path.isdir(path) else os.path.basename(path)
     if name and (split := split_name(target)) and _names_a_file(split.rest, name):
         target, name = split
     finder = Finder(os.path.abspath(path), name, options)
-    async with deadline(options.timeout), Session(options) as session:
+    async with Session(options) as session:
         engine, store = Engine(session.limiter), await session.open_store(Address(target))
         upload = _Upload(Uploader(session, engine, store, finder, options), options)
         try:
             with Activity("upload", finder.path, target, upload.progress) as activity:
                 activity.engine = engine
                 await upload.run(activity)
-            if is_awaited and not (upload.report().names or os.path.isdir(path)):
-                raise UsageError(f"Nothing was sent, since no folder {redact(path)} ever appeared.")
         except StagerError as error:
             error.report = upload.report()
             raise
         return upload.report()
+
+
+def _is_stopped(options: Options) -> bool:
+    return options.stop is not None and bool(options.stop.is_set())
 
 
 def _names_a_file(last_part: str, name: str) -> bool:
@@ -101,10 +110,10 @@ class _Upload:
     async def run(self, activity: Activity) -> None:
         options = self._options
         self._uploader.can_wait = True
-        while options.every and not self._is_stopped():
+        while options.every and not _is_stopped(options):
             due = monotonic() + options.every
             activity.note_failure(await self._pass_that_may_fail())
-            while monotonic() < due and not self._is_stopped():
+            while monotonic() < due and not _is_stopped(options):
                 await asyncio.sleep(_STOP_POLL_SECONDS)
         self._uploader.can_wait = False
         gives_up_at = monotonic() + (_GRACE_SECONDS if options.every else 0)
@@ -121,9 +130,6 @@ class _Upload:
                 f"Found no files to upload in {self._uploader.finder.path}. "
                 "Check any --include and --exclude."
             )
-
-    def _is_stopped(self) -> bool:
-        return self._options.stop is not None and bool(self._options.stop.is_set())
 
     async def _pass_that_may_fail(self) -> StagerError | None:
         """Trouble that may pass does not end the upload. A credential that never worked does."""

@@ -202,18 +202,17 @@ def test_writing_is_the_only_permission_needed(sim, write):
     assert upload(folder, sim.url(permissions="w")).uploaded == 5
 
 
-def test_every_waits_for_a_folder_that_is_yet_to_be_made(stager, sim, url, write, tmp_path):
-    made, mistyped = (
-        stager.start("upload", tmp_path / name, url, "--every", 3600)
-        for name in ("photos", "potos")
-    )
-    wait_until(lambda: all("no folder" in run.stderr_so_far() for run in (made, mistyped)))
+@pytest.mark.parametrize("name", ["photos", "photos/1"])
+def test_every_waits_for_what_is_yet_to_be_made(stager, sim, url, write, tmp_path, name):
+    made = stager.start("upload", tmp_path / name, url, "--every", 3600)
+    mistyped = stager.start("upload", tmp_path / "potos", url, "--every", 3600)
+    wait_until(lambda: all("There is no" in run.stderr_so_far() for run in (made, mistyped)))
     write({"1": b"1"})
     made.terminate()
     mistyped.terminate()
     made.finish()
     assert [name.rpartition("/")[2] for name in sim.names()] == ["1"]
-    assert "ever appeared" in mistyped.finish(code=2).stderr
+    assert "is not a local folder" in mistyped.finish(code=2).stderr
 
 
 def test_every_makes_a_last_pass_on_sigterm(stager, sim, url, write):
