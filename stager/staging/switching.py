@@ -29,7 +29,7 @@ from stager.files import SWITCH_PREFIX, is_within
 from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
-from stager.staging.keeping import KEPT, settle_pending
+from stager.staging.keeping import KEPT, hides_an_edit, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.pruning import names_within
 from stager.staging.report import Report
@@ -158,9 +158,7 @@ class Switch(contextlib.ExitStack):
             self._served = self._number - 1
             return
         with new.writing():
-            for failure in report.missing_names:  # an earlier copy is of other content
-                if new.status(failure.path):
-                    new.remove(failure.path)
+            _remove_missing(new, {failure.path for failure in report.missing_names})
             if prunes:
                 _remove_outdated_shards(new)
             if old and os.path.isdir(self._link):  # else the user has removed or renamed DEST
@@ -252,6 +250,15 @@ def _say_the_same(old: Folder, new: Folder) -> bool:
     if (shards := now.get("shards")) and all(shards.values()):
         return all(before.get(key) == now[key] for key in ("shards", "source", "dataset"))
     return before == now
+
+
+def _remove_missing(folder: Folder, names: set[str]) -> None:
+    """An earlier copy of a name that the source lacks is of other content."""
+    for record in read_only_records(folder) if names else ():
+        if record.path in names and folder.status(record.path):
+            is_edited = is_unchanged(folder, record) and hides_an_edit(folder, record)
+            if not is_edited:  # an edit that shows is carried over afterwards
+                folder.remove(record.path)
 
 
 def _remove_outdated_shards(folder: Folder) -> None:

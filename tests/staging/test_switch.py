@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import stager as library
-from tests.harness import tree, wait_until
+from tests.harness import edit_keeping_time, tree, wait_until
 from tests.harness.command import EXECUTABLE
 
 ONE = {"same": b"same", "d/changed": b"one", "gone/file": b"gone"}
@@ -277,11 +277,13 @@ def test_wait_for_waits_for_a_new_selection(sim, dest, tmp_path, monkeypatch, is
 
 
 def test_a_missing_name_is_no_leftover_of_a_switch(sim, dest):
-    sim.put_all({"a": b"a", "b": b"b"})
+    sim.put_all({"a": b"a", "b": b"b", "c": b"c"})
     library.download(sim.url(), dest, switch=True)
+    edit_keeping_time(dest / "c", b"!")
     sim.delete("b")
-    report = library.download(sim.url(), dest, files=["a", "b"], switch=True, allow_missing=1)
-    assert (tree(dest), report.leftovers) == ({"a": b"a"}, 0)
+    sim.delete("c")
+    report = library.download(sim.url(), dest, files=list("abc"), switch=True, allow_missing=2)
+    assert (tree(dest), report.leftovers) == ({"a": b"a", "c": b"!"}, 0)
 
 
 @pytest.mark.root
