@@ -19,6 +19,7 @@ from stager.linux import boot_id
 VERSION = 2
 NO_CRC = -1
 LABELS = "labels-"  # starts the origin of a version's labels file
+RESTORED = "restored-"  # and that of a checkpoint's file
 UNTRUSTED, UNCHECKED, TRUSTED = range(3)  # UNCHECKED: its stored MD5 was not compared
 _FEW_FILES = 64  # are flushed one by one, so as not to wait for what other programs have written
 _BLOCK = 1 << 20

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stager.destination.folder import Folder
+from stager.destination.journal import RESTORED
 from stager.destination.state import State
 from stager.errors import UsageError
 from stager.files import Place
@@ -101,18 +102,15 @@ class RestoreJob(DownloadJob):
         return await session.open_subset(self._source, options, records.engine, pinned=pinned)
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
-        previous = self.run.previous
-        was_restored = bool(previous and previous.report and previous.report.get("name"))
-        aside = await set_others_aside(
-            self._records, self.run.folder, self._files, was_restored=was_restored
-        )
+        aside = await set_others_aside(self._records, self.run.folder, self._files)
+        work = work._replace(scope=replace(work.scope, origin_prefix=RESTORED))
         try:
             await note_owners(self._records, self._checkpoint, self.run.folder)
             report = await super()._stage(work, replica)
             if not report.failed:
                 await drop_stored(self._records, self.run.folder, aside)
         finally:
-            if unsaved := sum(not is_stored for is_stored in aside.values()):
+            if unsaved := sum(not may_go for may_go in aside.values()):
                 log.warning(
                     "%s in %s may be in no checkpoint, and had to make way. Look for %s* there.",
                     *(plural(unsaved, "file"), self._dest, KEPT),

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from stager.destination.folder import Folder
+from stager.destination.journal import RESTORED
 from stager.destination.state import is_unchanged, read_only_records
 from stager.publishing.checkpoints import (
     RECORDS,
@@ -35,25 +36,17 @@ _OF_A_STEP = re.compile(
 )
 
 
-async def set_others_aside(
-    records: Records, folder: Folder, files: list[Entry], *, was_restored: bool = False
-) -> dict[str, bool]:
-    """`files` are to be restored. Returns the others' new names, and whether each may be deleted.
-
-    Unless the folder `was_restored`, a download has staged files that may be no checkpoint's.
-    """
+async def set_others_aside(records: Records, folder: Folder, files: list[Entry]) -> dict[str, bool]:
+    """`files` are to be restored. Returns the others' new names, and whether each may go."""
     with folder.writing():
         if all(name.startswith(RESERVED_PREFIX) for name in os.listdir(folder.fd)):
             return {}
     claimed = await together(map(records.claimed, records.attempts))
     names = {name for files in claimed for name, _ in files if not path_problem(name)}
-    wanted = {entry.path: entry for entry in files}
-    return await in_thread(_set_aside, folder, names, wanted, was_restored)
+    return await in_thread(_set_aside, folder, names, {entry.path: entry for entry in files})
 
 
-def _set_aside(
-    folder: Folder, names: set[str], wanted: dict[str, Entry], was_restored: bool
-) -> dict[str, bool]:
+def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dict[str, bool]:
     staged = {r.path: r for r in read_only_records(folder) if not path_problem(r.path)}
     with saved_from(folder.path) as saved:
         names |= {name for name in saved.names() if not path_problem(name)}
@@ -67,16 +60,17 @@ def _set_aside(
             status, entry, record = folder.status(path), wanted.get(path), staged.get(path)
             if status is None:
                 continue
-            staged_md5 = None
+            may_go = False
             if record and record.written and is_unchanged(folder, record):
-                staged_md5 = record.md5
-                if entry and entry.md5 == staged_md5:
+                if entry and entry.md5 == record.md5:
                     continue
+                # As in any download, a file of stager's gives way to one of the same name.
+                may_go = entry is not None or record.origin.startswith(RESTORED)
             elif entry and entry.size == status.st_size and matches(folder.chunks(path), entry.md5):
                 continue
             folder.withdraw_ready()
             name = kept_name(folder, path)
-            aside[name] = staged_md5 is not None and (was_restored or path in names)
+            aside[name] = may_go
             folder.rename(path, name)
             folder.remove_with_empty_parents(path)
         for step in list(_other_steps(folder, _with_folders(names), _with_folders(wanted))):

@@ -98,10 +98,12 @@ class Plan:
         *,
         prunes: bool,
         beside: bool = False,
+        origin_prefix: str = "",
     ) -> None:
         """With `beside`, the folder holds another request's files, which must stay as they are."""
         self.pinned = self.has_manifest = source.manifest is not None
-        self.origin = partial(_origin, _short_hash(source.url), LABELS if source.is_labels else "")
+        kind = LABELS if source.is_labels else origin_prefix
+        self.origin = partial(_origin, origin_prefix + _short_hash(source.url), kind)
         self.leftovers: set[str] = set()  # the parts of large files that dead runs left
         self._engine = engine
         self._store = store

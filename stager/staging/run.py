@@ -46,6 +46,7 @@ class Scope:
     earlier: Totals | None = None  # for a retry, what is staged of the request that it continues
     unlisted: tuple[Failure, ...] = ()  # for a retry, the failures that it does not try again
     shard_of: str = ""  # a hash of the selection that its shard is cut from
+    origin_prefix: str = ""  # marks the records of its files
     outdates: bool = False  # the files that it does not select may not be in its source
     beside: bool = False  # the folder's marker and failures are another request's
     # Once all is staged, it gives the shards that share the folder, and whether each is whole.
@@ -103,6 +104,7 @@ class Staging:
             options,
             prunes=prunes,
             beside=scope.beside,
+            origin_prefix=scope.origin_prefix,
         )
         switches = scope.reset_unselected is not None
         # A blob that changes after the listing may belong to other content than those before it.

@@ -69,6 +69,8 @@ def test_a_restore_deletes_another_runs_checkpoint_but_no_download(sim, save, ur
     (tmp_path / "two").mkdir()
     (tmp_path / "two/weights").write_bytes(b"2")
     library.save_checkpoint(tmp_path / "two", other := sim.url("other", permissions="rwl"))
+    with pytest.raises(library.UsageError):
+        library.restore_checkpoint(other, dest, name="mistyped")
     library.restore_checkpoint(other, dest)
     assert (tree(dest), kept(dest)) == ({"weights": b"2"}, [b"base"])
 
