@@ -153,7 +153,7 @@ class Switch(contextlib.ExitStack):
         """Call it after a run in which nothing failed. If nothing changed, DEST stays as it is."""
         old, new = self._old, self.folder
         changed = report.skipped - report.cached != report.files - report.missing or report.pruned
-        changed = changed or not os.path.isdir(self._link)
+        changed = changed or not (os.path.islink(self._link) and os.path.isdir(self._link))
         if old and self._is_fresh and not changed and _say_the_same(old, new):
             self._served = self._number - 1
             return

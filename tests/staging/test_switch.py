@@ -276,6 +276,13 @@ def test_wait_for_waits_for_a_new_selection(sim, dest, tmp_path, monkeypatch, is
     assert library.wait(dest, for_source=source, timeout=0).files == 1
 
 
+def test_a_plain_folder_that_is_up_to_date_becomes_a_link_too(sim, dest):
+    sim.put_all(ONE)
+    library.download(sim.url(), dest)
+    assert library.download(sim.url(), dest, switch=True).downloaded == 0
+    assert dest.is_symlink() and tree(dest) == ONE and library.wait(dest, timeout=0)
+
+
 def test_a_missing_name_is_no_leftover_of_a_switch(sim, dest):
     sim.put_all({"a": b"a", "b": b"b", "c": b"c"})
     library.download(sim.url(), dest, switch=True)
