@@ -21,6 +21,10 @@ from stager.storage.open_files import Stamp, is_log
 from stager.units import KIB, MIB
 
 _ZIPS = (".pt", ".pth", ".pth.tar", ".ckpt", ".bin", ".distcp", ".npz", ".keras", ".zip")
+_NEVER_EMPTY = re.compile(
+    r"\.(safetensors|npy|pkl|pickle|joblib|h5|hdf5|msgpack|onnx|gguf|pdparams|tar|metadata)$"
+    r"|(state|config|index)\.json$|(^|/)latest(_[^/]*\.txt)?$"
+)
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
 _LONGEST_HEADER = 100 * MIB
@@ -52,15 +56,13 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     `torch.save` writes a zip under any name. Safetensors and .npy files start with their layout.
     """
     name, start = file.name, os.pread(fd, KIB, 0)
-    if size < least_size(file):
+    if size < least_size(file) or (size == 0 and _NEVER_EMPTY.search(name)):
         return True
     if name.endswith(".safetensors"):
-        return size == 0 or size < _safetensors_size(fd)
+        return size < _safetensors_size(fd)
     if name.endswith(".npy"):
         is_open_pickle = b"'descr': '|O'" in start and os.pread(fd, 1, size - 1) != b"."
-        return size == 0 or size < _npy_size(start) or is_open_pickle
-    if name.endswith((".pkl", ".pickle", ".joblib")) and size == 0:
-        return True
+        return size < _npy_size(start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
     framed = _FRAMED_PICKLE.match(start)

@@ -122,7 +122,18 @@ def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, r
     assert blobs(sim) == ["last~2/a", "last~2/b"]
 
 
-@pytest.mark.parametrize("name", ["model.pt", "a.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.pt",
+        "a.safetensors",
+        "pytorch_model.bin",
+        "a.h5",
+        "trainer_state.json",
+        ".metadata",
+        "latest",
+    ],
+)
 def test_weights_that_were_never_written_are_not_saved(name, save):
     assert save("a", {"__1_0.distcp": b"", "empty.bin": b""}).whole
     with pytest.raises(library.StagerError, match="cut short"):
