@@ -11,6 +11,7 @@ import hashlib
 import marshal
 import os
 import struct
+import threading
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -18,6 +19,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
+from stager.destination.journal import NO_CRC
 from stager.engine.jobs import RANGE_SIZE, SMALLEST_RANGE, gaps
 from stager.engine.pipeline import Failed, Part
 from stager.peers.schedule import as_bits, numbers_in
@@ -30,6 +32,7 @@ from stager.staging.landing import partial_name
 from stager.staging.plan import Task
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Body, Bytes, Properties
+from stager.storage.checksums import matches
 from stager.threads import in_thread
 from stager.units import KIB
 
@@ -179,6 +182,10 @@ class PieceStore:
         self._lacked: list[int] = []  # the same, at the start of the run
         # A hash of the files' stats when they were known to be right, by piece or large file.
         self._stat_hashes: Counter[int | str] = Counter()
+        # By piece, the CRC-32 with which each held file landed, if no MD5 would tell the receiver.
+        self._crcs: dict[int, array[int]] = {}
+        self._is_sound: dict[str, bool] = {}  # of such files that are large, once read
+        self._reading_large = threading.Lock()
         self._large: dict[str, _LargeFile] = {}
         self.failed: set[str] = set()  # files under these names may be old, so they are not sent
         self._unpinned: list[Task] = []
@@ -201,7 +208,9 @@ class PieceStore:
         for number in range(len(self._pieces)):
             entries, span = self._pieces[number]
             paths = {row[0] for row in needed.with_keys([entry.path for entry in entries])}
-            held = (entry for entry in entries if entry.path not in paths)
+            held = [entry for entry in entries if entry.path not in paths]
+            if crcs := self._fetcher.plan.landed_crcs([entry for entry in held if not entry.md5]):
+                self._crcs[number] = array("q", (crcs.get(e.path, NO_CRC) for e in entries))
             self._stat_hashes[entries[0].path if span else number] = self._stat_hash(held)
             if paths and span and not self._large_file(entries[0]).lacks(span):
                 continue
@@ -328,14 +337,19 @@ class PieceStore:
 
     def _answer_finished(self, piece: Piece, number: int, files: int) -> list[Bytes]:
         asked = [place for place in range(len(piece.entries)) if files >> place & 1]
-        lacking, sizes = self.lacking[number], piece.sizes
+        lacking, sizes, crcs = self.lacking[number], piece.sizes, self._crcs.get(number)
         start = piece.span[0] if piece.span else 0
 
         def read(place: int) -> Payload | None:
             path = piece.entries[place].path
             if lacking >> place & 1 or path in self.failed or not self._folder.status(path):
                 return None
-            return self._read(path, start, sizes[place])
+            content = self._read(path, start, sizes[place])
+            if content is None or not crcs or crcs[place] == NO_CRC:
+                return content
+            if piece.span:
+                return content if self._has_crc(path, crcs[place]) else None
+            return content if zlib_ng.crc32(content.data) == crcs[place] else None
 
         contents = list(map(read, asked))
         # Another program may have written to a file since, and many have no checksum to show it.
@@ -343,6 +357,12 @@ class PieceStore:
         return _encode(
             contents if self._stat_hash(piece.entries) == expected else [None] * len(asked)
         )
+
+    def _has_crc(self, path: str, crc32: int) -> bool:
+        with self._reading_large, contextlib.suppress(OSError):
+            if path not in self._is_sound:
+                self._is_sound[path] = matches(self._folder.chunks(path), crc32=crc32)
+        return self._is_sound.get(path, False)
 
     async def _answer_unfinished(self, large: _LargeFile, number: int, span: Span) -> list[Bytes]:
         """Until it is whole, what lies under its final name may be an older version."""

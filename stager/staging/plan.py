@@ -207,6 +207,11 @@ class Plan:
             await in_thread(self._set_aside, foreign)
         return tasks
 
+    def landed_crcs(self, entries: list[Entry]) -> dict[str, int]:
+        """By path, those that earlier runs recorded. It blocks."""
+        records = self._state.look_up([entry.path for entry in entries])
+        return {path: record.crc32 for path, record in records.items()}
+
     def _set_aside(self, paths: list[str]) -> None:
         with self._folder.writing():
             for path in paths:

@@ -169,16 +169,19 @@ def test_bytes_damaged_on_their_way_come_from_storage(cluster, sim):
     assert from_storage(reports) > SIZE
 
 
-def test_a_file_that_has_rotted_on_one_node_does_not_spread(cluster, url, caplog):
-    stager.download(url, cluster.dests[0], progress=False)
+@pytest.mark.parametrize("md5", [True, False])
+def test_a_file_that_has_rotted_on_one_node_does_not_spread(cluster, sim, caplog, md5):
+    sim.put_all(BLOBS, md5=md5)
+    stager.download(url := sim.url(), cluster.dests[0], progress=False)
     for name in ("small/05.bin", "large/0.bin"):
         path = cluster.dests[0] / name
         before = path.stat()
         path.write_bytes(bytes(before.st_size))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    cluster.download(url)
+    reports = cluster.download(url)
     assert_whole(cluster.dests[1:])
-    assert "failed its checksum" in caplog.text
+    assert ("failed its checksum" in caplog.text) == md5
+    assert all(report.bytes_from_nodes > SIZE / 2 for report in reports[1:])
 
 
 def test_a_file_that_is_edited_during_the_exchange_does_not_spread(cluster, sim):
