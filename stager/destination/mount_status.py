@@ -21,6 +21,8 @@ from stager.units import plural
 
 VERSION = 1
 MOUNT_ATTRIBUTE = b"user.stager"
+# Asking for this makes the mount try its credential. A fetcher sees 16 bytes of the name.
+CHECK_ATTRIBUTE = b"user.stager.try"
 _STALLED_SECONDS = 10.0
 _FLOCK = struct.Struct("h30x")  # a `struct flock` for the whole file, of which this is the type
 

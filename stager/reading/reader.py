@@ -44,6 +44,7 @@ class Reader:
     ) -> None:
         self.index = index
         self.engine = engine
+        self.store = store
         self.cache = cache
         self.failures = Failures(index)
         self.names = Names(index, engine, store, self.failures)

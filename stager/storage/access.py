@@ -230,9 +230,23 @@ class _SasFileCredential(Credential):
             raise ValueError
         return Sas(token, origin=f"the SAS file {self._path}")
 
-    async def renew(self) -> None:
+    def _read_again(self) -> None:
         with contextlib.suppress(OSError, ValueError):  # if it is half written, the old one serves
             self.signer = self._read()
+
+    async def renew(self) -> None:
+        self._read_again()
+
+    def has_expired(self) -> bool:
+        """Whatever replaces the file may be a little late."""
+
+        def is_too_old() -> bool:
+            assert isinstance(self.signer, Sas)
+            return self.signer.expiry() + _SAS_ROTATION_GRACE < time.time()
+
+        if is_too_old():
+            self._read_again()
+        return is_too_old()
 
     async def recover(self, refused: Signer, refusal: NotAuthenticatedError) -> bool:
         assert isinstance(refused, Sas)

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -98,6 +99,9 @@ class Credential:
         """As a Unix time, for a SAS that nothing renews."""
         is_fixed = self.renew_at == math.inf
         return self.signer.expiry() if is_fixed and isinstance(self.signer, Sas) else math.inf
+
+    def has_expired(self) -> bool:
+        return self.expires_at < time.time()
 
     def for_listing(self) -> "Credential":
         return self

@@ -4,6 +4,7 @@ Each request is a task, so a slow one holds up no other.
 """
 
 import asyncio
+import contextlib
 import errno
 import math
 import os
@@ -12,11 +13,12 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic, thread_time, time
+from time import monotonic, thread_time
 from typing import NamedTuple
 
-from stager.destination.mount_status import MountStatus, as_label
-from stager.errors import StagerError
+from stager.destination.mount_status import CHECK_ATTRIBUTE, MountStatus, as_label
+from stager.engine.reads import probe
+from stager.errors import CredentialError, StagerError
 from stager.progress import Pace, Progress, log
 from stager.reading.fuse import protocol
 from stager.reading.fuse.filling import Fill
@@ -35,6 +37,7 @@ from stager.units import Allowance, plural
 
 PUBLISH_SECONDS = 0.1
 _LOOK_SECONDS = 0.3  # between looks at the callers that wait
+_CHECK_SECONDS = 2.0
 _COLD_SECONDS = 10.0  # after a fetch, for which reads that hit the cache are followed too
 
 
@@ -93,6 +96,7 @@ class _Fetcher:
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, _Waiting] = {}  # by the request's number, the oldest first
         self._interrupted: deque[int] = deque(maxlen=protocol.WAITING_READS)
+        self._checks: set[asyncio.Task[None]] = set()
         self._pace = Pace()
         self._reads_seen = shared.state.reads
         self._misses_when_filled = -1
@@ -121,7 +125,8 @@ class _Fetcher:
         announce(self._status())
         await asyncio.wait(tasks[:1])
         self._loop.remove_reader(self._queue.output)
-        await cancel_and_wait(*tasks, *(waiting.task for waiting in self._waiting.values()))
+        waiting = (each.task for each in self._waiting.values())
+        await cancel_and_wait(*tasks, *self._checks, *waiting)
 
     # Requests
 
@@ -137,9 +142,13 @@ class _Fetcher:
 
     def _begin(self, slots: list[memoryview], waited: float = 0) -> None:
         for slot in slots:
-            _, opcode, unique, inode = HEADER.unpack_from(slot)
+            length, opcode, unique, inode = HEADER.unpack_from(slot)
             if opcode == protocol.INTERRUPT:
                 self._interrupted += protocol.INTERRUPTED.unpack_from(slot)
+            elif opcode == protocol.GETXATTR and _attribute(slot, length) == CHECK_ATTRIBUTE:
+                self._checks.add(task := self._loop.create_task(self._check(slot, unique)))
+                task.add_done_callback(self._checks.discard)
+                continue
             elif opcode == protocol.GETXATTR:
                 self._tell_status(unique, *protocol.XATTR_ROOM.unpack_from(slot))
             # A server that was killed may have passed it on already.
@@ -167,6 +176,18 @@ class _Fetcher:
         else:
             reply(device, unique, *body)
         self._queue.release(self._waiting.pop(unique).slot)
+
+    async def _check(self, slot: memoryview, unique: int) -> None:
+        """An idle mount would not otherwise learn that its key was rotated."""
+        reader = self._reader
+        with contextlib.suppress(IndexError, RequestError, StagerError, TimeoutError):
+            try:
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await probe(reader.engine, reader.store, reader.index[0], urgent=True)
+            except CredentialError as error:
+                reader.failures.note(0, error)
+        reply(self._shared.device, unique, error=errno.ENODATA)
+        self._queue.release(slot)
 
     def _release_interrupted(self) -> None:
         """The kernel tells of few interrupts, and never of which signal, so look at the callers."""
@@ -248,7 +269,7 @@ class _Fetcher:
         counters.busy_seconds = before.busy_seconds + thread_time()
         counters.failed, counters.stale = len(reader.failures.latest), len(reader.failures.stale)
         counters.unreadable = next(iter(reader.failures.lasting), -1) + 1
-        counters.refused = reader.failures.is_refused or self._prepared.expires_at < time()
+        counters.refused = reader.failures.is_refused or reader.store.credential.has_expired()
         counters.waiting, counters.waited_seconds = len(self._waiting), 0
         if oldest := next(iter(self._waiting.values()), None):
             counters.waiting_for = self._why(oldest).encode()[: Counters.waiting_for.size]
@@ -319,6 +340,10 @@ class _Fetcher:
             is_shard_automatic=mount.options.shard == "auto",
             **sums,
         )
+
+
+def _attribute(request: memoryview, length: int) -> bytes:
+    return bytes(request[protocol.XATTR_NAME : length - 1])
 
 
 def _log_failure(task: asyncio.Future[None]) -> None:

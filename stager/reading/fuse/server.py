@@ -11,7 +11,7 @@ from time import monotonic
 
 from stager.cache.contents import Cache
 from stager.cache.keys import BLOCK_SIZE, SMALL_FILE, Key, key_of
-from stager.destination.mount_status import MOUNT_ATTRIBUTE
+from stager.destination.mount_status import CHECK_ATTRIBUTE, MOUNT_ATTRIBUTE
 from stager.progress import log
 from stager.reading.fuse import protocol
 from stager.reading.fuse.protocol import ARGUMENTS, HEADER, LOOKUP, RANGE, READ, reply
@@ -120,7 +120,7 @@ class Server:
                     self._pass_to(0)
             case protocol.GETXATTR:
                 name = request[protocol.XATTR_NAME : length - 1]
-                if (inode, name) == (protocol.ROOT, MOUNT_ATTRIBUTE):
+                if inode == protocol.ROOT and name in (MOUNT_ATTRIBUTE, CHECK_ATTRIBUTE):
                     self._pass_to(0)
                 elif name.startswith(b"user."):
                     reply(device, unique, error=errno.ENODATA)

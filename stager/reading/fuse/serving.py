@@ -24,7 +24,7 @@ from stager.reading.fuse import kernel, mount_table
 from stager.reading.fuse.fetcher import Prepared
 from stager.reading.fuse.launching import MountRequest
 from stager.reading.fuse.orders import Orders
-from stager.reading.fuse.status import HOLD, read_status, release_hold
+from stager.reading.fuse.status import HOLD, check_credential, read_status, release_hold
 from stager.reading.fuse.supervisor import follow_parent, supervise
 from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
@@ -104,6 +104,7 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
         expires_at = subset.store.credential.expires_at
+        await in_thread(check_credential, request.mountpoint)
         if found := await in_thread(_already_there, request, identity, expires_at):
             return found
         _make_own_folder(request)

@@ -10,7 +10,13 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from stager.destination.mount_status import MOUNT_ATTRIBUTE, MountStatus, as_label, read_label
+from stager.destination.mount_status import (
+    CHECK_ATTRIBUTE,
+    MOUNT_ATTRIBUTE,
+    MountStatus,
+    as_label,
+    read_label,
+)
 from stager.errors import StagerError
 from stager.files import atomic_write
 from stager.reading.fuse import mount_table
@@ -26,6 +32,12 @@ def read_status(path: str | os.PathLike[str]) -> MountStatus | None:
         return None
     status = read_label(mountpoint)
     return status and replace(status, pid=mount_table.process_of(layers))  # a copy is shared
+
+
+def check_credential(mountpoint: str) -> None:
+    """Have any live mount there try storage, so that its status tells of a refusal."""
+    with contextlib.suppress(OSError):
+        os.getxattr(mountpoint, CHECK_ATTRIBUTE)
 
 
 def read_hold(path: str) -> dict[str, Any] | None:

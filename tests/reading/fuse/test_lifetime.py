@@ -1,6 +1,7 @@
 """How mounts start, are refused, and end."""
 
 import asyncio
+import base64
 import errno
 import os
 import signal
@@ -208,6 +209,22 @@ def test_a_mount_whose_sas_has_expired_is_replaced_by_one_with_a_new_sas(stager,
     mount(sim.url())
     stager("wait", mnt, "--timeout", 0)
     assert tree(mnt) == FILES
+
+
+def test_a_mount_whose_key_was_rotated_is_replaced_before_any_read(sim, mount, mnt):
+    mount(sim.url())
+    sim.configure(key=base64.b64encode(bytes(64)).decode())
+    mount(sim.url())
+    assert tree(mnt) == FILES
+
+
+def test_a_mount_is_not_ready_while_its_sas_file_is_out_of_date(sim, mount, mnt, tmp_path):
+    sim.configure(clock_offset=-3600)  # so that storage takes a SAS that has expired here
+    (file := tmp_path / "sas").write_text(sim.sas(lifetime=600))
+    mount(sim.url(sas=False), "--sas-file", file, code=None)
+    wait_until(lambda: read_status(mnt).refused)
+    file.write_text(sim.sas(lifetime=9000))
+    wait_until(lambda: not read_status(mnt).refused)
 
 
 def test_a_sas_that_lasts_much_longer_replaces_the_mount(sim, mount):
