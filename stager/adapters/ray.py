@@ -116,24 +116,18 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     An autoscaler is asked for the nodes that are lacking. It leaves them all up for as long as
     the returned report is kept.
     """
-    if nodes is not None:
-        COUNT.parse(nodes, "nodes")
-    POSITIVE.parse(node_timeout, "node_timeout")
-    if Options(DownloadOptions, options).shard is not None:
-        raise UsageError("Each node is given its shard, so leave out `shard`.")
     if options.get("dry_run"):
         raise UsageError("A dry run is for one node. Call stager.download with `shard` for it.")
     if not ray.is_initialized():
         raise UsageError("Connect to the cluster with ray.init() first.")
-    count = nodes or len(_usable_nodes(resource))
-    if not count:
-        raise UsageError(
-            f"No live node has {resource or 'a CPU or a GPU'}. Give `nodes` to ask for some."
-        )
 
     with tempfile.TemporaryDirectory(prefix="stager-") as folder:
         path = os.path.join(folder, "cluster.stager")
         try:
+            count = _node_count(nodes, resource)
+            POSITIVE.parse(node_timeout, "node_timeout")
+            if Options(DownloadOptions, options).shard is not None:
+                raise UsageError("Each node is given its shard, so leave out `shard`.")
             pinned = stager.manifest(source, path, **only(ManifestOptions, options))
         except StagerError as error:
             _tell_nodes(dest, resource, error)
@@ -159,6 +153,16 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
     return ClusterReport(pinned.digest, reports, failures, pinned.missing_names, actors)
+
+
+def _node_count(nodes: int | None, resource: str | None) -> int:
+    if nodes is not None:
+        COUNT.parse(nodes, "nodes")
+    if count := nodes or len(_usable_nodes(resource)):
+        return count
+    raise UsageError(
+        f"No live node has {resource or 'a CPU or a GPU'}. Give `nodes` to ask for some."
+    )
 
 
 def _tell_nodes(

@@ -104,6 +104,12 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     for dest in dests:
         with pytest.raises(stager.CredentialError):
             stager.wait(dest, timeout=0)
+    download(photos.url(), disks("sharded"))
+    with pytest.raises(stager.UsageError, match="inclde"):
+        download(photos.url(), disks("sharded"), inclde="cam0/*")
+    for dest in dests:
+        with pytest.raises(stager.UsageError, match="inclde"):
+            stager.wait(dest, timeout=0)
 
     # Replicated. The selection is resolved once, so a blob that comes later reaches no node.
     photos.fail(times=1, callback=lambda _: photos.put("late.jpg", b"x"))
