@@ -29,7 +29,7 @@ from stager.sources.catalog import DatasetVersion, Version
 from stager.sources.failures import Failure
 from stager.sources.pinning import Pinning
 from stager.sources.registry import LabelsFile, Record
-from stager.sources.request import Source
+from stager.sources.remote_files import copy_blob
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.content import Content
@@ -144,8 +144,10 @@ class Draft:
                 f"No version was made, since {clash!r} would be both a file and a folder in it. "
                 "Rename one of them, or leave it out with --exclude."
             )
-        earlier = base or await self._version_of_own(subset.source)
+        earlier = base or await self._version_continued(subset)
         labels = earlier.record.labels if earlier else None
+        if earlier and labels and earlier.name != self.name:
+            self.labels = self.labels or (labels, await self._fetch_labels(earlier, labels))
         if self.labels is not None:
             # The bytes of a list such as Parquet do not show a SAS until it has been read.
             if subset.account and subset.account.has_sas:
@@ -180,11 +182,23 @@ class Draft:
             throttled=engine.throttled,
         )
 
-    async def _version_of_own(self, source: Source) -> Version | None:
-        """SOURCE, if it is a version of this dataset, as when that is packed or brought back."""
-        reference = registry.Reference.parse(source.dataset) if source.dataset else None
-        is_own = reference and reference.name == self.name and not reference.labels
-        return await self.catalog.find(reference) if reference and is_own else None
+    async def _version_continued(self, subset: Subset) -> Version | None:
+        """SOURCE, if it is a version of this dataset, or all of a version of another."""
+        dataset = subset.source.dataset
+        if not dataset or (reference := registry.Reference.parse(dataset)).labels:
+            return None
+        is_continued = reference.name == self.name or subset.is_whole
+        return await self.catalog.find(reference) if is_continued else None
+
+    async def _fetch_labels(self, version: Version, labels: LabelsFile) -> Content:
+        """A record finds its labels among its own dataset's objects, so they are copied there."""
+        blob = registry.objects_folder(version.name) + registry.object_name(labels.sha256)
+        with open(f"{self.scratch}/labels", "wb") as copy:
+            await copy_blob(self.catalog.engine, self.catalog.store, blob, copy)
+        content = await in_thread(hash_file, copy.name)
+        if content.sha256 != labels.sha256:
+            raise StagerError(f"{version}/labels is damaged. Give the list again with --files.")
+        return content
 
     async def _commit(
         self, record: Record, manifest: Content, base: Version | None

@@ -108,6 +108,21 @@ def test_a_version_that_is_published_again_keeps_its_labels(registry, write, tmp
     assert staged(f"{packed}/labels", tmp_path) == {"labels.csv": labels.read_bytes()}
 
 
+@pytest.mark.parametrize("make", [library.publish, library.register])
+def test_a_whole_copy_under_another_name_has_its_own_labels(
+    sim, write, tmp_path, monkeypatch, make
+):
+    monkeypatch.setenv("STAGER_REGISTRY", sim.url("reg", permissions="rlwd"))
+    (labels := tmp_path / "labels.csv").write_bytes(b"path,label\na,cat\nz,dog\n")
+    library.publish(write(OLD), "photos", files=labels)
+    assert make("photos:1", "part", include="a").labels is None
+    assert make("photos:1", "copy").labels == "labels.csv"
+    assert not make("photos:1", "copy").new
+    library.delete_dataset("photos:1")
+    library.gc_datasets(older_than=0)
+    assert staged("copy:1/labels", tmp_path) == {"labels.csv": labels.read_bytes()}
+
+
 def test_a_source_with_none_of_the_lists_files_must_be_an_empty_folder(
     sim, registry, write, tmp_path
 ):
