@@ -2,12 +2,17 @@
 
 from typing import Any
 
+from stager.redaction import hide_signatures
+
 
 class StagerError(Exception):
     """Base of every error that stager raises. `exit_code` is what the command exits with."""
 
     exit_code = 1
     report: Any = None  # what a download had done when this ended it
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide_signatures(message))  # any argument that it quotes may be a secret
 
 
 class UsageError(StagerError):

@@ -5,8 +5,6 @@ from typing import Any
 
 from stager.errors import UsageError
 
-ACCOUNT_KEY = r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}=="  # which none of that may hold
-
 
 def refuse_newer(what: str, version: int, known: int, noun: str = "format version") -> None:
     """Every stored format carries a version, and a newer one is refused by name."""

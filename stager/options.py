@@ -61,12 +61,18 @@ class Option(NamedTuple):
     flag: str | None = None  # where it is not the keyword with hyphens
 
 
+def _shown(value: object) -> str:
+    """A collection in the wrong place may be the storage options, with a client's secret."""
+    is_collection = isinstance(value, dict | list | tuple | set)
+    return f"a {type(value).__name__}" if is_collection else repr(value)
+
+
 def number(wanted: str, types: tuple[type, ...], allowed: Callable[[Any], bool]) -> Kind:
     def parse(value: Any, flag: str) -> Any:
         if hasattr(value, "dtype") and not value.shape:  # NumPy's or torch's
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, types) or not allowed(value):
-            raise UsageError(f"{flag} takes {wanted}, not {value!r}.")
+            raise UsageError(f"{flag} takes {wanted}, not {_shown(value)}.")
         return value
 
     return Kind(wanted, types[-1], types, parse)
@@ -74,7 +80,7 @@ def number(wanted: str, types: tuple[type, ...], allowed: Callable[[Any], bool])
 
 def place_text(place: object, what: str) -> str:
     if not isinstance(place, str | os.PathLike) or not os.fspath(place):
-        raise UsageError(f"{what} takes a path or a URL, not {place!r}.")
+        raise UsageError(f"{what} takes a path or a URL, not {_shown(place)}.")
     return str(os.path.expanduser(place))
 
 

@@ -26,13 +26,14 @@ from stager.options import Options, ReadOptions, selection_of
 from stager.reading.index import Index
 from stager.reading.opening import cache_dir_of, open_index, reopen
 from stager.reading.reader import Reader
+from stager.redaction import redact
 from stager.selection.scratch import scratch_error
 from stager.sources.failures import Failure
 from stager.sources.request import Source
 from stager.sources.session import Session
 from stager.storage.base import Cause
 from stager.storage.shared_secrets import SharedSecrets
-from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
+from stager.storage.urls import BLOB_SCHEMES, scheme_of
 from stager.units import Allowance
 
 T = TypeVar("T")

@@ -26,9 +26,9 @@ from stager.adapters.files import Files, Outcome, Span, or_raise, refuse_left_ou
 from stager.errors import UsageError
 from stager.files import Place, atomic_write, temporary_beside
 from stager.options import ReadOptions
+from stager.redaction import hide_signatures, redact
 from stager.sources.registry import NAME, NUMBER, REGISTRY_VARIABLE
 from stager.sources.request import request_hash
-from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 
 __all__ = ["StagerFileSystem"]

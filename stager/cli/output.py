@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from typer import Exit
 
 from stager.errors import DiskError, StagerError
+from stager.redaction import hide_signatures, redact
 
 if TYPE_CHECKING:
     from stager.formats import Result
@@ -70,8 +71,6 @@ class Stdout:
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from stager.storage.urls import hide_signatures
-
         say(hide_signatures(self.format(record)))
 
 
@@ -113,10 +112,8 @@ def reported_errors(as_json: bool = False) -> Iterator[None]:
 
 
 def explain(error: Exception) -> tuple[str, int]:
-    from stager.storage.urls import hide_signatures, redact
-
-    if isinstance(error, StagerError):  # it may quote a path that was really a SAS
-        return hide_signatures(str(error)), error.exit_code
+    if isinstance(error, StagerError):
+        return str(error), error.exit_code
     if isinstance(error, OSError):
         advice = "Check the disks and folders in use, the current folder and TMPDIR among them."
         return f"{redact(str(error))}. {advice}", DiskError.exit_code

@@ -158,7 +158,7 @@ def _without_secrets() -> Iterator[None]:
         yield
     except Exception as error:  # Typer does not export the class of its usage errors
         if isinstance(message := getattr(error, "message", None), str):
-            from stager.storage.urls import redact
+            from stager.redaction import redact
 
             vars(error)["message"] = redact(message)
         raise

@@ -11,6 +11,7 @@ from stager.errors import UsageError
 from stager.files import Place
 from stager.options import Options, place_text, selection_of
 from stager.progress import Progress, reporting, without_bar
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.selection import Selection
 from stager.sources.failures import unusable
@@ -21,7 +22,7 @@ from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 from stager.threads import deadline
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"

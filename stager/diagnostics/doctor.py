@@ -24,6 +24,7 @@ from stager.formats import Result
 from stager.options import Options, place_text
 from stager.reading.fuse.launching import OwnedMount
 from stager.reading.opening import cache_dir_of
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.sources.listing import Lister
 from stager.sources.registry import is_reference
@@ -35,7 +36,7 @@ from stager.storage.http import Headers, connect_failure, proxy_for
 from stager.storage.refusals import parse_date
 from stager.storage.sign_in import NoTokenError, fetch_token, identity_is_configured
 from stager.storage.signers import Withheld
-from stager.storage.urls import Endpoint, is_loopback, parse_location, redact
+from stager.storage.urls import Endpoint, is_loopback, parse_location
 from stager.threads import in_thread
 from stager.units import GIB, format_size
 

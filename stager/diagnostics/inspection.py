@@ -18,6 +18,7 @@ from stager.lists import Labels, cell_text, values_at
 from stager.options import Options
 from stager.progress import reporting
 from stager.publishing.packs import Packing, would_pack
+from stager.redaction import hide_signatures
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import DEFAULT_SLICE_SIZE
 from stager.selection.shards import Share
@@ -25,7 +26,6 @@ from stager.sources.failures import Failure
 from stager.sources.name_lists import ListedNames, NameList
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
-from stager.storage.urls import hide_signatures
 from stager.threads import deadline
 from stager.units import format_size, plural
 

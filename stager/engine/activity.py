@@ -20,7 +20,7 @@ from stager.errors import StagerError
 from stager.files import cache_home, try_lock
 from stager.formats import Result, refuse_newer
 from stager.progress import Pace, Progress
-from stager.storage.urls import redact
+from stager.redaction import redact
 
 if TYPE_CHECKING:
     from stager.engine.engine import Engine

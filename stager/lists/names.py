@@ -9,9 +9,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from stager.errors import UsageError
-from stager.formats import ACCOUNT_KEY
 from stager.lists import limits
 from stager.lists.content import ENCODING_ADVICE, UNDECODED
+from stager.redaction import ACCOUNT_KEY, SECRET
 from stager.selection import globs
 from stager.selection.entry import Entry
 from stager.selection.scratch import ScratchTable
@@ -19,8 +19,8 @@ from stager.selection.scratch import ScratchTable
 URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
 _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
-_SECRET = r"(?is)(\?|\bsig=|%(?:26|3F)sig%3D|AccountKey=).*"
-_SAS = re.compile(r"[?&]sig=|%(?:26|3F)sig%3D")
+_FROM_SECRET_ON = rf"(?is)(\?|\bsig=|{SECRET}).*"
+_SECRET = re.compile(SECRET)
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 NO_NAME = "the row has no name"
@@ -55,7 +55,7 @@ class Pattern(NamedTuple):
 
 
 def without_secrets(text: str) -> str:
-    return re.sub(f"{_PASSWORD}|{ACCOUNT_KEY}", "", re.sub(_SECRET, "", text))
+    return re.sub(f"{_PASSWORD}|{ACCOUNT_KEY}", "", re.sub(_FROM_SECRET_ON, "", text))
 
 
 def shown(cell: str) -> str:
@@ -96,8 +96,8 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
             name = unquote(rest.partition("?")[0]) if is_url else rest
     if URL.match(name):
         return _located(name, row, base)
-    if _SAS.search(name):
-        problem = "the name holds a SAS but is not a full URL"
+    if _SECRET.search(name):
+        problem = "the name holds a SAS or a key but is not a full URL"
         return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
     if "==" in name and re.search(ACCOUNT_KEY, name):
         return unnamed(row, "the name holds an account key; is this file the list?")
@@ -115,7 +115,8 @@ def plain_entries(names: Sequence[str], rows: Sequence[int], base: ListBase) -> 
         return None
     # One character is found far faster than several.
     has_secret = "=" in text and ("sig=" in text or "==" in text)
-    has_secret = has_secret or ("%" in text and "sig%3D" in text)
+    has_secret = has_secret or ("%" in text and "sig%3" in text)
+    has_secret = has_secret or ("\\" in text and "sig\\" in text)
     if base.strip_prefix or (":" in text and "://" in text) or has_secret:
         entries = list(map(to_entry, names, rows, repeat(base)))
         is_odd = any(entry.problem or entry.path[-1] == "/" for entry in entries)

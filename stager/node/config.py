@@ -31,9 +31,10 @@ from stager.options import (
     TimeoutOptions,
     declared,
 )
+from stager.redaction import redact
 from stager.sources.azureml.urls import is_asset
 from stager.sources.registry import is_reference
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 from stager.units import MIB
 
 VERSION = 1

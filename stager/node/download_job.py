@@ -19,6 +19,7 @@ from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import Retry, Work, would_retry
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
+from stager.redaction import redact
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.request import Requested, local_inputs, recorded_selection, request_hash
 from stager.sources.session import Session
@@ -28,7 +29,6 @@ from stager.staging.pruning import share_of
 from stager.staging.report import Report
 from stager.staging.run import Scope, Staging
 from stager.staging.switching import Switch
-from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import plural
 

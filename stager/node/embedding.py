@@ -16,9 +16,9 @@ from stager.launchers import MASTER_PORT
 from stager.node.config import VERSION, Config
 from stager.options import ListFiles
 from stager.progress import log
+from stager.redaction import hide_signatures, redact
 from stager.selection.globs import local_matches
 from stager.selection.manifest_format import looks_like_manifest
-from stager.storage.urls import hide_signatures, redact
 from stager.units import KIB
 
 CONFIG_ON_NODE = "/etc/stager/node.toml"
@@ -42,6 +42,7 @@ _SPELLED_SECRET = re.compile(
     | (?i:(token|secret|(api|access|account|storage|wandb)[_-]?key|bearer|login)["']?[=:\s]+["']?)
         (?=[\w+~.-]*[0-9])[A-Za-z0-9][\w+~.-]{15,}
     | \blogin\b[^;&|\n]*[ ]-p[\s=]+["']?[\w~]
+    | \bcurl\b[^;&|\n]*[ ](-u|--user)[\s=]*["']?[^\s:]*:\w
     | (?i:password)(=|\s+)["']?\w
     | \b[A-Z_]*(_TOKEN|_SECRET|(_API|_ACCESS|_ACCOUNT|_STORAGE|WANDB)_KEY)=["']?[A-Za-z0-9]
     | \A[^/\s:]+:[^/\s]+@(?!sha[0-9]+:)""",

@@ -31,16 +31,16 @@ async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncItera
 
 
 async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
-    """Only in folders that stager has used, so that a mistaken DEST is left untouched."""
+    """Only in folders that are empty or that stager has used, since DEST may be mistaken."""
     from stager.reading.fuse.status import hold_mount
 
     for dest in dests:
-        with contextlib.suppress(StagerError, TimeoutError):
+        with contextlib.suppress(StagerError, OSError):
             if await in_thread(hold_mount, path := local_path(dest, ""), error):
                 continue
             if is_switched(path):  # its content stays served
                 path = home_of(path)
-            if os.path.isfile(os.path.join(path, LOCK)):
+            if os.path.isfile(os.path.join(path, LOCK)) or not os.listdir(path):
                 await _fail_in(path, error)
 
 

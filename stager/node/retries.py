@@ -52,7 +52,6 @@ class Retry:
         self._previous = previous
         self._work = work
         self._rechecks = False  # all of the first request is gone through again, if it can be
-        self._is_finished = marker is not None and "shards" not in marker
         self._listed: set[str] | None = None  # the list's names, if each is of a failure
         self._failures = markers.read_failures(folder)
         self._first = markers.read_unfinished(folder)
@@ -82,7 +81,7 @@ class Retry:
             if is_same_source and self._names_if(lambda n: n in failed or self._folder.status(n)):
                 return True
             self._first = None  # they are another request's
-            return not (is_same_source and self._is_finished) and self._holds_unlisted()
+            return self._holds_unlisted()
         if first is None or not is_same_source or is_hook:  # a config states a whole request
             return False
         if self._previous and self._previous.retried == request.fingerprint:

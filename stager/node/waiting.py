@@ -25,9 +25,9 @@ from stager.options import (
     selection_of,
 )
 from stager.progress import log
+from stager.redaction import redact
 from stager.sources.registry import NUMBER, Reference, is_reference, objects_folder
 from stager.sources.request import Address, Source, request_hash
-from stager.storage.urls import redact
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
 

@@ -17,6 +17,7 @@ from stager.publishing.checkpoints import (
     Records,
     encode,
     together,
+    without_numbers,
 )
 from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import cancel_and_wait
@@ -124,8 +125,15 @@ async def keep_newest(
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     whole = 0
-    async for attempt, _ in records.whole():
-        if (whole := whole + 1) == count:
+    async for attempt, files in records.whole():
+        if fuller := await _fuller_predecessor(records, attempt, len(files)):
+            if attempt.prefix == saved.prefix:
+                log.warning(
+                    "%r has fewer files than %r, so --keep does not count it. Check that none is "
+                    "missing.",
+                    *(attempt.name, fuller.name),
+                )
+        elif (whole := whole + 1) == count:
             older = [each for each in records.newest_first() if each.completed < attempt.completed]
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
@@ -148,6 +156,16 @@ async def keep_newest(
                 raise
             log.warning("Cannot delete all of %s. %s", records.url_of(attempt), error)
     return deleted
+
+
+async def _fuller_predecessor(records: Records, attempt: Attempt, files: int) -> Attempt | None:
+    """A trainer that dies between two files leaves a folder that looks finished."""
+    kind = without_numbers(attempt.name)
+    for each in records.newest_first():
+        if each.completed < attempt.completed and without_numbers(each.name) == kind:
+            names = {name for name, _ in await records.claimed(each)}
+            return each if len(names) > files else None
+    return None
 
 
 async def _delete(records: Records, writer: Writer, attempt: Attempt) -> bool:

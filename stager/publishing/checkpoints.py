@@ -25,6 +25,7 @@ from stager.formats import Result, refuse_newer
 from stager.options import place_text
 from stager.progress import log
 from stager.publishing.uploader import require_blob_url
+from stager.redaction import redact
 from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
@@ -34,7 +35,6 @@ from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError, Store
 from stager.storage.checksums import Check
-from stager.storage.urls import redact
 from stager.threads import in_thread
 
 T = TypeVar("T")
@@ -74,6 +74,7 @@ class Claim(NamedTuple):
     rank: str = ""  # under a launcher: hashes of the launch and the local rank
     folder: str = ""  # a hash of its path
     restarted: float = 0.0  # when its run began, by storage's clock
+    node: str = ""  # under a launcher: a hash of the job, and the launcher's K/N
 
     @property
     def content(self) -> str:
@@ -250,7 +251,7 @@ class Records:
                 raise DamagedError(
                     f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
                     "node's files their own names, or --exclude it on all nodes but one. If a "
-                    "restore left it, save from a new folder."
+                    "restore left it, use a new folder. Then save on all with a new --attempt."
                 )
         if clashes := files.keys() & {folder for path in files for folder in parents(path)}:
             raise DamagedError(

@@ -16,6 +16,7 @@ from stager.formats import Result
 from stager.lists import Labels, Part, Query, cell_text, read_lists
 from stager.options import place_text
 from stager.progress import log
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
@@ -24,7 +25,6 @@ from stager.sources.catalog import Version
 from stager.sources.registry import LabelsFile, Reference
 from stager.sources.remote_files import copy_blob
 from stager.sources.session import MANIFEST_SUFFIX, Session
-from stager.storage.urls import redact
 from stager.threads import in_thread
 
 _COLUMNS_TRIED = 12

@@ -10,14 +10,14 @@ from urllib.parse import unquote
 
 from stager.engine.engine import Engine
 from stager.errors import StagerError, UnavailableError, UsageError
-from stager.formats import ACCOUNT_KEY
 from stager.lists import Part, Query
 from stager.options import Options
 from stager.progress import Progress, log
-from stager.publishing.kept_lists import HOLDS_SECRET, SECRET, keep_lists
+from stager.publishing.kept_lists import HOLDS_SECRET, keep_lists
 from stager.publishing.notices import condemned, shielded
 from stager.publishing.objects import Objects
 from stager.publishing.publisher import Publisher
+from stager.redaction import ACCOUNT_KEY, SECRET
 from stager.selection import globs
 from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest

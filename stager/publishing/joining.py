@@ -6,7 +6,7 @@ import os
 from stager.errors import UnavailableError, UsageError
 from stager.progress import log
 from stager.publishing import attempts
-from stager.publishing.checkpoints import Attempt, Claim, Header, Records
+from stager.publishing.checkpoints import Attempt, Claim, Header, Records, without_numbers
 from stager.publishing.matching import Matcher
 from stager.publishing.runs import Times
 from stager.selection.shards import Shard
@@ -44,6 +44,8 @@ class Joiner:
         """`--attempt` vouches that the job's saves of this name are all of one step."""
         records, writer, (node, nodes) = self._records, self._writer, self._shard
         claim = self._claim
+        if not (claim.files or is_vouched_for):
+            await self._refuse_if_unwritten()
         for _ in range(_TRIES):
             attempt = await self._choose(is_vouched_for or nodes == 1 or not claim.files)
             if attempt is None:
@@ -51,6 +53,7 @@ class Joiner:
                 await attempts.begin(records, writer, self._name, header, claim)
             elif node in attempt.claims or await attempts.take_place(writer, attempt, node, claim):
                 await self._refuse_a_part_for_each_rank()
+                await self._refuse_a_part_for_each_node()
                 return attempt
             await records.refresh()
         raise UnavailableError(
@@ -105,6 +108,38 @@ class Joiner:
             # Saves may have been killed, but hardly so many in a row.
             self.takes_turns = attempts.are_fruitless(matcher.named_like(self._name))
         return None
+
+    def _of_this_run(self, attempt: Attempt) -> bool:
+        header, began = attempt.header, max(self._times.restarted, self._times.restored)
+        return (header.nodes, header.job) == (self._shard.count, self._job) and header.began > began
+
+    async def _refuse_if_unwritten(self) -> None:
+        """A node that had files for the last step has none when its trainer died before writing."""
+        kind, whole = without_numbers(self._name), self._records.newest_first()
+        last = next((each for each in whole if without_numbers(each.name) == kind), None)
+        if last is None or not self._of_this_run(last):
+            return
+        if (claim := await self._records.claim(last, self._shard.index)) and claim.files:
+            raise UsageError(
+                f"Found no files in {self._path}, though this node saved some for {last.name!r}. "
+                "Write them first. If it now has none, give all nodes --attempt STEP."
+            )
+
+    async def _refuse_a_part_for_each_node(self) -> None:
+        """Without --shard, each node's files would pass for a whole checkpoint."""
+        own = self._claim
+        if self._shard.count > 1 or not own.node:
+            return
+        for attempt in filter(self._of_this_run, self._tried()[-2:]):
+            other = await self._records.claim(attempt, 0)
+            if not (other and other.node) or other.files.keys() <= own.files.keys():
+                continue
+            same_job, same_node = map(str.__eq__, other.node.split(), own.node.split())
+            if same_job and not same_node:
+                raise UsageError(
+                    f"Another node of this job has saved other files as {attempt.name!r}, so that "
+                    "checkpoint is only a part. Save again on all nodes with --shard auto."
+                )
 
     async def _refuse_a_part_for_each_rank(self) -> None:
         """Each would pass for all of its node's files."""

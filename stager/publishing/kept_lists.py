@@ -14,15 +14,15 @@ from urllib.parse import unquote
 
 from stager.errors import UsageError
 from stager.lists import Part, Query
+from stager.redaction import SECRET
 from stager.selection.entry import path_problem
 from stager.sources.name_lists import closed_part
 from stager.sources.registry import LabelsFile
 from stager.storage.content import Content
 from stager.storage.open_files import hash_file
-from stager.storage.urls import EQUALS, scheme_of
+from stager.storage.urls import scheme_of
 from stager.units import GIB, MIB
 
-SECRET = rf"(?i)(?:[?&;]|%26|%3F|\\u0026)sig{EQUALS}[^&\s]|AccountKey{EQUALS}\S"
 HOLDS_SECRET = (
     "The list holds a SAS or a key. It would be kept in the registry, where every reader "
     "would see it. Take the tokens off its URLs; SOURCE's credential serves them all."

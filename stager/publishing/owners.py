@@ -31,6 +31,12 @@ async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> Non
         folder.replace(_OWNERS, json.dumps(owners).encode())
 
 
+def still_as_restored(path: str) -> set[str]:
+    with closing(Folder(path, create=False)) as folder:
+        records = read_only_records(folder) if folder.status(_OWNERS) else ()
+        return {r.path for r in records if not r.share and is_unchanged(folder, r)}
+
+
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     """Of a folder's `names`, those that a restore brought and that this node is not to save.
 
@@ -40,8 +46,7 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
             return set()
-        records = read_only_records(folder)
-        restored = {r.path for r in records if not r.share and is_unchanged(folder, r)}
+    restored = still_as_restored(path)
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])

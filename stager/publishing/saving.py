@@ -20,7 +20,7 @@ from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.formats import Result
-from stager.launchers import asked_at, detect_shard, launch_of
+from stager.launchers import asked_at, detect_shard, launch_of, own_shard
 from stager.options import Options, SaveOptions
 from stager.progress import Progress, log, reporting
 from stager.publishing import attempts, owners, restoring, runs
@@ -43,10 +43,11 @@ from stager.selection.shards import Shard
 from stager.sources.request import request_hash
 from stager.sources.session import Session
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
-from stager.storage.open_files import FileState, opened
+from stager.storage.open_files import FileState, is_log, opened
 from stager.threads import deadline, in_thread
 from stager.units import MIB
 
+_AS_RESTORED = "as-restored"
 _POLL_SECONDS = 0.05
 _LARGEST_READ_TWICE = 8 * MIB
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
@@ -143,7 +144,8 @@ class LocalCheckpoint(Finder):
         launch, rank = launch_of(os.environ)
         hashes = " ".join(request_hash(each)[:12] for each in (launch, rank) if launch)
         folder = request_hash(self.path)[:12]
-        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, restarted)
+        node = f"{request_hash(runs.job_of(os.environ))[:12]} {own}" if (own := own_shard()) else ""
+        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, restarted, node)
 
 
 def _why_unfinished(file: LocalFile) -> str | None:
@@ -209,6 +211,9 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
+        is_as_restored = await self._is_as_restored()
+        if is_as_restored:  # only nodes whose files are all of the restored step may join
+            self._job = f"{self._job} {_AS_RESTORED}".strip()
         times = self._local.asked, self._local.written(), tried
         self._times = await in_thread(runs.times_of, records, self._local.path, *times)
         self._claim = self._local.claim(self._times.restarted)
@@ -226,6 +231,12 @@ class _Save:
         deleted = []
         if attempt.is_complete:
             await records.checked_files(attempt)
+        elif is_as_restored:
+            log.warning(
+                "These files are as they were restored, so %r is whole only if all nodes' are. If "
+                "they belong with other nodes' newer files, give all nodes --attempt STEP.",
+                name,
+            )
         elif self._takes_turns:
             raise StagerError(
                 f"The last three saves up to {name!r} made no checkpoint: {KEEP_IN_STEP}."
@@ -257,6 +268,13 @@ class _Save:
             requests=self._records.engine.requests,
             throttled=self._records.engine.throttled,
         )
+
+    async def _is_as_restored(self) -> bool:
+        """Whether this is one of several nodes, and has written nothing since its restore."""
+        names = {file.name for file in self._local.files if not is_log(file.name)}
+        if not names or self._shard.count == 1 or self._options.attempt:
+            return False
+        return names <= await in_thread(owners.still_as_restored, self._local.path)
 
     def _is_outlived(self) -> bool:
         """Whether storage has had these very files, and now has later steps."""

@@ -19,6 +19,7 @@ from stager.publishing.fetched import Origin
 from stager.publishing.known_hashes import KnownHashes
 from stager.publishing.local_files import Finder, LocalFile, Unsent, in_waves
 from stager.publishing.snapshots import Snapshot
+from stager.redaction import redact
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
 from stager.sources.listing import look_up
@@ -28,7 +29,7 @@ from stager.storage.blob_writer import BlobWriter
 from stager.storage.body import Properties
 from stager.storage.content import BLOCK_SIZE
 from stager.storage.open_files import Stamp, changing, is_log
-from stager.storage.urls import BLOB_SCHEMES, redact, scheme_of
+from stager.storage.urls import BLOB_SCHEMES, scheme_of
 from stager.threads import Budget, in_thread
 from stager.units import MIB
 

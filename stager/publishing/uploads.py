@@ -15,11 +15,12 @@ from stager.options import Options, place_text
 from stager.progress import Progress, log, reporting
 from stager.publishing.local_files import Finder
 from stager.publishing.uploader import Pass, Uploader, require_blob_url
+from stager.redaction import redact
 from stager.sources.failures import Failure, in_list_order
 from stager.sources.patterns import split_name
 from stager.sources.request import Address
 from stager.sources.session import Session
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 from stager.threads import deadline
 from stager.units import format_size, plural
 

@@ -1,12 +1,14 @@
 """One file of a dataset, and which names can be paths under DEST."""
 
 from collections.abc import Iterator
+from os.path import splitext
 from typing import NamedTuple
 
 MAX_NAME_LENGTH = 1024
 MAX_SEGMENT_BYTES = 255
 CHANGE_TIME = "@"  # see `weak_etag`
 RESERVED_PREFIX = ".stager"
+DANGLING = "It is a link to nothing. Remove it, or leave it out with --exclude."
 
 
 class Entry(NamedTuple):
@@ -39,6 +41,11 @@ def path_problem(path: str) -> str | None:
     if max(map(len, path.encode().split(b"/"))) > MAX_SEGMENT_BYTES:
         return f"a part of the name is over {MAX_SEGMENT_BYTES} bytes, the most that Linux allows"
     return None
+
+
+def has_extension(name: str) -> bool:
+    """`set-v1.2` has none."""
+    return any(map(str.isalpha, splitext(name)[1]))
 
 
 def mark_problems(batch: list[Entry]) -> list[Entry]:

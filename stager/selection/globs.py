@@ -67,6 +67,26 @@ def _choices(earlier: list[str], last: list[str]) -> list[str]:
     return [*filter(None, last), *(f"{{{form}}}" for form in last)]
 
 
+def spelled_out(glob: str) -> list[str]:
+    """Return the names without wildcards among its choices. As in a shell, each is meant."""
+    return [each for each in expand(glob) if escape(each) == each] if BRACES.search(glob) else []
+
+
+def may_lie_in(globs: Sequence[str], folder: str) -> bool:
+    """Return whether a name below `folder` could match any of the globs."""
+
+    def reaches(steps: list[str]) -> bool:
+        for step, part in zip(steps, parts, strict=False):
+            if "**" in step:
+                return True
+            if not re.match(_translate(f"/{step}"), part, re.DOTALL):
+                return False
+        return len(parts) < len(steps)
+
+    parts = folder.split("/")
+    return any(reaches("".join(_tokens(g)).split("/")) for each in globs for g in expand(each))
+
+
 def local_matches(glob: str) -> list[str]:
     """Return the paths on this machine that a shell would give for `glob`, in order."""
     return sorted({path for each in expand(glob) for path in iglob(each, recursive=True)})

@@ -8,8 +8,8 @@ from itertools import compress, islice
 
 from stager.errors import UsageError
 from stager.progress import log
-from stager.selection.entry import Entry, mark_problems, name_bytes
-from stager.selection.globs import literal_prefixes, matcher
+from stager.selection.entry import DANGLING, Entry, has_extension, mark_problems, name_bytes
+from stager.selection.globs import literal_prefixes, matcher, may_lie_in
 from stager.selection.scratch import ScratchTable, Spool
 from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
 
@@ -104,6 +104,7 @@ class Selector:
     def __init__(self, selection: Selection, deal: Deal | None = None) -> None:
         self.done = False
         self.matched = False  # some name has passed the globs, whichever shard it went to
+        self._include = selection.include
         self._included = matcher(selection.include) if selection.include else None
         self._excluded = matcher(selection.exclude) if selection.exclude else None
         self._sample = _Lowest(selection.sample, _hashes(selection)) if selection.sample else None
@@ -119,9 +120,10 @@ class Selector:
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
         if included := self._included:
-            batch = [entry for entry in batch if included(entry.path)]
+            batch = [e for e in batch if included(e.path) or (e.problem and self._may_hide(e))]
         if excluded := self._excluded:
-            batch = [entry for entry in batch if not excluded(entry.path)]
+            batch = [e for e in batch if not excluded(e.path)]
+            batch = [e for e in batch if e.problem != DANGLING or not excluded(f"{e.path}/")]
         self.matched = self.matched or bool(batch)
         if self._pairs:
             self._pairs.offer(batch)
@@ -129,6 +131,11 @@ class Selector:
             self._sample.feed(batch)
             return []
         return self._take(batch)
+
+    def _may_hide(self, entry: Entry) -> bool:
+        """A link to a disk that is away must not pass for a folder without included files."""
+        is_folder = entry.problem == DANGLING and not has_extension(entry.path)
+        return is_folder and may_lie_in(self._include, entry.path)
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield whatever was held back. Call it once, even when `done` is set."""

@@ -1,10 +1,10 @@
 """The user's list of names, wherever it came from, and picking those names out of a manifest."""
 
 import abc
-import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import weakref
@@ -26,12 +26,14 @@ from stager.lists import (
     read_lists,
 )
 from stager.selection import globs
-from stager.selection.entry import Entry, name_bytes, parents
+from stager.selection.entry import Entry, has_extension, name_bytes, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import Deduper, EntryTable, ScratchTable, Spool, from_cell
 from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
+from stager.storage.base import Cause, RequestError
+from stager.storage.walking import walk
 from stager.threads import in_thread
 
 _SLOTS = 1 << 22  # of the filter by hash
@@ -88,12 +90,39 @@ def parts_in(folder: str, names: list[str]) -> list[str]:
 def local_parts(place: str) -> list[str] | None:
     """The files of a folder or a glob, in order. None if `place` is neither."""
     if os.path.isdir(place):
-        names = glob.glob("**", root_dir=place, recursive=True)
-        names = [name for name in names if not os.path.isdir(os.path.join(place, name))]
-        return [os.path.join(place, name) for name in parts_in(place, names)]
+        return [os.path.join(place, name) for name in parts_in(place, _matching(place, "**"))]
     if os.path.lexists(place) or globs.escape(place) == place or "\0" in place:
         return None
-    return list(filter(os.path.isfile, globs.local_matches(place))) or None
+    found: set[str] = set()
+    for each in globs.expand(place):
+        folder = os.path.dirname(re.split(r"[*?\[]", each)[0])
+        names = _matching(folder or ".", each[len(folder) :].lstrip("/"))
+        found.update(os.path.join(folder, name) for name in names)
+    return sorted(found.union(globs.spelled_out(place))) or None
+
+
+def _matching(folder: str, glob: str) -> list[str]:
+    """As a shell finds files, but what cannot be read and might be or hold one is refused."""
+    names, pattern = [], [f"/{glob}"]
+    matches, shows_hidden = globs.matcher(pattern), "/." in pattern[0]
+
+    def is_seen(name: str) -> bool:
+        return shows_hidden or "/." not in f"/{name}"
+
+    def enters(name: str) -> bool:
+        return is_seen(name) and globs.may_lie_in(pattern, name.removesuffix("/"))
+
+    for name, found in walk(folder, enters, follow_links=True):
+        is_folder = name[-1:] in "/"
+        is_closed = isinstance(found, RequestError) and found.cause is not Cause.FOLDER
+        if not is_folder and is_seen(name) and matches(name):
+            names.append(name)  # opening it says what is wrong
+        elif is_closed and (not name or (enters(name) and not has_extension(name))):
+            raise UsageError(
+                f"Cannot look for lists in {os.path.join(folder, name)}, which is unreadable or a "
+                "link to nothing. Repair it, or choose the lists with a narrower glob."
+            )
+    return names
 
 
 def open_part(label: str, stream: BinaryIO) -> Part:

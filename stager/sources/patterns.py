@@ -11,12 +11,13 @@ from urllib.parse import unquote
 
 from stager.engine.engine import Engine
 from stager.errors import CredentialError, UsageError
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.globs import BRACES
 from stager.selection.selection import Selection, checked_globs
 from stager.sources.listing import Lister, first_page_for
 from stager.storage.base import RequestError, Store
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 
 _WILD = re.compile(rf"[*?]|\[[^/]+\]|{BRACES.pattern}")
 

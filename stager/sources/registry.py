@@ -20,7 +20,8 @@ REGISTRY_VARIABLE = "STAGER_REGISTRY"
 NAME = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,98}[A-Za-z0-9_-])?"  # storage would drop a final dot
 ALIAS = r"[A-Za-z][A-Za-z0-9_-]{0,63}"
 ALIASES = "aliases/"
-OBJECT_PATH = rf"objects/{NAME}/(?:[0-9a-f]{{2}}/{_SHA256}|packs/{_SHA256}\.tar)"
+_OBJECT = rf"(?P<start>[0-9a-f]{{2}})/(?=(?P=start)){_SHA256}"  # git-lfs has other digits there
+OBJECT_PATH = rf"objects/{NAME}/(?:{_OBJECT}|packs/{_SHA256}\.tar)"
 NUMBER = r"[1-9][0-9]{0,8}"
 _ALIAS_FORMAT = "stager-alias"
 _LABELS = "/labels"

@@ -50,6 +50,6 @@ async def _find_parts(engine: Engine, store: Store, name: str) -> list[str]:
             raise UsageError(f"Cannot list {store.url}{prefix}, as a glob needs.") from None
         return []  # it was more likely meant as one file
     if is_glob:
-        return sorted(filter(globs.matcher([f"/{name}"]), found))
+        return sorted({*filter(globs.matcher([f"/{name}"]), found), *globs.spelled_out(name)})
     names = [path[len(folder) :] for path in found]
     return [folder + part for part in parts_in(store.url + name, names)] if names else []

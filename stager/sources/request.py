@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from stager.lists import Account, ListBase
 from stager.options import ListFiles, Options, SelectionOptions, declared
+from stager.redaction import hide_signatures, redact
 from stager.selection import globs
 from stager.selection.manifest_format import ManifestInfo
 from stager.selection.shards import Shard
 from stager.sources.listing import Batches
 from stager.sources.name_lists import local_parts
-from stager.storage.urls import hide_signatures, redact, scheme_of
+from stager.storage.urls import scheme_of
 
 _READ_ONCE = "-"  # is recorded for a list that cannot be opened again
 

@@ -18,6 +18,7 @@ from stager.files import Place, present_path
 from stager.lists import Account, ListBase, Part, Query
 from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
+from stager.redaction import redact
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import looks_like_manifest
 from stager.sources.azureml.urls import (
@@ -49,7 +50,7 @@ from stager.storage.base import Credential, Store
 from stager.storage.blob import BlobStore
 from stager.storage.filesystem import FilesystemStore, copy_file, relative_to
 from stager.storage.settings import Settings
-from stager.storage.urls import BLOB_SCHEMES, Location, parse_location, redact, scheme_of
+from stager.storage.urls import BLOB_SCHEMES, Location, parse_location, scheme_of
 from stager.threads import in_thread
 
 if TYPE_CHECKING:

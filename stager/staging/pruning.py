@@ -1,5 +1,6 @@
 """Leftovers: files that stager put in a folder and that the latest request does not select."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
@@ -9,6 +10,7 @@ from stager.destination.journal import FileRecord, are_siblings
 from stager.destination.state import State, is_unchanged
 from stager.progress import log
 from stager.selection.entry import parents, path_problem
+from stager.sources.staged import has_records
 from stager.staging.keeping import hides_an_edit
 from stager.units import plural
 
@@ -30,6 +32,7 @@ class Leftovers:
         self._labels = labels
         self._share = share
         self._switches = switches
+        self._is_dest = functools.cache(lambda name: has_records(f"{folder.path}/{name}"))
         self._inputs = tuple(f"{name}/" for name in names_within(folder, inputs))
 
     def count(self) -> int:
@@ -76,6 +79,8 @@ class Leftovers:
             return False
         if path_problem(record.path) or not is_unchanged(self._folder, record):
             return False
+        if not self._switches and any(map(self._is_dest, parents(record.path))):
+            return False  # another download has adopted it
         return not hides_an_edit(self._folder, record)
 
     def _remove(self, records: list[FileRecord]) -> None:

@@ -18,10 +18,11 @@ from azure.storage.blob.aio import BlobServiceClient
 from yarl import URL
 
 from stager.errors import UsageError
+from stager.redaction import redact
 from stager.storage.base import Call, Cause, RequestError, Store
 from stager.storage.http import proxy_for, tls_context
 from stager.storage.signers import Signer
-from stager.storage.urls import Location, redact
+from stager.storage.urls import Location
 
 _PROTOCOL = "stager-blob"
 _API_VERSION = "2023-11-03"

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from stager.errors import UsageError
 from stager.files import steady_path
+from stager.redaction import redact
 from stager.selection.entry import CHANGE_TIME, Entry, weak_etag
 from stager.storage import archives, walking
 from stager.storage.base import (
@@ -31,7 +32,7 @@ from stager.storage.body import Body, Bytes, Properties
 from stager.storage.http import current_traffic
 from stager.storage.open_files import is_log, is_open_for_writing
 from stager.storage.signers import Signer
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 from stager.threads import in_thread
 from stager.units import MIB
 

@@ -9,8 +9,9 @@ import ssl
 from contextvars import ContextVar
 
 from stager.errors import UnavailableError, UsageError
+from stager.redaction import redact
 from stager.storage.base import Cause, RequestError
-from stager.storage.urls import Endpoint, is_loopback, redact, scheme_of
+from stager.storage.urls import Endpoint, is_loopback, scheme_of
 
 VERSION = "x-ms-version: 2023-11-03\r\n"
 CONNECT_SECONDS = 10

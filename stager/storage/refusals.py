@@ -5,10 +5,10 @@ import re
 import time
 
 from stager.errors import UsageError
+from stager.redaction import redact
 from stager.storage.base import Cause, Limit, NotAuthenticatedError, RequestError
 from stager.storage.http import Headers
 from stager.storage.signers import Bearer, Sas, Signer, Withheld
-from stager.storage.urls import redact
 
 _LONGEST_RETRY_AFTER = 120.0
 _ARCHIVED = ("BlobArchived", "BlobBeingRehydrated")

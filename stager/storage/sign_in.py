@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from stager.redaction import redact
 from stager.storage.settings import Settings
-from stager.storage.urls import redact
 from stager.threads import in_thread
 
 _FETCH_SECONDS = 20.0

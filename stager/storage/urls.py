@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote, urlsplit
 
 from stager.errors import UsageError
-from stager.formats import ACCOUNT_KEY
+from stager.redaction import redact
 
 BLOB_SCHEMES = ("az", "abfs", "abfss", "wasb", "wasbs", "http", "https")
 _AZURE_HOSTS = (
@@ -17,8 +17,6 @@ _AZURE_HOSTS = (
     ".blob.fabric.microsoft.com",
 )
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_WORD_START = r"(?:\b|(?<=%26)|(?<=%3F)|(?<=\\u0026))"  # also after an encoded & or ?
-EQUALS = r"(=|%3D|\\u003d)"  # as a URL within another, or some writers of JSON, have it
 _SAS = re.compile(r"&sig=|sig=[^&]+&s[a-z]+=")  # its signature is any parameter, even the first
 
 
@@ -26,20 +24,6 @@ def scheme_of(text: str) -> str:
     """The URL's scheme in lower case, or "" for a path."""
     match = _URL.match(text)
     return match[1].lower() if match else ""
-
-
-def hide_signatures(text: str) -> str:
-    """Text without any SAS, key, or login in a web address, and otherwise unchanged."""
-    text = re.sub(r"(?i)(https?://)[^/\s,'\"]*@", r"\1", text)  # a token may be the user's name
-    secret = rf"(?i){_WORD_START}(sig|AccountKey|SharedAccessSignature){EQUALS}[^&;\s'\")]+(?<!:)"
-    return re.sub(secret, r"\1=…", text)
-
-
-def redact(text: str) -> str:
-    """Text without the parts of URLs and connection strings that can hold a secret."""
-    text = re.sub(r"(://[^/\s:@]*):[^/\s]*@", r"\1@", hide_signatures(text))
-    text = re.sub(ACCOUNT_KEY, "…", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
 def is_loopback(host: str) -> bool:

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from stager.files import is_within
-from stager.selection.entry import RESERVED_PREFIX, Entry
+from stager.selection.entry import DANGLING, RESERVED_PREFIX, Entry, parents
 from stager.storage.base import Cause, RequestError
 
 LEADS_OUT = (
@@ -32,6 +32,8 @@ def walk(
         try:
             children = {_name(folder, child): child for child in os.scandir(path)}
         except (FileNotFoundError, NotADirectoryError):
+            if any(_is_dangling(os.path.join(root, above)) for above in parents(folder)):
+                yield folder, RequestError(Cause.NOT_FOUND, DANGLING)
             return
         except OSError as error:
             yield folder, unreadable(error)
@@ -44,8 +46,7 @@ def walk(
                 status = child.stat()
             except OSError as error:
                 if child.is_symlink() and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-                    detail = "It is a link to nothing. Remove it, or leave it out with --exclude."
-                    yield name, RequestError(Cause.NOT_FOUND, detail)
+                    yield name, RequestError(Cause.NOT_FOUND, DANGLING)
                 elif not isinstance(error, FileNotFoundError):
                     yield name, unreadable(error)
                 continue
@@ -61,6 +62,10 @@ def walk(
                     yield from walk_from(name, (*above, path))
 
     return walk_from(folder, (root,))
+
+
+def _is_dangling(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def _name(folder: str, child: os.DirEntry[str]) -> str:

@@ -327,3 +327,15 @@ def test_a_report_does_not_vouch_for_leftovers(sim, dest):
     sim.put_all({"v1/a": b"1", "v1/b": b"1", "v2/a": b"2"})
     library.download(sim.url("v1"), dest)
     assert library.download(sim.url("v2"), dest).staged(["a", "b"]) == [True, False]
+
+
+@pytest.mark.root
+def test_a_failed_mount_shows_in_its_empty_folder(stager, photos, write):
+    (dest := write({"other/a": b"a"}) / "mounted").mkdir()
+    stager("mount", photos.url(permissions="w"), dest, "--daemon", code=3)
+    stager("wait", dest, "--timeout", "0", code=3)
+    with pytest.raises(library.UsageError, match="not ready"):
+        listed(dest.parent)
+    with library.mount(photos.url(), dest):
+        assert len(listed(dest.parent)) == len(BLOBS) + 1
+    stager("wait", dest, "--timeout", "0", code=5)

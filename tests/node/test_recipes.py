@@ -391,6 +391,7 @@ def test_no_secret_reaches_a_recipe(tmp_path, kind, line):
         ("azureml", {}, {"image": "me:SECRET@host/image"}, "seems to hold"),
         ("slurm", {}, {"command": "git clone https://SECRET@host/a && make"}, "seems to hold"),
         ("slurm", {}, {"command": "az login -u app -p SECRET && train"}, "seems to hold"),
+        ("slurm", {}, {"command": "curl -u me:SECRET host && train"}, "seems to hold"),
         ("slurm", {}, {"command": "WANDB_KEY=SECRET train"}, "seems to hold"),
         ("slurm", {}, {"command": "HF_TOKEN=SECRET python train.py"}, "seems to hold"),
         ("slurm", {}, {"command": "train --api-key SECRET0123456789ab"}, "seems to hold"),

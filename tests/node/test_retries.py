@@ -92,3 +92,20 @@ def test_a_retry_may_keep_the_flags_of_the_first_list(photos, dest, tmp_path, na
     failures = library.download(photos.url(), dest, files=labels, **flags).failures_file
     assert library.download(photos.url(), dest, files=failures, **flags).downloaded == 1
     assert listed(dest) == sorted(BLOBS)
+
+
+@pytest.mark.parametrize("is_corrected", [True, False])
+def test_a_copy_of_failures_is_no_new_request_in_a_ready_folder(photos, dest, is_corrected):
+    late, options = max(BLOBS), {"allow_missing": 1, "prune": True}
+    names = [*sorted(BLOBS)[:-1], late.upper() if is_corrected else late]
+    if not is_corrected:
+        photos.fail(late, status=400, times=1)
+    library.download(photos.url(), dest, files=names, **options)
+    failures = (dest / ".stager-failures.jsonl").read_text()
+    (copy := dest.parent / "copy.jsonl").write_text(failures.replace(late.upper(), late))
+    if not is_corrected:
+        library.download(photos.url(), dest, files=copy)
+        (dest / late).unlink()
+    with pytest.raises(library.StagerError, match="Run the first command again"):
+        library.download(photos.url(), dest, files=copy, **options)
+    assert tree(dest) == BLOBS

@@ -109,6 +109,7 @@ def test_a_subset_keeps_what_it_needs_of_another_dataset(any_registry, publish, 
 def test_gc_leaves_strangers_alone_and_stops_at_what_it_cannot_read(sim, registry, publish):
     publish(OLD), publish(NEW)
     sim.put_all({"reg/objects/photos/README": b"mine", "reg/notes.txt": b"mine"})
+    sim.put(f"reg/objects/ab/cd/{'abcd' * 16}", b"git-lfs")
     assert gc().deleted == 0
     library.delete_dataset("photos:1")
     sim.put("reg/versions/other/1.json", b'{"format": "stager-registry", "layout": 99}')

@@ -38,3 +38,28 @@ def test_a_list_with_a_sas_is_not_kept(registry, sim, write, tmp_path, equals):
 def test_a_tag_may_not_be_an_account_key(registry, write):
     with pytest.raises(library.UsageError, match="a key"):
         library.publish(write({"a": b"a"}), "d", tags={"k": base64.b64encode(bytes(64)).decode()})
+
+
+@pytest.mark.parametrize("wrap", [lambda url: [url], str.encode, lambda url: {"secret": url}])
+def test_no_error_quotes_a_secret_that_was_given_in_the_wrong_form(sim, tmp_path, wrap):
+    url = wrap(f"{sim.url(sas=False)}?sv=1&sig=SECRET")
+    calls = [
+        lambda: library.download(url, tmp_path),
+        lambda: library.upload(tmp_path, url),
+        lambda: library.download(sim.url(), tmp_path, include=[url]),
+        lambda: library.download(sim.url(), tmp_path, take=url),
+        lambda: library.list_datasets(registry=url),
+    ]
+    for call in calls:
+        with pytest.raises(library.UsageError) as refusal:
+            call()
+        assert "SECRET" not in repr(refusal.value)
+
+
+@pytest.mark.parametrize("between", ["&amp;", r"\u0026", "%26", "%26amp%3B"])
+def test_no_failure_quotes_an_escaped_sas(sim, tmp_path, between):
+    sim.put("a.jpg", b"a")
+    names = ["a.jpg", f"b.jpg?sv=1{between}sig=SECRET"]
+    report = library.download(sim.url(), tmp_path / "out", files=names)
+    assert report.failed == 1
+    assert "SECRET" not in (tmp_path / "out/.stager-failures.jsonl").read_text()

@@ -156,3 +156,11 @@ def test_the_runs_own_inputs_stay(write, dest, inside):
     with opened:
         library.download(source, dest, prune=True, **options)
     assert set(tree(dest)) == {"x", kept}
+
+
+def test_spares_the_files_of_another_download_inside_dest(sim, dest):
+    sim.put_all({"train/a": b"a", "val/b": b"b", "c": b"c"})
+    library.download(sim.url(), dest)
+    library.download(sim.url("train"), dest / "train")
+    assert library.download(sim.url(), dest, include="val/", prune=True).pruned == 1
+    assert library.wait(dest / "train", timeout=0).files == 1

@@ -1,7 +1,8 @@
 import pytest
 
 from stager.errors import UsageError
-from stager.storage.urls import parse_endpoint, parse_location, redact
+from stager.redaction import redact
+from stager.storage.urls import parse_endpoint, parse_location
 
 PUBLIC = "https://acct.blob.core.windows.net"
 DEFAULT = parse_endpoint(PUBLIC)

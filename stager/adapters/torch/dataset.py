@@ -20,9 +20,9 @@ from stager.lists import ListBase, plain_value, read_names
 from stager.options import ListFiles, ReadOptions
 from stager.reading.index import Index
 from stager.reading.opening import ANY
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.shards import stem
-from stager.storage.urls import redact
 from stager.units import Allowance
 
 Group = dict[str, int]  # positions by extension

@@ -26,13 +26,14 @@ from stager.errors import UsageError
 from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
+from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import RequestError
 from stager.storage.blob import LONGEST_HASHED
-from stager.storage.urls import redact, scheme_of
+from stager.storage.urls import scheme_of
 from stager.threads import Budget, cancel_and_wait, task_group
 from stager.units import KIB, MIB
 

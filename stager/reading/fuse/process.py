@@ -16,7 +16,7 @@ from stager.errors import StagerError
 from stager.progress import log
 from stager.reading.fuse.launching import MountRequest, inherited_files
 from stager.reading.fuse.serving import serve
-from stager.storage.urls import hide_signatures
+from stager.redaction import hide_signatures
 
 _PARENT_POLL_SECONDS = 0.2
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP

@@ -14,6 +14,7 @@ from multiprocessing import get_context
 
 from stager.blocking import run
 from stager.cache.contents import Cache
+from stager.destination.folder import STATUS
 from stager.destination.mount_status import MountStatus, has_lost_files, storage_error
 from stager.engine.reads import probe, read_chunks, read_range
 from stager.errors import DiskError, UnavailableError, UsageError
@@ -180,6 +181,9 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
         with contextlib.suppress(OSError):  # it was about an earlier mount
             os.unlink(request.own_file(HOLD))
+        if not request.replace:  # the hook keeps its own status there
+            with contextlib.suppress(OSError):
+                os.unlink(f"{request.mountpoint}/{STATUS}")
         return kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
 
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from stager.errors import UsageError
 from stager.progress import log
-from stager.storage.urls import Location, redact, scheme_of
+from stager.redaction import redact
+from stager.storage.urls import Location, scheme_of
 
 DATASTORE_SCHEMES = ("azureml", "amldatastore")
 # These become parts of a request's path, so none may be a dot alone or hold a slash.

@@ -17,6 +17,7 @@ from stager.engine.engine import Engine
 from stager.engine.limiter import Limiter
 from stager.engine.pacer import Pacer
 from stager.errors import StagerError, UsageError
+from stager.redaction import redact
 from stager.sources.azureml.urls import (
     DATASTORE_SCHEMES,
     Workspace,
@@ -42,7 +43,6 @@ from stager.storage.urls import (
     is_loopback,
     parse_endpoint,
     parse_location,
-    redact,
     scheme_of,
 )
 

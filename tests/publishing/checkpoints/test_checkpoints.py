@@ -385,3 +385,10 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
         library.save_checkpoint(folder, url, include="rank1")
     (folder / "rank0").unlink()
     assert library.save_checkpoint(folder, url).whole
+
+
+def test_keep_does_not_count_a_checkpoint_that_has_lost_files(save, caplog):
+    save("step-1", {"model": b"1", "optimizer": b"1"}, keep=1)
+    assert save("step-2", {"model": b"2"}, keep=1).deleted == []
+    assert "'step-2' has fewer files than 'step-1'" in caplog.text
+    assert save("step-3", {"model": b"3"}, keep=1).deleted == ["step-1", "step-2"]

@@ -1,6 +1,7 @@
 """The saves of several nodes make a checkpoint only if they are of one step."""
 
 import contextlib
+import shutil
 import threading
 import time
 from types import SimpleNamespace
@@ -350,3 +351,47 @@ def test_a_survivor_with_a_new_number_does_not_complete_its_own_save(url, write,
     time.sleep(0.02)
     library.restore_checkpoint(url, tmp_path / "resume", if_any=True)
     assert not save(1, b"the same size")
+
+
+@pytest.mark.parametrize("order", ["01", "10"])
+def test_files_as_restored_do_not_join_rewritten_ones(
+    save_step, restored, url, write, tmp_path, order
+):
+    def save_all():
+        folders = (tmp_path / f"node{node}/last" for node in order)
+        for node, folder in zip(order, folders, strict=True):
+            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+
+    save_step(b"1", "01")
+    for node in "01":
+        shutil.rmtree(folder := tmp_path / f"node{node}/last")
+        library.restore_checkpoint(url, folder)
+    write({"0": b"2"}, "node0/last")
+    write({"train.log": b"killed"}, "node1/last")
+    save_all()
+    assert restored() == ("last", {"0": b"1", "1": b"1"})
+    assert save_step(b"3", order) == [False, True]
+    assert restored()[1].items() >= {"0": b"3", "1": b"3"}.items()
+
+
+def test_a_node_that_has_written_nothing_this_time_is_refused(save, restored):
+    for node in "01":
+        save("step-1", {node: b"1"}, shard=f"{node}/2")
+    save("step-2", {"0": b"2"}, shard="0/2", keep=1)
+    with pytest.raises(library.UsageError, match="saved some for 'step-1'"):
+        save("step-2", {"log": b""}, shard="1/2", exclude="log", keep=1)
+    assert restored()[0] == "step-1"
+    save("step-2", {"0": b"2"}, shard="0/2", attempt="2")
+    assert save("step-2", {"log": b""}, shard="1/2", exclude="log", attempt="2").whole
+
+
+def test_nodes_that_forget_the_shard_are_told(save, monkeypatch):
+    def save_as(node, name, files):
+        monkeypatch.setenv("NODE_RANK", node)
+        return save(name, files)
+
+    monkeypatch.setenv("STAGER_NODE_COUNT", "2")
+    assert all(save_as(node, "step-1", {"model": b"1"}).whole for node in "01")
+    save_as("0", "step-2", {"rank0": b"2"})
+    with pytest.raises(library.UsageError, match="--shard auto"):
+        save_as("1", "step-2", {"rank1": b"2"})
