@@ -111,7 +111,7 @@ def mount(
 
     class Mount(OwnedMount):
         async def __aenter__(self) -> Path:
-            async with recording_refusal(lambda: [mountpoint]):
+            async with recording_refusal(lambda: [mountpoint], mounts=True):
                 return await super().__aenter__()
 
     return Mount(source, mountpoint, keywords)

@@ -181,7 +181,7 @@ def mount(
             log.setLevel(logging.INFO)
         serve(MountRequest(source, mount_folder(mountpoint), parsed, "foreground"), announce)
     except stager.StagerError as error:
-        run(record_refusal([mountpoint], error))
+        run(record_refusal([mountpoint], error, mounts=True))
         raise
 
 

@@ -20,7 +20,7 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
 _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
 _FROM_SECRET_ON = rf"(?is)(\?|\bsig=|{SECRET}).*"
-_SECRET = re.compile(SECRET)
+_SAS = re.compile(r"(?:[?&]|%26|%3F|amp;|amp%3B|&#38;|\\u0026)sig(?:=|%3D|\\u003d)")
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 NO_NAME = "the row has no name"
@@ -96,8 +96,8 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
             name = unquote(rest.partition("?")[0]) if is_url else rest
     if URL.match(name):
         return _located(name, row, base)
-    if _SECRET.search(name):
-        problem = "the name holds a SAS or a key but is not a full URL"
+    if _SAS.search(name):
+        problem = "the name holds a SAS but is not a full URL"
         return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
     if "==" in name and re.search(ACCOUNT_KEY, name):
         return unnamed(row, "the name holds an account key; is this file the list?")

@@ -21,17 +21,21 @@ _DEST_KEY = re.compile(r"""^[^#\n]*?\b(dest\s*=\s*(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]
 
 
 @contextlib.asynccontextmanager
-async def recording_refusal(dests: Callable[[], Iterable[object]]) -> AsyncIterator[None]:
+async def recording_refusal(
+    dests: Callable[[], Iterable[object]], *, mounts: bool = False
+) -> AsyncIterator[None]:
     """For code that runs before any of the folders is taken."""
     try:
         yield
     except StagerError as error:
-        await record_refusal(dests(), error)
+        await record_refusal(dests(), error, mounts=mounts)
         raise
 
 
-async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
-    """Only in folders that are empty or that stager has used, since DEST may be mistaken."""
+async def record_refusal(
+    dests: Iterable[object], error: StagerError, *, mounts: bool = False
+) -> None:
+    """Only in folders that stager has used, or in an empty mount point: DEST may be mistaken."""
     from stager.reading.fuse.status import hold_mount
 
     for dest in dests:
@@ -40,7 +44,7 @@ async def record_refusal(dests: Iterable[object], error: StagerError) -> None:
                 continue
             if is_switched(path):  # its content stays served
                 path = home_of(path)
-            if os.path.isfile(os.path.join(path, LOCK)) or not os.listdir(path):
+            if os.path.isfile(os.path.join(path, LOCK)) or (mounts and not os.listdir(path)):
                 await _fail_in(path, error)
 
 
@@ -91,4 +95,4 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
     else:
         dests = dests_of_download(*meant, dry_run=is_trial)
     error = UsageError(f"The last {command} for this folder had a wrong flag. Correct it.")
-    asyncio.run(record_refusal(dests, error))
+    asyncio.run(record_refusal(dests, error, mounts=command == "mount"))

@@ -19,8 +19,10 @@ from stager.publishing.checkpoints import (
     together,
     without_numbers,
 )
+from stager.selection.entry import Entry
 from stager.storage.base import Cause, RequestError, Writer
 from stager.threads import cancel_and_wait
+from stager.units import KIB
 
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
@@ -124,21 +126,23 @@ async def keep_newest(
 ) -> list[str]:
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
-    whole = 0
+    kept: list[tuple[Attempt, list[Entry]]] = []
     async for attempt, files in records.whole():
-        if fuller := await _fuller_predecessor(records, attempt, len(files)):
-            if attempt.prefix == saved.prefix:
-                log.warning(
-                    "%r has fewer files than %r, so --keep does not count it. Check that none is "
-                    "missing.",
-                    *(attempt.name, fuller.name),
-                )
-        elif (whole := whole + 1) == count:
+        if attempt in older and _is_fuller(attempt, files, kept):
+            log.warning(
+                "--keep spares %s, which has more files or bytes than the newer checkpoints. If "
+                "they lack nothing, delete its blobs.",
+                records.url_of(attempt),
+            )
+            older.remove(attempt)
+        elif len(kept) >= count:
+            continue
+        kept.append((attempt, files))
+        if len(kept) == count:
             older = [each for each in records.newest_first() if each.completed < attempt.completed]
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
             older = [each for each in older if each.header.written <= written]
-            break
     abandoned = [
         attempt
         for attempt in records.attempts
@@ -158,14 +162,21 @@ async def keep_newest(
     return deleted
 
 
-async def _fuller_predecessor(records: Records, attempt: Attempt, files: int) -> Attempt | None:
-    """A trainer that dies between two files leaves a folder that looks finished."""
-    kind = without_numbers(attempt.name)
-    for each in records.newest_first():
-        if each.completed < attempt.completed and without_numbers(each.name) == kind:
-            names = {name for name, _ in await records.claimed(each)}
-            return each if len(names) > files else None
-    return None
+def _is_fuller(
+    attempt: Attempt, files: list[Entry], kept: list[tuple[Attempt, list[Entry]]]
+) -> bool:
+    """Than all that are kept of its kind. A killed trainer leaves a folder that looks finished."""
+
+    def size(entries: list[Entry]) -> int:
+        return sum(entry.size or 0 for entry in entries)
+
+    verdicts = [
+        size(files) > size(theirs) * 1.1 + 4 * KIB
+        or (len(files) > len(theirs) and attempt.header.nodes == other.header.nodes)
+        for other, theirs in kept
+        if without_numbers(other.name) == without_numbers(attempt.name)
+    ]
+    return bool(verdicts) and all(verdicts)
 
 
 async def _delete(records: Records, writer: Writer, attempt: Attempt) -> bool:

@@ -17,8 +17,8 @@ from stager.files import is_within
 from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles, Origin
-from stager.selection.entry import RESERVED_PREFIX, path_problem
-from stager.selection.globs import literal_prefixes, matcher
+from stager.selection.entry import DANGLING, RESERVED_PREFIX, path_problem
+from stager.selection.globs import literal_prefixes, matcher, may_hide
 from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
@@ -70,7 +70,7 @@ class Finder:
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
-        include = options.include or ["*"]
+        self._include = include = options.include or ["*"]
         self._included = matcher(include)
         self._excluded = matcher(options.exclude or [])
         self._sas_file = SasFile(options)
@@ -85,7 +85,10 @@ class Finder:
                 # The files behind a link back into the folder are found anyway.
                 is_loop = found.cause is Cause.FOLDER and is_within(path, root)
                 bare = name.removesuffix("/")
-                if not is_loop and self._is_wanted(name) and not self._excluded(bare):
+                is_wanted = self._is_wanted(name) or (
+                    found.detail == DANGLING and self._hides(bare)
+                )
+                if not is_loop and is_wanted and not self._excluded(bare):
                     problems[bare or "./"] = found
             elif not name.endswith("/") and self._is_wanted(name):
                 if problem := name_problem(name):
@@ -125,6 +128,9 @@ class Finder:
             return [(self._name, os.stat(self.path))]
         except OSError as error:
             return [(self._name, unreadable(error))]
+
+    def _hides(self, link: str) -> bool:
+        return may_hide(self._include, link) and not self._excluded(f"{link}/")
 
     def _is_wanted(self, name: str) -> bool:
         """A folder's name ends with a slash. It is wanted if it may hold included files."""

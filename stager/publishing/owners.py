@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import closing
-from itertools import chain
+from itertools import chain, filterfalse
 
 from stager.destination.folder import Folder
 from stager.destination.state import is_unchanged, read_only_records
@@ -25,16 +25,31 @@ _OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?\d+")
 
 async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> None:
     """Record which node saved each file, for the saves that will be made from this folder."""
+    folder.read_json(_OWNERS, VERSION)  # which refuses a newer one
     claims = await together(records.claim(attempt, k) for k in range(attempt.header.nodes))
     owners = {"version": VERSION, "files": [list(claim.files if claim else ()) for claim in claims]}
     with folder.writing():
         folder.replace(_OWNERS, json.dumps(owners).encode())
 
 
-def still_as_restored(path: str) -> set[str]:
+def _restore_in(path: str) -> tuple[list[list[str]], set[str]]:
+    """The files of each node, and those that are unchanged since the folder was restored."""
     with closing(Folder(path, create=False)) as folder:
-        records = read_only_records(folder) if folder.status(_OWNERS) else ()
-        return {r.path for r in records if not r.share and is_unchanged(folder, r)}
+        if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
+            return [], set()
+        records = read_only_records(folder)
+        return owned, {r.path for r in records if not r.share and is_unchanged(folder, r)}
+
+
+def is_as_restored(path: str, names: set[str], shard: Shard) -> bool:
+    """Whether the files to save are of the restored step, while other nodes' may be newer.
+
+    A trainer may write its log and its config on starting, so the ranks' own files decide.
+    """
+    owned, restored = _restore_in(path)
+    of_ranks = {name for name in names if _OF_A_RANK.search(name) or name.endswith(".distcp")}
+    state = of_ranks or set(filterfalse(is_log, names))
+    return shard.count > 1 and sum(map(bool, owned)) > 1 and bool(state) and state <= restored
 
 
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
@@ -43,10 +58,9 @@ def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
     A restore brings every node's files, and those of the others are stale by the next save. With
     another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
     """
-    with closing(Folder(path, create=False)) as folder:
-        if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
-            return set()
-    restored = still_as_restored(path)
+    owned, restored = _restore_in(path)
+    if not owned:
+        return set()
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])

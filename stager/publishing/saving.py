@@ -43,7 +43,7 @@ from stager.selection.shards import Shard
 from stager.sources.request import request_hash
 from stager.sources.session import Session
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
-from stager.storage.open_files import FileState, is_log, opened
+from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 from stager.units import MIB
 
@@ -211,7 +211,10 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        is_as_restored = await self._is_as_restored()
+        names = {file.name for file in self._local.files}
+        is_as_restored = not options.attempt and await in_thread(
+            owners.is_as_restored, self._local.path, names, self._shard
+        )
         if is_as_restored:  # only nodes whose files are all of the restored step may join
             self._job = f"{self._job} {_AS_RESTORED}".strip()
         times = self._local.asked, self._local.written(), tried
@@ -268,13 +271,6 @@ class _Save:
             requests=self._records.engine.requests,
             throttled=self._records.engine.throttled,
         )
-
-    async def _is_as_restored(self) -> bool:
-        """Whether this is one of several nodes, and has written nothing since its restore."""
-        names = {file.name for file in self._local.files if not is_log(file.name)}
-        if not names or self._shard.count == 1 or self._options.attempt:
-            return False
-        return names <= await in_thread(owners.still_as_restored, self._local.path)
 
     def _is_outlived(self) -> bool:
         """Whether storage has had these very files, and now has later steps."""

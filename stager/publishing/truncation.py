@@ -30,7 +30,8 @@ _ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow 
 _LONGEST_HEADER = 100 * MIB
 _TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
 _PARQUET = b"PAR1"
-_PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p")
+_PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p", ".pdparams", ".pdopt")
+_JSON = (".json", ".geojson", ".ipynb")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _FRAMED_PICKLE = re.compile(rb"\x80[\x04\x05]\x95...\0{5}", re.DOTALL)  # needs no such name
 _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw data
@@ -42,6 +43,8 @@ _COMPRESSED_NAMES = (".gz", ".tgz", ".bz2", ".xz", *_PICKLES)
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LARGEST_JSON = 256 * MIB
+# Any other file may be written in batches, and look whole after each.
+WRITTEN_AT_ONCE = (*_JSON, ".pt", ".pth", ".ckpt", ".safetensors", ".npy", ".npz", ".png", ".jpg")
 _TAR_END = bytes(KIB)
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -88,7 +91,7 @@ def ends_early(file: LocalFile, fd: int) -> bool:
     if name.endswith(_COMPRESSED_NAMES) and is_log(name.rpartition(".")[0]):  # it has no end yet
         return False
     with open(fd, "rb", closefd=False) as stream:
-        if name.endswith(".json") and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
+        if name.endswith(_JSON) and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
             marks = _JSON_STRING.sub(b"", text := stream.read()).translate(_BRACKETS)
             # A comment or a Chrome trace may leave a bracket open, but ends its line.
             is_open = marks.count(b"[") > marks.count(b"]") and not text.endswith(b"\n")

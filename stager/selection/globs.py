@@ -6,7 +6,7 @@ from glob import iglob
 from itertools import takewhile
 
 from stager.errors import UsageError
-from stager.selection.entry import shared_start
+from stager.selection.entry import has_extension, shared_start
 
 MAX_GLOB_LENGTH = 4096
 _MOST_ALTERNATIVES = 10_000
@@ -72,8 +72,8 @@ def spelled_out(glob: str) -> list[str]:
     return [each for each in expand(glob) if escape(each) == each] if BRACES.search(glob) else []
 
 
-def may_lie_in(globs: Sequence[str], folder: str) -> bool:
-    """Return whether a name below `folder` could match any of the globs."""
+def may_hide(globs: Sequence[str], link: str) -> bool:
+    """Return whether a link to nothing may be a folder on an absent disk, with matches in it."""
 
     def reaches(steps: list[str]) -> bool:
         for step, part in zip(steps, parts, strict=False):
@@ -83,8 +83,9 @@ def may_lie_in(globs: Sequence[str], folder: str) -> bool:
                 return False
         return len(parts) < len(steps)
 
-    parts = folder.split("/")
-    return any(reaches("".join(_tokens(g)).split("/")) for each in globs for g in expand(each))
+    parts = link.split("/")
+    spelled = ("".join(_tokens(glob)) for each in globs for glob in expand(each))
+    return not has_extension(link) and any(reaches(glob.split("/")) for glob in spelled)
 
 
 def local_matches(glob: str) -> list[str]:

@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
+from functools import partial
 from hashlib import blake2b
 from itertools import compress, islice
 
 from stager.errors import UsageError
 from stager.progress import log
-from stager.selection.entry import DANGLING, Entry, has_extension, mark_problems, name_bytes
-from stager.selection.globs import literal_prefixes, matcher, may_lie_in
+from stager.selection.entry import DANGLING, Entry, mark_problems, name_bytes
+from stager.selection.globs import literal_prefixes, matcher, may_hide
 from stager.selection.scratch import ScratchTable, Spool
 from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
 
@@ -120,7 +121,10 @@ class Selector:
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
         if included := self._included:
-            batch = [e for e in batch if included(e.path) or (e.problem and self._may_hide(e))]
+            hides = partial(may_hide, self._include)
+            batch = [
+                e for e in batch if included(e.path) or (e.problem == DANGLING and hides(e.path))
+            ]
         if excluded := self._excluded:
             batch = [e for e in batch if not excluded(e.path)]
             batch = [e for e in batch if e.problem != DANGLING or not excluded(f"{e.path}/")]
@@ -131,11 +135,6 @@ class Selector:
             self._sample.feed(batch)
             return []
         return self._take(batch)
-
-    def _may_hide(self, entry: Entry) -> bool:
-        """A link to a disk that is away must not pass for a folder without included files."""
-        is_folder = entry.problem == DANGLING and not has_extension(entry.path)
-        return is_folder and may_lie_in(self._include, entry.path)
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield whatever was held back. Call it once, even when `done` is set."""

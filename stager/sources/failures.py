@@ -48,7 +48,9 @@ def unusable(entry: Entry) -> Failure:
     """The failure of an entry that has a `problem`."""
     problem = entry.problem or ""
     cause = _CAUSES.get(problem, Cause.BAD_NAME)
-    detail = sys.intern(f"{problem[:1].upper()}{problem[1:]}.")  # a million rows may share it
+    detail = sys.intern(
+        f"{problem[:1].upper()}{problem[1:].rstrip('.')}."
+    )  # a million rows may share it
     return Failure(entry.path, entry.row, cause.value, detail)
 
 

@@ -1,16 +1,17 @@
 """The user's list of names, wherever it came from, and picking those names out of a manifest."""
 
 import abc
+import glob
 import hashlib
 import json
 import os
-import re
 import shutil
 import stat
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
+from itertools import filterfalse
 from typing import IO, BinaryIO
 
 from stager.errors import UsageError
@@ -32,8 +33,7 @@ from stager.selection.scratch import Deduper, EntryTable, ScratchTable, Spool, f
 from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
-from stager.storage.base import Cause, RequestError
-from stager.storage.walking import walk
+from stager.storage.walking import is_dangling
 from stager.threads import in_thread
 
 _SLOTS = 1 << 22  # of the filter by hash
@@ -90,39 +90,34 @@ def parts_in(folder: str, names: list[str]) -> list[str]:
 def local_parts(place: str) -> list[str] | None:
     """The files of a folder or a glob, in order. None if `place` is neither."""
     if os.path.isdir(place):
-        return [os.path.join(place, name) for name in parts_in(place, _matching(place, "**"))]
+        _refuse_closed_folders(f"{globs.escape(place)}/**")
+        names = glob.glob("**", root_dir=place, recursive=True)
+        names = [name for name in names if not os.path.isdir(os.path.join(place, name))]
+        return [os.path.join(place, name) for name in parts_in(place, names)]
     if os.path.lexists(place) or globs.escape(place) == place or "\0" in place:
         return None
-    found: set[str] = set()
-    for each in globs.expand(place):
-        folder = os.path.dirname(re.split(r"[*?\[]", each)[0])
-        names = _matching(folder or ".", each[len(folder) :].lstrip("/"))
-        found.update(os.path.join(folder, name) for name in names)
-    return sorted(found.union(globs.spelled_out(place))) or None
+    _refuse_closed_folders(place)
+    found = {*globs.local_matches(place), *globs.spelled_out(place)}
+    return sorted(filterfalse(os.path.isdir, found)) or None  # opening one says what is wrong
 
 
-def _matching(folder: str, glob: str) -> list[str]:
-    """As a shell finds files, but what cannot be read and might be or hold one is refused."""
-    names, pattern = [], [f"/{glob}"]
-    matches, shows_hidden = globs.matcher(pattern), "/." in pattern[0]
-
-    def is_seen(name: str) -> bool:
-        return shows_hidden or "/." not in f"/{name}"
-
-    def enters(name: str) -> bool:
-        return is_seen(name) and globs.may_lie_in(pattern, name.removesuffix("/"))
-
-    for name, found in walk(folder, enters, follow_links=True):
-        is_folder = name[-1:] in "/"
-        is_closed = isinstance(found, RequestError) and found.cause is not Cause.FOLDER
-        if not is_folder and is_seen(name) and matches(name):
-            names.append(name)  # opening it says what is wrong
-        elif is_closed and (not name or (enters(name) and not has_extension(name))):
-            raise UsageError(
-                f"Cannot look for lists in {os.path.join(folder, name)}, which is unreadable or a "
-                "link to nothing. Repair it, or choose the lists with a narrower glob."
-            )
-    return names
+def _refuse_closed_folders(pattern: str) -> None:
+    """A glob passes over a folder that it cannot read, and over a link to one that is away."""
+    rights = {}  # that the glob needs, by the start of it that leads to a folder
+    for steps in (each.split("/") for each in globs.expand(pattern)):
+        for depth, step in enumerate([*steps[1:], *["*"] * (steps[-1] == "**")], 1):
+            rights["/".join(steps[:depth])] = os.X_OK | (os.R_OK if glob.has_magic(step) else 0)
+    for start, needed in rights.items():
+        for path in glob.iglob(start, recursive=True):
+            if os.path.isdir(path):
+                is_closed = not os.access(path, needed) and "lost+found" not in path
+            else:
+                is_closed = is_dangling(path) and not (start.endswith("**") and has_extension(path))
+            if is_closed:
+                raise UsageError(
+                    f"Cannot look for lists in {path}, which is unreadable or a link to nothing. "
+                    "Repair it, or choose the lists with a narrower glob."
+                )
 
 
 def open_part(label: str, stream: BinaryIO) -> Part:

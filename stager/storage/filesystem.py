@@ -183,7 +183,7 @@ class FilesystemStore:
 
     def _before_reading(self, name: str) -> Properties:
         properties = self._properties(name)
-        if self.is_unpinned and not is_log(name) and is_open_for_writing(self._root + name):
+        if self._is_local and not is_log(name) and is_open_for_writing(self._root + name):
             raise RequestError(Cause.CHANGED, "It is open for writing. Close it, and try again.")
         return properties
 

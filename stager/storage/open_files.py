@@ -108,8 +108,12 @@ def _filesystem(device: int) -> str:
 def is_open_for_writing(path: str) -> bool:
     """As far as the kernel can tell."""
     with contextlib.suppress(RequestError), opened(path) as fd:  # reading it will say what is wrong
-        return bool(_has_writer(fd, _filesystem(os.fstat(fd).st_dev)))
+        return is_being_written(fd, os.fstat(fd))
     return False
+
+
+def is_being_written(fd: int, status: os.stat_result) -> bool:
+    return bool(_has_writer(fd, _filesystem(status.st_dev)))
 
 
 def is_seen_open(path: str) -> bool:

@@ -32,7 +32,7 @@ def walk(
         try:
             children = {_name(folder, child): child for child in os.scandir(path)}
         except (FileNotFoundError, NotADirectoryError):
-            if any(_is_dangling(os.path.join(root, above)) for above in parents(folder)):
+            if any(is_dangling(os.path.join(root, above)) for above in parents(folder)):
                 yield folder, RequestError(Cause.NOT_FOUND, DANGLING)
             return
         except OSError as error:
@@ -64,7 +64,7 @@ def walk(
     return walk_from(folder, (root,))
 
 
-def _is_dangling(path: str) -> bool:
+def is_dangling(path: str) -> bool:
     return os.path.islink(path) and not os.path.exists(path)
 
 

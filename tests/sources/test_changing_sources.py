@@ -119,3 +119,15 @@ def test_a_local_file_that_is_being_written_replaces_nothing(write, tmp_path):
         report = library.download(source, dest)
     assert [(failure.path, failure.cause) for failure in report.failures] == [("model", "changed")]
     assert tree(dest) == {"model": b"whole", "train.log": b""}
+
+
+def test_a_pinned_local_file_that_is_open_for_writing_is_not_read(write, tmp_path):
+    from stager.adapters.torch import Dataset
+
+    with (write({"a": b"half"}) / "a").open("ab"):
+        library.manifest(tmp_path / "photos", pinned := tmp_path / "pinned.stager")
+        (failure,) = library.download(pinned, tmp_path / "out").failures
+        assert failure.cause == "changed"
+        with pytest.raises(OSError, match="open for writing"):
+            Dataset(tmp_path / "photos")[0]
+    assert not library.download(pinned, tmp_path / "out").failed

@@ -50,6 +50,7 @@ def test_a_dead_link_that_cannot_is_not(linked, dest, selection):
         ("", "closed"),
         ("*/*.txt", "closed"),
         ("**/*.txt", "dead folder"),
+        ("{a,b}/*.txt", "dead folder"),
         ("*/*.txt", "dead file"),
         ("{a,b}/list.txt", "gone"),
     ],
@@ -74,3 +75,9 @@ def test_a_list_in_storage_that_braces_name_must_exist(sim, dest):
     sim.put_all({"a.txt": b"1.jpg", "1.jpg": b"1"})
     with pytest.raises(library.UsageError, match=r"no file .*b\.txt"):
         library.download(sim.url(), dest, files=sim.url("{a,b}.txt"))
+
+
+def test_an_upload_reports_a_dead_link_that_may_hold_included_files(sim, linked):
+    url = sim.url(permissions="rwl")
+    assert [each.path for each in library.upload(linked, url, include="*.jpg").failures] == ["b"]
+    assert library.upload(linked, url, include="*.jpg", exclude="b/").failures == []

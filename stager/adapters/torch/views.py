@@ -30,6 +30,7 @@ from stager.reading.fuse import orders
 from stager.reading.fuse.status import read_status
 from stager.sources.staged import staged_top
 from stager.storage.filesystem import has_weak_etag
+from stager.storage.open_files import is_being_written, is_log
 from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
@@ -68,7 +69,9 @@ class LocalFolder:
             return file.readall()
 
     def _has_changed(self, position: int, path: str, file: FileIO) -> bool:
-        if (status := os.fstat(file.fileno())).st_ctime < self._untouched_before:
+        if is_being_written(file.fileno(), status := os.fstat(file.fileno())) and not is_log(path):
+            raise OSError(errno.ESTALE, "It is open for writing. Close it, or exclude it", path)
+        if status.st_ctime < self._untouched_before:
             return False
         if (folder := os.path.dirname(path)) not in self._is_staged:
             self._is_staged[folder] = staged_top(os.path.realpath(folder)) is not None

@@ -96,6 +96,9 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
 
     refuse_inside(options.cache_dir, "The cache")
     await in_thread(kernel.prepare_folder, request.mountpoint)
+    if not request.replace:  # the hook keeps its own status there
+        with contextlib.suppress(OSError):  # it tells of an earlier mount's failure
+            os.unlink(f"{request.mountpoint}/{STATUS}")
     kernel.require_fuse()
     async with Session(options) as session:
         engine = reading_engine(session, options)
@@ -181,9 +184,6 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
         with contextlib.suppress(OSError):  # it was about an earlier mount
             os.unlink(request.own_file(HOLD))
-        if not request.replace:  # the hook keeps its own status there
-            with contextlib.suppress(OSError):
-                os.unlink(f"{request.mountpoint}/{STATUS}")
         return kernel.attach(request.mountpoint, allow_other=request.options.allow_other)
 
 

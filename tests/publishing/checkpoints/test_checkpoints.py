@@ -387,8 +387,11 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
     assert library.save_checkpoint(folder, url).whole
 
 
-def test_keep_does_not_count_a_checkpoint_that_has_lost_files(save, caplog):
-    save("step-1", {"model": b"1", "optimizer": b"1"}, keep=1)
-    assert save("step-2", {"model": b"2"}, keep=1).deleted == []
-    assert "'step-2' has fewer files than 'step-1'" in caplog.text
-    assert save("step-3", {"model": b"3"}, keep=1).deleted == ["step-1", "step-2"]
+@pytest.mark.parametrize("part", [{"model": bytes(9000)}, {"model": b"cut", "state": b"2"}])
+def test_keep_spares_the_last_checkpoint_that_is_fuller(sim, save, caplog, part):
+    whole = {"model": bytes(9000), "state": b"1"}
+    save("step-0", whole), save("step-1", whole)
+    assert save("step-2", part, keep=1).deleted == ["step-0"]
+    assert save("step-3", part, keep=1).deleted == ["step-2"]
+    assert "/step-1/, which has more files or bytes" in caplog.text
+    assert save("step-4", whole, keep=1).deleted == ["step-1", "step-3"]

@@ -353,25 +353,39 @@ def test_a_survivor_with_a_new_number_does_not_complete_its_own_save(url, write,
     assert not save(1, b"the same size")
 
 
-@pytest.mark.parametrize("order", ["01", "10"])
+@pytest.mark.parametrize(
+    ("order", "form", "side"), [("01", "rank{}", "config"), ("10", "{}", "train.log")]
+)
 def test_files_as_restored_do_not_join_rewritten_ones(
-    save_step, restored, url, write, tmp_path, order
+    restored, url, write, tmp_path, order, form, side
 ):
-    def save_all():
-        folders = (tmp_path / f"node{node}/last" for node in order)
-        for node, folder in zip(order, folders, strict=True):
-            library.save_checkpoint(folder, url, shard=f"{node}/2", keep=1)
+    def save_all(step, writers):
+        time.sleep(0.02)  # a tick of the files' clock
+        for node in order:
+            write(
+                {side: b"{}"} | ({form.format(node): step} if node in writers else {}),
+                f"{node}/last",
+            )
+        for node in order:
+            library.save_checkpoint(tmp_path / node / "last", url, shard=f"{node}/2", keep=1)
+        return [restored()[1][form.format(node)] for node in "01"]
 
-    save_step(b"1", "01")
+    save_all(b"1", "01")
     for node in "01":
-        shutil.rmtree(folder := tmp_path / f"node{node}/last")
+        shutil.rmtree(folder := tmp_path / node / "last")
         library.restore_checkpoint(url, folder)
-    write({"0": b"2"}, "node0/last")
-    write({"train.log": b"killed"}, "node1/last")
-    save_all()
-    assert restored() == ("last", {"0": b"1", "1": b"1"})
-    assert save_step(b"3", order) == [False, True]
-    assert restored()[1].items() >= {"0": b"3", "1": b"3"}.items()
+    assert save_all(b"2", "0") == [b"1", b"1"]
+    assert save_all(b"3", "01") == [b"3", b"3"]
+
+
+def test_files_as_restored_join_a_node_that_has_none(sim, save, url, tmp_path):
+    save("last", {"model": b"1"}, shard="0/2")
+    save("last", {"log": b""}, shard="1/2", exclude="log")
+    folders, branch = [tmp_path / node / "last" for node in "01"], sim.url("b", permissions="rwl")
+    for folder in folders:
+        library.restore_checkpoint(url, folder)
+    saves = [library.save_checkpoint(folders[k], branch, shard=f"{k}/2") for k in (0, 1)]
+    assert [saved.whole for saved in saves] == [False, True]
 
 
 def test_a_node_that_has_written_nothing_this_time_is_refused(save, restored):
