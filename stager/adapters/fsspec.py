@@ -130,9 +130,10 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
         index, whole = self._files.index, self._strip_protocol(path)
         first, _, name = whole.partition("/")
         root, key = _without_key(first)
-        if not self._root and (root or key is None or index.is_folder(first)):
+        is_own = root == self._url_root and not index.is_folder(first)
+        if not (self._root or is_own) and (root or key is None or index.is_folder(first)):
             name, key = whole, None
-        elif root != self._root:
+        elif root != self._root and not is_own:
             raise _error(errno.ENOENT, whole)
         position = index.find(name)
         if position is None and not index.is_folder(name):
@@ -173,11 +174,15 @@ class StagerFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def url(self, path: str) -> str:
         """A URL that names the file's source and content, and holds no secret."""
         name, position = self._find(path)
+        key = "" if position is None else f"~{self._key(position)}"
+        return f"stager://{self._url_root}{key}/{name}"
+
+    @functools.cached_property
+    def _url_root(self) -> str:
         root = self._files.source.dataset
         if root is None or self._files.source.is_labels:
-            root = "@" + quote(root or self._source, safe="")
-        key = "" if position is None else f"~{self._key(position)}"
-        return f"stager://{root}{key}/{name}"
+            return "@" + quote(root or self._source, safe="")
+        return root
 
     def glob(self, path: str, maxdepth: int | None = None, **kwargs: Any) -> Any:
         found = super().glob(path, maxdepth, **kwargs)

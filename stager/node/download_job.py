@@ -124,9 +124,7 @@ def _request_key(request: Requested, options: Options) -> str:
 
 def _whole_request(subset: Subset) -> str:
     """Equal for all shards of one request. Its last word is also for copies of the source."""
-    source, listed = subset.source, subset.names.fingerprint() if subset.names else None
-    chosen = request_hash(source.digest, vars(subset.selection) | {"shard": 0}, listed)
-    return f"{request_hash(source.digest or source.url)} {chosen}"
+    return f"{request_hash(subset.source.digest or subset.source.url)} {subset.whole_request()}"
 
 
 class DownloadJob:
@@ -289,6 +287,10 @@ class DownloadJob:
         if connect is None:
             return await self._stage(work)
         from stager.peers.joining import replicating
+
+        if not work.scope.beside:  # now, since the run may end while the nodes agree
+            with self._folder.writing():
+                markers.forget_unfinished(self._folder, work.request)
 
         async def open_version(dataset: str) -> Subset:
             subset = await session.open_subset(dataset, options)

@@ -18,7 +18,8 @@ from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles, Origin
 from stager.selection.entry import DANGLING, RESERVED_PREFIX, path_problem
-from stager.selection.globs import literal_prefixes, matcher, may_hide
+from stager.selection.globs import literal_prefixes, matcher
+from stager.selection.selection import Selection
 from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE
@@ -70,7 +71,8 @@ class Finder:
         self._name = name
         self._left_out_count = 0  # that the user has been told of
         self._follow_links = options.follow_links
-        self._include = include = options.include or ["*"]
+        include = options.include or ["*"]
+        self._selection = Selection(tuple(include), tuple(options.exclude or ()))
         self._included = matcher(include)
         self._excluded = matcher(options.exclude or [])
         self._sas_file = SasFile(options)
@@ -84,12 +86,8 @@ class Finder:
             if isinstance(found, RequestError):
                 # The files behind a link back into the folder are found anyway.
                 is_loop = found.cause is Cause.FOLDER and is_within(path, root)
-                bare = name.removesuffix("/")
-                is_wanted = self._is_wanted(name) or (
-                    found.detail == DANGLING and self._hides(bare)
-                )
-                if not is_loop and is_wanted and not self._excluded(bare):
-                    problems[bare or "./"] = found
+                if not is_loop and not self._leaves_out(name, found):
+                    problems[name.removesuffix("/") or "./"] = found
             elif not name.endswith("/") and self._is_wanted(name):
                 if problem := name_problem(name):
                     detail = f"{problem[0].upper()}{problem[1:]}. Rename it."
@@ -129,8 +127,10 @@ class Finder:
         except OSError as error:
             return [(self._name, unreadable(error))]
 
-    def _hides(self, link: str) -> bool:
-        return may_hide(self._include, link) and not self._excluded(f"{link}/")
+    def _leaves_out(self, name: str, error: RequestError) -> bool:
+        if error.detail == DANGLING:
+            return self._selection.leaves_out(name)
+        return not self._is_wanted(name) or bool(self._excluded(name.removesuffix("/")))
 
     def _is_wanted(self, name: str) -> bool:
         """A folder's name ends with a slash. It is wanted if it may hold included files."""

@@ -72,8 +72,11 @@ def spelled_out(glob: str) -> list[str]:
     return [each for each in expand(glob) if escape(each) == each] if BRACES.search(glob) else []
 
 
-def may_hide(globs: Sequence[str], link: str) -> bool:
-    """Return whether a link to nothing may be a folder on an absent disk, with matches in it."""
+def may_hide(globs: Sequence[str], name: str) -> bool:
+    """Return whether what cannot be looked into may be a folder with matches in it.
+
+    A name that is known to be a folder's ends with a slash. A link to nothing shows no kind.
+    """
 
     def reaches(steps: list[str]) -> bool:
         for step, part in zip(steps, parts, strict=False):
@@ -83,9 +86,9 @@ def may_hide(globs: Sequence[str], link: str) -> bool:
                 return False
         return len(parts) < len(steps)
 
-    parts = link.split("/")
+    parts = name.removesuffix("/").split("/")
     spelled = ("".join(_tokens(glob)) for each in globs for glob in expand(each))
-    return not has_extension(link) and any(reaches(glob.split("/")) for glob in spelled)
+    return not has_extension(name) and any(reaches(glob.split("/")) for glob in spelled)
 
 
 def local_matches(glob: str) -> list[str]:

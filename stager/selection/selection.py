@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from functools import partial
 from hashlib import blake2b
-from itertools import compress, islice
+from itertools import compress, filterfalse, islice
 
 from stager.errors import UsageError
 from stager.progress import log
-from stager.selection.entry import DANGLING, Entry, mark_problems, name_bytes
+from stager.selection.entry import DANGLING, Entry, has_extension, mark_problems, name_bytes
 from stager.selection.globs import literal_prefixes, matcher, may_hide
 from stager.selection.scratch import ScratchTable, Spool
 from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
@@ -54,6 +53,13 @@ class Selection:
         """Return a function whose result is true for a name that is included and not excluded."""
         included, excluded = matcher(self.include or ("*",)), matcher(self.exclude)
         return lambda name: included(name) and not excluded(name)
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether the globs want nothing of what cannot be looked into, be it file or folder."""
+        include, bare = self.include or ("*",), name.removesuffix("/")
+        if any(map(matcher(self.exclude), (bare, f"{bare}/"))):
+            return True
+        return not (matcher(include)(bare) or may_hide(include, name))
 
     def prefixes(self) -> list[str]:
         """Sorted prefixes, none inside another, under which every included name lies."""
@@ -105,7 +111,7 @@ class Selector:
     def __init__(self, selection: Selection, deal: Deal | None = None) -> None:
         self.done = False
         self.matched = False  # some name has passed the globs, whichever shard it went to
-        self._include = selection.include
+        self._selection = selection
         self._included = matcher(selection.include) if selection.include else None
         self._excluded = matcher(selection.exclude) if selection.exclude else None
         self._sample = _Lowest(selection.sample, _hashes(selection)) if selection.sample else None
@@ -120,14 +126,13 @@ class Selector:
 
     def feed(self, batch: list[Entry]) -> list[Entry]:
         """Return the entries that are now known to be selected."""
+        dead = {e.path for e in batch if e.problem == DANGLING}
+        wanted = self._dead_links(dead) if dead else dead
         if included := self._included:
-            hides = partial(may_hide, self._include)
-            batch = [
-                e for e in batch if included(e.path) or (e.problem == DANGLING and hides(e.path))
-            ]
+            batch = [entry for entry in batch if included(entry.path) or entry.path in wanted]
         if excluded := self._excluded:
-            batch = [e for e in batch if not excluded(e.path)]
-            batch = [e for e in batch if e.problem != DANGLING or not excluded(f"{e.path}/")]
+            unwanted = dead - wanted
+            batch = [e for e in batch if not (excluded(e.path) or e.path in unwanted)]
         self.matched = self.matched or bool(batch)
         if self._pairs:
             self._pairs.offer(batch)
@@ -135,6 +140,13 @@ class Selector:
             self._sample.feed(batch)
             return []
         return self._take(batch)
+
+    def _dead_links(self, names: set[str]) -> set[str]:
+        """Those to report. One that may be a folder must not fall to another node, or be passed."""
+        wanted = set(filterfalse(self._selection.leaves_out, names))
+        if (self._deal or self._sample) and (folders := list(filterfalse(has_extension, wanted))):
+            raise UsageError(f"Cannot tell which files SOURCE has in {min(folders)!r}. {DANGLING}")
+        return wanted
 
     def finish(self) -> Iterator[list[Entry]]:
         """Yield whatever was held back. Call it once, even when `done` is set."""

@@ -25,6 +25,7 @@ from stager.sources.name_lists import NameList, PickedNames
 from stager.sources.request import EntryStream, Requested, Source, request_hash
 from stager.sources.staged import StagedFolders
 from stager.storage.base import RequestError, Store
+from stager.storage.filesystem import FilesystemStore
 from stager.threads import in_thread, iterate_in_thread
 from stager.units import plural
 
@@ -166,6 +167,11 @@ class Subset(abc.ABC):
             account=self.account,
         )
 
+    def whole_request(self) -> str:
+        """Equal for all shards of one request, also from copies of the source. It blocks."""
+        listed = self.names.fingerprint() if self.names else None
+        return request_hash(self.source.digest, vars(self.selection) | {"shard": 0}, listed)
+
     def leave_out(self, path: str) -> None:
         """A file that is being written into the source's own folder must not be listed."""
         if self.source.local_path and self.is_listed:
@@ -231,6 +237,8 @@ class ListedSubset(Subset):
 
     async def _list(self) -> Batches:
         lister, selection, staged = self.lister, self.selection, self.staged
+        if isinstance(self.store, FilesystemStore):
+            self.store.leaves_out = selection.leaves_out
         if self.by_name or selection.take is not None:  # --take lists no more than it needs
             first_page = first_page_for(selection)
             streams = [lister.in_order(prefix, first_page) for prefix in selection.prefixes()]

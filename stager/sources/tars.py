@@ -69,9 +69,7 @@ class TarIndexer:
             )
 
     async def _index(self, tar: Entry) -> Spool:
-        file = _Download(
-            read_chunks(self._engine, self._store, tar, checksum=False, first=RANGE_SIZE)
-        )
+        file = _Download(read_chunks(self._engine, self._store, tar, first=RANGE_SIZE))
         async with aclosing(file):
             return await in_thread(self._read, tar, file)
 
@@ -98,7 +96,12 @@ class TarIndexer:
             detail = f"The tar {error}. Only the members before that are indexed."
             self._failures.append(Failure(tar.path, tar.row, Cause.REJECTED.value, detail))
         except RequestError as error:
-            self._failures.append(Failure(tar.path, tar.row, error.cause.value, error.detail))
+            detail = error.detail
+            if error.cause is Cause.CHECKSUM:  # any member may be the damaged one
+                spool.close()
+                spool, members = Spool(), []
+                detail = "The tar does not match its checksum. Store it again."
+            self._failures.append(Failure(tar.path, tar.row, error.cause.value, detail))
         spool.add(members)
         return spool
 

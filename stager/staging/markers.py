@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from stager.destination import ready
 from stager.destination.folder import READY, Folder
+from stager.destination.journal import are_siblings
 from stager.sources.failures import Failure, in_list_order
+from stager.sources.request import Requested
 from stager.staging.report import Report, Totals
 
 FAILURES = ".stager-failures.jsonl"
@@ -67,6 +69,19 @@ def write_failures(folder: Folder, failures: list[Failure], request: Unfinished)
 
 def write_unfinished(folder: Folder, request: Unfinished) -> None:
     folder.replace(UNFINISHED, json.dumps({"version": VERSION} | request._asdict()).encode())
+
+
+def forget_unfinished(folder: Folder, request: Requested) -> bool:
+    """Before a run that is no retry. Returns False if the failures are another shard's."""
+    if (first := read_unfinished(folder)) is None:
+        return True
+    if are_siblings(first.shard or "", request.shard or ""):
+        # That shard's failures stay, and a retry of them goes through all of it again.
+        write_unfinished(folder, first._replace(staged=None))
+        return False
+    if first.request != request.fingerprint or first.staged is not None:
+        folder.remove(UNFINISHED)  # the run may replace the files that it counts on
+    return True
 
 
 def read_unfinished(folder: Folder) -> Unfinished | None:

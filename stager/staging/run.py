@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from stager.destination.folder import Folder
-from stager.destination.journal import JournalWriter, are_siblings
+from stager.destination.journal import JournalWriter
 from stager.destination.state import State
 from stager.engine.engine import Engine
 from stager.engine.workers import Workers
@@ -136,7 +136,8 @@ class Staging:
             if not scope.beside:
                 with folder.writing():
                     folder.withdraw_ready()
-                    self._forget_unfinished()
+                    if scope.earlier is None:
+                        self._owns_failures = markers.forget_unfinished(folder, self._request)
             self._kept = await in_thread(settle_pending, self._state)  # of a run that was cut short
             await in_thread(self._state.load)
             held.callback(warn_of_pending, folder)
@@ -160,18 +161,6 @@ class Staging:
             await self._first_failures.check_at_end()
             self._flushing = True
             return await in_thread(self._conclude, landing.journal)
-
-    def _forget_unfinished(self) -> None:
-        """This run may replace the files that an unfinished request counts on."""
-        first = markers.read_unfinished(self._folder)
-        if first is None or self._scope.earlier is not None:
-            return
-        if are_siblings(first.shard or "", self._request.shard or ""):
-            # That shard's failures stay, and a retry of them goes through all of it again.
-            self._owns_failures = False
-            markers.write_unfinished(self._folder, first._replace(staged=None))
-        elif first.request != self._request.fingerprint or first.staged is not None:
-            self._folder.remove(markers.UNFINISHED)
 
     async def _stage(self, landing: Landing) -> None:
         engine, folder, plan, tally = self._engine, self._folder, self._plan, self._tally

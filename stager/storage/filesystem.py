@@ -102,6 +102,7 @@ class FilesystemStore:
 
     def __init__(self, url: str, options: Mapping[str, Any], label: str | None = None) -> None:
         """`label` is the address to show, where `url` is a chain that only this process knows."""
+        self.leaves_out: Callable[[str], object] = lambda name: False  # so it need not be readable
         self._options = options
         self._label = label
         self._fs, root = _open(url, options, label or redact(url))
@@ -260,6 +261,8 @@ class FilesystemStore:
                 continue
             if isinstance(found, RequestError):
                 if found.cause is Cause.UNREADABLE:  # the listing must not look whole
+                    if name and self.leaves_out(name):
+                        continue
                     raise RequestError(Cause.FORBIDDEN, f"{self._root}{name}: {found}")
                 yield Entry(name.removesuffix("/"), problem=found.detail), None
             elif not name.endswith("/"):

@@ -319,3 +319,8 @@ def test_expand_path_takes_a_generator(sim):
     sim.put_all({"a.csv": b"a", "b.txt": b"b"})
     paths = (path for path in ("a.csv", "*.txt"))
     assert filesystem(sim.url()).expand_path(paths) == ["a.csv", "b.txt"]
+
+
+def test_a_filesystem_opens_its_own_urls(photos):
+    fs = filesystem(photos.url())
+    assert fs.cat(fs.url(NAMES[0])) == fs.cat(NAMES[0])

@@ -191,3 +191,14 @@ def test_ranks_on_unequal_shards_take_the_same_number_of_steps(photos, tmp_path)
     assert [sorted({*padded[0], *padded[2]}), sorted(padded[1])] == held
     assert {*map(len, cut)} == {len(held[0]) // 2}
     assert len({*cut[0], *cut[1], *cut[2]}) == 3 * len(cut[0])
+
+
+def test_shards_that_datasets_cut_from_lists_in_two_orders_are_refused(photos, tmp_path):
+    def run_rank(rank):
+        share = {"files": NAMES[:: 1 - 2 * rank], "shard": f"{rank}/2"}
+        assert len(Sampler(Dataset(photos.url(), stable_shards=True, **share)))
+        assert len(Sampler(Dataset(photos.url(), **share | {"files": NAMES})))
+        with pytest.raises(stager.UsageError, match="in the same order"):
+            Sampler(Dataset(photos.url(), **share))
+
+    assert on_ranks(2, tmp_path, run_rank) == [0, 0]

@@ -187,3 +187,15 @@ def test_a_folder_that_lacks_a_part_of_its_model_is_refused(sim):
         with pytest.raises(stager.UsageError, match="lacks 'model-00002-of-00002"):
             list(stream_weights(sim.url(), **selection))
     assert as_bytes(stream_weights(sim.url(), include="*-00001-*")) == as_bytes(tensors)
+
+
+def test_a_part_that_only_a_variant_or_an_index_names_is_missed(sim):
+    store(sim, "a/model-00001-of-00002.fp16.safetensors", {"a": noise(4)})
+    store(sim, "b/layers-0.safetensors", {"a": noise(4)})
+    index = b'{"weight_map": {"a": "layers-0.safetensors", "b": "layers-1.safetensors"}}'
+    sim.put_all({f"{folder}/model.safetensors.index.json": index for folder in "bc"})
+    for folder, part in ("a", "model-00002-of-00002.fp16"), ("b", "layers-1"):
+        with pytest.raises(stager.UsageError, match=f"lacks '{part}"):
+            list(stream_weights(sim.url(folder)))
+    merged = store(sim, "c/model.safetensors", {"a": noise(4)})
+    assert as_bytes(stream_weights(sim.url("c"))) == as_bytes(merged)

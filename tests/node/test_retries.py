@@ -109,3 +109,20 @@ def test_a_copy_of_failures_is_no_new_request_in_a_ready_folder(photos, dest, is
     with pytest.raises(library.StagerError, match="Run the first command again"):
         library.download(photos.url(), dest, files=copy, **options)
     assert tree(dest) == BLOBS
+
+
+def test_a_replicated_request_that_ended_early_is_not_finished_by_older_failures(
+    photos, dest, monkeypatch
+):
+    def give_up(*_):
+        raise library.UnavailableError("The other nodes are away.")
+
+    first, *_, last = sorted(BLOBS)
+    photos.fail(last, status=400, times=1)
+    failures = library.download(photos.url(), dest, files=[first, last]).failures_file
+    with monkeypatch.context() as patch, pytest.raises(library.UnavailableError):
+        patch.setattr("stager.peers.joining.launcher_links", lambda options: give_up)
+        library.download(photos.url(), dest, files=sorted(BLOBS), replicate=True)
+    with pytest.raises(library.StagerError, match="Run the first command again"):
+        library.download(photos.url(), dest, files=failures)
+    assert not is_ready(dest)

@@ -241,18 +241,19 @@ def test_the_last_pass_waits_for_a_checkpoint_that_is_being_saved(sim, url, writ
     assert (report.failed, held(sim)) == (0, {"last.pt": b"header and weights"})
 
 
-def test_a_file_that_has_shrunk_waits_for_the_last_pass(sim, url, write):
-    sim.put("run/pred.csv", bytes(99_000))
-    folder, stop, seen = write({"pred.csv": b"first chunk"}), threading.Event(), []
-    os.utime(folder / "pred.csv", (time.time() - 60,) * 2)
+@pytest.mark.parametrize("name", ["pred.csv", "embeddings.bin"])
+def test_a_file_that_has_shrunk_waits_for_the_last_pass(sim, url, write, name):
+    sim.put(f"run/{name}", bytes(99_000))
+    folder, stop, seen = write({name: b"first chunk"}), threading.Event(), []
+    os.utime(folder / name, (time.time() - 60,) * 2)
 
     def watch(progress):
         if progress.files and not stop.is_set():
-            seen.append(len(sim.content("run/pred.csv")))
+            seen.append(len(sim.content(f"run/{name}")))
             stop.set()
 
     library.upload(folder, url, every=60, stop=stop, progress=watch)
-    assert (seen, held(sim)) == ([99_000], {"pred.csv": b"first chunk"})
+    assert (seen, held(sim)) == ([99_000], {name: b"first chunk"})
 
 
 def test_a_pass_with_nothing_new_makes_no_request_and_a_failure_is_tried_again(sim, url, write):

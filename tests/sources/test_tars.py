@@ -161,3 +161,10 @@ def test_a_replaced_tar_fails_its_members(index, sim, tmp_path):
 def test_a_source_without_tars_is_refused(index):
     with pytest.raises(library.UsageError, match=r"no file named \*.tar"):
         index({"a.jpg": b"a"})
+
+
+@pytest.mark.parametrize("size", [10, 20 * MIB])
+def test_a_tar_that_fails_its_md5_gives_no_member(sim, index, size):
+    sim.put("bad.tar", tar([("a", b"a"), ("b", bytes(size))]), md5="wrong")
+    report = index({"good.tar": tar([("c", b"c")])})
+    assert (report.files, [failure.cause for failure in report.failures]) == (1, ["checksum"])

@@ -100,7 +100,10 @@ def test_a_copy_of_failures_that_were_mended_since_prunes_nothing(sim, small, de
     assert (tree(dest), library.wait(dest, timeout=0).files) == (small, 40)
     elsewhere = tmp_path / "elsewhere"
     library.download(sim.url(), elsewhere, include="1/*")
-    assert library.download(sim.url(), elsewhere, files=copy).downloaded == 1
+    before = tree(elsewhere)
+    with pytest.raises(library.StagerError, match="The listed files are staged, but"):
+        library.download(sim.url(), elsewhere, files=copy, prune=True)
+    assert tree(elsewhere) == before | {REFUSED: small[REFUSED]} != before
 
 
 def test_a_retry_fetches_what_verify_has_found_damaged(sim, small, dest):

@@ -12,6 +12,11 @@ from tests.harness.command import EXECUTABLE
 FILES = {"a/1.jpg": b"1", "b/x/2.jpg": b"2"}
 
 
+def as_plain_user(*command):
+    without_rights = "setpriv", "--bounding-set=-all", "--inh-caps=-all"
+    return subprocess.run([*without_rights, EXECUTABLE, *command], capture_output=True, text=True)
+
+
 @pytest.fixture
 def linked(write, dest):
     """A staged source whose folder `b` was a link to a disk that is now away."""
@@ -65,8 +70,7 @@ def test_a_part_of_a_list_that_cannot_be_read_is_refused(stager, write, dest, li
         (part := folder / ("b" if trouble == "dead folder" else "b/list.txt")).rename(dest / ".b")
         if trouble != "gone":
             part.symlink_to("nowhere")
-    as_plain_user = "setpriv", "--bounding-set=-all", "--inh-caps=-all"
-    done = subprocess.run([*as_plain_user, EXECUTABLE, *command], capture_output=True, text=True)
+    done = as_plain_user(*command)
     assert (done.returncode, "lists/b" in done.stderr) == (2, True)
     assert tree(dest).items() >= FILES.items()
 
@@ -81,3 +85,17 @@ def test_an_upload_reports_a_dead_link_that_may_hold_included_files(sim, linked)
     url = sim.url(permissions="rwl")
     assert [each.path for each in library.upload(linked, url, include="*.jpg").failures] == ["b"]
     assert library.upload(linked, url, include="*.jpg", exclude="b/").failures == []
+
+
+@pytest.mark.parametrize("selection", [{"shard": "0/2"}, {"shard": "1/2"}, {"sample": 1}], ids=str)
+def test_a_dead_link_is_no_other_nodes_matter(linked, dest, selection):
+    with pytest.raises(library.UsageError, match="in 'b'"):
+        library.download(linked, dest, include="*.jpg", prune=True, **selection)
+    assert tree(dest) == FILES
+
+
+def test_a_closed_folder_of_a_source_is_refused_unless_it_is_left_out(write, dest):
+    (source := write(FILES)).joinpath("b").chmod(0)
+    for flags, code in {"--include=*.jpg": 3, "--exclude=b": 0, "--include=[a]/*": 0}.items():
+        assert as_plain_user("download", source, dest, flags).returncode == code
+    assert tree(dest) == {"a/1.jpg": b"1"}

@@ -172,5 +172,5 @@ def _check_origins(view: View, own: list[Origin], by_rank: list[list[Origin]]) -
             if source.shard and shard_of and other and shard_of != other:
                 raise UsageError(
                     "The nodes' shards were cut from different lists, manifests or flags, so they "
-                    "do not add up. Download the same on every node."
+                    "do not add up. Give every node the same, in the same order."
                 )

@@ -185,7 +185,8 @@ class Items(View):
     @property
     def origin(self) -> Origin:
         source = self.files.source
-        return self.folder.origin if self.folder else Origin(source.dataset or source.url)
+        origin = self.folder.origin if self.folder else Origin(source.dataset or source.url)
+        return origin._replace(shard_of=source.shard_of or origin.shard_of)
 
     def locate(self, index: int) -> "tuple[Items, int]":
         return self, index

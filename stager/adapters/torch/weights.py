@@ -42,7 +42,8 @@ Weight = tuple[str, torch.Tensor]
 Headers = list[tuple[Entry, list[TensorInfo]]]
 
 _FIRST_READ = 16 * KIB  # holds the header of most files
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5,6})\.safetensors")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5,6})((?:\.\w+)?\.safetensors)")
+_INDEX = re.compile(r"\.safetensors\.index(\.\w+)?\.json$")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
 _SMALLEST_POOLED = 2 * MIB  # a huge page
@@ -97,20 +98,30 @@ async def _stream(
 
 async def _read_index(session: Session, source: Place, index: str) -> dict[str, str]:
     """Each tensor's file. Like any list, `index` is a local file or a URL; else it is in SOURCE."""
-    folder = ""
     if scheme_of(index) or os.path.exists(index):
         text = (await session.open_file(index, Engine(session.limiter))).read()
+        file_of = _weight_map(text, "")
     else:
         only_it = Options(WeightsOptions, {}).replace(files=ExactNames([Entry(index)]))
         subset = await session.open_subset(source, only_it)
         (entry,) = await subset.all_entries()
-        with subset.ending_on_failure(entry):
-            chunks = [chunk async for chunk in read_chunks(subset.engine, subset.store, entry)]
-        folder, text = index[: index.rfind("/") + 1], b"".join(chunks)
+        file_of = await _index_in(subset, entry)
+    if not file_of:
+        raise UsageError(f"{redact(index)} has no weight_map, so it is no model's index.")
+    return file_of
+
+
+async def _index_in(subset: Subset, entry: Entry) -> dict[str, str]:
+    with subset.ending_on_failure(entry):
+        chunks = [chunk async for chunk in read_chunks(subset.engine, subset.store, entry)]
+    return _weight_map(b"".join(chunks), entry.path[: entry.path.rfind("/") + 1])
+
+
+def _weight_map(text: bytes, folder: str) -> dict[str, str]:
     try:
         return {name: folder + file for name, file in json.loads(text)["weight_map"].items()}
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise UsageError(f"{redact(index)} has no weight_map, so it is no model's index.") from None
+        return {}
 
 
 def _compare_with_index(files: Headers, file_of: dict[str, str]) -> None:
@@ -124,13 +135,14 @@ async def _read_headers(subset: Subset) -> Headers:
     """Each entry comes pinned to the version whose header was read."""
     entries = await subset.all_entries()
     if subset.names is None:  # a model's folder also holds its config and its tokenizer
+        indexes = [entry for entry in entries if _INDEX.search(entry.path)]
         entries = [entry for entry in entries if entry.path.endswith(".safetensors")]
         if not entries and subset.selection.shard is None:
             raise UsageError(
                 f"No .safetensors file is selected in {subset.store.url}. Give the model's folder "
                 "as the source, and any index as `files`."
             )
-        _require_all_parts({entry.path for entry in entries}, subset)
+        await _require_all_parts({entry.path for entry in entries}, indexes, subset)
 
     async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
@@ -146,21 +158,24 @@ async def _read_headers(subset: Subset) -> Headers:
     return [task.result() for task in reading]
 
 
-def _require_all_parts(names: set[str], subset: Subset) -> None:
+async def _require_all_parts(names: set[str], indexes: list[Entry], subset: Subset) -> None:
     """Each part of a model must be there, unless the selection leaves it out."""
     selection = subset.selection
     if selection.take or selection.sample or selection.nodes > 1:
         return
-    passes = selection.glob_filter()
+    needed: set[str] = set()
     models = Counter(part.groups() for name in names if (part := _PART.fullmatch(name)))
-    for (model, total), found in models.items():
+    for (model, total, ending), found in models.items():
         numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
-        for name in (f"{model}-{k:05}-of-{total}.safetensors" for k in numbers):
-            if name not in names and passes(name):
-                raise UsageError(
-                    f"{subset.store.url} lacks {name!r}, which is a part of its model. Upload it, "
-                    "or choose the files with `files`."
-                )
+        needed.update(f"{model}-{k:05}-of-{total}{ending}" for k in numbers)
+    for index in indexes:
+        if not names.isdisjoint(parts := (await _index_in(subset, index)).values()):  # or it is old
+            needed.update(parts)
+    if lacking := min(filter(selection.glob_filter(), needed - names), default=None):
+        raise UsageError(
+            f"{subset.store.url} lacks {lacking!r}, which is a part of its model. Upload it, "
+            "or choose the files with `files`."
+        )
 
 
 def _choose(files: Headers, choose: Choice) -> Headers:
