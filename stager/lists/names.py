@@ -20,7 +20,7 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
 _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
 _FROM_SECRET_ON = rf"(?is)(\?|\bsig=|{SECRET}).*"
-_SAS = re.compile(r"(?:[?&]|%26|%3F|amp;|amp%3B|&#38;|\\u0026)sig(?:=|%3D|\\u003d)")
+_SAS = re.compile(r"(?i)(?:[?&]|%26|%3F|[?&][^?&]*;|amp%3B|\\u0026)sig(?:=|%3D|\\u003d)")
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 NO_NAME = "the row has no name"

@@ -124,7 +124,9 @@ def _request_key(request: Requested, options: Options) -> str:
 
 def _whole_request(subset: Subset) -> str:
     """Equal for all shards of one request. Its last word is also for copies of the source."""
-    return f"{request_hash(subset.source.digest or subset.source.url)} {subset.whole_request()}"
+    source, listed = subset.source, subset.names.fingerprint() if subset.names else None
+    chosen = request_hash(source.digest, vars(subset.selection) | {"shard": 0}, listed)
+    return f"{request_hash(source.digest or source.url)} {chosen}"
 
 
 class DownloadJob:

@@ -127,14 +127,10 @@ async def keep_newest(
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     kept: list[tuple[Attempt, list[Entry]]] = []
+    fullest: dict[str, Attempt] = {}  # by kind of name
     async for attempt, files in records.whole():
         if attempt in older and _is_fuller(attempt, files, kept):
-            log.warning(
-                "--keep spares %s, which has more files or bytes than the newer checkpoints. If "
-                "they lack nothing, delete its blobs.",
-                records.url_of(attempt),
-            )
-            older.remove(attempt)
+            fullest[without_numbers(attempt.name)] = attempt
         elif len(kept) >= count:
             continue
         kept.append((attempt, files))
@@ -143,6 +139,13 @@ async def keep_newest(
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
             older = [each for each in older if each.header.written <= written]
+    for attempt in fullest.values():
+        older.remove(attempt)
+        log.warning(
+            "--keep spares %s, which has more files or bytes than the newer checkpoints. If they "
+            "lack nothing, delete its blobs.",
+            records.url_of(attempt),
+        )
     abandoned = [
         attempt
         for attempt in records.attempts

@@ -41,14 +41,17 @@ def _restore_in(path: str) -> tuple[list[list[str]], set[str]]:
         return owned, {r.path for r in records if not r.share and is_unchanged(folder, r)}
 
 
-def is_as_restored(path: str, names: set[str], shard: Shard) -> bool:
+def is_as_restored(path: str, sizes: dict[str, int], shard: Shard) -> bool:
     """Whether the files to save are of the restored step, while other nodes' may be newer.
 
-    A trainer may write its log and its config on starting, so the ranks' own files decide.
+    A trainer may write its log and its config on starting. So the ranks' own files decide, if they
+    are the bulk.
     """
     owned, restored = _restore_in(path)
-    of_ranks = {name for name in names if _OF_A_RANK.search(name) or name.endswith(".distcp")}
-    state = of_ranks or set(filterfalse(is_log, names))
+    state = set(filterfalse(is_log, sizes))
+    of_ranks = {name for name in state if _OF_A_RANK.search(name) or name.endswith(".distcp")}
+    if sum(sizes[name] for name in of_ranks) > sum(sizes[name] for name in state - of_ranks):
+        state = of_ranks
     return shard.count > 1 and sum(map(bool, owned)) > 1 and bool(state) and state <= restored
 
 

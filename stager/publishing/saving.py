@@ -211,9 +211,9 @@ class _Save:
         await records.load(session, url)
         names = {file.name for file in self._local.files}
         self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
-        names = {file.name for file in self._local.files}
+        sizes = {file.name: file.stamp.size for file in self._local.files}
         is_as_restored = not options.attempt and await in_thread(
-            owners.is_as_restored, self._local.path, names, self._shard
+            owners.is_as_restored, self._local.path, sizes, self._shard
         )
         if is_as_restored:  # only nodes whose files are all of the restored step may join
             self._job = f"{self._job} {_AS_RESTORED}".strip()

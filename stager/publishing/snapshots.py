@@ -8,12 +8,13 @@ for a checkpoint whose bytes show that it is cut short.
 import asyncio
 import hashlib
 import os
+import re
 import time
 from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
-from stager.publishing.truncation import WRITTEN_AT_ONCE, ends_early, is_cut_short
+from stager.publishing.truncation import ends_early, is_cut_short
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -34,6 +35,9 @@ _CHUNK = 512 * KIB
 # Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
 _QUIET_SECONDS = 5
 _QUIET_SECONDS_IF_SHRUNK = 600
+_WRITTEN_IN_BATCHES = re.compile(  # and whole after each
+    r"\.(csv|tsv|txt|jsonl|ndjson|dat|raw|(?<!model\.)bin)(\.(gz|bz2|xz|zst))?$"
+)
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 
 
@@ -138,7 +142,7 @@ class Snapshot:
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):
             return
         age = time.time() - self.stamp.modified_ns / 1e9
-        can_wait = can_wait and not self.file.name.endswith(WRITTEN_AT_ONCE)
+        can_wait = can_wait and bool(_WRITTEN_IN_BATCHES.search(self.file.name))
         if has_shrunk and (can_wait or not is_seen) and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
             raise RequestError(
                 Cause.CHANGED,

@@ -43,8 +43,6 @@ _COMPRESSED_NAMES = (".gz", ".tgz", ".bz2", ".xz", *_PICKLES)
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LARGEST_JSON = 256 * MIB
-# Any other file may be written in batches, and look whole after each.
-WRITTEN_AT_ONCE = (*_JSON, ".pt", ".pth", ".ckpt", ".safetensors", ".npy", ".npz", ".png", ".jpg")
 _TAR_END = bytes(KIB)
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,

@@ -44,8 +44,6 @@ async def open_index(
     clashes: list[Failure] = []
     async with Session(options) as session:
         subset = await session.open_subset(place, options, reading_engine(session, options))
-        is_by_place = subset.selection.nodes > 1 and not subset.selection.stable_shards
-        shard_of = await in_thread(subset.whole_request) if is_by_place else None
         # A folder may hold one node's shard, and so lack a long stretch of the list.
         pinning = Pinning(subset, ANY if subset.source.local_path else options.allow_missing)
         async with reporting(options.progress, pinning.progress):
@@ -61,6 +59,8 @@ async def open_index(
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
         )
     shard = subset.staged.shard if subset.staged else None
+    is_by_place = subset.names and subset.selection.nodes > 1 and not subset.selection.stable_shards
+    shard_of = f"{subset.order_sum:x}" if is_by_place else None
     return index, failures, replace(subset.source, shard=shard, shard_of=shard_of)
 
 

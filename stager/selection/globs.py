@@ -1,5 +1,6 @@
 """Globs over names, as docs/selection.md describes them."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from glob import iglob
@@ -20,8 +21,13 @@ BRACES = re.compile(r"\{[^}]*(?:,|[0-9]\.\.[0-9])")
 
 def matcher(globs: Sequence[str]) -> Callable[[str], object]:
     """Return a function whose result is true for a name that any of the globs matches."""
+    return _compiled(*globs).match
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(*globs: str) -> re.Pattern[str]:
     pattern = "|".join(f"(?:{_translate(glob)})" for each in globs for glob in expand(each))
-    return re.compile(pattern or "(?!)", re.DOTALL).match
+    return re.compile(pattern or "(?!)", re.DOTALL)
 
 
 def escape(name: str) -> str:

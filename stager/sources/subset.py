@@ -79,6 +79,7 @@ class Subset(abc.ABC):
         self.staged = StagedFolders(folder, is_split=selection.nodes > 1) if folder else None
         self.moving_name: str | None = None  # such as NAME:latest, as SOURCE or as the list
         self.listing_sum = 0  # for shards, equal for equal listings, in whatever order
+        self.order_sum = 0  # for shards, equal for lists of the same names in the same order
         self._may_change = _is_found_by_listing(source.digest, names)
 
     @property
@@ -167,11 +168,6 @@ class Subset(abc.ABC):
             account=self.account,
         )
 
-    def whole_request(self) -> str:
-        """Equal for all shards of one request, also from copies of the source. It blocks."""
-        listed = self.names.fingerprint() if self.names else None
-        return request_hash(self.source.digest, vars(self.selection) | {"shard": 0}, listed)
-
     def leave_out(self, path: str) -> None:
         """A file that is being written into the source's own folder must not be listed."""
         if self.source.local_path and self.is_listed:
@@ -210,6 +206,9 @@ class Subset(abc.ABC):
             async with aclosing(batches):
                 async for batch in batches:
                     seen += len(batch)
+                    if deal and self.names:
+                        names = "".join([entry.path for entry in batch])
+                        self.order_sum = crc32(name_bytes(names), self.order_sum)
                     yield await in_thread(selector.feed, batch)  # it may wait for its disk
                     if selector.done:
                         break

@@ -56,7 +56,7 @@ def test_no_error_quotes_a_secret_that_was_given_in_the_wrong_form(sim, tmp_path
         assert "SECRET" not in repr(refusal.value)
 
 
-@pytest.mark.parametrize("between", ["&amp;", r"\u0026", "%26", "%26amp%3B"])
+@pytest.mark.parametrize("between", ["&amp;", r"\u0026", "%26", "%26amp%3B", ";", "&#38;"])
 def test_no_failure_quotes_an_escaped_sas(sim, tmp_path, between):
     sim.put("a.jpg", b"a")
     names = ["a.jpg", f"b.jpg?sv=1{between}sig=SECRET"]

@@ -22,7 +22,7 @@ from stager.engine.engine import Engine
 from stager.engine.jobs import RANGE_SIZE, Job, range_size, ranges
 from stager.engine.reads import SlotWorker, read_chunks, read_entry, read_range
 from stager.engine.workers import Workers
-from stager.errors import UsageError
+from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
@@ -169,8 +169,9 @@ async def _require_all_parts(names: set[str], indexes: list[Entry], subset: Subs
         numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
         needed.update(f"{model}-{k:05}-of-{total}{ending}" for k in numbers)
     for index in indexes:
-        if not names.isdisjoint(parts := (await _index_in(subset, index)).values()):  # or it is old
-            needed.update(parts)
+        with contextlib.suppress(StagerError):  # nobody has asked for it
+            parts = (await _index_in(subset, index)).values()
+            needed.update(() if names.isdisjoint(parts) else parts)  # it may be an old one
     if lacking := min(filter(selection.glob_filter(), needed - names), default=None):
         raise UsageError(
             f"{subset.store.url} lacks {lacking!r}, which is a part of its model. Upload it, "

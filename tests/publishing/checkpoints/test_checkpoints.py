@@ -395,3 +395,9 @@ def test_keep_spares_the_last_checkpoint_that_is_fuller(sim, save, caplog, part)
     assert save("step-3", part, keep=1).deleted == ["step-2"]
     assert "/step-1/, which has more files or bytes" in caplog.text
     assert save("step-4", whole, keep=1).deleted == ["step-1", "step-3"]
+
+
+def test_keep_spares_only_the_fullest_of_checkpoints_that_keep_shrinking(save, url):
+    for step in range(4):
+        save(f"step-{step}", {"model": bytes(80_000 >> step)}, keep=1)
+    assert {each.name for each in library.list_checkpoints(url)} == {"step-0", "step-3"}

@@ -354,7 +354,7 @@ def test_a_survivor_with_a_new_number_does_not_complete_its_own_save(url, write,
 
 
 @pytest.mark.parametrize(
-    ("order", "form", "side"), [("01", "rank{}", "config"), ("10", "{}", "train.log")]
+    ("order", "form", "side"), [("01", "rank{}", "config"), ("10", "{}", "rank1.log")]
 )
 def test_files_as_restored_do_not_join_rewritten_ones(
     restored, url, write, tmp_path, order, form, side
@@ -363,7 +363,7 @@ def test_files_as_restored_do_not_join_rewritten_ones(
         time.sleep(0.02)  # a tick of the files' clock
         for node in order:
             write(
-                {side: b"{}"} | ({form.format(node): step} if node in writers else {}),
+                {side: b""} | ({form.format(node): step} if node in writers else {}),
                 f"{node}/last",
             )
         for node in order:
@@ -409,3 +409,16 @@ def test_nodes_that_forget_the_shard_are_told(save, monkeypatch):
     save_as("0", "step-2", {"rank0": b"2"})
     with pytest.raises(library.UsageError, match="--shard auto"):
         save_as("1", "step-2", {"rank1": b"2"})
+
+
+def test_a_small_file_of_a_rank_that_never_changes_holds_no_save_back(url, write, tmp_path):
+    def save_all(files):
+        time.sleep(0.02)  # a tick of the files' clock
+        folders = [write(files(node), f"{node}/last") for node in (0, 1)]
+        return [library.save_checkpoint(folders[k], url, shard=f"{k}/2").whole for k in (0, 1)]
+
+    save_all(lambda node: {f"shard_{node}": b"first"} | ({} if node else {"env_rank0": b"1"}))
+    for node in "01":
+        shutil.rmtree(folder := tmp_path / node / "last")
+        library.restore_checkpoint(url, folder)
+    assert save_all(lambda node: {f"shard_{node}": b"second"}) == [False, True]
