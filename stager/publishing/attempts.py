@@ -17,7 +17,6 @@ from stager.publishing.checkpoints import (
     Records,
     encode,
     together,
-    without_numbers,
 )
 from stager.selection.entry import Entry
 from stager.storage.base import Cause, RequestError, Writer
@@ -127,10 +126,10 @@ async def keep_newest(
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     kept: list[tuple[Attempt, list[Entry]]] = []
-    fullest: dict[str, Attempt] = {}  # by kind of name
+    fullest = None
     async for attempt, files in records.whole():
         if attempt in older and _is_fuller(attempt, files, kept):
-            fullest[without_numbers(attempt.name)] = attempt
+            fullest = attempt
         elif len(kept) >= count:
             continue
         kept.append((attempt, files))
@@ -139,12 +138,12 @@ async def keep_newest(
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
             older = [each for each in older if each.header.written <= written]
-    for attempt in fullest.values():
-        older.remove(attempt)
+    if fullest:
+        older.remove(fullest)
         log.warning(
             "--keep spares %s, which has more files or bytes than the newer checkpoints. If they "
             "lack nothing, delete its blobs.",
-            records.url_of(attempt),
+            records.url_of(fullest),
         )
     abandoned = [
         attempt
@@ -168,18 +167,16 @@ async def keep_newest(
 def _is_fuller(
     attempt: Attempt, files: list[Entry], kept: list[tuple[Attempt, list[Entry]]]
 ) -> bool:
-    """Than all that are kept of its kind. A killed trainer leaves a folder that looks finished."""
+    """Than all that are kept. A killed trainer leaves a folder that looks finished."""
 
     def size(entries: list[Entry]) -> int:
         return sum(entry.size or 0 for entry in entries)
 
-    verdicts = [
+    return all(
         size(files) > size(theirs) * 1.1 + 4 * KIB
         or (len(files) > len(theirs) and attempt.header.nodes == other.header.nodes)
         for other, theirs in kept
-        if without_numbers(other.name) == without_numbers(attempt.name)
-    ]
-    return bool(verdicts) and all(verdicts)
+    )
 
 
 async def _delete(records: Records, writer: Writer, attempt: Attempt) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
-from stager.publishing.truncation import ends_early, is_cut_short
+from stager.publishing.truncation import begins_stream_at, ends_early, is_cut_short
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -58,6 +58,7 @@ class Snapshot:
             # In any format, a writer that fails before its first flush leaves an empty file.
             is_emptied = not self.size and blob and blob.size > _ONE_WRITE and not is_log(file.name)
             self._is_cut_short = bool(is_emptied) or is_cut_short(file, fd, self.size)
+            self._adds_stream = bool(blob and begins_stream_at(file, fd, blob.size))
             if self.data is None:
                 self._in_order = asyncio.Lock()
             # Equal bytes before and after the look for a writer are those of that moment.
@@ -107,7 +108,11 @@ class Snapshot:
     def check_may_replace(self) -> None:
         if self._is_cut_short and self.is_unfinished:
             raise changing()
-        if self.blob is not None and self._may_be_torn and not self.extends_blob():
+        if (
+            self.blob is not None
+            and self._may_be_torn
+            and (self._adds_stream or not self.extends_blob())
+        ):
             raise self.refusal()
 
     @property
@@ -125,7 +130,7 @@ class Snapshot:
             )
         else:
             why = (
-                "It is still being written, and does not start with its blob's bytes. Upload again "
+                "It is still being written, and is no plain append to its blob. Upload again "
                 "once its writer has closed it"
             )
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")

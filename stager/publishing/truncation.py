@@ -4,6 +4,7 @@ import bz2
 import contextlib
 import functools
 import gzip
+import io
 import json
 import lzma
 import math
@@ -35,6 +36,7 @@ _JSON = (".json", ".geojson", ".ipynb")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
 _FRAMED_PICKLE = re.compile(rb"\x80[\x04\x05]\x95...\0{5}", re.DOTALL)  # needs no such name
 _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw data
+_ELEMENT_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2}
 _NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -66,13 +68,15 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         return size < _npy_size(start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
+    if _OLD_TORCH in start[:32]:
+        return size < _old_torch_size(fd, size)
     framed = _FRAMED_PICKLE.match(start)
     if framed or (name.endswith(_PICKLES) and _PICKLE_START.match(start)):
         # A whole first frame may be the header of raw data, or in a .pkl of another pickle.
         length = int.from_bytes(start[3:11], "little")
         joint = os.pread(fd, 2, framed.end() + length - 1) if framed else b""
         has_more = joint == b".\x80" and name.endswith(_PICKLES)
-        is_header = _OLD_TORCH in start[:32] or (joint[:1] == b"." and not has_more)
+        is_header = joint[:1] == b"." and not has_more
         return not is_header and os.pread(fd, 1, size - 1) != b"."
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
@@ -111,6 +115,13 @@ def ends_early(file: LocalFile, fd: int) -> bool:
         except (OSError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
             pass  # it only starts like one
     return False
+
+
+def begins_stream_at(file: LocalFile, fd: int, offset: int) -> bool:
+    """Whether a compressed file was whole at this length, and has been appended to."""
+    name = file.name
+    is_compressed = name.endswith(_COMPRESSED_NAMES) and not is_log(name.rpartition(".")[0])
+    return is_compressed and offset > 0 and os.pread(fd, 3, offset) in _COMPRESSED
 
 
 def _is_tar(name: str, start: bytes) -> bool:
@@ -156,6 +167,9 @@ class _Inert:
     def __init__(self, *_: object) -> None:
         pass
 
+    def __setitem__(self, key: object, value: object) -> None:
+        pass
+
     def __setstate__(self, state: object) -> None:
         vars(self).update(state if isinstance(state, dict) else {})
 
@@ -163,6 +177,37 @@ class _Inert:
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         return _Inert
+
+
+class _StorageCounter(pickle.Unpickler):
+    """Notes the least size of each of torch's storages that a pickle refers to."""
+
+    sizes: dict[str, int]
+
+    def find_class(self, module: str, name: str) -> Any:
+        kind = name.removesuffix("Storage")
+        return _ELEMENT_BYTES.get(kind, 1) if module == "torch" and kind != name else _Inert
+
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "storage":
+            self.sizes[pid[2]] = 8 + pid[1] * pid[4]  # after its length
+        return _Inert
+
+
+def _old_torch_size(fd: int, size: int) -> int:
+    """The least that the five pickles of `torch.save`'s old format promise, or 0 if unknown."""
+    stream = io.BytesIO(os.pread(fd, min(size, _LARGEST_METADATA), 0))
+    sizes: dict[str, int] = {}
+    try:
+        for _ in range(5):
+            counter = _StorageCounter(stream)
+            counter.sizes = sizes
+            counter.load()
+    except (EOFError, pickle.UnpicklingError):
+        return size + 1 if stream.tell() == size else 0
+    except Exception:  # a stand-in may not do for every class
+        return 0
+    return stream.tell() + sum(sizes.values())
 
 
 def least_size(file: LocalFile) -> int:

@@ -145,6 +145,8 @@ class Session(contextlib.AsyncExitStack):
         kind = PinnedSubset if manifest else NamedSubset if names else ListedSubset
         subset = kind(resolved, engine, store, base, found.selection, manifest, names)
         subset.lister = found.lister or subset.lister
+        if subset.staged:
+            subset.staged.dests = self.dests
         subset.moving_name = moving_name(source, options.files, self._registry)
         log.info("%s", subset)
         return subset

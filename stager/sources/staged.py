@@ -79,6 +79,7 @@ class StagedFolders:
         """`is_split` says that only a shard of SOURCE is selected."""
         self.allows_edits = False  # as when the user has corrected a folder to publish it
         self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
+        self.dests: Container[str] = ()  # folders that this very run keeps from being ready
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
         self._is_split = is_split
         self._has_seen_top = False
@@ -152,6 +153,10 @@ class StagedFolders:
         for entry, staged, name in self._locate(selected):
             if staged:
                 self._require_usable(staged, name)
+            if not entry.problem and os.path.islink(path := f"{self._source}/{entry.path}"):
+                folder, base = os.path.split(os.path.realpath(path))  # as in a split made of links
+                if (target := self._around(folder.rstrip("/"))) and target.top not in self.dests:
+                    self._require_usable(target, f"{folder}/{base}"[len(target.top) + 1 :])
             folder = self._real_path(entry.path.rpartition("/")[0]) if not entry.problem else ""
             for mount in self._mounts:
                 if f"{folder}/".startswith(f"{mount.mountpoint}/"):

@@ -339,3 +339,15 @@ def test_a_failed_mount_shows_in_its_empty_folder(stager, photos, write):
     with library.mount(photos.url(), dest):
         assert len(listed(dest.parent)) == len(BLOBS) + 1
     stager("wait", dest, "--timeout", "0", code=5)
+
+
+def test_links_to_the_files_of_a_folder_that_is_not_ready_are_refused(photos, dest, tmp_path):
+    library.download(photos.url(), dest)
+    (split := tmp_path / "split").mkdir()
+    (split / "a.jpg").symlink_to(dest / min(BLOBS))
+    assert len(listed(split)) == 1
+    photos.put(max(BLOBS), b"newer")
+    photos.fail(max(BLOBS), status=400)
+    assert library.download(photos.url(), dest).failed
+    with pytest.raises(library.UsageError, match="not ready"):
+        listed(split)

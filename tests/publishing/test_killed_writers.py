@@ -151,3 +151,31 @@ def test_half_of_a_new_checkpoint_is_not_sent_and_nor_is_its_pointer(sim, upload
         assert (set(causes(upload(folder))), sim.names()) == ({"2.pt", "latest"}, [])
         file.write(whole[5000:])
     assert upload(folder).names == ["2.pt", "latest"]
+
+
+def test_torchs_old_format_shows_that_it_is_cut_short(sim, upload, write):
+    import torch
+
+    folder, model = write({"note": b""}), torch.nn.Sequential(torch.nn.Linear(30, 30))
+    state = {"weights": model.state_dict(), "mask": torch.ones(9).bool(), "seen": {1: [2]}}
+    for name, saved in {"model.pt": model, "state.pkl": state, "half.pth": model.half()}.items():
+        torch.save(saved, folder / name, _use_new_zipfile_serialization=False)
+        sim.put(name, b"older")
+    assert upload(folder).failed == 0
+    whole = {name: sim.content(name) for name in sim.names() if name != "note"}
+    for end in 200, -1:
+        report = upload(write({name: data[:end] for name, data in whole.items()}))
+        assert causes(report) == dict.fromkeys(whole, "changed")
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_half_of_an_appended_stream_does_not_spoil_a_whole_blob(sim, upload, write, module):
+    name = {gzip: "rows.gz", bz2: "rows.bz2", lzma: "rows.xz"}[module]
+    sim.put(name, first := module.compress(b"first"))
+    both = first + module.compress(random.Random(0).randbytes(999))
+    folder = write({name: both[:-99]})
+    assert causes(upload(folder)) == {name: "changed"}
+    with (folder / name).open("ab"):
+        assert causes(upload(folder)) == {name: "changed"}
+    assert sim.content(name) == first
+    assert upload(write({name: both})).names == [name]

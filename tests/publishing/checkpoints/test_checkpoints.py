@@ -392,9 +392,9 @@ def test_keep_spares_the_last_checkpoint_that_is_fuller(sim, save, caplog, part)
     whole = {"model": bytes(9000), "state": b"1"}
     save("step-0", whole), save("step-1", whole)
     assert save("step-2", part, keep=1).deleted == ["step-0"]
-    assert save("step-3", part, keep=1).deleted == ["step-2"]
+    assert save("evicted", part, keep=1).deleted == ["step-2"]
     assert "/step-1/, which has more files or bytes" in caplog.text
-    assert save("step-4", whole, keep=1).deleted == ["step-1", "step-3"]
+    assert save("step-4", whole, keep=1).deleted == ["step-1", "evicted"]
 
 
 def test_keep_spares_only_the_fullest_of_checkpoints_that_keep_shrinking(save, url):
