@@ -103,8 +103,7 @@ class RestoreJob(DownloadJob):
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         aside = await set_others_aside(self._records, self.run.folder, self._files)
-        newest = next(e for e in self._records.newest_first() if e.goes_by(self._wanted.name))
-        if newest.prefix != self._checkpoint.prefix:
+        if aside and await self._records.has_damage_after(self._checkpoint):
             aside = dict.fromkeys(aside, False)  # they may be a damaged checkpoint's only copy
         work = work._replace(scope=replace(work.scope, origin_prefix=RESTORED))
         try:

@@ -17,6 +17,7 @@ from stager.publishing.checkpoints import (
     Records,
     encode,
     together,
+    without_numbers,
 )
 from stager.selection.entry import Entry
 from stager.storage.base import Cause, RequestError, Writer
@@ -126,10 +127,10 @@ async def keep_newest(
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     kept: list[tuple[Attempt, list[Entry]]] = []
-    fullest = None
+    fuller: list[Attempt] = []  # each is fuller than the one before
     async for attempt, files in records.whole():
         if attempt in older and _is_fuller(attempt, files, kept):
-            fullest = attempt
+            fuller.append(attempt)
         elif len(kept) >= count:
             continue
         kept.append((attempt, files))
@@ -138,12 +139,12 @@ async def keep_newest(
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
             older = [each for each in older if each.header.written <= written]
-    if fullest:
-        older.remove(fullest)
+    for attempt in fuller[:1] + fuller[1:][-1:]:
+        older.remove(attempt)
         log.warning(
             "--keep spares %s, which has more files or bytes than the newer checkpoints. If they "
             "lack nothing, delete its blobs.",
-            records.url_of(fullest),
+            records.url_of(attempt),
         )
     abandoned = [
         attempt
@@ -167,15 +168,16 @@ async def keep_newest(
 def _is_fuller(
     attempt: Attempt, files: list[Entry], kept: list[tuple[Attempt, list[Entry]]]
 ) -> bool:
-    """Than all that are kept. A killed trainer leaves a folder that looks finished."""
+    """Than the kept ones of its kind, or else all. A killed trainer's folder looks finished."""
 
     def size(entries: list[Entry]) -> int:
         return sum(entry.size or 0 for entry in entries)
 
+    alike = [k for k in kept if without_numbers(k[0].name) == without_numbers(attempt.name)]
     return all(
         size(files) > size(theirs) * 1.1 + 4 * KIB
         or (len(files) > len(theirs) and attempt.header.nodes == other.header.nodes)
-        for other, theirs in kept
+        for other, theirs in alike or kept
     )
 
 

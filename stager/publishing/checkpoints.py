@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple, Self, TypeVar, get_origin
 from urllib.parse import quote
 
@@ -240,6 +241,14 @@ class Records:
             return None
         advice = f"The newest is {names[0]!r}." if names else "For a first start, add --if-any."
         raise UsageError(f"There is no whole checkpoint{named} in {url}. {advice}")
+
+    async def has_damage_after(self, attempt: Attempt) -> bool:
+        try:
+            for newer in takewhile(lambda each: each.prefix != attempt.prefix, self.newest_first()):
+                await self.checked_files(newer)
+        except DamagedError:
+            return True
+        return False
 
     async def checked_files(self, attempt: Attempt) -> list[Entry]:
         """All nodes' files in the order of their names, once each is found to be in storage."""

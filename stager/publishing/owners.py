@@ -44,15 +44,16 @@ def _restore_in(path: str) -> tuple[list[list[str]], set[str]]:
 def is_as_restored(path: str, sizes: dict[str, int], shard: Shard) -> bool:
     """Whether the files to save are of the restored step, while other nodes' may be newer.
 
-    A trainer may write its log and its config on starting. So the ranks' own files decide, if they
-    are the bulk.
+    A trainer may write its log and its config on starting, and some files are frozen. So it goes
+    by the ranks' own files together with most of the bytes.
     """
     owned, restored = _restore_in(path)
     state = set(filterfalse(is_log, sizes))
+    if not state or shard.count == 1 or sum(map(bool, owned)) < 2:
+        return False
     of_ranks = {name for name in state if _OF_A_RANK.search(name) or name.endswith(".distcp")}
-    if sum(sizes[name] for name in of_ranks) > sum(sizes[name] for name in state - of_ranks):
-        state = of_ranks
-    return shard.count > 1 and sum(map(bool, owned)) > 1 and bool(state) and state <= restored
+    old, new = (sum(sizes[name] for name in some) for some in (state & restored, state - restored))
+    return old >= new and (of_ranks or state) <= restored
 
 
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:

@@ -35,8 +35,9 @@ _CHUNK = 512 * KIB
 # Where the kernel cannot tell whether a file is open, it must stay unchanged for this long.
 _QUIET_SECONDS = 5
 _QUIET_SECONDS_IF_SHRUNK = 600
-_WRITTEN_IN_BATCHES = re.compile(  # and whole after each
-    r"\.(csv|tsv|txt|jsonl|ndjson|dat|raw|(?<!model\.)bin)(\.(gz|bz2|xz|zst))?$"
+_WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and be whole after each
+    r"(?i)(model\.bin|\.(pt|pth|ckpt|distcp|safetensors|onnx|gguf|msgpack|pdparams|keras|pkl|joblib"
+    r"|npy|npz|parquet|zip|json|ipynb|png|jpe?g|svg|pdf|html))$"
 )
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 
@@ -83,7 +84,7 @@ class Snapshot:
 
     def look_for_end(self) -> None:
         """It may read the whole file, so call it only for one that differs from its blob."""
-        if self.blob is not None and not self._may_be_torn:
+        if self.blob is not None and (self._adds_stream or not self._may_be_torn):
             with opened(self.file.path) as fd:
                 self._is_cut_short = ends_early(self.file, fd)
 
@@ -108,11 +109,9 @@ class Snapshot:
     def check_may_replace(self) -> None:
         if self._is_cut_short and self.is_unfinished:
             raise changing()
-        if (
-            self.blob is not None
-            and self._may_be_torn
-            and (self._adds_stream or not self.extends_blob())
-        ):
+        if self._is_cut_short and self._adds_stream:
+            raise self.refusal()
+        if self.blob is not None and self._may_be_torn and not self.extends_blob():
             raise self.refusal()
 
     @property
@@ -130,7 +129,7 @@ class Snapshot:
             )
         else:
             why = (
-                "It is still being written, and is no plain append to its blob. Upload again "
+                "It is still being written, and does not start with its blob's bytes. Upload again "
                 "once its writer has closed it"
             )
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
@@ -147,7 +146,7 @@ class Snapshot:
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):
             return
         age = time.time() - self.stamp.modified_ns / 1e9
-        can_wait = can_wait and bool(_WRITTEN_IN_BATCHES.search(self.file.name))
+        can_wait = can_wait and not _WRITTEN_AT_ONCE.search(self.file.name)
         if has_shrunk and (can_wait or not is_seen) and abs(age) < _QUIET_SECONDS_IF_SHRUNK:
             raise RequestError(
                 Cause.CHANGED,

@@ -15,7 +15,7 @@ from stager.reading.reader import Reader
 from stager.sources.failures import Failure, in_list_order, unusable
 from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
-from stager.sources.request import Source
+from stager.sources.request import Source, request_hash
 from stager.sources.session import Session
 from stager.storage.base import Cause
 from stager.storage.refusals import archived_error
@@ -59,8 +59,9 @@ async def open_index(
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
         )
     shard = subset.staged.shard if subset.staged else None
-    is_by_place = subset.names and subset.selection.nodes > 1 and not subset.selection.stable_shards
-    shard_of = f"{subset.order_sum:x}" if is_by_place else None
+    order = 0 if subset.selection.stable_shards else subset.order_sum
+    whole = request_hash(vars(subset.selection) | {"shard": 0}, order)
+    shard_of = whole if subset.selection.nodes > 1 else None
     return index, failures, replace(subset.source, shard=shard, shard_of=shard_of)
 
 

@@ -156,7 +156,7 @@ class StagedFolders:
             if not entry.problem and os.path.islink(path := f"{self._source}/{entry.path}"):
                 folder, base = os.path.split(os.path.realpath(path))  # as in a split made of links
                 if (target := self._around(folder.rstrip("/"))) and target.top not in self.dests:
-                    self._require_usable(target, f"{folder}/{base}"[len(target.top) + 1 :])
+                    self._require_sound(target, f"{folder}/{base}"[len(target.top) + 1 :])
             folder = self._real_path(entry.path.rpartition("/")[0]) if not entry.problem else ""
             for mount in self._mounts:
                 if f"{folder}/".startswith(f"{mount.mountpoint}/"):
@@ -178,14 +178,17 @@ class StagedFolders:
     def _require_usable(self, staged: "_Staged", name: str = "") -> None:
         if staged.lacking_shard:
             raise UsageError(staged.lacking_shard)
+        self._require_sound(staged, name, staged.deletion)
+        if self._is_split:
+            _require_unsplit(staged.top, staged.shard)
+
+    def _require_sound(self, staged: "_Staged", name: str, deletion: str = "") -> None:
         edit = "" if self.allows_edits else staged.changes.get(name)
-        if trouble := staged.trouble or edit or staged.deletion:
+        if trouble := staged.trouble or edit or deletion:
             raise UsageError(
                 f"{staged.top} is not ready: {trouble}. Run the download again. To use the folder "
                 f"as it is, delete {JOURNAL}, {STATE} and {STATUS} in it."
             )
-        if self._is_split:
-            _require_unsplit(staged.top, staged.shard)
 
     def _locate(self, entries: list[Entry]) -> Iterator[tuple[Entry, "_Staged | None", str]]:
         """Each with the staged folder that holds it, and its name there."""

@@ -200,5 +200,7 @@ def test_shards_that_datasets_cut_from_lists_in_two_orders_are_refused(photos, t
         assert len(Sampler(Dataset(photos.url(), **share | {"files": NAMES})))
         with pytest.raises(stager.UsageError, match="in the same order"):
             Sampler(Dataset(photos.url(), **share))
+        with pytest.raises(stager.UsageError, match="or flags"):
+            Sampler(Dataset(photos.url(), sample=10, seed=rank, shard=f"{rank}/2"))
 
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]

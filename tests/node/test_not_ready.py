@@ -345,6 +345,7 @@ def test_links_to_the_files_of_a_folder_that_is_not_ready_are_refused(photos, de
     library.download(photos.url(), dest)
     (split := tmp_path / "split").mkdir()
     (split / "a.jpg").symlink_to(dest / min(BLOBS))
+    (dest / max(BLOBS)).unlink()
     assert len(listed(split)) == 1
     photos.put(max(BLOBS), b"newer")
     photos.fail(max(BLOBS), status=400)

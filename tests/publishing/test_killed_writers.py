@@ -178,4 +178,5 @@ def test_half_of_an_appended_stream_does_not_spoil_a_whole_blob(sim, upload, wri
     with (folder / name).open("ab"):
         assert causes(upload(folder)) == {name: "changed"}
     assert sim.content(name) == first
-    assert upload(write({name: both})).names == [name]
+    with (write({name: both}) / name).open("ab"):
+        assert upload(folder).names == [name]

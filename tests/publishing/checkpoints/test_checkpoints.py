@@ -397,7 +397,7 @@ def test_keep_spares_the_last_checkpoint_that_is_fuller(sim, save, caplog, part)
     assert save("step-4", whole, keep=1).deleted == ["step-1", "evicted"]
 
 
-def test_keep_spares_only_the_fullest_of_checkpoints_that_keep_shrinking(save, url):
+def test_keep_spares_the_nearest_and_the_fullest_of_checkpoints_that_keep_shrinking(save, url):
     for step in range(4):
         save(f"step-{step}", {"model": bytes(80_000 >> step)}, keep=1)
-    assert {each.name for each in library.list_checkpoints(url)} == {"step-0", "step-3"}
+    assert {each.name for each in library.list_checkpoints(url)} == {"step-0", "step-2", "step-3"}

@@ -184,9 +184,10 @@ def test_a_checkpoint_that_is_deleted_while_it_is_fetched_gives_way(sim, save, u
     assert (restoring.result().name, tree(tmp_path / "dest")) == ("step-2", {"a": b"2", "b": b"2"})
 
 
-def test_a_restore_that_falls_back_keeps_the_only_copy_of_a_later_step(sim, save, url, tmp_path):
+@pytest.mark.parametrize("name", [None, "step-1"])
+def test_a_restore_that_falls_back_keeps_a_later_steps_only_copy(sim, save, url, tmp_path, name):
     save("step-1", {"model": b"1"}), save("step-2", {"model": b"2"})
     library.restore_checkpoint(url, dest := tmp_path / "dest")
     sim.delete("run/step-2/model")
-    assert library.restore_checkpoint(url, dest).name == "step-1"
+    assert library.restore_checkpoint(url, dest, name=name).name == "step-1"
     assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"2"]
