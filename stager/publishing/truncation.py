@@ -1,5 +1,6 @@
 """Telling from its bytes that a file's writer was killed. Everything here blocks."""
 
+import ast
 import bz2
 import contextlib
 import functools
@@ -14,6 +15,7 @@ import re
 import tarfile
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import Any
 
@@ -33,11 +35,10 @@ _TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/data\.pkl", re.DOTALL)
 _PARQUET = b"PAR1"
 _PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p", ".pdparams", ".pdopt")
 _JSON = (".json", ".geojson", ".ipynb")
-_PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|(\([dl]|c[\w.]+\n\w+\n)p\d\n")
 _FRAMED_PICKLE = re.compile(rb"\x80[\x04\x05]\x95...\0{5}", re.DOTALL)  # needs no such name
 _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw data
 _ELEMENT_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2}
-_NPY_HEADER = re.compile(rb"\{'descr': '.(\w)(\d+)[^']*', [^(]*\(([\d, ]*)\), \} *\n")
 _LARGEST_METADATA = 16 * MIB  # a larger one takes too long to read
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # By name, since the first part of a split archive starts alike.
@@ -64,8 +65,10 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     if name.endswith(".safetensors"):
         return size < _safetensors_size(fd)
     if name.endswith(".npy"):
-        is_open_pickle = b"'descr': '|O'" in start and os.pread(fd, 1, size - 1) != b"."
-        return size < _npy_size(start) or is_open_pickle
+        is_open_pickle = (
+            b"'|O'" in start[10:].partition(b"\n")[0] and os.pread(fd, 1, size - 1) != b"."
+        )
+        return size < _npy_size(fd, start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or os.pread(fd, 4, size - 4) != _PARQUET
     if _OLD_TORCH in start[:32]:
@@ -93,7 +96,8 @@ def ends_early(file: LocalFile, fd: int) -> bool:
     if name.endswith(_COMPRESSED_NAMES) and is_log(name.rpartition(".")[0]):  # it has no end yet
         return False
     with open(fd, "rb", closefd=False) as stream:
-        if name.endswith(_JSON) and start[:1] in b"{[" and file.stamp.size <= _LARGEST_JSON:
+        first = start.removeprefix(BOM_UTF8).lstrip()[:1]
+        if name.endswith(_JSON) and first in b"{[" and file.stamp.size <= _LARGEST_JSON:
             marks = _JSON_STRING.sub(b"", text := stream.read()).translate(_BRACKETS)
             # A comment or a Chrome trace may leave a bracket open, but ends its line.
             is_open = marks.count(b"[") > marks.count(b"]") and not text.endswith(b"\n")
@@ -138,13 +142,25 @@ def _is_unclosed_hdf5(start: bytes, size: int) -> bool:
     return size < end or bool(start[flags] & 1 and (version >= 3 or size != end))
 
 
-def _npy_size(start: bytes) -> int:
-    """What its header promises, or 0 for an array of objects or records."""
-    if not (header := _NPY_HEADER.search(start)):
+def _npy_size(fd: int, start: bytes) -> int:
+    """The least that its header promises, or 0 if it has none."""
+
+    def item_size(kind: Any, shape: Any = ()) -> int:
+        if not isinstance(kind, str):  # a record's fields
+            return math.prod(shape) * sum(item_size(*field[1:]) for field in kind)
+        width = int(kind[2:].partition("[")[0])
+        return math.prod(shape) * width * (4 if kind[1] == "U" else 1)
+
+    if not start.startswith(b"\x93NUMPY"):
         return 0
-    kind, width, shape = header.groups()
-    items = math.prod(map(int, re.findall(rb"\d+", shape)))
-    return header.end() + items * int(width) * (4 if kind == b"U" else 1)
+    offset = 10 if start[6:7] == b"\1" else 12
+    end = offset + int.from_bytes(start[8:offset], "little")
+    try:
+        text = os.pread(fd, min(end - offset, MIB), offset).decode("latin-1")
+        header = ast.literal_eval(text)
+        return end + (0 if "'|O'" in text else item_size(header["descr"], header["shape"]))
+    except (ValueError, SyntaxError, LookupError, TypeError, RecursionError):
+        return end
 
 
 def _safetensors_size(fd: int) -> int:

@@ -29,10 +29,11 @@ from stager.files import SWITCH_PREFIX, is_within
 from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
-from stager.staging.keeping import KEPT, hides_an_edit, settle_pending
+from stager.staging.keeping import KEPT, hides_an_edit, kept_name, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.pruning import names_within
 from stager.staging.report import Report
+from stager.units import plural
 
 _RECORDS = (LOCK, JOURNAL, STATE, f"{STATE}-journal", READY, FAILURES, UNFINISHED)
 _SCRATCH = "scratch"  # what is half made or half removed must not have a number
@@ -158,7 +159,7 @@ class Switch(contextlib.ExitStack):
             self._served = self._number - 1
             return
         with new.writing():
-            _remove_missing(new, {failure.path for failure in report.missing_names})
+            _set_missing_aside(new, {failure.path for failure in report.missing_names})
             if prunes:
                 _remove_outdated_shards(new)
             if old and os.path.isdir(self._link):  # else the user has removed or renamed DEST
@@ -252,13 +253,22 @@ def _say_the_same(old: Folder, new: Folder) -> bool:
     return before == now
 
 
-def _remove_missing(folder: Folder, names: set[str]) -> None:
-    """An earlier copy of a name that the source lacks is of other content."""
+def _set_missing_aside(folder: Folder, names: set[str]) -> None:
+    """An earlier copy of a name that the source lacks is of other content, but may be the last."""
+    kept = []
     for record in read_only_records(folder) if names else ():
-        if record.path in names and folder.status(record.path):
-            is_edited = is_unchanged(folder, record) and hides_an_edit(folder, record)
-            if not is_edited:  # an edit that shows is carried over afterwards
-                folder.remove(record.path)
+        if record.path not in names or not folder.status(record.path):
+            continue
+        if not is_unchanged(folder, record):
+            folder.remove(record.path)  # an edit that shows is carried over afterwards
+        elif not hides_an_edit(folder, record):
+            folder.rename(record.path, kept_name(folder, record.path))
+            kept.append(record.path)
+    if kept:
+        log.warning(
+            "The earlier copy of %s, such as %r, is kept as %s*, since storage has none.",
+            *(plural(len(kept), "missing name"), kept[0], KEPT),
+        )
 
 
 def _remove_outdated_shards(folder: Folder) -> None:

@@ -180,3 +180,16 @@ def test_half_of_an_appended_stream_does_not_spoil_a_whole_blob(sim, upload, wri
     assert sim.content(name) == first
     with (write({name: both}) / name).open("ab"):
         assert upload(folder).names == [name]
+
+
+def test_records_and_older_spellings_show_that_they_are_cut_short(sim, upload, write):
+    whole = {"bom.json": json.dumps(list(range(999))).encode("utf-8-sig")}
+    whole["old.pkl"] = pickle.dumps({"rows": list(range(999))}, 0)
+    nested = [("at", "M8[s]"), ("box", [("xy", "f4", (2, 3)), ("name", "U3")])]
+    for name, kind in {"nested.npy": nested, "wide.npy": ",".join(["i2"] * 200)}.items():
+        numpy.save(buffer := io.BytesIO(), numpy.zeros(5, numpy.dtype(kind, align=True)))
+        whole[name] = buffer.getvalue()
+    sim.put_all(dict.fromkeys(whole, b"older"))
+    assert upload(write(whole)).uploaded == len(whole)
+    report = upload(write({name: data[:-1] for name, data in whole.items()}))
+    assert causes(report) == dict.fromkeys(whole, "changed")

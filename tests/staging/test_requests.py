@@ -216,3 +216,9 @@ def test_a_list_that_was_checked_for_failures_is_whole_at_each_reading():
     peeked.names_if(lambda _: False)
     for _ in range(2):
         assert [entry.path for batch in peeked.read(ListBase()) for entry in batch] == names
+
+
+def test_failed_rows_that_differ_only_in_their_query_are_each_reported(sim, small, dest):
+    elsewhere = [f"https://example.com/get?id={number}" for number in range(3)]
+    report = library.download(sim.url(), dest, files=[REFUSED, *elsewhere])
+    assert [failure.row for failure in report.failures] == [2, 3, 4]

@@ -412,3 +412,14 @@ def test_a_read_only_folder_and_another_users_file_stop_no_switch(sim, dest):
     )
     assert tree(dest) == {"a": b"2", "sub/b": b"1", "sub/theirs": b"theirs"}
     assert (dest / "sub").stat().st_mode & 0o777 == 0o555
+
+
+def test_the_last_copy_of_a_name_that_storage_has_lost_is_kept(sim, dest):
+    sim.put_all({"a": b"0", "b": b"only copy"})
+    library.download(sim.url(), dest, files=["a", "b"], switch=True)
+    sim.delete("b")
+    for step in b"1", b"2", b"3":
+        sim.put("a", step)
+        library.download(sim.url(), dest, files=["a", "b"], switch=True, allow_missing=1)
+    assert tree(dest) == {"a": b"3"}
+    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"only copy"]
