@@ -141,7 +141,10 @@ def _located(url: str, row: int, base: ListBase) -> Entry:
     if path:
         return Entry(path, row=row)
     problem = OUTSIDE if path is None else "the URL names no file"
-    return Entry(without_secrets(url), row=row, problem=problem)
+    name = without_secrets(url)
+    if "?" in url and not _SAS.search(url):  # the hidden query may be all that tells rows apart
+        name += f" (row {row})"
+    return Entry(name, row=row, problem=problem)
 
 
 def _is_unicode(text: str) -> bool:

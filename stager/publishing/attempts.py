@@ -127,10 +127,10 @@ async def keep_newest(
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
     older: list[Attempt] = []
     kept: list[tuple[Attempt, list[Entry]]] = []
-    fuller: list[Attempt] = []  # each is fuller than the one before
+    fuller: list[tuple[Attempt, list[Entry]]] = []
     async for attempt, files in records.whole():
         if attempt in older and _is_fuller(attempt, files, kept):
-            fuller.append(attempt)
+            fuller.append((attempt, files))
         elif len(kept) >= count:
             continue
         kept.append((attempt, files))
@@ -139,7 +139,8 @@ async def keep_newest(
             # A repeat may be old, and a slow or retried save may end after a later step's.
             older = [each for each in older if each.prefix != saved.prefix]
             older = [each for each in older if each.header.written <= written]
-    for attempt in fuller[:1] + fuller[1:][-1:]:
+    by_size = sorted(fuller[1:], key=lambda each: _size(each[1]))
+    for attempt, _ in fuller[:1] + by_size[-1:]:  # the nearest and the largest
         older.remove(attempt)
         log.warning(
             "--keep spares %s, which has more files or bytes than the newer checkpoints. If they "
@@ -165,17 +166,17 @@ async def keep_newest(
     return deleted
 
 
+def _size(files: list[Entry]) -> int:
+    return sum(entry.size or 0 for entry in files)
+
+
 def _is_fuller(
     attempt: Attempt, files: list[Entry], kept: list[tuple[Attempt, list[Entry]]]
 ) -> bool:
     """Than the kept ones of its kind, or else all. A killed trainer's folder looks finished."""
-
-    def size(entries: list[Entry]) -> int:
-        return sum(entry.size or 0 for entry in entries)
-
     alike = [k for k in kept if without_numbers(k[0].name) == without_numbers(attempt.name)]
     return all(
-        size(files) > size(theirs) * 1.1 + 4 * KIB
+        _size(files) > _size(theirs) * 1.1 + 4 * KIB
         or (len(files) > len(theirs) and attempt.header.nodes == other.header.nodes)
         for other, theirs in alike or kept
     )

@@ -36,8 +36,9 @@ _CHUNK = 512 * KIB
 _QUIET_SECONDS = 5
 _QUIET_SECONDS_IF_SHRUNK = 600
 _WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and be whole after each
-    r"(?i)(model\.bin|\.(pt|pth|ckpt|distcp|safetensors|onnx|gguf|msgpack|pdparams|keras|pkl|joblib"
-    r"|npy|npz|parquet|zip|json|ipynb|png|jpe?g|svg|pdf|html))$"
+    r"(?i)((model|optimizer)\.bin|\.(pt|pth|pth\.tar|ckpt|distcp|safetensors|onnx|gguf|msgpack"
+    r"|pdparams|keras|h5|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
+    r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html|md))$"
 )
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 

@@ -80,7 +80,8 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
         joint = os.pread(fd, 2, framed.end() + length - 1) if framed else b""
         has_more = joint == b".\x80" and name.endswith(_PICKLES)
         is_header = joint[:1] == b"." and not has_more
-        return not is_header and os.pread(fd, 1, size - 1) != b"."
+        end = os.pread(fd, 3, max(0, size - 3))  # an editor may add a line end to one in text
+        return not is_header and not (end if start[0] == 0x80 else end.rstrip()).endswith(b".")
     if _TORCH_START.match(start) or (name.endswith(_ZIPS) and _ZIP_START.startswith(start[:4])):
         return _ZIP_END not in os.pread(fd, _ZIP_TAIL, max(0, size - _ZIP_TAIL))
     if start.startswith(_HDF5):

@@ -17,6 +17,7 @@ from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
 from stager.sources.request import Source, request_hash
 from stager.sources.session import Session
+from stager.sources.subset import Subset
 from stager.storage.base import Cause
 from stager.storage.refusals import archived_error
 from stager.threads import in_thread
@@ -59,10 +60,16 @@ async def open_index(
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
         )
     shard = subset.staged.shard if subset.staged else None
-    order = 0 if subset.selection.stable_shards else subset.order_sum
-    whole = request_hash(vars(subset.selection) | {"shard": 0}, order)
-    shard_of = whole if subset.selection.nodes > 1 else None
-    return index, failures, replace(subset.source, shard=shard, shard_of=shard_of)
+    return index, failures, replace(subset.source, shard=shard, shard_of=_shard_of(subset))
+
+
+def _shard_of(subset: Subset) -> str | None:
+    """Equal on all nodes whose shards add up."""
+    if (chosen := subset.selection).nodes == 1:
+        return None
+    globs = map(sorted, (chosen.include, chosen.exclude, chosen.everywhere))
+    draw = chosen.take, chosen.sample, chosen.sample and chosen.seed, chosen.group_by_stem
+    return request_hash(*globs, draw, chosen.stable_shards or subset.order_sum)
 
 
 async def _without_archived(pinning: Pinning) -> Batches:

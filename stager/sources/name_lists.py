@@ -37,7 +37,6 @@ from stager.storage.walking import is_dangling
 from stager.threads import in_thread
 
 _SLOTS = 1 << 22  # of the filter by hash
-_OF_NAMES = (None, NOT_IN_MANIFEST, A_FOLDER)  # any other problem is a failed row's
 _ROW = Entry._fields.index("row")
 
 
@@ -72,14 +71,12 @@ class NameList(abc.ABC):
                     names += given
                     if len(first) < len(batch):
                         account.repeats += given - _count_names(first)
-                        kept = set(map(id, first))  # failed rows may differ only in a hidden query
-                        first = [e for e in batch if id(e) in kept or e.problem not in _OF_NAMES]
                     yield first
         account.given = max(account.given, names)  # a pattern counts once for each of its files
 
 
 def _count_names(batch: list[Entry]) -> int:
-    return [entry.problem in _OF_NAMES for entry in batch].count(True)
+    return [entry.problem in (None, NOT_IN_MANIFEST, A_FOLDER) for entry in batch].count(True)
 
 
 def parts_in(folder: str, names: list[str]) -> list[str]:

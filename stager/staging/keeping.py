@@ -94,11 +94,11 @@ def warn_of_pending(folder: Folder) -> None:
         )
 
 
-def kept_name(folder: Folder, path: str) -> str:
+def kept_name(folder: Folder, path: str, other: Folder | None = None) -> str:
     """It has no folder and ends in `~`, or loaders would take it for a class or a sample."""
     tail = path.replace("/", "%2F").encode()[-_LONGEST_TAIL:].decode(errors="ignore")
     names = (f"{KEPT}{number}-{tail}~" for number in count(1))
-    return next(name for name in names if folder.lstat(name) is None)
+    return next(name for name in names if not (folder.lstat(name) or (other and other.lstat(name))))
 
 
 def _has_pending(folder: Folder) -> bool:

@@ -159,7 +159,7 @@ class Switch(contextlib.ExitStack):
             self._served = self._number - 1
             return
         with new.writing():
-            _set_missing_aside(new, {failure.path for failure in report.missing_names})
+            _set_missing_aside(new, old, {failure.path for failure in report.missing_names})
             if prunes:
                 _remove_outdated_shards(new)
             if old and os.path.isdir(self._link):  # else the user has removed or renamed DEST
@@ -253,7 +253,7 @@ def _say_the_same(old: Folder, new: Folder) -> bool:
     return before == now
 
 
-def _set_missing_aside(folder: Folder, names: set[str]) -> None:
+def _set_missing_aside(folder: Folder, old: Folder | None, names: set[str]) -> None:
     """An earlier copy of a name that the source lacks is of other content, but may be the last."""
     kept = []
     for record in read_only_records(folder) if names else ():
@@ -262,11 +262,11 @@ def _set_missing_aside(folder: Folder, names: set[str]) -> None:
         if not is_unchanged(folder, record):
             folder.remove(record.path)  # an edit that shows is carried over afterwards
         elif not hides_an_edit(folder, record):
-            folder.rename(record.path, kept_name(folder, record.path))
+            folder.rename(record.path, kept_name(folder, record.path, old))
             kept.append(record.path)
     if kept:
         log.warning(
-            "The earlier copy of %s, such as %r, is kept as %s*, since storage has none.",
+            "The earlier copy of %s, such as %r, stays as %s* until you delete it.",
             *(plural(len(kept), "missing name"), kept[0], KEPT),
         )
 

@@ -197,7 +197,7 @@ def test_shards_that_datasets_cut_from_lists_in_two_orders_are_refused(photos, t
     def run_rank(rank):
         share = {"files": NAMES[:: 1 - 2 * rank], "shard": f"{rank}/2"}
         assert len(Sampler(Dataset(photos.url(), stable_shards=True, **share)))
-        assert len(Sampler(Dataset(photos.url(), **share | {"files": NAMES})))
+        assert len(Sampler(Dataset(photos.url(), seed=rank, **share | {"files": NAMES})))
         with pytest.raises(stager.UsageError, match="in the same order"):
             Sampler(Dataset(photos.url(), **share))
         with pytest.raises(stager.UsageError, match="or flags"):

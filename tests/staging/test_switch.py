@@ -423,3 +423,8 @@ def test_the_last_copy_of_a_name_that_storage_has_lost_is_kept(sim, dest):
         library.download(sim.url(), dest, files=["a", "b"], switch=True, allow_missing=1)
     assert tree(dest) == {"a": b"3"}
     assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"only copy"]
+    sim.put("b", b"again")
+    library.download(sim.url(), dest, files=["a", "b"])
+    sim.delete("b")
+    library.download(sim.url(), dest, files=["a", "b"], allow_missing=1)
+    assert (dest / ".stager-kept-2-b~").read_bytes() == b"again"

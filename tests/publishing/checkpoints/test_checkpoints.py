@@ -401,3 +401,9 @@ def test_keep_spares_the_nearest_and_the_fullest_of_checkpoints_that_keep_shrink
     for step in range(4):
         save(f"step-{step}", {"model": bytes(80_000 >> step)}, keep=1)
     assert {each.name for each in library.list_checkpoints(url)} == {"step-0", "step-2", "step-3"}
+
+
+def test_keep_spares_the_largest_among_two_kinds_of_name(save, url):
+    for name, size in {"best-1": 40, "step-2": 90, "best-2": 20, "step-3": 1}.items():
+        save(name, {"model": bytes(size * 1000)})
+    assert save("best-3", {"model": b"cut"}, keep=2).deleted == ["best-1"]
