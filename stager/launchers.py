@@ -16,6 +16,7 @@ from stager.linux import process_age
 from stager.selection.shards import Shard
 
 MASTER_PORT = 29500  # torch.distributed's usual one
+JOB_VARIABLE = "STAGER_JOB_ID"  # changes whenever nodes may have been numbered anew
 _ADVICE = "Pass --shard K/N, or set STAGER_SHARD=K/N: K is this node's index, from 0, of N nodes."
 _REPLICATE_ADVICE = (
     "It needs a launcher such as torchrun, or else NODE_RANK (this node's index, from 0), "

@@ -17,6 +17,7 @@ import stager
 from stager.blocking import run
 from stager.errors import StagerError, UnavailableError, UsageError
 from stager.files import Place
+from stager.launchers import JOB_VARIABLE
 from stager.node.download_job import stage
 from stager.node.refusals import record_refusal
 from stager.options import (
@@ -35,6 +36,7 @@ from stager.peers.group import Link, LinkError, Links
 from stager.progress import log
 from stager.sources.failures import Failure
 from stager.sources.registry import REGISTRY_VARIABLE, is_reference
+from stager.sources.request import request_hash
 from stager.staging.report import Report
 from stager.storage.body import Bytes
 from stager.storage.settings import as_storage_options, read_settings
@@ -148,7 +150,8 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
     if pinned.missing and shared.pop("prune", False):  # a node may hold a name's only copy
         log.warning("Nothing is pruned, because some names are missing from storage.")
-    request = _Request(manifest, pinned.dataset, pinned.failed, dest, shared, replicate)
+    job = request_hash(*_usable_nodes(resource))[:12]  # the same nodes get the same shards
+    request = _Request(manifest, pinned.dataset, pinned.failed, dest, shared, replicate, job)
     reports, actors = _Cluster(request, count, resource, node_timeout).run()
     failed = (failure for node in reports for failure in node.report.failures)
     failures = list(dict.fromkeys([*pinned.failures, *failed]))
@@ -208,6 +211,7 @@ class _Request(NamedTuple):
     dest: Place | Callable[[], Place]
     keywords: dict[str, Any]
     replicate: bool
+    job: str
 
 
 class _Node:
@@ -226,7 +230,8 @@ class _Node:
             }
             yield Links(self._me, links)
 
-        manifest, dataset, unpinned, dest, keywords, replicate = request
+        manifest, dataset, unpinned, dest, keywords, replicate, job = request
+        os.environ[JOB_VARIABLE] = job
         shard = None if replicate else f"{self._me}/{len(self._inboxes)}"
         try:
             with tempfile.NamedTemporaryFile(prefix="stager-", suffix=".stager") as file:

@@ -246,7 +246,7 @@ class DownloadJob:
             await switch.folder.lock()
             is_beside, inputs = switch.is_beside, switch.in_copy(inputs)
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
-        work = Work(subset, request, scope)
+        work = Work(subset, request, replace(scope, replaces=scope.beside and not is_beside))
         whole = await in_thread(_whole_request, subset) if request.shard else ""
         retry = await in_thread(Retry, run.previous, run.marker, self._folder, work)
         if is_beside or not await in_thread(retry.is_retry, options, self._is_hook):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from stager.errors import UsageError
-from stager.launchers import MASTER_PORT
+from stager.launchers import JOB_VARIABLE, MASTER_PORT
 from stager.node.config import STATUS_FILES, Config, written_folder
 from stager.node.embedding import (
     CONFIG_ON_NODE,
@@ -24,6 +24,8 @@ _WORKLOADS = ("job", "pod", "daemonset")
 _HOOK = ["stager", "hook", CONFIG_ON_NODE]
 _SAS_FOLDER = "/etc/stager/secrets"
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+_JOB = "metadata.labels['batch.kubernetes.io/controller-uid']"
+_OF_THE_IMAGE = ("/", "/etc", "/home", "/opt", "/root", "/usr", "/usr/local", "/var", "/var/lib")
 # The taints that AKS's guide and NVIDIA's device plugin put on GPU nodes.
 _TOLERATIONS = [
     {"key": "sku", "operator": "Equal", "value": "gpu", "effect": "NoSchedule"},
@@ -86,6 +88,11 @@ def _pod(
     folders = list(map(written_folder, config.datasets))
     folders += [table["cache_dir"] for table in config.datasets if "cache_dir" in table]
     folders += map(os.path.dirname, filter(None, map(config.settings.get, STATUS_FILES)))
+    if hidden := next((path for path in folders if path in _OF_THE_IMAGE), None):
+        raise UsageError(
+            f"The pod would mount the node's {hidden} over the image's own. Use a folder further "
+            "down. With `switch`, the folder above `dest` is mounted, so write /data/current."
+        )
     disks = {f"data-{number}": path for number, path in enumerate(dict.fromkeys(folders))}
     mounts = [{"name": name, "mountPath": path} for name, path in disks.items()]
     shared: dict[str, Any] = {"image": choices.image}
@@ -162,7 +169,7 @@ def _job_environment(choices: Options) -> list[dict[str, Any]]:
         rank={"fieldRef": {"fieldPath": _INDEX}},
         nodes=str(choices.nodes),
         gpus=choices.gpus,
-    )
+    ) | {JOB_VARIABLE: {"fieldRef": {"fieldPath": _JOB}}}
     return [
         {"name": name, "value" if isinstance(value, str) else "valueFrom": value}
         for name, value in values.items()

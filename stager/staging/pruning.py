@@ -8,6 +8,7 @@ from urllib.parse import quote
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord, are_siblings
 from stager.destination.state import State, is_unchanged
+from stager.launchers import JOB_VARIABLE
 from stager.progress import log
 from stager.selection.entry import parents, path_problem
 from stager.sources.staged import has_records
@@ -98,8 +99,9 @@ def share_of(shard: str | None, *, is_automatic: bool) -> str:
 
     A launcher deals shards anew in each job, so those of an earlier job belong to no node.
     """
-    job = os.environ.get("SLURM_JOB_ID") or os.environ.get("AZUREML_RUN_ID")
-    return f"{shard} {quote(job, errors='replace')}" if is_automatic and job else shard or ""
+    launched = os.environ.get("SLURM_JOB_ID") or os.environ.get("AZUREML_RUN_ID")
+    job = os.environ.get(JOB_VARIABLE) or (is_automatic and launched)
+    return f"{shard} {quote(job, errors='replace')}" if shard and job else shard or ""
 
 
 def count_outdated(folder: Folder, missing: list[str]) -> int:

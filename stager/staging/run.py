@@ -49,6 +49,7 @@ class Scope:
     origin_prefix: str = ""  # marks the records of its files
     outdates: bool = False  # the files that it does not select may not be in its source
     beside: bool = False  # the folder's marker and failures are another request's
+    replaces: bool = False  # though `beside`, it may replace that request's files
     # Once all is staged, it gives the shards that share the folder, and whether each is whole.
     shards: Callable[[], dict[str, bool] | None] = dict
     reset_unselected: Callable[[State], None] | None = None  # runs before any pruning
@@ -103,7 +104,7 @@ class Staging:
             tally,
             options,
             prunes=prunes,
-            beside=scope.beside,
+            beside=scope.beside and not scope.replaces,
             origin_prefix=scope.origin_prefix,
         )
         switches = scope.reset_unselected is not None

@@ -87,6 +87,12 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     assert (result.failed, result.missing) == (0, 1)
     assert stager.wait([node.report.dest for node in result.nodes], timeout=0).files == 6
 
+    # A bad row does not keep changed files from being replaced.
+    photos.put_all(dict.fromkeys(BLOBS, b"newer"))
+    assert download(photos.url(), disks("sharded"), files=[*BLOBS, "absent.jpg"]).failed == 1
+    photos.put_all(BLOBS)
+    download(photos.url(), disks("sharded"))
+
     # A name that has left storage is not pruned, and a failures file is no new request.
     dests, gone = [node.report.dest for node in result.nodes], max(BLOBS)
     photos.delete(gone)
@@ -164,6 +170,14 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     assert (len(first), len(second), first | second) == (6, 6, BLOBS)
     assert replacement.node_id in [node.node_id for node in result.nodes]
     assert lost.node_id not in [node.node_id for node in result.nodes]
+
+    # A node that now has the other number does not take its earlier shard for a neighbour's.
+    def swapped():
+        own = ray.get_runtime_context().get_node_id()
+        return dests[own == result.nodes[0].node_id]
+
+    download(photos.url(), swapped, prune=True)
+    assert [(stager.wait(dest, timeout=0).files, len(tree(dest))) for dest in dests] == [(6, 6)] * 2
 
     # The same while replicating. The other finishes from storage, and then fills the replacement.
     weights = {"weights.bin": Random(0).randbytes(3_000_000)}

@@ -265,6 +265,13 @@ def test_a_dest_that_switches_is_given_the_folder_above(write_config):
     assert "/mnt/models" in unit and "/mnt/models/live" not in unit
 
 
+@pytest.mark.parametrize("place", ["/data", "/opt/data"])
+def test_a_pod_mounts_nothing_over_its_images_own_folders(write_config, place):
+    config = write_config({"source": "az://photos", "dest": place, "switch": True})
+    with pytest.raises(library.UsageError, match="over the image's own"):
+        library.recipe("kubernetes", config)
+
+
 def test_a_units_user_is_given_its_folders_and_no_others(write_config, tmp_path):
     (tmp_path / "existing").mkdir(mode=0o711)
     files = {"status_file": "a b/status.json", "prometheus_file": "existing/stager.prom"}

@@ -102,6 +102,10 @@ class Fill:
         except OSError as error:
             refusal = error
         if lacking := await self._fill(None if refusal else view):
+            absent, allowed = self._status().absent, self._options.allow_missing
+            if lacking == absent and allowed and allowed.covers(absent, len(self._reader.index)):
+                self.state = "complete"  # not bound, since a plain folder would list fewer names
+                return
             self.error = f"The fill lacks {plural(lacking, 'file')}. Mount again to retry."
             log.warning("%s", self.error)
             return

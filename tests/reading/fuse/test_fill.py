@@ -92,6 +92,11 @@ def test_a_fill_that_lacks_a_file_serves_the_rest_from_the_disk(sim, mount, mnt,
     assert sim.stats.bytes_sent == 0
 
 
+def test_a_fill_is_complete_without_a_name_that_may_be_missing(sim, mount, mnt, list_of):
+    mount(sim.url(), "--files", list_of([*FILES, "gone.jpg"]), "--fill", "--allow-missing", "1")
+    assert (fill_ended(mnt), read_status(mnt).fill_error) == ("complete", None)
+
+
 def test_a_fill_never_replaces_the_version_that_the_mount_shows(sim, mount, mnt):
     sim.fail("d1/1.jpg", times=1, callback=lambda _: sim.put("d1/1.jpg", bytes(100 * KIB)))
     mount(sim.url(), "--fill", code=None)
