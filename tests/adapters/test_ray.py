@@ -174,7 +174,7 @@ def test_a_cluster(photos, tmp_path, ray, cluster):
     # A node that now has the other number does not take its earlier shard for a neighbour's.
     def swapped():
         own = ray.get_runtime_context().get_node_id()
-        return dests[own == result.nodes[0].node_id]
+        return dests[own == min(node.node_id for node in result.nodes)]  # which gets shard 0
 
     download(photos.url(), swapped, prune=True)
     assert [(stager.wait(dest, timeout=0).files, len(tree(dest))) for dest in dests] == [(6, 6)] * 2
