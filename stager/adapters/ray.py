@@ -150,7 +150,7 @@ def download(  # type: ignore[misc]  # `replicate` is also one of the options
     shared["allow_missing"] = None  # pinning has applied it, to the whole selection
     if pinned.missing and shared.pop("prune", False):  # a node may hold a name's only copy
         log.warning("Nothing is pruned, because some names are missing from storage.")
-    job = request_hash(*_usable_nodes(resource))[:12]  # the same nodes get the same shards
+    job = request_hash(list(_usable_nodes(resource))[:count])[:12]  # these get the shards, in order
     request = _Request(manifest, pinned.dataset, pinned.failed, dest, shared, replicate, job)
     reports, actors = _Cluster(request, count, resource, node_timeout).run()
     failed = (failure for node in reports for failure in node.report.failures)

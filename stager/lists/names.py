@@ -143,7 +143,7 @@ def _located(url: str, row: int, base: ListBase) -> Entry:
     problem = OUTSIDE if path is None else "the URL names no file"
     name = without_secrets(url)
     if "?" in url and not _SAS.search(url):  # the hidden query may be all that tells rows apart
-        name += f" (row {row})"
+        name = f"(row {row}) {name}"  # in front, so that globs still see its extension
     return Entry(name, row=row, problem=problem)
 
 

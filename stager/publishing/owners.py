@@ -20,6 +20,7 @@ from stager.storage.open_files import is_log
 from stager.units import plural
 
 _OWNERS = ".stager-owners"
+_SETTINGS = (".json", ".toml", ".txt", ".yaml", ".yml")
 _OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?\d+")
 
 
@@ -44,16 +45,17 @@ def _restore_in(path: str) -> tuple[list[list[str]], set[str]]:
 def is_as_restored(path: str, sizes: dict[str, int], shard: Shard) -> bool:
     """Whether the files to save are of the restored step, while other nodes' may be newer.
 
-    A trainer may write its log and its config on starting, and some files are frozen. So the ranks'
-    own files decide, if they outweigh what has been written.
+    A trainer may write its log and its config on starting, and some files are frozen. So most of
+    the bytes must be as restored, and all of the ranks' own state.
     """
     owned, restored = _restore_in(path)
     state = set(filterfalse(is_log, sizes))
     if not state or shard.count == 1 or sum(map(bool, owned)) < 2:
         return False
     of_ranks = {name for name in state if _OF_A_RANK.search(name) or name.endswith(".distcp")}
-    own, new = (sum(sizes[name] for name in some) for some in (of_ranks, state - restored))
-    return (of_ranks if of_ranks and own >= new else state) <= restored
+    of_ranks = {name for name in of_ranks if not name.endswith(_SETTINGS)}
+    old, new = (sum(sizes[name] for name in some) for some in (state & restored, state - restored))
+    return old >= new and (of_ranks or state) <= restored
 
 
 def not_own(path: str, names: set[str], shard: Shard) -> set[str]:

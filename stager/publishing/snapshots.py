@@ -37,8 +37,8 @@ _QUIET_SECONDS = 5
 _QUIET_SECONDS_IF_SHRUNK = 600
 _WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and be whole after each
     r"(?i)((model|optimizer)\.bin|\.(pt|pth|pth\.tar|ckpt|distcp|safetensors|onnx|gguf|msgpack"
-    r"|pdparams|keras|h5|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
-    r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html|md))$"
+    r"|pdparams|keras|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
+    r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html))$"
 )
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 

@@ -41,9 +41,7 @@ class Failure(NamedTuple):
     @property
     def where(self) -> str:
         """What follows the name in a message. A row without a name is already called `(row 2)`."""
-        return (
-            f" (row {self.row})" if self.row and not self.path.endswith(f"(row {self.row})") else ""
-        )
+        return f" (row {self.row})" if self.row and not self.path.startswith("(row ") else ""
 
 
 def unusable(entry: Entry) -> Failure:

@@ -222,3 +222,5 @@ def test_failed_rows_that_differ_only_in_their_query_are_each_reported(sim, smal
     elsewhere = [f"https://example.com/get?id={number}" for number in range(3)]
     report = library.download(sim.url(), dest, files=[REFUSED, *elsewhere])
     assert [failure.row for failure in report.failures] == [2, 3, 4]
+    names = [REFUSED, "https://example.com/b.mp4?v=2"]
+    assert library.download(sim.url(), dest, files=names, exclude="*.mp4").failed == 0

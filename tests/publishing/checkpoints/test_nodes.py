@@ -422,3 +422,19 @@ def test_a_small_file_of_a_rank_that_never_changes_holds_no_save_back(url, write
         shutil.rmtree(folder := tmp_path / node / "last")
         library.restore_checkpoint(url, folder)
     assert save_all(lambda node: {f"shard_{node}": b"second"}) == [False, True]
+
+
+@pytest.mark.parametrize(("own", "whole"), [("rng_state_0", False), ("node0.yaml", True)])
+def test_a_frozen_model_is_of_the_restored_step_if_its_ranks_state_is(
+    url, write, tmp_path, own, whole
+):
+    def save_all(*files):
+        time.sleep(0.02)  # a tick of the files' clock
+        folders = [write(files[node], f"{node}/last") for node in (0, 1)]
+        return [library.save_checkpoint(folders[k], url, shard=f"{k}/2").whole for k in (0, 1)]
+
+    save_all({"model": bytes(500), own: b"1", "small": bytes(50)}, {"rng_state_1": b"1"})
+    for node in "01":
+        shutil.rmtree(folder := tmp_path / node / "last")
+        library.restore_checkpoint(url, folder)
+    assert save_all({"small": bytes(50)}, {"rng_state_1": b"2"}) == [False, whole]
