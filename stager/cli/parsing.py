@@ -12,6 +12,7 @@ from typer.core import TyperArgument, TyperCommand, TyperGroup
 from stager.cli.output import Output, is_quiet, reported_errors, set_verbosity
 from stager.errors import UsageError
 from stager.options import SWITCH, Option, declared, flag_of
+from stager.redaction import redact
 
 Function = Callable[..., Output | None]
 
@@ -158,8 +159,6 @@ def _without_secrets() -> Iterator[None]:
         yield
     except Exception as error:  # Typer does not export the class of its usage errors
         if isinstance(message := getattr(error, "message", None), str):
-            from stager.redaction import redact
-
             vars(error)["message"] = redact(message)
         raise
 

@@ -16,6 +16,7 @@ from stager.publishing.checkpoints import (
     Header,
     Records,
     encode,
+    size_of,
     together,
     without_numbers,
 )
@@ -26,6 +27,8 @@ from stager.units import KIB
 
 _HEARTBEAT_SECONDS = 30
 _SILENT_SECONDS = 300
+
+_Whole = tuple[Attempt, list[Entry]]  # with its files
 
 _running: list[str] = []  # the claims of this process's saves
 
@@ -125,22 +128,14 @@ async def keep_newest(
     records: Records, writer: Writer, count: int, saved: Attempt, written: float
 ) -> list[str]:
     """`saved`, whose files were `written` then, has just become whole. Returns what was deleted."""
-    older: list[Attempt] = []
-    kept: list[tuple[Attempt, list[Entry]]] = []
-    fuller: list[tuple[Attempt, list[Entry]]] = []
-    async for attempt, files in records.whole():
-        if attempt in older and _is_fuller(attempt, files, kept):
-            fuller.append((attempt, files))
-        elif len(kept) >= count:
-            continue
-        kept.append((attempt, files))
-        if len(kept) == count:
-            older = [each for each in records.newest_first() if each.completed < attempt.completed]
-            # A repeat may be old, and a slow or retried save may end after a later step's.
-            older = [each for each in older if each.prefix != saved.prefix]
-            older = [each for each in older if each.header.written <= written]
-    by_size = sorted(fuller[1:], key=lambda each: _size(each[1]))
-    for attempt, _ in fuller[:1] + by_size[-1:]:  # the nearest and the largest
+    whole = [each async for each in records.whole()]
+    kept, older = whole[:count], []
+    if len(kept) == count:
+        older = [each for each in records.newest_first() if each.completed < kept[-1][0].completed]
+        # A repeat may be old, and a slow or retried save may end after a later step's.
+        older = [each for each in older if each.prefix != saved.prefix]
+        older = [each for each in older if each.header.written <= written]
+    for attempt in _spared([each for each in whole if each[0] in older], kept):
         older.remove(attempt)
         log.warning(
             "--keep spares %s, which has more files or bytes than the newer checkpoints. If they "
@@ -166,17 +161,21 @@ async def keep_newest(
     return deleted
 
 
-def _size(files: list[Entry]) -> int:
-    return sum(entry.size or 0 for entry in files)
+def _spared(older: list[_Whole], kept: list[_Whole]) -> list[Attempt]:
+    """Of the older ones that are fuller than those after them, the nearest and the largest."""
+    fuller: list[_Whole] = []
+    for each in older:
+        if _is_fuller(*each, kept + fuller):
+            fuller.append(each)
+    by_size = sorted(fuller[1:], key=lambda each: size_of(each[1]))
+    return [attempt for attempt, _ in fuller[:1] + by_size[-1:]]
 
 
-def _is_fuller(
-    attempt: Attempt, files: list[Entry], kept: list[tuple[Attempt, list[Entry]]]
-) -> bool:
+def _is_fuller(attempt: Attempt, files: list[Entry], kept: list[_Whole]) -> bool:
     """Than the kept ones of its kind, or else all. A killed trainer's folder looks finished."""
     alike = [k for k in kept if without_numbers(k[0].name) == without_numbers(attempt.name)]
     return all(
-        _size(files) > _size(theirs) * 1.1 + 4 * KIB
+        size_of(files) > size_of(theirs) * 1.1 + 4 * KIB
         or (len(files) > len(theirs) and attempt.header.nodes == other.header.nodes)
         for other, theirs in alike or kept
     )

@@ -319,7 +319,7 @@ class Records:
             completed=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(attempt.completed[0])),
             nodes=attempt.header.nodes,
             files=len(files),
-            bytes=sum(entry.size or 0 for entry in files),
+            bytes=size_of(files),
         )
 
     async def _list(self, prefix: str) -> list[tuple[Entry, float]]:
@@ -359,6 +359,10 @@ class Records:
         except (ValueError, LookupError, TypeError):
             pass
         raise UsageError(f"The record {where} is damaged. Delete the folder that it lies in.")
+
+
+def size_of(files: list[Entry]) -> int:
+    return sum(entry.size or 0 for entry in files)
 
 
 def without_numbers(name: str) -> str:

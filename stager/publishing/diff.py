@@ -149,7 +149,7 @@ async def _read_labels(
         return table
 
     with tempfile.TemporaryFile() as copy:
-        path = registry.objects_folder(version.name) + registry.object_name(labels.sha256)
+        path = registry.labels_path(version.name, labels)
         await copy_blob(engine, (await session.open_catalog(engine)).store, path, copy)
         for query in _queries(labels):
             with suppress(UsageError):

@@ -153,7 +153,7 @@ class Draft:
             if subset.account and subset.account.has_sas:
                 raise UsageError(HOLDS_SECRET)
             labels, content = self.labels
-            await objects.store(objects.prefix + registry.object_name(labels.sha256), content)
+            await objects.store(registry.labels_path(self.name, labels), content)
         manifest = await in_thread(hash_file, self.manifest_path)
         record = Record(
             created=registry.now(),
@@ -192,7 +192,7 @@ class Draft:
 
     async def _fetch_labels(self, version: Version, labels: LabelsFile) -> Content:
         """A record finds its labels among its own dataset's objects, so they are copied there."""
-        blob = registry.objects_folder(version.name) + registry.object_name(labels.sha256)
+        blob = registry.labels_path(version.name, labels)
         with open(f"{self.scratch}/labels", "wb") as copy:
             await copy_blob(self.catalog.engine, self.catalog.store, blob, copy)
         content = await in_thread(hash_file, copy.name)

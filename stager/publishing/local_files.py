@@ -18,7 +18,7 @@ from stager.options import Options
 from stager.progress import log
 from stager.publishing.fetched import FetchedFiles, Origin
 from stager.selection.entry import DANGLING, RESERVED_PREFIX, path_problem
-from stager.selection.globs import literal_prefixes, matcher
+from stager.selection.globs import matcher
 from stager.selection.selection import Selection
 from stager.storage.access import Access
 from stager.storage.base import Cause, RequestError
@@ -76,7 +76,7 @@ class Finder:
         self._included = matcher(include)
         self._excluded = matcher(options.exclude or [])
         self._sas_file = SasFile(options)
-        self._prefixes = [prefix for glob in include for prefix in literal_prefixes(glob)]
+        self._prefixes = self._selection.prefixes()
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
         """The selected files, and the selected names that cannot be sent."""

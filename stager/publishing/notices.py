@@ -50,7 +50,7 @@ def needs_of(name: str, record: Record, manifest: Manifest | None) -> Iterator[l
     """
     yield [registry.manifest_path(name, record.manifest)]
     if record.labels:
-        yield [registry.objects_folder(name) + registry.object_name(record.labels.sha256)]
+        yield [registry.labels_path(name, record.labels)]
     for batch in manifest.select(Selection()) if manifest else ():
         matches = map(_OBJECT.search, {record.source + entry.blob_name for entry in batch})
         yield [match[1] for match in matches if match]

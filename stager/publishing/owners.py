@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import closing
 from itertools import chain, filterfalse
+from typing import NamedTuple
 
 from stager.destination.folder import Folder
 from stager.destination.state import is_unchanged, read_only_records
@@ -33,22 +34,29 @@ async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> Non
         folder.replace(_OWNERS, json.dumps(owners).encode())
 
 
-def _restore_in(path: str) -> tuple[list[list[str]], set[str]]:
-    """The files of each node, and those that are unchanged since the folder was restored."""
+class Restore(NamedTuple):
+    """What a restore left in the folder at `path`. Both are empty if there was none."""
+
+    path: str
+    owned: list[list[str]]  # the files of each node
+    unchanged: set[str]
+
+
+def restore_in(path: str) -> Restore:
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
-            return [], set()
-        records = read_only_records(folder)
-        return owned, {r.path for r in records if not r.share and is_unchanged(folder, r)}
+            return Restore(path, [], set())
+        unshared = (record for record in read_only_records(folder) if not record.share)
+        return Restore(path, owned, {r.path for r in unshared if is_unchanged(folder, r)})
 
 
-def is_as_restored(path: str, sizes: dict[str, int], shard: Shard) -> bool:
+def is_as_restored(restore: Restore, sizes: dict[str, int], shard: Shard) -> bool:
     """Whether the files to save are of the restored step, while other nodes' may be newer.
 
     A trainer may write its log and its config on starting, and some files are frozen. So most of
     the bytes must be as restored, and all of the ranks' own state.
     """
-    owned, restored = _restore_in(path)
+    _, owned, restored = restore
     state = set(filterfalse(is_log, sizes))
     if not state or shard.count == 1 or sum(map(bool, owned)) < 2:
         return False
@@ -58,13 +66,13 @@ def is_as_restored(path: str, sizes: dict[str, int], shard: Shard) -> bool:
     return old >= new and (of_ranks or state) <= restored
 
 
-def not_own(path: str, names: set[str], shard: Shard) -> set[str]:
+def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     """Of a folder's `names`, those that a restore brought and that this node is not to save.
 
     A restore brings every node's files, and those of the others are stale by the next save. With
     another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
     """
-    owned, restored = _restore_in(path)
+    path, owned, restored = restore
     if not owned:
         return set()
     own = set(owned[shard.index] if shard.index < len(owned) else ())

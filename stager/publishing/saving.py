@@ -209,12 +209,11 @@ class _Save:
         session.enter_context(activity).engine = records.engine
         tried = runs.note_try(records.store.url, self._job, self._local.path, str(self._shard))
         await records.load(session, url)
+        restore = await in_thread(owners.restore_in, self._local.path)
         names = {file.name for file in self._local.files}
-        self._local.leave_out(await in_thread(owners.not_own, self._local.path, names, self._shard))
+        self._local.leave_out(owners.not_own(restore, names, self._shard))
         sizes = {file.name: file.stamp.size for file in self._local.files}
-        is_as_restored = not options.attempt and await in_thread(
-            owners.is_as_restored, self._local.path, sizes, self._shard
-        )
+        is_as_restored = not options.attempt and owners.is_as_restored(restore, sizes, self._shard)
         if is_as_restored:  # only nodes whose files are all of the restored step may join
             self._job = f"{self._job} {_AS_RESTORED}".strip()
         times = self._local.asked, self._local.written(), tried

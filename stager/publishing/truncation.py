@@ -94,7 +94,7 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
 def ends_early(file: LocalFile, fd: int) -> bool:
     """Like `is_cut_short`, for what shows only when all of a file is read."""
     name, start = file.name, os.pread(fd, KIB, 0)
-    if name.endswith(_COMPRESSED_NAMES) and is_log(name.rpartition(".")[0]):  # it has no end yet
+    if _is_compressed_log(name):  # it has no end yet
         return False
     with open(fd, "rb", closefd=False) as stream:
         first = start.removeprefix(BOM_UTF8).lstrip()[:1]
@@ -124,9 +124,12 @@ def ends_early(file: LocalFile, fd: int) -> bool:
 
 def begins_stream_at(file: LocalFile, fd: int, offset: int) -> bool:
     """Whether a compressed file was whole at this length, and has been appended to."""
-    name = file.name
-    is_compressed = name.endswith(_COMPRESSED_NAMES) and not is_log(name.rpartition(".")[0])
+    is_compressed = file.name.endswith(_COMPRESSED_NAMES) and not _is_compressed_log(file.name)
     return is_compressed and offset > 0 and os.pread(fd, 3, offset) in _COMPRESSED
+
+
+def _is_compressed_log(name: str) -> bool:
+    return name.endswith(_COMPRESSED_NAMES) and bool(is_log(name.rpartition(".")[0]))
 
 
 def _is_tar(name: str, start: bytes) -> bool:

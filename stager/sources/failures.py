@@ -48,9 +48,8 @@ def unusable(entry: Entry) -> Failure:
     """The failure of an entry that has a `problem`."""
     problem = entry.problem or ""
     cause = _CAUSES.get(problem, Cause.BAD_NAME)
-    detail = sys.intern(
-        f"{problem[:1].upper()}{problem[1:].rstrip('.')}."
-    )  # a million rows may share it
+    sentence = f"{problem[:1].upper()}{problem[1:].rstrip('.')}."
+    detail = sys.intern(sentence)  # a million rows may share it
     return Failure(entry.path, entry.row, cause.value, detail)
 
 

@@ -76,6 +76,10 @@ def objects_folder(name: str) -> str:
     return f"objects/{name}/"
 
 
+def labels_path(name: str, labels: "LabelsFile") -> str:
+    return objects_folder(name) + object_name(labels.sha256)
+
+
 def object_name(sha256: str) -> str:
     return f"{sha256[:2]}/{sha256}"
 

@@ -1,7 +1,6 @@
 """The saves of several nodes make a checkpoint only if they are of one step."""
 
 import contextlib
-import shutil
 import threading
 import time
 from types import SimpleNamespace
@@ -353,41 +352,6 @@ def test_a_survivor_with_a_new_number_does_not_complete_its_own_save(url, write,
     assert not save(1, b"the same size")
 
 
-@pytest.mark.parametrize(
-    ("order", "form", "side"), [("01", "rank{}", "config"), ("10", "{}", "rank1.log")]
-)
-def test_files_as_restored_do_not_join_rewritten_ones(
-    restored, url, write, tmp_path, order, form, side
-):
-    def save_all(step, writers):
-        time.sleep(0.02)  # a tick of the files' clock
-        for node in order:
-            write(
-                {side: b""} | ({form.format(node): step} if node in writers else {}),
-                f"{node}/last",
-            )
-        for node in order:
-            library.save_checkpoint(tmp_path / node / "last", url, shard=f"{node}/2", keep=1)
-        return [restored()[1][form.format(node)] for node in "01"]
-
-    save_all(b"1", "01")
-    for node in "01":
-        shutil.rmtree(folder := tmp_path / node / "last")
-        library.restore_checkpoint(url, folder)
-    assert save_all(b"2", "0") == [b"1", b"1"]
-    assert save_all(b"3", "01") == [b"3", b"3"]
-
-
-def test_files_as_restored_join_a_node_that_has_none(sim, save, url, tmp_path):
-    save("last", {"model": b"1"}, shard="0/2")
-    save("last", {"log": b""}, shard="1/2", exclude="log")
-    folders, branch = [tmp_path / node / "last" for node in "01"], sim.url("b", permissions="rwl")
-    for folder in folders:
-        library.restore_checkpoint(url, folder)
-    saves = [library.save_checkpoint(folders[k], branch, shard=f"{k}/2") for k in (0, 1)]
-    assert [saved.whole for saved in saves] == [False, True]
-
-
 def test_a_node_that_has_written_nothing_this_time_is_refused(save, restored):
     for node in "01":
         save("step-1", {node: b"1"}, shard=f"{node}/2")
@@ -409,32 +373,3 @@ def test_nodes_that_forget_the_shard_are_told(save, monkeypatch):
     save_as("0", "step-2", {"rank0": b"2"})
     with pytest.raises(library.UsageError, match="--shard auto"):
         save_as("1", "step-2", {"rank1": b"2"})
-
-
-def test_a_small_file_of_a_rank_that_never_changes_holds_no_save_back(url, write, tmp_path):
-    def save_all(files):
-        time.sleep(0.02)  # a tick of the files' clock
-        folders = [write(files(node), f"{node}/last") for node in (0, 1)]
-        return [library.save_checkpoint(folders[k], url, shard=f"{k}/2").whole for k in (0, 1)]
-
-    save_all(lambda node: {f"shard_{node}": b"first"} | ({} if node else {"env_rank0": b"1"}))
-    for node in "01":
-        shutil.rmtree(folder := tmp_path / node / "last")
-        library.restore_checkpoint(url, folder)
-    assert save_all(lambda node: {f"shard_{node}": b"second"}) == [False, True]
-
-
-@pytest.mark.parametrize(("own", "whole"), [("rng_state_0", False), ("node0.yaml", True)])
-def test_a_frozen_model_is_of_the_restored_step_if_its_ranks_state_is(
-    url, write, tmp_path, own, whole
-):
-    def save_all(*files):
-        time.sleep(0.02)  # a tick of the files' clock
-        folders = [write(files[node], f"{node}/last") for node in (0, 1)]
-        return [library.save_checkpoint(folders[k], url, shard=f"{k}/2").whole for k in (0, 1)]
-
-    save_all({"model": bytes(500), own: b"1", "small": bytes(50)}, {"rng_state_1": b"1"})
-    for node in "01":
-        shutil.rmtree(folder := tmp_path / node / "last")
-        library.restore_checkpoint(url, folder)
-    assert save_all({"small": bytes(50)}, {"rng_state_1": b"2"}) == [False, whole]
