@@ -40,6 +40,10 @@ class Base(ExitStack):
                 f"--onto needs a version of {name} whose files are stored with it. Make one first, "
                 f"with `stager publish {version} {name}`, and then use --onto {name}:latest."
             )
+        return await cls.of(session, catalog, version)
+
+    @classmethod
+    async def of(cls, session: Session, catalog: Catalog, version: Version) -> "Base":
         manifest = await session.open_manifest_of(catalog, version)
         return session.enter_context(await in_thread(cls, version, manifest))
 
@@ -52,6 +56,13 @@ class Base(ExitStack):
 
     def holding(self, paths: Iterable[str]) -> dict[str, Entry]:
         return self._table.look_up(paths)
+
+    def replaced_by(self, path: str) -> Iterator[str]:
+        """The names to which the manifest at `path` gives other bytes."""
+        with open(path, "rb") as file:
+            for batch in Manifest(file, path).select(Selection()):
+                held = self.holding(entry.path for entry in batch)
+                yield from (e.path for e in batch if held.get(e.path, e).md5 != e.md5)
 
     def add_to(self, path: str, objects: Objects) -> ManifestInfo:
         """Rewrite the manifest at `path`, so that it also has the files that it does not replace.

@@ -35,7 +35,8 @@ from stager.publishing.checkpoints import (
 from stager.publishing.joining import KEEP_IN_STEP, Joiner
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.truncation import ends_early, is_cut_short, least_size
+from stager.publishing.torch_files import distcp_size
+from stager.publishing.truncation import ends_early, is_cut_short
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
@@ -152,10 +153,10 @@ def _why_unfinished(file: LocalFile) -> str | None:
     with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
-        may_be_empty = _MAY_BE_EMPTY.search(file.name) and not least_size(file)
+        may_be_empty = _MAY_BE_EMPTY.search(file.name) and not distcp_size(file.path)[0]
         size = file.stamp.size
         is_cut = (size or not may_be_empty) and is_cut_short(file, fd, size)
-        if is_cut or (0 < size <= _LARGEST_READ_TWICE and ends_early(file, fd)):
+        if is_cut or (size and ends_early(file, fd, _LARGEST_READ_TWICE)):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 

@@ -21,8 +21,9 @@ from stager.publishing.local_files import SasFile
 from stager.publishing.notices import SweptError
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
+from stager.publishing.truncation import looks_unfinished
 from stager.selection.entry import Entry
-from stager.selection.manifest_format import ManifestWriter
+from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
@@ -116,6 +117,8 @@ async def _publish(draft: Draft, source: Place) -> Publication:
         info = manifest.finish()
     if not (selected := info.files + len(pinning.failures)):
         raise UsageError("The selection is empty, so there is nothing to publish.")
+    if loader.is_local:
+        await _refuse_cut_files(draft, subset.store.url, info, base)
     if base:
         root, listed = subset.source.local_path, draft.labels and draft.labels[0].name
         if not info.files and not (root and set(os.listdir(root)) <= {listed}):
@@ -138,6 +141,24 @@ async def _publish(draft: Draft, source: Place) -> Publication:
         requests=made.requests + (0 if folder else subset.engine.requests),
         throttled=made.throttled + subset.engine.throttled,
     )
+
+
+async def _refuse_cut_files(draft: Draft, root: str, info: ManifestInfo, base: Base | None) -> None:
+    """As in `upload`, what a killed writer has left must not take a whole file's place."""
+    if base is None:
+        latest = await draft.catalog.latest(draft.name)
+        if latest is None or latest.record.digest == info.digest:
+            return
+        try:
+            base = await Base.of(draft.session, draft.catalog, latest)
+        except UsageError:  # its manifest is damaged, and a new version is the way out
+            return
+    replaced = base.replaced_by(draft.manifest_path)
+    if name := await in_thread(next, (n for n in replaced if looks_unfinished(n, root + n)), None):
+        raise UsageError(
+            f"No version was made, since {name!r} is cut short and would replace that of "
+            f"{base.version}. Write it again, or leave it out with --exclude."
+        )
 
 
 async def _all_pinned(

@@ -9,12 +9,16 @@ import pickle
 import random
 import tarfile
 import zipfile
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
 
 import h5py
 import numpy
 import pandas
 import pytest
 
+import stager
 from tests.publishing.uploading import LARGE, SIZES, causes, written_in_order
 
 
@@ -193,3 +197,88 @@ def test_records_and_older_spellings_show_that_they_are_cut_short(sim, upload, w
     assert upload(write(whole)).uploaded == len(whole)
     report = upload(write({name: data[:-1] for name, data in whole.items()}))
     assert causes(report) == dict.fromkeys(whole, "changed")
+
+
+def interrupted_torch_save(state, path, monkeypatch, tensors):
+    """Ctrl-C arrives once that many tensors are written."""
+    import torch
+
+    class Writer(torch._C.PyTorchFileWriter):
+        def write_record(self, name, *args):
+            if name == f"data/{tensors}":
+                raise KeyboardInterrupt
+            super().write_record(name, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch._C, "PyTorchFileWriter", Writer)
+        torch.save(state, path)
+    assert zipfile.ZipFile(path).testzip() is None
+
+
+def test_a_torch_save_that_ended_in_an_exception_replaces_nothing(sim, upload, write, monkeypatch):
+    import torch
+
+    folder, model = write({"note": b""}), torch.nn.Linear(1500, 1500)
+    odd = {"steps": deque([1]), "seen": {1}, "at": numpy.ones(2), "args": Namespace(a=Path("b"))}
+    odd |= {"none": torch.ones(0), "meta": torch.ones(2, device="meta")}
+    states = {"model.pt": model, "step_5": odd | model.state_dict(), "error.ckpt": odd}
+    for name, state in states.items():
+        torch.save(state, folder / name)
+    sim.put_all(dict.fromkeys(states, b"older"))
+    assert upload(folder).failed == 0
+    whole = {name: sim.content(name) for name in states}
+
+    interrupted_torch_save(model, folder / "model.pt", monkeypatch, tensors=1)
+    interrupted_torch_save(states["step_5"], folder / "step_5", monkeypatch, tensors=2)
+    with pytest.raises((AttributeError, pickle.PicklingError)):
+        torch.save({"schedule": lambda: 1}, folder / "error.ckpt")
+    assert causes(upload(folder)) == dict.fromkeys(states, "changed")
+    assert {name: sim.content(name) for name in states} == whole
+    for name in states:
+        with pytest.raises(stager.StagerError, match="cut short"):
+            stager.save_checkpoint(folder, sim.url("run", permissions="rlw"), include=name)
+
+
+def test_a_stream_that_was_closed_around_half_a_file_replaces_nothing(sim, upload, write):
+    data, tar_file, array = random.Random(0).randbytes(3_000_000), io.BytesIO(), io.BytesIO()
+    with tarfile.open(fileobj=tar_file, mode="w") as tar:
+        (member := tarfile.TarInfo("a")).size = len(data)
+        tar.addfile(member, io.BytesIO(data))
+    numpy.save(array, numpy.frombuffer(data, "u1"))
+    inner = {"m.tgz": tar_file.getvalue(), "m.npy.gz": array.getvalue(), "m.npz": array.getvalue()}
+    inner |= {"m.pkl.gz": pickle.dumps([data]), "m.joblib": pickle.dumps(list(range(999)))}
+    inner |= {"s.json.gz": b'{"a": [1, 2]}', "l.json.gz": json.dumps([data.hex()]).encode()}
+    inner["rows.jsonl.gz"] = b'{"a": 1}\n' * 3
+
+    def packed(share):
+        parts = {name: content[: int(len(content) * share)] for name, content in inner.items()}
+        return {
+            n: zipped(part) if "npz" in n else gzip.compress(part, 0) for n, part in parts.items()
+        }
+
+    sim.put_all(dict.fromkeys(inner, b"older"))
+    assert upload(write(packed(1))).uploaded == len(inner)
+    assert causes(upload(write(packed(0.8)))) == dict.fromkeys(inner, "changed")
+
+
+def test_json_lines_that_end_within_a_record_replace_nothing_unless_a_log(sim, upload, write):
+    sim.put_all(dict.fromkeys(["cut.jsonl", "metrics.jsonl", "bare.jsonl"], b"older"))
+    rows = b'{"a": "}"}\n{"a": "}"}'
+    report = upload(write({"cut.jsonl": rows[:-1], "metrics.jsonl": rows[:-1], "bare.jsonl": rows}))
+    assert causes(report) == {"cut.jsonl": "changed"}
+
+
+def test_a_distcp_file_must_end_where_one_of_its_zips_does(sim, upload, write):
+    sim.put("__0_0.distcp", whole := zipped(b"a") + zipped(bytes(999)))
+    assert causes(upload(write({"__0_0.distcp": whole[:-99]}))) == {"__0_0.distcp": "changed"}
+
+
+@pytest.mark.parametrize("onto", [None, "model:1"])
+def test_a_file_that_is_cut_short_takes_no_whole_files_place_in_a_version(registry, write, onto):
+    whole = zipped(bytes(99))
+    stager.publish(write({"m.pt": whole, "damaged.pt": whole[:-30]}), "model")
+    folder = write({"m.pt": whole[:-30]})
+    for _ in range(2):  # the second time, its hash is known and its bytes are stored
+        with pytest.raises(stager.UsageError, match=r"'m\.pt' is cut short"):
+            stager.publish(folder, "model", onto=onto)
+    assert stager.publish(write({"m.pt": zipped(b"")}), "model", onto=onto).version == 2
