@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
@@ -25,6 +26,7 @@ from typing import (
 
 from stager.errors import UsageError
 from stager.files import Place
+from stager.redaction import ACCOUNT_KEY, SECRET
 from stager.units import Allowance, parse_size
 
 if TYPE_CHECKING:
@@ -84,7 +86,18 @@ def place_text(place: object, what: str) -> str:
     return str(os.path.expanduser(place))
 
 
+def _stored(value: Any, flag: str) -> Any:
+    """For an option that goes into a record, a report or a pickle as it was given."""
+    if re.search(f"{SECRET}|{ACCOUNT_KEY}", str(value)):
+        raise UsageError(
+            f"{flag} holds a SAS or a key, which would be stored. Take that out. A credential "
+            "belongs with the storage's own URL."
+        )
+    return value
+
+
 TEXT = Kind("one line of text in quotes", str, (str,))
+_STORED_TEXT = TEXT._replace(parse=_stored)
 PLACE = TEXT._replace(wanted="a path or a URL in quotes")
 LOCAL_PATH = TEXT._replace(wanted="a local path in quotes")
 SWITCH = Kind("true or false", bool, (bool,))
@@ -187,7 +200,7 @@ def _list_flag(keyword: str) -> Kind:
     def parse(value: Any, flag: str) -> Any:
         from stager.lists import Query
 
-        Query.of(**{keyword: value})
+        Query.of(**{keyword: _stored(value, flag)})
         return tuple(value) if isinstance(value, list) else value
 
     def from_flag(values: list[str], flag: str) -> str | list[str]:
@@ -199,7 +212,7 @@ def _list_flag(keyword: str) -> Kind:
 def _globs(value: Any, flag: str) -> tuple[str, ...]:
     from stager.selection.selection import checked_globs
 
-    return checked_globs(flag, value)
+    return checked_globs(flag, _stored(value, flag))
 
 
 def _shard(value: Any, flag: str) -> Any:
@@ -323,7 +336,8 @@ class ListOptions(TypedDict, total=False):
         ),
     ]
     strip_prefix: Annotated[
-        str | None, Option(TEXT, "FOLDER", "Take this leading folder off each name in the list.")
+        str | None,
+        Option(_STORED_TEXT, "FOLDER", "Take this leading folder off each name in the list."),
     ]
     where: Annotated[
         str | Sequence[str] | None,
@@ -610,7 +624,7 @@ class SaveOptions(LocalFolderOptions, GlobOptions, RunOptions, ConnectionOptions
     shard: Annotated[str | None, Option(SHARD, "K/N|auto", "Save as node K of N, counting from 0.")]
     attempt: Annotated[
         str | None,
-        Option(TEXT, "ID", "With --shard: an ID that all nodes share, new for each save."),
+        Option(_STORED_TEXT, "ID", "With --shard: an ID that all nodes share, new for each save."),
     ]
 
 

@@ -1,7 +1,8 @@
 """Whether a folder still holds all that its ready marker says. It needs no right to write."""
 
+import contextlib
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from itertools import islice
 from typing import Any
 
@@ -46,6 +47,15 @@ def needed_shards(marker: Mapping[str, Any]) -> dict[str, bool]:
     count, own = Shard.parse(str(marker.get("shard"))).count, own_shard() or ""
     needed = [own] if own.endswith(f"/{count}") else [f"{k}/{count}" for k in range(count)]
     return {shard: is_finished(marker, shard) for shard in needed}
+
+
+def totals_of(marker: Mapping[str, Any], shards: Collection[str]) -> dict[str, int]:
+    """What `shards` have together, where the marker's own counts are the last shard's alone."""
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        files, size, missing = map(sum, zip(*(marker["counts"][k] for k in shards), strict=True))
+        leftovers = max(0, marker["leftovers"] + marker["files"] - files)
+        return {"files": files, "bytes": size, "missing": missing, "leftovers": leftovers}
+    return {}
 
 
 def is_finished(marker: Mapping[str, Any], shard: str) -> bool:

@@ -242,7 +242,8 @@ class DownloadJob:
         inputs = tuple(local_inputs([*self._inputs, subset.source.local_place]))
         is_beside = run.is_beside
         if switch := self._switch:
-            await in_thread(partial(switch.prepare, run.folder, labels=request.source.is_labels))
+            labels, afresh = request.source.is_labels, run.follows_full_disk(request.fingerprint)
+            await in_thread(partial(switch.prepare, run.folder, labels=labels, afresh=afresh))
             await switch.folder.lock()
             is_beside, inputs = switch.is_beside, switch.in_copy(inputs)
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
@@ -320,7 +321,7 @@ class DownloadJob:
         self.run.source = named = [source.dataset or source.url, source.digest]
         scope = replace(
             scope,
-            shards=lambda: self.run.shards_once_ready(subset.listing_sum),
+            shards=lambda counts: self.run.shards_once_ready(subset.listing_sum, counts),
             shard_of=(self.run.whole_request or "").rpartition(" ")[2],
             outdates=self._outdates_leftovers(subset, named),
         )

@@ -41,6 +41,7 @@ class RunStatus(NamedTuple):
     shares: dict[str, bool] | None = None
     shares_of: str | None = None  # a hash of the request that they are shards of
     listings: dict[str, int] | None = None  # by share, a sum over the listing that it last saw
+    counts: dict[str, list[int]] | None = None  # by share, its files, bytes and missing names
 
     def as_error(self) -> StagerError:
         report = self.report or {}
@@ -61,7 +62,7 @@ def read_statuses(folder: Folder) -> list[RunStatus]:
 
 def _parse(fields: dict[str, Any]) -> RunStatus:
     status = RunStatus(**{name: fields[name] for name in RunStatus._fields if name in fields})
-    tables = status.report, status.shares, status.listings
+    tables = status.report, status.shares, status.listings, status.counts
     has_times = all(isinstance(value, int | float) for value in (status.began, status.ended))
     if not has_times or not all(isinstance(v, dict | None) for v in tables):
         raise TypeError
@@ -112,6 +113,7 @@ class SharedRun:
         self.whole_request: str | None = None  # as in `shares_of`, once it is known
         self.source: list[str | None] | None = None  # as in its status, once it is known
         self._listing: int | None = None  # once its share of that has been staged
+        self._counts: dict[str, list[int]] = {}  # likewise
         self._labels = labels
         self._content = content or dest
         self._arguments = arguments
@@ -132,13 +134,24 @@ class SharedRun:
             return False
         return (previous.launch, previous.arguments) == (launch, self._arguments)
 
-    def shards_once_ready(self, listing: int) -> dict[str, bool] | None:
-        """For the ready marker, if several shards fill the folder."""
+    def follows_full_disk(self, fingerprint: str) -> bool:
+        """Whether the run before was for another request, and ran out of room."""
+        previous = self.previous
+        if previous is None or previous.exit_code != DiskError.exit_code or not previous.request:
+            return False
+        return not previous.request.startswith(fingerprint)
+
+    def shards_once_ready(self, listing: int, counts: list[int]) -> dict[str, Any]:
+        """The ready marker's keys for several shards that fill the folder."""
         if self.share:
-            self._listing = listing
+            self._listing, self._counts = listing, {self.share: counts}
         shares = self._shares(is_ready=True)[0] or {}
-        shards = {share.partition(" ")[0]: is_ready for share, is_ready in shares.items()}
-        return shards if len(shards) > 1 else None
+        found: dict[str, dict[str, Any]] = {"shards": shares, "counts": self._counts_of(shares)}
+        by_shard = {
+            key: {share.partition(" ")[0]: value for share, value in values.items()}
+            for key, values in found.items()
+        }
+        return by_shard if len(by_shard["shards"]) > 1 else {}
 
     async def lock(self) -> None:
         """Wait for the folder. Sets `adopted` if the same command failed to start meanwhile."""
@@ -223,7 +236,8 @@ class SharedRun:
         earlier = [p._asdict() for p in self._past if (p.state, p.boot) == ("ready", status.boot)]
         shares, whole = self._shares(is_ready=status.state == "ready")
         listings = {one: seen for one, seen in self._listings().items() if one in (shares or ())}
-        status = status._replace(shares=shares, listings=listings or None)
+        counts = self._counts_of(shares or {})
+        status = status._replace(shares=shares, listings=listings or None, counts=counts or None)
         latest = status._replace(shares_of=whole if shares else None)._asdict()
         content = {"version": STATUS_VERSION, **latest, "earlier": earlier[:_EARLIER_KEPT]}
         try:
@@ -235,6 +249,10 @@ class SharedRun:
     def _listings(self) -> dict[str, int]:
         known = (self.previous and self.previous.listings) or {}
         return known | ({self.share: self._listing} if self.share and self._listing else {})
+
+    def _counts_of(self, shares: dict[str, bool]) -> dict[str, list[int]]:
+        known = ((self.previous and self.previous.counts) or {}) | self._counts
+        return {share: known[share] for share in shares if share in known}
 
     def _shares(self, *, is_ready: bool) -> tuple[dict[str, bool] | None, str | None]:
         """The `shares` and `shares_of` of this run's status. A retry continues the last request."""

@@ -26,6 +26,7 @@ from stager.destination.ready import (
     lacking_shard,
     needed_shards,
     read_ready,
+    totals_of,
 )
 from stager.errors import DiskError, StagerError
 from stager.files import steady_path, try_lock
@@ -164,7 +165,7 @@ def _folder_readiness(
         return _not_ready(f"{folder.path} was ready, but {damage}. Run the download again.")
     selection = marker.get("selection") or {}
     return Readiness(
-        _ready(dest, marker),
+        _ready(dest, marker | totals_of(marker, shards)),
         request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
         shards=tuple(shards),

@@ -36,7 +36,7 @@ def write_ready(
     staged: Totals,
     request: str,
     selection: dict[str, Any] | None,
-    shards: dict[str, bool] | None = None,
+    shards: dict[str, Any] | None = None,
     shard_of: str = "",
 ) -> None:
     """Only for a folder that is complete and flushed. `request` is the dataset's fingerprint."""
@@ -55,7 +55,7 @@ def write_ready(
         "selection": selection,
         "shard_of": shard_of,
         "lock_time": ready.lock_time(folder),
-    } | ({"shards": shards} if shards else {})
+    } | (shards or {})
     folder.replace(READY, json.dumps(marker).encode() + b"\n")
     os.fsync(folder.fd)
 

@@ -50,8 +50,8 @@ class Scope:
     outdates: bool = False  # the files that it does not select may not be in its source
     beside: bool = False  # the folder's marker and failures are another request's
     replaces: bool = False  # though `beside`, it may replace that request's files
-    # Once all is staged, it gives the shards that share the folder, and whether each is whole.
-    shards: Callable[[], dict[str, bool] | None] = dict
+    # Given the run's files, bytes and missing names, the marker's keys about other shards.
+    shards: Callable[[list[int]], dict[str, Any]] = lambda _: {}
     reset_unselected: Callable[[State], None] | None = None  # runs before any pruning
 
 
@@ -291,7 +291,8 @@ class Staging:
                 folder.remove(markers.FAILURES)
                 folder.remove(markers.UNFINISHED)
             request = self._request.fingerprint
-            facts = request, scope.selection, scope.shards(), scope.shard_of
+            shards = scope.shards([staged.files, staged.bytes, report.missing])
+            facts = request, scope.selection, shards, scope.shard_of
             markers.write_ready(folder, report, staged, *facts)
         return report
 

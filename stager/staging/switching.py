@@ -68,8 +68,8 @@ class Switch(contextlib.ExitStack):
                 f"folder. Choose a name inside it, such as {os.path.join(link, 'current')}."
             )
 
-    def prepare(self, home: Folder, *, labels: bool) -> None:
-        """Make the copy, or continue the one that a failed run has left."""
+    def prepare(self, home: Folder, *, labels: bool, afresh: bool) -> None:
+        """Make the copy, or unless `afresh` continue the one that a failed run has left."""
         self.close()
         self._home = home
         with home.writing():
@@ -80,14 +80,16 @@ class Switch(contextlib.ExitStack):
                 self._number, served = self._number + 1, path
                 path = f"{self.home}/{self._number}"
             if os.path.isdir(served):
-                self._old = old = self._open(served)
-                marker = read_ready(old)
+                self._old = self._open(served)
+                marker = read_ready(self._old)
                 self.is_beside = labels and not (marker and is_of_labels(marker))
-                if self.is_beside and os.path.isdir(path):  # or half of other data would be served
-                    self._remove(path)
+            # Beside labels, half of other data would be served.
+            if (afresh or self.is_beside) and os.path.isdir(path):
+                self._remove(path)
+            if self._old:
                 self._is_fresh = not os.path.exists(path)
                 if self._is_fresh:
-                    self._copy(old, path)
+                    self._copy(self._old, path)
             self.folder = self._open(path)
             if self.is_beside:
                 self.folder.keep_ready()
@@ -205,10 +207,10 @@ class Switch(contextlib.ExitStack):
 
     def _remove(self, path: str) -> None:
         """A file of the user's that exists nowhere else stays, and so does the folder."""
-        stays = None
+        stays, current = None, os.path.realpath(self._link)
         with (
             contextlib.closing(Folder(path, create=False)) as folder,
-            contextlib.closing(Folder(os.path.realpath(self._link), create=False)) as served,
+            contextlib.closing(Folder(current if os.path.isdir(current) else path)) as served,
         ):
             staged = functools.cache(lambda: {r.path for r in read_only_records(served)})
             for name, record in _files(folder):

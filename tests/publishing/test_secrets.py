@@ -63,3 +63,17 @@ def test_no_failure_quotes_an_escaped_sas(sim, tmp_path, between):
     report = library.download(sim.url(), tmp_path / "out", files=names)
     assert report.failed == 1
     assert "SECRET" not in (tmp_path / "out/.stager-failures.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    "flag", ["--name", "--strip-prefix", "--where", "--column", "--include", "--exclude"]
+)
+def test_a_sas_in_a_flag_that_is_stored_is_refused(stager, sim, tmp_path, flag):
+    sim.put("a.jpg", b"a")
+    folder, _, sas = sim.url().partition("?")
+    signature = sas.partition("sig=")[2][:12]
+    args = "download", sim.url(), tmp_path / "d", "--files", "-", "--json"
+    result = stager(*args, flag, f"{folder}/{{1}}.jpg?{sas}", input="a\n", code=2)
+    assert f"{flag} holds a SAS" in result.stderr
+    stored = "".join(file.read_text() for file in tmp_path.glob("d/.stager-*"))
+    assert signature not in result.stdout + result.stderr + stored

@@ -200,3 +200,15 @@ def test_too_few_open_files_are_named_at_once(stager, sim, small, dest):
 
     assert "ulimit -n" in stager("download", sim.url(), dest, preexec_fn=limit, code=2).stderr
     assert not sim.stats.requests
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_switch_that_filled_the_disk_gives_way_to_a_smaller_request(stager, sim, tmpfs, is_first):
+    large = {f"large/{number}": bytes(100_000) for number in range(30)}
+    sim.put_all(large | {"old/a": b"old", "small/a": bytes(1_200_000)})
+    dest, names = tmpfs("size=2m") / "d", "\n".join(large)
+    if not is_first:
+        stager("download", sim.url("old"), dest, "--switch")
+    stager("download", sim.url(), dest, "--switch", "--files", "-", input=names, code=4)
+    stager("download", sim.url("small"), dest, "--switch")
+    assert tree(dest) == {"a": bytes(1_200_000)}
