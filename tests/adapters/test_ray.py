@@ -63,6 +63,7 @@ def photos(sim):
     return sim
 
 
+@pytest.mark.timeout(400)  # it takes a minute on an idle machine
 def test_a_cluster(photos, tmp_path, ray, cluster):
     """One test, because a cluster is slow to start."""
     from stager.adapters.ray import download
