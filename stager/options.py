@@ -26,7 +26,7 @@ from typing import (
 
 from stager.errors import UsageError
 from stager.files import Place
-from stager.redaction import ACCOUNT_KEY, SECRET
+from stager.redaction import SECRET
 from stager.units import Allowance, parse_size
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def place_text(place: object, what: str) -> str:
 
 def _stored(value: Any, flag: str) -> Any:
     """For an option that goes into a record, a report or a pickle as it was given."""
-    if re.search(f"{SECRET}|{ACCOUNT_KEY}", str(value)):
+    if re.search(SECRET + r"[\w%+/]{30}", str(value)):  # `AccountKey=42` may be a column
         raise UsageError(
             f"{flag} holds a SAS or a key, which would be stored. Take that out. A credential "
             "belongs with the storage's own URL."

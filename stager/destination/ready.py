@@ -11,6 +11,7 @@ from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
 from stager.launchers import other_shard, own_shard
 from stager.linux import boot_id
+from stager.selection import globs
 from stager.selection.shards import Shard
 
 VERSION = 1
@@ -49,10 +50,18 @@ def needed_shards(marker: Mapping[str, Any]) -> dict[str, bool]:
     return {shard: is_finished(marker, shard) for shard in needed}
 
 
-def totals_of(marker: Mapping[str, Any], shards: Collection[str]) -> dict[str, int]:
+def totals_of(folder: Folder, marker: Mapping[str, Any], shards: Collection[str]) -> dict[str, int]:
     """What `shards` have together, where the marker's own counts are the last shard's alone."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
-        files, size, missing = map(sum, zip(*(marker["counts"][k] for k in shards), strict=True))
+        counts = [marker["counts"][shard] for shard in shards]
+        if len(shards) > 1 and (patterns := (marker["selection"] or {}).get("everywhere")):
+            in_all = globs.matcher(patterns)
+            common = [
+                r.size for r in read_only_records(folder) if not r.leftover and in_all(r.path)
+            ]
+            absent = list(filter(in_all, marker["missing_names"]))
+            counts += [[-len(common), -sum(common), -len(absent)]] * (len(shards) - 1)
+        files, size, missing = map(sum, zip(*counts, strict=True))
         leftovers = max(0, marker["leftovers"] + marker["files"] - files)
         return {"files": files, "bytes": size, "missing": missing, "leftovers": leftovers}
     return {}

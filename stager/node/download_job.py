@@ -242,8 +242,7 @@ class DownloadJob:
         inputs = tuple(local_inputs([*self._inputs, subset.source.local_place]))
         is_beside = run.is_beside
         if switch := self._switch:
-            labels, afresh = request.source.is_labels, run.follows_full_disk(request.fingerprint)
-            await in_thread(partial(switch.prepare, run.folder, labels=labels, afresh=afresh))
+            await in_thread(partial(switch.prepare, run.folder, labels=request.source.is_labels))
             await switch.folder.lock()
             is_beside, inputs = switch.is_beside, switch.in_copy(inputs)
         scope = Scope(recorded_selection(options), inputs, beside=is_beside or self._unpinned > 0)
@@ -341,8 +340,13 @@ class DownloadJob:
         )
         try:
             self.report = await self._staging.run()
-        except BaseException:
+        except BaseException as error:
             self.report = self._staging.report()
+            if isinstance(error, DiskError) and self._switch and self._switch.is_continued:
+                raise DiskError(
+                    f"{error} Nothing reads {self._folder.path}, which holds what unfinished runs "
+                    "have fetched. If they asked for other files, delete it."
+                ) from None
             raise
         if switch := self._switch:
             self.report = report = replace(self.report, dest=switch.dest)

@@ -134,13 +134,6 @@ class SharedRun:
             return False
         return (previous.launch, previous.arguments) == (launch, self._arguments)
 
-    def follows_full_disk(self, fingerprint: str) -> bool:
-        """Whether the run before was for another request, and ran out of room."""
-        previous = self.previous
-        if previous is None or previous.exit_code != DiskError.exit_code or not previous.request:
-            return False
-        return not previous.request.startswith(fingerprint)
-
     def shards_once_ready(self, listing: int, counts: list[int]) -> dict[str, Any]:
         """The ready marker's keys for several shards that fill the folder."""
         if self.share:

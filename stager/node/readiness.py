@@ -165,7 +165,7 @@ def _folder_readiness(
         return _not_ready(f"{folder.path} was ready, but {damage}. Run the download again.")
     selection = marker.get("selection") or {}
     return Readiness(
-        _ready(dest, marker | totals_of(marker, shards)),
+        _ready(dest, marker | totals_of(folder, marker, shards)),
         request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
         shards=tuple(shards),

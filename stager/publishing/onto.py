@@ -62,7 +62,10 @@ class Base(ExitStack):
         with open(path, "rb") as file:
             for batch in Manifest(file, path).select(Selection()):
                 held = self.holding(entry.path for entry in batch)
-                yield from (e.path for e in batch if held.get(e.path, e).md5 != e.md5)
+                for entry in batch:
+                    old = held.get(entry.path, entry)
+                    if old.size != entry.size or old.md5 not in (None, entry.md5):
+                        yield entry.path
 
     def add_to(self, path: str, objects: Objects) -> ManifestInfo:
         """Rewrite the manifest at `path`, so that it also has the files that it does not replace.

@@ -153,7 +153,7 @@ def _why_unfinished(file: LocalFile) -> str | None:
     with suppress(RequestError), opened(file.path) as fd:  # the upload says why it cannot read
         if FileState.of(fd).has_writer:
             return "It is open for writing. Close it"
-        may_be_empty = _MAY_BE_EMPTY.search(file.name) and not distcp_size(file.path)[0]
+        may_be_empty = _MAY_BE_EMPTY.search(file.name) and not distcp_size(file.path)
         size = file.stamp.size
         is_cut = (size or not may_be_empty) and is_cut_short(file, fd, size)
         if is_cut or (size and ends_early(file, fd, _LARGEST_READ_TWICE)):

@@ -53,7 +53,7 @@ class _InertUnpickler(pickle.Unpickler):
 def lacks_tensors(archive: zipfile.ZipFile) -> bool:
     """An exception, as from Ctrl-C, makes `torch.save` close its zip around what it has written."""
     names = archive.namelist()
-    if names and all(map(_CLOSING_MEMBER.fullmatch, names)):
+    if len(names) > 1 and all(map(_CLOSING_MEMBER.fullmatch, names)):
         return True
     if not (first := names and re.fullmatch(r"([^/]*)/data\.pkl", names[0])):
         return False
@@ -78,8 +78,8 @@ def old_format_size(start: bytes, size: int) -> int:
     return stream.tell() + sum(8 + each for each in sizes.values())  # each follows its length
 
 
-def distcp_size(path: str) -> tuple[int, int]:
-    """How long the `.metadata` beside a file says that it is, and when that was written; or zeros.
+def distcp_size(path: str) -> int:
+    """How long the `.metadata` beside a file says that it is, or 0.
 
     Each tensor in a file of torch.distributed.checkpoint is a zip of its own, so its bytes look
     whole after any tensor.
@@ -89,8 +89,8 @@ def distcp_size(path: str) -> tuple[int, int]:
         if name.endswith(".distcp"):
             stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
             if stamp.size <= LARGEST_PICKLE:
-                return _distcp_sizes(metadata, stamp).get(name, 0), stamp.modified_ns
-    return 0, 0
+                return _distcp_sizes(metadata, stamp).get(name, 0)
+    return 0
 
 
 @functools.lru_cache(maxsize=4)

@@ -13,6 +13,7 @@ import zipfile
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any
 
 from stager.publishing.local_files import LocalFile
@@ -45,6 +46,7 @@ _OLD_TORCH = b"l\xfc\x9cF\xf9 j\xa8P\x19"  # whose pickles are followed by raw d
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 # By name, since the first part of a split archive starts alike.
 _COMPRESSED_NAMES = (".gz", ".tgz", ".bz2", ".xz", *_PICKLES)
+_ZLIB_START = re.compile(rb"x[\x01\x5e\x9c\xda]")
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LARGEST_JSON = 256 * MIB
@@ -61,10 +63,7 @@ _Read = Callable[[int, int], bytes]  # of a length and an offset, like `os.pread
 
 def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     """No lease shows a writer that was killed, but the usual formats say where they end."""
-    least, described_ns = distcp_size(file.path)
-    if size < least or (least and described_ns >= file.stamp.modified_ns):
-        return size < least
-    return _is_cut(file.name, size, lambda length, offset: os.pread(fd, length, offset))
+    return size < distcp_size(file.path) or _is_cut(file.name, size, partial(os.pread, fd))
 
 
 def _is_cut(name: str, size: int, read: _Read) -> bool:
@@ -83,9 +82,6 @@ def _is_cut(name: str, size: int, read: _Read) -> bool:
         return size < _npy_size(read, start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or last(4) != _PARQUET
-    if name.endswith(_JSON_LINES) and not is_log(name) and last(1) != b"\n":
-        _, line_end, line = last(_EDGE).rpartition(b"\n")
-        return bool(line_end or size <= _EDGE) and _is_open_json(line)
     if _OLD_TORCH in start[:32]:
         return size < old_format_size(read(min(size, LARGEST_PICKLE), 0), size)
     framed = _FRAMED_PICKLE.match(start)
@@ -114,12 +110,17 @@ def ends_early(file: LocalFile, fd: int, most: float = math.inf) -> bool:
     with open(fd, "rb", closefd=False) as stream:
         if name.endswith(_JSON) and _starts_like_json(start) and size <= min(most, _LARGEST_JSON):
             return not start or _is_open_json(stream.read())
+        if name.endswith(_JSON_LINES):  # it is of use as far as it goes, so this spoils no save
+            stream.seek(max(0, size - _EDGE))
+            return most == math.inf and _ends_within_record(name, stream.read(), size)
         try:
+            if name.endswith((".z", *_PICKLES)) and _ZLIB_START.match(start):  # as by joblib
+                return size <= most and _holds_cut_file(name.removesuffix(".z"), _Inflating(stream))
             if name.endswith(_COMPRESSED_NAMES) and (unpack := _COMPRESSED.get(start[:3])):
                 inner = re.sub(r"\.(gz|bz2|xz)$", "", re.sub(r"\.tgz$", ".tar", name))
                 with unpack(stream) as unpacked:
                     return size <= most and _holds_cut_file(inner, unpacked)
-            if _is_tar(name, start):  # a member's own zeros can pass for its end
+            if _is_tar(name, start) and size <= most:  # a member's own zeros can pass for its end
                 with tarfile.open(fileobj=stream, mode="r:") as tar:
                     tar.getmembers()
                     return tar.offset + len(_TAR_END) > size
@@ -140,20 +141,41 @@ def looks_unfinished(name: str, path: str) -> bool:
         return is_cut_short(file, fd, file.stamp.size) or ends_early(file, fd)
 
 
-def _holds_cut_file(name: str, unpacked: IO[bytes]) -> bool:
+def _holds_cut_file(name: str, unpacked: "IO[bytes] | _Inflating") -> bool:
     """A writer that ends in an exception closes the stream properly, around half of a file."""
     head = tail = unpacked.read(_EDGE)
     size = len(head)
     while more := unpacked.read(_EDGE):
-        size, tail = size + len(more), tail[len(more) :] + more
+        size, tail = size + len(more), (tail + more)[-_EDGE:]
 
     def read(length: int, offset: int) -> bytes:
         place = offset - (size - len(tail))
         return tail[place : place + length] if place >= 0 else head[offset : offset + length]
 
     if name.endswith(_JSON) and _starts_like_json(head):
-        return _is_open_json(head) if size <= _EDGE else tail[-1:] not in b"]}\n"
+        return _is_open_json(head) if size <= _EDGE else tail.rstrip()[-1:] not in b"]}"
     return _is_cut(name, size, read)
+
+
+class _Inflating:
+    """Reads a zlib stream as `gzip.open` reads its own."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._inflater = stream, zlib.decompressobj()
+
+    def read(self, length: int) -> bytes:
+        while not self._inflater.eof:
+            packed = self._inflater.unconsumed_tail or self._stream.read(length)
+            if data := self._inflater.decompress(packed, length):
+                return data
+            if not (packed or self._inflater.eof):
+                raise EOFError
+        return b""
+
+
+def _ends_within_record(name: str, tail: bytes, size: int) -> bool:
+    _, line_end, line = tail.rpartition(b"\n")
+    return not is_log(name) and bool(line_end or size == len(tail)) and _is_open_json(line)
 
 
 def _is_unfinished_zip(name: str, archive: zipfile.ZipFile) -> bool:

@@ -151,13 +151,14 @@ async def _refuse_cut_files(draft: Draft, root: str, info: ManifestInfo, base: B
             return
         try:
             base = await Base.of(draft.session, draft.catalog, latest)
-        except UsageError:  # its manifest is damaged, and a new version is the way out
+        except StagerError:  # its manifest is damaged or archived, and a new version is the way out
             return
     replaced = base.replaced_by(draft.manifest_path)
     if name := await in_thread(next, (n for n in replaced if looks_unfinished(n, root + n)), None):
         raise UsageError(
             f"No version was made, since {name!r} is cut short and would replace that of "
-            f"{base.version}. Write it again, or leave it out with --exclude."
+            f"{base.version}. Write it again, or leave it out with --exclude. A later version may "
+            "then add it as it is."
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stager.lists import Account, ListBase
 from stager.options import ListFiles, Options, SelectionOptions, declared
-from stager.redaction import redact
+from stager.redaction import hide_signatures, redact
 from stager.selection import globs
 from stager.selection.manifest_format import ManifestInfo
 from stager.selection.shards import Shard
@@ -112,6 +112,8 @@ def recorded_selection(options: Options) -> dict[str, Any]:
         given["files"] = _READ_ONCE if _READ_ONCE in places else places
     elif "files" in given:
         given["files"] = _recorded_list(given["files"])
+    for name in given.keys() & {"include", "exclude", "everywhere"}:
+        given[name] = list(map(hide_signatures, given[name]))
     plain: dict[str, Any] = json.loads(json.dumps(given, default=str))
     return plain
 

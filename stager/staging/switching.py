@@ -53,7 +53,7 @@ class Switch(contextlib.ExitStack):
         self.is_beside = False  # the run adds labels to data
         self._old: Folder | None = None
         self._number = 0
-        self._is_fresh = False  # no earlier run has changed the copy
+        self.is_continued = False  # an earlier run has left the copy
         self._served: int | None = None  # once this run has succeeded
         inside = f"{os.path.realpath(link)}/"
         if mount := next((m.mountpoint for m in mounts() if m.mountpoint.startswith(inside)), None):
@@ -68,8 +68,8 @@ class Switch(contextlib.ExitStack):
                 f"folder. Choose a name inside it, such as {os.path.join(link, 'current')}."
             )
 
-    def prepare(self, home: Folder, *, labels: bool, afresh: bool) -> None:
-        """Make the copy, or unless `afresh` continue the one that a failed run has left."""
+    def prepare(self, home: Folder, *, labels: bool) -> None:
+        """Make the copy, or continue the one that a failed run has left."""
         self.close()
         self._home = home
         with home.writing():
@@ -80,20 +80,18 @@ class Switch(contextlib.ExitStack):
                 self._number, served = self._number + 1, path
                 path = f"{self.home}/{self._number}"
             if os.path.isdir(served):
-                self._old = self._open(served)
-                marker = read_ready(self._old)
+                self._old = old = self._open(served)
+                marker = read_ready(old)
                 self.is_beside = labels and not (marker and is_of_labels(marker))
-            # Beside labels, half of other data would be served.
-            if (afresh or self.is_beside) and os.path.isdir(path):
-                self._remove(path)
-            if self._old:
-                self._is_fresh = not os.path.exists(path)
-                if self._is_fresh:
-                    self._copy(self._old, path)
+                if self.is_beside and os.path.isdir(path):  # or half of other data would be served
+                    self._remove(path)
+            self.is_continued = os.path.exists(path)
+            if self._old and not self.is_continued:
+                self._copy(self._old, path)
             self.folder = self._open(path)
             if self.is_beside:
                 self.folder.keep_ready()
-            if self._old and not self._is_fresh:  # `verify` may have marked files since the copy
+            if self._old and self.is_continued:  # `verify` may have marked files since the copy
                 damaged = (r.path for r in read_only_records(self._old) if r.trust == UNTRUSTED)
                 with contextlib.closing(State(self.folder)) as state:
                     state.load()
@@ -132,7 +130,7 @@ class Switch(contextlib.ExitStack):
 
     def reset_unselected(self, state: State) -> None:
         """Undo what failed runs did in the copy to the names that this run does not select."""
-        if self._is_fresh:
+        if not self.is_continued:
             return
         old, new = self._old, self.folder
         with new.writing():
@@ -157,7 +155,7 @@ class Switch(contextlib.ExitStack):
         old, new = self._old, self.folder
         changed = report.skipped - report.cached != report.files - report.missing or report.pruned
         changed = changed or not (os.path.islink(self._link) and os.path.isdir(self._link))
-        if old and self._is_fresh and not changed and _say_the_same(old, new):
+        if old and not (self.is_continued or changed) and _say_the_same(old, new):
             self._served = self._number - 1
             return
         with new.writing():
@@ -207,10 +205,10 @@ class Switch(contextlib.ExitStack):
 
     def _remove(self, path: str) -> None:
         """A file of the user's that exists nowhere else stays, and so does the folder."""
-        stays, current = None, os.path.realpath(self._link)
+        stays = None
         with (
             contextlib.closing(Folder(path, create=False)) as folder,
-            contextlib.closing(Folder(current if os.path.isdir(current) else path)) as served,
+            contextlib.closing(Folder(os.path.realpath(self._link), create=False)) as served,
         ):
             staged = functools.cache(lambda: {r.path for r in read_only_records(served)})
             for name, record in _files(folder):

@@ -236,10 +236,10 @@ def test_a_blob_that_no_shard_selects_outdates_none(photos, dest):
     assert is_ready(dest)
 
 
-@pytest.mark.parametrize("switch", [False, True])
+@pytest.mark.parametrize("flags", [{}, {"switch": True}, {"everywhere": [max(BLOBS), "absent"]}])
 @pytest.mark.parametrize("order", [("0/2", "1/2"), ("1/2", "0/2")])
-def test_wait_counts_all_the_shards_that_it_vouches_for(photos, dest, monkeypatch, order, switch):
-    request = {"files": [*BLOBS, "absent"], "allow_missing": 1, "switch": switch}
+def test_wait_counts_all_the_shards_that_it_vouches_for(photos, dest, monkeypatch, order, flags):
+    request = {"files": [*BLOBS, "absent"], "allow_missing": 1, **flags}
     reports = [library.download(photos.url(), dest, shard=shard, **request) for shard in order]
     ready = library.wait(dest, timeout=0)
     assert (ready.files, ready.missing, ready.leftovers) == (len(BLOBS), 1, 0)

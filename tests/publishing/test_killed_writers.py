@@ -9,6 +9,7 @@ import pickle
 import random
 import tarfile
 import zipfile
+import zlib
 from argparse import Namespace
 from collections import deque
 from pathlib import Path
@@ -248,17 +249,17 @@ def test_a_stream_that_was_closed_around_half_a_file_replaces_nothing(sim, uploa
     inner = {"m.tgz": tar_file.getvalue(), "m.npy.gz": array.getvalue(), "m.npz": array.getvalue()}
     inner |= {"m.pkl.gz": pickle.dumps([data]), "m.joblib": pickle.dumps(list(range(999)))}
     inner |= {"s.json.gz": b'{"a": [1, 2]}', "l.json.gz": json.dumps([data.hex()]).encode()}
-    inner["rows.jsonl.gz"] = b'{"a": 1}\n' * 3
+    inner["z.pkl"] = inner["m.pkl.gz"]
+    packers = {"m.npz": zipped, "z.pkl": zlib.compress}
 
     def packed(share):
         parts = {name: content[: int(len(content) * share)] for name, content in inner.items()}
-        return {
-            n: zipped(part) if "npz" in n else gzip.compress(part, 0) for n, part in parts.items()
-        }
+        return {name: packers.get(name, gzip.compress)(part) for name, part in parts.items()}
 
     sim.put_all(dict.fromkeys(inner, b"older"))
     assert upload(write(packed(1))).uploaded == len(inner)
     assert causes(upload(write(packed(0.8)))) == dict.fromkeys(inner, "changed")
+    assert "z.pkl" in causes(upload(write({"z.pkl": zlib.compress(inner["z.pkl"])[:-9]})))
 
 
 def test_json_lines_that_end_within_a_record_replace_nothing_unless_a_log(sim, upload, write):
@@ -266,6 +267,9 @@ def test_json_lines_that_end_within_a_record_replace_nothing_unless_a_log(sim, u
     rows = b'{"a": "}"}\n{"a": "}"}'
     report = upload(write({"cut.jsonl": rows[:-1], "metrics.jsonl": rows[:-1], "bare.jsonl": rows}))
     assert causes(report) == {"cut.jsonl": "changed"}
+    with (write({"open.jsonl": rows[:-1]}) / "open.jsonl").open("ab"):
+        assert upload(write({})).names == ["open.jsonl"]
+    assert stager.save_checkpoint(write({}), sim.url("run", permissions="rlw")).whole
 
 
 def test_a_distcp_file_must_end_where_one_of_its_zips_does(sim, upload, write):

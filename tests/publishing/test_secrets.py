@@ -77,3 +77,10 @@ def test_a_sas_in_a_flag_that_is_stored_is_refused(stager, sim, tmp_path, flag):
     assert f"{flag} holds a SAS" in result.stderr
     stored = "".join(file.read_text() for file in tmp_path.glob("d/.stager-*"))
     assert signature not in result.stdout + result.stderr + stored
+
+
+def test_a_column_or_folder_may_be_named_like_a_secret(sim, tmp_path):
+    sim.put("AccountKey=42/a.jpg", b"a")
+    (rows := tmp_path / "rows.csv").write_text("path,AccountKey\nAccountKey=42/a.jpg,42\n")
+    for flags in {"include": "AccountKey=42/*"}, {"files": rows, "where": "AccountKey=42"}:
+        assert library.download(sim.url(), tmp_path / "d", **flags).files == 1

@@ -5,7 +5,9 @@ import contextlib
 import errno
 import os
 import random
+import re
 import resource
+import shutil
 import subprocess
 
 import pytest
@@ -203,12 +205,15 @@ def test_too_few_open_files_are_named_at_once(stager, sim, small, dest):
 
 
 @pytest.mark.parametrize("is_first", [False, True])
-def test_a_switch_that_filled_the_disk_gives_way_to_a_smaller_request(stager, sim, tmpfs, is_first):
+def test_a_switch_that_filled_the_disk_names_what_holds_the_space(stager, sim, tmpfs, is_first):
     large = {f"large/{number}": bytes(100_000) for number in range(30)}
     sim.put_all(large | {"old/a": b"old", "small/a": bytes(1_200_000)})
     dest, names = tmpfs("size=2m") / "d", "\n".join(large)
     if not is_first:
         stager("download", sim.url("old"), dest, "--switch")
     stager("download", sim.url(), dest, "--switch", "--files", "-", input=names, code=4)
+    error = stager("download", sim.url("small"), dest, "--switch", code=4).stderr
+    shutil.rmtree(re.search(r"Nothing reads (\S+),", error)[1])
+    assert is_first or tree(dest) == {"a": b"old"}
     stager("download", sim.url("small"), dest, "--switch")
     assert tree(dest) == {"a": bytes(1_200_000)}
