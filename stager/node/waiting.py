@@ -27,7 +27,7 @@ from stager.options import (
 from stager.progress import log
 from stager.redaction import redact
 from stager.sources.registry import NUMBER, Reference, is_reference, objects_folder
-from stager.sources.request import Address, Source, request_hash
+from stager.sources.request import Source, request_hash
 from stager.threads import deadline, in_thread
 from stager.units import Allowance
 
@@ -132,8 +132,7 @@ class _Waiter:
         assert ready is not None
         async with Session(self._connection) as session:
             if table and table.get("mode") == "restore":
-                url = (await session.open_store(Address(self._source))).url
-                return _other_checkpoint(ready, url, table.get("name"))
+                return await _other_checkpoint(session, ready, self._source, table.get("name"))
             if other := await self._other_request(session, ready, found.request):
                 return other
         names = (ready.files or 0) + ready.missing
@@ -216,12 +215,22 @@ def _is_source_of(ready: Ready, source: Source) -> bool:
     return ready.digest == source.digest and source.dataset in (None, ready.dataset)
 
 
-def _other_checkpoint(ready: Ready, url: str, name: str | None) -> str | None:
-    """Without a `name` any of the run's will do, since the job goes on to save newer ones."""
-    folder = re.escape(quote(name.removesuffix("~1"))) + "(~[0-9]+)?" if name else "[^/]+"
-    if re.fullmatch(f"{re.escape(url)}({folder}/)?", ready.source or ""):
+async def _other_checkpoint(
+    session: "Session", ready: Ready, url: str, name: str | None
+) -> str | None:
+    """A job that restarts on the same disk must not begin from what its last start restored."""
+    from stager.publishing.checkpoints import Records
+
+    records = await Records.open(session, url)
+    newest = await anext(records.whole(name), None)
+    if newest is None:  # `--keep` may have deleted the one that is named
+        folder = re.escape(quote(name.removesuffix("~1"))) + "(~[0-9]+)?" if name else "[^/]+"
+        if re.fullmatch(f"{re.escape(records.store.url)}({folder}/)?", ready.source or ""):
+            return None
+    elif ready.source == records.url_of(newest[0]):
         return None
-    return f"holds {ready.dataset or ready.source}, and not a checkpoint that is asked for"
+    wanted = records.url_of(newest[0]) if newest else "a checkpoint that is asked for"
+    return f"holds {ready.dataset or ready.source}, and not {wanted}"
 
 
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:

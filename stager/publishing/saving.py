@@ -220,7 +220,7 @@ class _Save:
         times = self._local.asked, self._local.written(), tried
         self._times = await in_thread(runs.times_of, records, self._local.path, *times)
         self._claim = self._local.claim(self._times.restarted)
-        if self._is_outlived():
+        if await self._is_outlived():
             log.warning(
                 "%r was saved before, and has given way to newer checkpoints. To make it the "
                 "newest again, `touch` one of its files.",
@@ -272,17 +272,21 @@ class _Save:
             throttled=self._records.engine.throttled,
         )
 
-    def _is_outlived(self) -> bool:
-        """Whether storage has had these very files, and now has later steps."""
+    async def _is_outlived(self) -> bool:
+        """Whether storage has had these very files, and now has a later step that is whole."""
         records, local, url = self._records, self._local, self._records.store.url
-        newer = {e.name for e in records.newest_first() if e.header.began > self._times.written}
-        kinds = set(map(without_numbers, newer - {local.name}))
-        if not local.files or without_numbers(local.name) not in kinds:
+        kind, written = without_numbers(local.name), self._times.written
+        later = [e.name for e in records.newest_first() if e.header.written > written]
+        later = [name for name in later if name != local.name and without_numbers(name) == kind]
+        if not (local.files and later):
             return False
-        if any(at >= local.written() for at in runs.restored_from(url, Path(local.path))):
-            return True
+        is_restored = any(at >= local.written() for at in runs.restored_from(url, Path(local.path)))
         is_deleted = all(each.name != local.name for each in records.attempts)
-        return is_deleted and runs.was_saved(url, local.path, self._claim.content)
+        if is_restored or (is_deleted and runs.was_saved(url, local.path, self._claim.content)):
+            for name in later:
+                if await anext(records.whole(name), None):
+                    return True
+        return False
 
     async def _already_saved(self) -> Attempt | None:
         """The attempt in which this node has finished saving these very files."""

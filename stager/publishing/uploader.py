@@ -95,6 +95,7 @@ class Pass:
         self.met_a_writer = False  # a file is still changing, or went away, perhaps to a new name
         self._uploader = uploader
         self._dry_run = dry_run
+        self._is_save = uploader.writer.flag == CHECKPOINT_FLAG
         self._errors: dict[str, RequestError] = {}
         self._tried: dict[str, LocalFile] = {}
         self._first_seen: Collection[str] = ()
@@ -204,6 +205,8 @@ class Pass:
             blob = self._blobs.get(file.name)
             snapshot = Snapshot(file, blob, is_growing=file.name in self._growing)
             snapshot.compare(self._uploader.hashes)
+            if self._is_save and blob and blob.etag and not self._dry_run:
+                snapshot.is_stored &= blob.is_of_checkpoint  # only that keeps uploads off it
             self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
                 self._spare_checkpoint(snapshot)
@@ -232,8 +235,7 @@ class Pass:
             )
 
     def _spare_checkpoint(self, snapshot: Snapshot) -> None:
-        is_save = self._uploader.writer.flag == CHECKPOINT_FLAG
-        if snapshot.blob and snapshot.blob.is_of_checkpoint and not is_save:
+        if snapshot.blob and snapshot.blob.is_of_checkpoint and not self._is_save:
             raise RequestError(
                 Cause.REJECTED,
                 "Its blob is part of a checkpoint, which replacing it would spoil. Leave the "
@@ -260,30 +262,39 @@ class Pass:
             async with self._large_files:
                 return await self._handle((file, await in_thread(self._prepare, file)))
         try:
-            if isinstance(prepared, RequestError):
-                raise prepared
-            if not prepared.is_stored and not self._dry_run:
-                await self._upload(file.name, prepared)
-            self._done(file, prepared)
+            while not isinstance(prepared, RequestError):
+                if prepared.is_stored or self._dry_run or await self._upload(file.name, prepared):
+                    return self._done(file, prepared)
+                prepared = await in_thread(self._prepare, file)
+            raise prepared
         except RequestError as error:
             self._bytes_wanted -= file.stamp.size
             self._not_sent(file, error)
         finally:
             self._memory.give_back(_bytes_held(file))
 
-    async def _upload(self, name: str, snapshot: Snapshot) -> None:
-        replace = snapshot.may_replace
+    async def _upload(self, name: str, snapshot: Snapshot) -> bool:
+        """False if another program has stored a blob since the look, which must be judged too."""
+        uploader = self._uploader
+        is_new = name in self._blobs and snapshot.blob is None and not self._is_save
+        replace = snapshot.may_replace and not is_new
         kind = _content_types().get(name[name.rfind(".") :].lower(), "application/octet-stream")
         try:
-            await self._uploader.writer.upload(name, snapshot, replace=replace, content_type=kind)
+            await uploader.writer.upload(name, snapshot, replace=replace, content_type=kind)
         except RequestError as error:
-            if error.cause is Cause.CHANGED and not replace:
-                raise snapshot.refusal() from None
-            raise
+            if error.cause is not Cause.CHANGED or replace:
+                raise
+            found = await look_up(uploader.engine, uploader.store, [name] if is_new else [])
+            if (blob := found.get(name)) is None:
+                raise (error if snapshot.may_replace else snapshot.refusal()) from None
+            if (blob.size, blob.md5) != (snapshot.size, snapshot.md5):  # else a reply was lost
+                self._blobs[name] = blob
+                return False
         if snapshot.data is None:
             await in_thread(snapshot.remember, self._uploader.hashes)
         self._refusals.clear()
         self.met_a_writer |= snapshot.is_unfinished
+        return True
 
     def _done(self, file: LocalFile, snapshot: Snapshot) -> None:
         name = file.name

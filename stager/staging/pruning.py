@@ -34,7 +34,7 @@ class Leftovers:
         self._share = share
         self._switches = switches
         self._is_dest = functools.cache(lambda name: has_records(f"{folder.path}/{name}"))
-        self._inputs = tuple(f"{name}/" for name in names_within(folder, inputs))
+        self._inputs = tuple(os.path.join(name, "") for name in names_within(folder, inputs))
 
     def count(self) -> int:
         records = (record for batch in self._batches() for record in batch)
@@ -117,6 +117,9 @@ def count_outdated(folder: Folder, missing: list[str]) -> int:
 
 
 def names_within(folder: Folder, paths: Iterable[str]) -> list[str]:
-    """The names in `folder` of those `paths` that lead into it, once links are followed."""
+    """The names in `folder` of those `paths` that lead into it, once links are followed.
+
+    The folder itself has the name "".
+    """
     top = os.path.join(os.path.realpath(folder.path), "")
-    return [path[len(top) :] for path in map(os.path.realpath, paths) if path.startswith(top)]
+    return [path[len(top) :] for path in map(os.path.realpath, paths) if f"{path}/".startswith(top)]

@@ -164,3 +164,10 @@ def test_spares_the_files_of_another_download_inside_dest(sim, dest):
     library.download(sim.url("train"), dest / "train")
     assert library.download(sim.url(), dest, include="val/", prune=True).pruned == 1
     assert library.wait(dest / "train", timeout=0).files == 1
+
+
+def test_a_registry_that_is_dest_itself_is_not_pruned(write, tmp_path):
+    library.publish(write({"a.jpg": b"a"}), "photos", registry=tmp_path / "registry")
+    library.download(tmp_path / "registry", dest := tmp_path / "copy")
+    for _ in range(2):
+        assert library.download("photos:1", dest, registry=dest, prune=True).pruned == 0

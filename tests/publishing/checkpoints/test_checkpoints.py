@@ -4,11 +4,12 @@ import random
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import stager as library
-from tests.harness import tree
+from tests.harness import tree, wait_until
 from tests.publishing.checkpoints.stored import blobs
 
 LARGE = random.Random(0).randbytes(9 << 20)
@@ -284,3 +285,36 @@ def test_ranks_that_each_save_their_own_file_are_not_taken_for_one_node(url, wri
         library.save_checkpoint(folder, url, include="rank1")
     (folder / "rank0").unlink()
     assert library.save_checkpoint(folder, url).whole
+
+
+@pytest.mark.parametrize("first", ["upload", "save"])
+def test_an_upload_that_races_with_a_save_leaves_its_blobs_protected(
+    sim, url, write, restored, first
+):
+    folder, sends = write({"last/model": b"saved"}, "outputs"), {}
+    sends["upload"] = lambda: library.upload(folder, url)
+    sends["save"] = lambda: library.save_checkpoint(folder / "last", url)
+    # It has found no blob there, and the other overtakes it.
+    held = "run/last/model" if first == "upload" else "run/.checkpoints/last/1/0.json"
+    fault = sim.fail(held, on="put", times=1, status=500, delay=2)
+    with ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(sends.pop(first))
+        wait_until(lambda: fault.hits)
+        sends.popitem()[1]()
+        slow.result()
+    assert library.upload(write({"last/model": b"later"}, "outputs"), url).failed == 1
+    assert restored() == ("last", {"model": b"saved"})
+
+
+def test_an_earlier_step_is_stored_again_unless_a_later_one_is_whole(sim, url, write, restored):
+    steps = []
+    for step in "12":
+        steps.append(write({"model": step.encode()}, f"step-{step}"))
+        library.save_checkpoint(steps[-1], url, keep=1)
+    assert library.save_checkpoint(steps[0], url).url is None
+    sim.delete("run/step-2/model")
+    assert library.save_checkpoint(steps[0], url).whole
+    for name in sim.names():
+        sim.delete(name)
+    assert [library.save_checkpoint(step, url).whole for step in steps] == [True, True]
+    assert restored() == ("step-2", {"model": b"2"})

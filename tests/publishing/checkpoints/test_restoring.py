@@ -191,3 +191,16 @@ def test_a_restore_that_falls_back_keeps_a_later_steps_only_copy(sim, save, url,
     sim.delete("run/step-2/model")
     assert library.restore_checkpoint(url, dest, name=name).name == "step-1"
     assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"2"]
+
+
+def test_wait_wants_the_newest_checkpoint_of_a_config(stager, url, save, tmp_path):
+    config = tmp_path / "node.toml"
+    table = f'source = "{url}"\ndest = "resume"\nmode = "restore"\nif_any = true'
+    config.write_text(f"jitter = 0\n[[dataset]]\n{table}\n")
+    for step in "step-1", "step-2":
+        library.hook(config)
+        library.wait(config, timeout=0)
+        save(step, {"model": step.encode()})
+        assert f"and not {url.partition('?')[0]}/{step}/" in (
+            stager("wait", config, "--timeout", "0", code=5).stderr
+        )
