@@ -71,7 +71,8 @@ class Cache:
             self.space = Space(self.folder, size, run)
         except OSError as error:
             raise DiskError(
-                f"Cannot keep a cache in {cache_dir}: {error.strerror}. Choose another --cache-dir."
+                f"Cannot keep a cache in {cache_dir}: {error.strerror}. Choose another with "
+                "--cache-dir or `cache_dir`, or keep none with a size of 0."
             ) from None
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ names. `naming` then builds the names that `query` asks for, and accounts for ev
 from stager.lists.names import ListBase, Pattern
 from stager.lists.naming import Account, Labels
 from stager.lists.query import Query
-from stager.lists.reader import Part, list_parts, read_given, read_lists, read_names
+from stager.lists.reader import Part, given_blocks, list_parts, read_given, read_lists, read_names
 from stager.lists.rows import cell_text, plain_value, values_at
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Pattern",
     "Query",
     "cell_text",
+    "given_blocks",
     "list_parts",
     "plain_value",
     "read_given",

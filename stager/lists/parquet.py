@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import IO, Any
+from urllib.parse import unquote
 
 import pyarrow
 import pyarrow.parquet
@@ -34,7 +35,7 @@ _TEXT = ("string", "large_string", "string_view")
 
 
 class ParquetTable(Table):
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], label: str) -> None:
         # Without these settings a whole row group's column is held in memory.
         self._file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         metadata, schema = self._file.metadata, self._file.schema_arrow
@@ -51,9 +52,12 @@ class ParquetTable(Table):
         self._heavy = self._survey_chunks(stream, list(self._stored))
         texts = [path for path, kind in leaves if str(kind) in _TEXT and path not in self._heavy]
         sample = next(self._runs(texts, limits.SAMPLE_ROWS + _ROWS_AT_A_TIME)) if texts else []
+        self._partitions = {k: v for k, v in _partitions(label) if k not in schema.names}
+        sample = [row | self._partitions for row in sample]
+        every = [*self._stored, *zip(self._partitions)]
         self.columns = [
             Column(dotted(path), path, [first_text(row, path) for row in sample])
-            for path in (self._stored if metadata.num_rows else ())
+            for path in (every if metadata.num_rows else ())
         ]
 
     def _survey_chunks(self, stream: IO[bytes], leaves: list[Path]) -> set[Path]:
@@ -98,7 +102,7 @@ class ParquetTable(Table):
         ]
 
     def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
-        needed = self._needed(wanted)
+        needed = self._needed(wanted) or [next(iter(self._stored))]
         if heavy := self._heavy.intersection(needed):
             raise UsageError(
                 f"the cells of {shown(dotted(heavy.pop()))} average over 64 KiB, too much "
@@ -110,11 +114,11 @@ class ParquetTable(Table):
         for rows in self._runs(needed):
             numbers = range(first, first + len(rows))
             for number, row in zip(numbers, rows, strict=True):
-                name = row[wanted[0][0]]
+                name = row.get(wanted[0][0])
                 if not (isinstance(name, str) and name.strip()) and is_blank(row):
                     whole = next(cells for at, cells in whole_rows if at == number)
                     row[None] = True if self._heavy or not is_blank(whole) else None
-            yield numbers, rows
+            yield numbers, [row | self._partitions for row in rows] if self._partitions else rows
             first += len(rows)
 
     def _runs(self, leaves: list[Path], most: int = limits.BATCH_ROWS) -> Iterator[list[Any]]:
@@ -130,6 +134,14 @@ class ParquetTable(Table):
                 yield rows
                 rows, size = [], 0
         yield rows
+
+
+def _partitions(label: str) -> Iterator[tuple[str, str | None]]:
+    """Spark and pandas keep a partition's columns only in folders such as `split=train`."""
+    for folder in label.split("/")[:-1]:
+        key, equals, value = map(unquote, folder.partition("="))
+        if key and equals:
+            yield key, None if value == "__HIVE_DEFAULT_PARTITION__" else value
 
 
 def _leaves(kind: Any, path: Path) -> Iterator[tuple[Path, Any]]:

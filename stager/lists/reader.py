@@ -76,7 +76,7 @@ def read_given(names: Iterable[object], base: ListBase, query: Query, account: A
     """`read_lists` for names that a program holds. To a query they are column 1."""
     reading = Reading(base, query, account)
     with closing(reading.folders):
-        table = Table([Column("", (), [])], _given_blocks(_iterate(names)))
+        table = Table([Column("", (), [])], given_blocks(names))
         yield from Namer(table, reading, "files").batches()
         _check_end(reading, "files holds no names. Leave it out to take all of SOURCE.")
         yield from reading.folders.without_files()
@@ -103,9 +103,10 @@ def _check_end(reading: Reading, empty: str) -> None:
     raise UsageError(empty)
 
 
-def _given_blocks(names: Iterator[object]) -> Iterator[Block]:
-    first = 1
-    while batch := list(islice(names, limits.BATCH_ROWS)):
+def given_blocks(names: Iterable[object]) -> Iterator[Block]:
+    """The names that a program holds, as text."""
+    first, items = 1, _iterate(names)
+    while batch := list(islice(items, limits.BATCH_ROWS)):
         texts = [
             item.rstrip("\r\n") if type(item) is str else _as_name(item, row)
             for row, item in enumerate(batch, first)
@@ -168,7 +169,7 @@ def _read_file(stream: IO[bytes], label: str, reading: Reading, *, zipped: bool 
                 raise UsageError(f"it is {what}")
         if content.head.startswith(_PARQUET):
             with _damage_refused("parquet"):
-                yield from _named(_parquet_table(content), label, reading)
+                yield from _named(_parquet_table(content, label), label, reading)
         elif content.head.startswith(_ZIP):
             with _damage_refused("zip or xlsx"):
                 yield from _read_zip(content.file(), label, reading, zipped)
@@ -214,12 +215,12 @@ def _read_mltable(content: Content, reading: Reading) -> Found:
             yield from (item for item in items if isinstance(item, Pattern))
 
 
-def _parquet_table(content: Content) -> Table:
+def _parquet_table(content: Content, label: str) -> Table:
     try:
         from stager.lists.parquet import ParquetTable
     except ImportError:
         raise UsageError("reading parquet needs an extra: pip install 'stager[parquet]'") from None
-    return ParquetTable(content.file())
+    return ParquetTable(content.file(), label)
 
 
 def _read_zip(file: IO[bytes], label: str, reading: Reading, zipped: bool) -> Found:

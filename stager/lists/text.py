@@ -211,7 +211,9 @@ class _Csv:
             return True
         is_as_wide = len(above) == len(below) and self._width in (0, len(above))
         has_files = any(all(map(columns.is_data_file, pair)) for pair in pairs)
-        return is_as_wide and (bool(pairs) if self._is_lenient else has_files)
+        has_ids = len(below) > 1 and above[0].isdigit() and below[0].isdigit()
+        has_ids = has_ids and not below[1].startswith(" ")  # as in prose
+        return is_as_wide and (bool(pairs) if self._is_lenient else has_files or has_ids)
 
 
 def _stripped(cells: list[str], source: str) -> list[str]:

@@ -158,7 +158,7 @@ def _sample(sheet: Any) -> list[Row]:
 
 
 def _lists_files(sample: list[Row], query: Query) -> bool:
-    every = columns_of(find_header(sample, query)[1], sample)
-    if asked := query.headings():
+    every = columns_of(header := find_header(sample, query)[1], sample)
+    if header and (asked := query.headings()):  # a sheet without one may continue another
         return any(columns.asked_for(every, name) for name in asked)
     return any(columns.says_path(c.heading) or columns.holds_files(c.cells) for c in every)

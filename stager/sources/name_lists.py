@@ -22,6 +22,7 @@ from stager.lists import (
     Part,
     Pattern,
     Query,
+    given_blocks,
     list_parts,
     read_given,
     read_lists,
@@ -220,9 +221,27 @@ class GivenNames(NameList):
         digest = hashlib.sha256()
         if self._query != Query():
             digest.update(self._query.fingerprint().encode())
-        for name in self._names:
+        is_set = isinstance(self._names, set | frozenset)  # whose order differs between processes
+        for name in sorted(self._names, key=str) if is_set else self._names:
             digest.update(ascii(name).encode())
         return digest.hexdigest()
+
+
+class SpooledNames:
+    """A generator's names on disk, where they can be read again and so have a fingerprint."""
+
+    def __init__(self, names: Iterable[object]) -> None:
+        self._spool, self._count = Spool(), 0
+        weakref.finalize(self, self._spool.close)
+        for _, texts in given_blocks(names):
+            self._spool.add(list(map(Entry, texts)))
+            self._count += len(texts)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        return (entry.path for entry in self._spool.entries())
 
 
 class ExactNames(NameList):

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sized
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, Self
@@ -34,6 +34,7 @@ from stager.sources.name_lists import (
     ListedNames,
     ManifestNames,
     NameList,
+    SpooledNames,
     closed_part,
     local_parts,
     open_part,
@@ -310,16 +311,18 @@ class Session(contextlib.AsyncExitStack):
             return files
         if isinstance(files, str | os.PathLike):
             files = ListFiles(files)
+        is_split = selection_of(options).nodes > 1  # so the nodes must be able to compare lists
         if not isinstance(files, ListFiles):
+            if is_split and not isinstance(files, Sized) and options.take is None:  # it may not end
+                files = await in_thread(SpooledNames, files)
             return GivenNames(files, query)
         places = [os.fspath(place) for place in files]
         is_as_stored = not (query.names or query.strip_prefix or query.where or files.labels)
         if len(places) == 1 and self.is_version(places[0]) and is_as_stored:
             return await self._names_of_version(places[0], engine)
-        is_split = selection_of(options).nodes > 1
         found = [await self._list_parts(place, engine, is_split) for place in places]
         parts = [part for some, _ in found for part in some]
-        if is_split:  # shards that share DEST compare their lists
+        if is_split:
             parts = [await in_thread(rereadable, part, self._scratch_file) for part in parts]
         names = ListedNames(await keep(parts, query) if keep else parts, query, files.labels)
         names.has_listed_parts = any(is_listed for _, is_listed in found)

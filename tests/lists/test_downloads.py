@@ -114,3 +114,41 @@ def test_a_key_that_is_given_as_the_list_is_not_told(stager, sim, tmp_path, line
     result = stager("download", sim.url(), tmp_path, "--files", "-", input=secret, code=None)
     stored = "".join(path.read_text(errors="replace") for path in tmp_path.iterdir())
     assert result.code and sim.key[:40] not in result.stdout + result.stderr + stored
+
+
+def test_the_folders_of_a_partitioned_table_are_its_columns(sim, tmp_path):
+    import pandas
+
+    sim.put_all(dict.fromkeys(["a.jpg", "b.jpg", "c.jpg", "x y/a.jpg"], b"x"))
+    table = pandas.DataFrame({"path": ["a.jpg", "b.jpg", "c.jpg"], "split": ["x y", "val", None]})
+    table.to_parquet(folder := tmp_path / "labels.parquet", partition_cols=["split"])
+    asked = {
+        ("a.jpg", "b.jpg", "c.jpg"): {},
+        ("a.jpg",): {"where": "split=x y"},
+        ("c.jpg",): {"where": "split="},
+        ("x y/a.jpg",): {"where": "path=a.jpg", "name": "{split}/{path}"},
+    }
+    for number, (names, flags) in enumerate(asked.items()):
+        library.download(sim.url(), dest := tmp_path / str(number), files=folder, **flags)
+        assert tuple(sorted(tree(dest))) == names
+
+
+def test_a_stray_quote_does_not_swallow_rows_that_are_known_by_number(sim, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text('id,text\n1,a\n2,"Night\n3,b\n4,pizza 12"\n')
+    sim.put_all({f"{number}.jpg": b"x" for number in range(1, 5)})
+    with pytest.raises(library.UsageError, match="two readings"):
+        library.download(sim.url(), tmp_path / "d", files=rows, name="{id}.jpg")
+    rows.write_text('id,text\n1,a\n2,"Count to\n3, then stop"\n')
+    assert library.download(sim.url(), tmp_path / "d", files=rows, name="{id}.jpg").files == 2
+
+
+def test_a_sheet_that_continues_a_list_is_not_passed_over(sim, tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for sheet, cells in (book.active, ["path", "a.jpg"]), (book.create_sheet(), ["b.jpg", "c.jpg"]):
+        for cell in cells:
+            sheet.append([cell])
+    book.save(rows := tmp_path / "rows.xlsx")
+    with pytest.raises(library.UsageError, match="several sheets"):
+        library.download(sim.url(), tmp_path / "d", files=rows, column="path")

@@ -1,6 +1,8 @@
 """A folder that shards are staged into is ready only for what they have all finished."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -247,3 +249,21 @@ def test_wait_counts_all_the_shards_that_it_vouches_for(photos, dest, monkeypatc
     monkeypatch.setenv("STAGER_SHARD", order[0])
     ready = library.wait(dest, timeout=0)
     assert (ready.files, ready.missing) == (reports[0].downloaded, reports[0].missing)
+
+
+@pytest.mark.parametrize("is_same_order", [False, True])
+def test_shards_of_generators_add_up_or_are_not_ready(photos, dest, is_same_order):
+    library.download(photos.url(), dest, files=iter(BLOBS), shard="0/2")
+    library.download(
+        photos.url(), dest, files=(iter if is_same_order else reversed)(BLOBS), shard="1/2"
+    )
+    assert is_ready(dest) == is_same_order
+
+
+def test_shards_of_one_set_add_up_whatever_its_order_in_each_process(photos, dest):
+    program = "import stager, sys; _, url, to, k, *names = sys.argv; "
+    program += "stager.download(url, to, files=set(names), shard=f'{k}/2')"
+    for node in "01":
+        argv = [sys.executable, "-c", program, photos.url(), dest, node, *BLOBS]
+        subprocess.run(argv, env=os.environ | {"PYTHONHASHSEED": node}, check=True)
+    assert is_ready(dest)
