@@ -43,11 +43,10 @@ def keep_lists(
     for part, path in zip(parts, paths, strict=True):
         with part.open() as stream:
             room -= _snapshot(stream, path, room)
-    names = [_name(part.label) for part in parts]
-    name, path = names[0], paths[0]
+    name, path = _name(parts[0].label), paths[0]
     if len(parts) > 1:
         name, path = _SEVERAL, f"{scratch}/labels"
-        _bundle(names, paths, path)
+        _bundle([_partition(part.label) + _name(part.label) for part in parts], paths, path)
     content = hash_file(path)
     kept = LabelsFile(name, content.size, content.sha256, content.md5, query.as_keywords())
     return (kept, content), list(map(closed_part, (part.label for part in parts), paths))
@@ -59,6 +58,12 @@ def _name(place: str) -> str:
     if scheme_of(place) in ("http", "https"):
         name = posixpath.basename(unquote(name))
     return _NAMELESS if place == "-" or place.startswith("/dev/") or path_problem(name) else name
+
+
+def _partition(place: str) -> str:
+    """The folders that hold some of a Parquet file's columns, such as `split=train/`."""
+    folders = place.split("/")[:-1] if place.endswith(".parquet") else ()
+    return "".join(f"{folder}/" for folder in folders if "=" in folder)
 
 
 def _snapshot(stream: IO[bytes], path: str, room: int) -> int:
@@ -104,7 +109,7 @@ def _holds_secret(file: IO[bytes]) -> bool:
 def _bundle(names: list[str], paths: list[str], out: str) -> None:
     """With no times in it, so that the same lists make the same version."""
     if names != sorted(set(names)):  # a zip file's parts are read in the order of their names
-        names = [f"{number:05}-{name}" for number, name in enumerate(names, 1)]
+        names = [f"{n:05}{'/' if '/' in name else '-'}{name}" for n, name in enumerate(names, 1)]
     with zipfile.ZipFile(out, "w") as archive:
         for name, path in zip(names, paths, strict=True):
             member = zipfile.ZipInfo(name)

@@ -131,6 +131,11 @@ def test_the_folders_of_a_partitioned_table_are_its_columns(sim, tmp_path):
     for number, (names, flags) in enumerate(asked.items()):
         library.download(sim.url(), dest := tmp_path / str(number), files=folder, **flags)
         assert tuple(sorted(tree(dest))) == names
+    registry = {"registry": tmp_path / "registry"}
+    library.publish(sim.url(), "photos", files=folder, **registry)
+    library.download("photos:1/labels", tmp_path / "kept", **registry)
+    kept = {"files": tmp_path / "kept/labels.zip", "where": "split=val"}
+    assert library.download(sim.url(), tmp_path / "val", **kept).files == 1
 
 
 def test_a_stray_quote_does_not_swallow_rows_that_are_known_by_number(sim, tmp_path):
