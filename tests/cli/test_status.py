@@ -16,6 +16,11 @@ from tests.harness import wait_until
 FILES = {f"{number}.jpg": bytes([number]) * 7 * KIB for number in range(10)}
 
 
+def transfers():
+    """Every test sees the machine's mounts, also those of the tests that run beside it."""
+    return [job for job in library.status().jobs if job.mode != "mount"]
+
+
 @pytest.mark.root
 def test_status_shows_a_mount_until_it_is_dead(sim, stager, cache, tmp_path):
     sim.put_all(FILES)
@@ -34,7 +39,7 @@ def test_status_shows_a_mount_until_it_is_dead(sim, stager, cache, tmp_path):
         assert f"Cache {cache}: 8.0 KiB in 1 file, default limit" in shown
         assert "sig=" not in shown
         assert "0 requests in flight, 0% throttled" in shown
-        assert [job.requests > 0 for job in library.status().jobs if job.dest == str(folder)] == [1]
+        assert [job.requests > 0 for job in transfers() if job.dest == str(folder)] == [1]
         os.kill(read_status(folder).pid, signal.SIGKILL)
         wait_until(lambda: health(library.status()) == ["dead"])
         assert f"Mount {folder}: dead" in stager("status", code=1).stdout
@@ -62,7 +67,7 @@ def test_clean_frees_what_is_idle_and_leaves_what_folders_share(sim, stager, cac
 
 def only_job(is_wanted=lambda job: True):
     def look():
-        jobs = [job for job in library.status().jobs if job.mode != "mount"]
+        jobs = transfers()
         return len(jobs) == 1 and is_wanted(jobs[0]) and jobs[0]
 
     return wait_until(look)
@@ -101,7 +106,7 @@ def test_an_upload_is_shown_while_it_runs(sim, stager, registry, write, command)
     assert (job.mode, job.files_left) == ("upload", 1) and "sig=" not in str(job)
     run.terminate()
     run.finish(code=None)
-    assert not [job for job in library.status().jobs if job.mode == "upload"]
+    assert not [job for job in transfers() if job.mode == "upload"]
 
 
 def test_a_killed_save_is_shown_until_the_next_step_is_saved(sim, stager, write):
@@ -112,7 +117,7 @@ def test_a_killed_save_is_shown_until_the_next_step_is_saved(sim, stager, write)
     run.kill_group()
     only_job(lambda job: job.state == "dead" and job.source.endswith("step-1"))
     library.save_checkpoint(write({"a": b"2"}, "step-2"), url)
-    assert not [job for job in library.status().jobs if job.mode == "upload"]
+    assert not [job for job in transfers() if job.mode == "upload"]
 
 
 def test_a_download_needs_no_folder_for_its_status(sim, stager, tmp_path):
@@ -125,7 +130,7 @@ def test_a_download_needs_no_folder_for_its_status(sim, stager, tmp_path):
 
 def test_an_upload_whose_passes_are_refused_is_stalled(sim, stager, write):
     def states():
-        return [(job.state, bool(job.stuck)) for job in library.status().jobs]
+        return [(job.state, bool(job.stuck)) for job in transfers()]
 
     upload = stager.start("upload", write({"a": b"1"}), sim.url(permissions="rwl"), "--every", 0.1)
     wait_until(sim.names)
@@ -148,8 +153,8 @@ def test_a_job_is_shown_while_storage_has_yet_to_answer(sim, stager, write, comm
         "publish": ("publish", folder, "d", "--registry", url),
     }
     job = stager.start(*words[command])
-    wait_until(lambda: [each.in_flight for each in library.status().jobs] == [1])
-    wait_until(lambda: library.status().jobs[0].stuck)
+    wait_until(lambda: [each.in_flight for each in transfers()] == [1])
+    wait_until(lambda: transfers()[0].stuck)
     job.kill_group()
 
 
@@ -158,7 +163,7 @@ def test_a_killed_job_is_dead_though_its_child_lives(sim, write):
     script = """
 import os, signal, sys, time, stager
 stager.save_checkpoint_in_background(*sys.argv[1:])
-while not stager.status().jobs:
+while not any(job.mode == "upload" for job in stager.status().jobs):
     time.sleep(0.05)
 if os.fork():
     os.kill(os.getpid(), signal.SIGKILL)
@@ -168,7 +173,7 @@ os._exit(0)
     command = sys.executable, "-c", script, write({"a": b"1"}), sim.url(permissions="rwl")
     with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
         job.wait()
-        wait_until(lambda: [each.state for each in library.status().jobs] == ["dead"])
+        wait_until(lambda: [each.state for each in transfers()] == ["dead"])
 
 
 @pytest.mark.parametrize("mode", ["download", pytest.param("mount", marks=pytest.mark.root)])
@@ -186,6 +191,6 @@ def test_the_rate_counts_a_reply_that_is_still_arriving(simulate, stager, tmp_pa
     sim = simulate(connection_speed=100 * KIB)
     sim.put("large", bytes(8000 * KIB))
     run = stager.start("download", sim.url(), tmp_path)
-    wait_until(lambda: any(job.bytes_per_second and not job.bytes for job in library.status().jobs))
+    wait_until(lambda: any(job.bytes_per_second and not job.bytes for job in transfers()))
     run.terminate()
     run.wait()
