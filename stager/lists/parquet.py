@@ -53,11 +53,9 @@ class ParquetTable(Table):
         texts = [path for path, kind in leaves if str(kind) in _TEXT and path not in self._heavy]
         sample = next(self._runs(texts, limits.SAMPLE_ROWS + _ROWS_AT_A_TIME)) if texts else []
         self._partitions = {k: v for k, v in _partitions(label) if k not in schema.names}
-        sample = [row | self._partitions for row in sample]
-        every = [*self._stored, *zip(self._partitions)]
         self.columns = [
             Column(dotted(path), path, [first_text(row, path) for row in sample])
-            for path in (every if metadata.num_rows else ())
+            for path in (self._stored if metadata.num_rows else ())
         ]
 
     def _survey_chunks(self, stream: IO[bytes], leaves: list[Path]) -> set[Path]:
@@ -81,6 +79,8 @@ class ParquetTable(Table):
         return heavy
 
     def find_nested(self, column: str, beside: Path) -> Path | None:
+        if column in self._partitions:  # only by name, since any folder above may hold a `=`
+            return (column,)
         shape: dict[object, Any] = {}
         for leaf in self._stored:
             inner = shape
@@ -118,7 +118,9 @@ class ParquetTable(Table):
                 if not (isinstance(name, str) and name.strip()) and is_blank(row):
                     whole = next(cells for at, cells in whole_rows if at == number)
                     row[None] = True if self._heavy or not is_blank(whole) else None
-            yield numbers, [row | self._partitions for row in rows] if self._partitions else rows
+                if row.get(None, True):  # else it is blank
+                    row |= self._partitions
+            yield numbers, rows
             first += len(rows)
 
     def _runs(self, leaves: list[Path], most: int = limits.BATCH_ROWS) -> Iterator[list[Any]]:

@@ -211,9 +211,16 @@ class _Csv:
             return True
         is_as_wide = len(above) == len(below) and self._width in (0, len(above))
         has_files = any(all(map(columns.is_data_file, pair)) for pair in pairs)
-        has_ids = len(below) > 1 and above[0].isdigit() and below[0].isdigit()
+        has_ids = len(below) > 1 and _are_ids(above[0], below[0])
         has_ids = has_ids and not below[1].startswith(" ")  # as in prose
         return is_as_wide and (bool(pairs) if self._is_lenient else has_files or has_ids)
+
+
+def _are_ids(one: str, later: str) -> bool:
+    """Row numbers that follow each other, or long numbers of one length."""
+    if not all(re.fullmatch(r"[0-9]{1,30}", each) for each in (one, later)):
+        return False
+    return int(later) == int(one) + 1 or len(one) == len(later) > 3
 
 
 def _stripped(cells: list[str], source: str) -> list[str]:

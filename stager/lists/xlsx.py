@@ -159,6 +159,8 @@ def _sample(sheet: Any) -> list[Row]:
 
 def _lists_files(sample: list[Row], query: Query) -> bool:
     every = columns_of(header := find_header(sample, query)[1], sample)
-    if header and (asked := query.headings()):  # a sheet without one may continue another
+    if query.headings() and not header:  # it may continue another sheet
+        return len(sample) > 1 and any(all(map(columns.is_data_file, c.cells)) for c in every)
+    if asked := query.headings():
         return any(columns.asked_for(every, name) for name in asked)
     return any(columns.says_path(c.heading) or columns.holds_files(c.cells) for c in every)

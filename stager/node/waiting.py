@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from stager.destination.folder import STATUS, home_of
+from stager.destination.folder import READY, STATUS, home_of
 from stager.errors import CredentialError, StagerError, UnavailableError, UsageError
 from stager.files import Place, local_path
 from stager.node.config import read_config
@@ -80,6 +80,7 @@ class _Waiter:
         self._switch = Watch(home_of(dest), all_shards=False)
         self._compared: Readiness | None = None
         self._is_pinned = True
+        self._began = time.time()
         self._table = table
         self._source = "" if source is None else place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
@@ -117,6 +118,12 @@ class _Waiter:
         source = request_hash(ready.source, ready.digest if self._is_pinned else None)
         return self._table is None and run.request.endswith(source)
 
+    def _has_become_ready(self) -> bool:
+        """During this wait."""
+        with contextlib.suppress(OSError):
+            return os.stat(f"{self.watch.dest}/{READY}").st_mtime > self._began
+        return False
+
     def _is_switch_given_up(self) -> bool:
         """A plain download has followed a first --switch that never succeeded."""
         with contextlib.suppress(OSError):
@@ -132,7 +139,8 @@ class _Waiter:
         assert ready is not None
         async with Session(self._connection) as session:
             if table and table.get("mode") == "restore":
-                return await _other_checkpoint(session, ready, self._source, table.get("name"))
+                name, is_fresh = table.get("name"), self._has_become_ready()
+                return await _other_checkpoint(session, ready, self._source, name, is_fresh)
             if other := await self._other_request(session, ready, found.request):
                 return other
         names = (ready.files or 0) + ready.missing
@@ -216,13 +224,16 @@ def _is_source_of(ready: Ready, source: Source) -> bool:
 
 
 async def _other_checkpoint(
-    session: "Session", ready: Ready, url: str, name: str | None
+    session: "Session", ready: Ready, url: str, name: str | None, is_fresh: bool
 ) -> str | None:
-    """A job that restarts on the same disk must not begin from what its last start restored."""
+    """A job that restarts on the same disk must not begin from what its last start restored.
+
+    A restore that has only just ended will do, though a newer checkpoint has come meanwhile.
+    """
     from stager.publishing.checkpoints import Records
 
     records = await Records.open(session, url)
-    newest = await anext(records.whole(name), None)
+    newest = None if is_fresh else await anext(records.whole(name), None)
     if newest is None:  # `--keep` may have deleted the one that is named
         folder = re.escape(quote(name.removesuffix("~1"))) + "(~[0-9]+)?" if name else "[^/]+"
         if re.fullmatch(f"{re.escape(records.store.url)}({folder}/)?", ready.source or ""):
@@ -230,7 +241,7 @@ async def _other_checkpoint(
     elif ready.source == records.url_of(newest[0]):
         return None
     wanted = records.url_of(newest[0]) if newest else "a checkpoint that is asked for"
-    return f"holds {ready.dataset or ready.source}, and not {wanted}"
+    return f"holds {ready.dataset or ready.source}, and not {wanted}, which the hook restores"
 
 
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:

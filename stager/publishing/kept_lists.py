@@ -46,7 +46,8 @@ def keep_lists(
     name, path = _name(parts[0].label), paths[0]
     if len(parts) > 1:
         name, path = _SEVERAL, f"{scratch}/labels"
-        _bundle([_partition(part.label) + _name(part.label) for part in parts], paths, path)
+        top = os.path.commonprefix([part.label for part in parts]).rfind("/") + 1  # noqa: RUF071
+        _bundle([_partition(part.label[top:]) + _name(part.label) for part in parts], paths, path)
     content = hash_file(path)
     kept = LabelsFile(name, content.size, content.sha256, content.md5, query.as_keywords())
     return (kept, content), list(map(closed_part, (part.label for part in parts), paths))
@@ -61,9 +62,8 @@ def _name(place: str) -> str:
 
 
 def _partition(place: str) -> str:
-    """The folders that hold some of a Parquet file's columns, such as `split=train/`."""
-    folders = place.split("/")[:-1] if place.endswith(".parquet") else ()
-    return "".join(f"{folder}/" for folder in folders if "=" in folder)
+    """The folders that hold some of a part's columns, such as `split=train/`."""
+    return "".join(f"{folder}/" for folder in place.split("/")[:-1] if "=" in folder)
 
 
 def _snapshot(stream: IO[bytes], path: str, room: int) -> int:

@@ -161,6 +161,10 @@ def _why_unfinished(file: LocalFile) -> str | None:
     return None
 
 
+def _numbers(name: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", name)))
+
+
 async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
     """An earlier save in the background must end first, or it would become the newest."""
     return await _save_after(list(_background[os.getpid()]), local, url, options)
@@ -276,8 +280,15 @@ class _Save:
         """Whether storage has had these very files, and now has a later step that is whole."""
         records, local, url = self._records, self._local, self._records.store.url
         kind, written = without_numbers(local.name), self._times.written
-        later = [e.name for e in records.newest_first() if e.header.written > written]
-        later = [name for name in later if name != local.name and without_numbers(name) == kind]
+        later = [
+            each.name
+            for each in records.newest_first()
+            if each.name != local.name
+            and without_numbers(each.name) == kind
+            and each.header.began > written
+            # A `chmod -R` leaves the times in any order.
+            and (each.header.written > written or _numbers(each.name) > _numbers(local.name))
+        ]
         if not (local.files and later):
             return False
         is_restored = any(at >= local.written() for at in runs.restored_from(url, Path(local.path)))

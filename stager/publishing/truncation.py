@@ -153,7 +153,9 @@ def _holds_cut_file(name: str, unpacked: "IO[bytes] | _Inflating") -> bool:
         return tail[place : place + length] if place >= 0 else head[offset : offset + length]
 
     if name.endswith(_JSON) and _starts_like_json(head):
-        return _is_open_json(head) if size <= _EDGE else tail.rstrip()[-1:] not in b"]}"
+        return _is_open_json(head) if size <= _EDGE else tail.rstrip(b" ")[-1:] not in b"]}\n"
+    if name.endswith(_JSON_LINES):
+        return _ends_within_record(name, tail, size)
     return _is_cut(name, size, read)
 
 

@@ -284,7 +284,11 @@ class Pass:
         except RequestError as error:
             if error.cause is not Cause.CHANGED or replace:
                 raise
-            found = await look_up(uploader.engine, uploader.store, [name] if is_new else [])
+            asked = [name] if is_new else []
+            found = await look_up(uploader.engine, uploader.store, asked, list_first=True)
+            if is_new and name not in found:
+                del self._blobs[name]
+                return False
             if (blob := found.get(name)) is None:
                 raise (error if snapshot.may_replace else snapshot.refusal()) from None
             if (blob.size, blob.md5) != (snapshot.size, snapshot.md5):  # else a reply was lost

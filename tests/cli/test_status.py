@@ -39,7 +39,7 @@ def test_status_shows_a_mount_until_it_is_dead(sim, stager, cache, tmp_path):
         assert f"Cache {cache}: 8.0 KiB in 1 file, default limit" in shown
         assert "sig=" not in shown
         assert "0 requests in flight, 0% throttled" in shown
-        assert [job.requests > 0 for job in transfers() if job.dest == str(folder)] == [1]
+        assert [job.requests > 0 for job in library.status().jobs if job.dest == str(folder)] == [1]
         os.kill(read_status(folder).pid, signal.SIGKILL)
         wait_until(lambda: health(library.status()) == ["dead"])
         assert f"Mount {folder}: dead" in stager("status", code=1).stdout

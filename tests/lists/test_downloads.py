@@ -143,7 +143,7 @@ def test_a_stray_quote_does_not_swallow_rows_that_are_known_by_number(sim, tmp_p
     sim.put_all({f"{number}.jpg": b"x" for number in range(1, 5)})
     with pytest.raises(library.UsageError, match="two readings"):
         library.download(sim.url(), tmp_path / "d", files=rows, name="{id}.jpg")
-    rows.write_text('id,text\n1,a\n2,"Count to\n3, then stop"\n')
+    rows.write_text('id,text\n1,a\n2,"Count to\n3, then pay\n12,50 EUR"\n')
     assert library.download(sim.url(), tmp_path / "d", files=rows, name="{id}.jpg").files == 2
 
 
@@ -157,3 +157,17 @@ def test_a_sheet_that_continues_a_list_is_not_passed_over(sim, tmp_path):
     book.save(rows := tmp_path / "rows.xlsx")
     with pytest.raises(library.UsageError, match="several sheets"):
         library.download(sim.url(), tmp_path / "d", files=rows, column="path")
+    book.worksheets[1]["A1"], book.worksheets[1]["A2"] = "Notes", "Exported from labels.csv"
+    book.save(rows)
+    sim.put("a.jpg", b"a")
+    assert library.download(sim.url(), tmp_path / "d", files=rows, column="path").files == 1
+
+
+def test_a_folder_above_a_table_changes_nothing_unless_it_is_named(sim, tmp_path):
+    import pandas
+
+    sim.put("a.jpg", b"a")
+    (folder := tmp_path / "video=v1.mp4").mkdir()
+    pandas.DataFrame({"path": ["a.jpg", None]}).to_parquet(folder / "list.parquet")
+    report = library.download(sim.url(), tmp_path / "d", files=folder / "list.parquet")
+    assert (report.files, report.failed) == (1, 0)

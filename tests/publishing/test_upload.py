@@ -298,3 +298,9 @@ def test_the_last_pass_looks_at_storage_again(sim, write, permissions):
 def test_mistakes_are_refused(url, write, source, target, options, words):
     with pytest.raises(library.UsageError, match=words):
         upload(write(FILES).parent / source, target or url, **options)
+
+
+@pytest.mark.parametrize("permissions", ["wl", "rw", "w"])
+def test_a_lost_reply_to_a_new_blob_fails_nothing(sim, upload, write, permissions):
+    sim.fail("a", on="put", times=1, reset=True)
+    assert upload(write({"a": b"1"}), permissions).names == ["a"]

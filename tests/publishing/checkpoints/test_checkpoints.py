@@ -318,3 +318,12 @@ def test_an_earlier_step_is_stored_again_unless_a_later_one_is_whole(sim, url, w
         sim.delete(name)
     assert [library.save_checkpoint(step, url).whole for step in steps] == [True, True]
     assert restored() == ("step-2", {"model": b"2"})
+
+
+def test_an_earlier_step_stays_earlier_when_the_times_are_equal(url, write, restored):
+    ninth, tenth = write({"model": b"1"}, "step-9"), write({"model": b""}, "step-10")
+    (tenth / "model").unlink()
+    (tenth / "model").hardlink_to(ninth / "model")
+    for step in ninth, tenth, ninth:
+        library.save_checkpoint(step, url, keep=1)
+    assert restored()[0] == "step-10"

@@ -193,7 +193,7 @@ def test_a_restore_that_falls_back_keeps_a_later_steps_only_copy(sim, save, url,
     assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"2"]
 
 
-def test_wait_wants_the_newest_checkpoint_of_a_config(stager, url, save, tmp_path):
+def test_wait_wants_the_newest_checkpoint_of_a_config(stager, sim, url, save, tmp_path):
     config = tmp_path / "node.toml"
     table = f'source = "{url}"\ndest = "resume"\nmode = "restore"\nif_any = true'
     config.write_text(f"jitter = 0\n[[dataset]]\n{table}\n")
@@ -204,3 +204,10 @@ def test_wait_wants_the_newest_checkpoint_of_a_config(stager, url, save, tmp_pat
         assert f"and not {url.partition('?')[0]}/{step}/" in (
             stager("wait", config, "--timeout", "0", code=5).stderr
         )
+    fault = sim.fail("run/step-2/model", delay=1)
+    with ThreadPoolExecutor(2) as threads:
+        waiting = threads.submit(library.wait, config, timeout=30)
+        threads.submit(library.hook, config)
+        wait_until(lambda: fault.hits)
+        save("step-3", {"model": b"3"})
+        assert waiting.result().source.endswith("/step-2/")
