@@ -20,7 +20,7 @@ URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LEAD = re.compile(r"/?(?:\./+)*")
 _ODD_ENDS = re.compile(r"\n(?:[./\s]|(?<=/\n))")  # of names joined by line feeds
 _FROM_SECRET_ON = rf"(?is)(\?|\bsig=|{SECRET}).*"
-_SAS = re.compile(r"(?i)(?:[?&]|%26|%3F|[?&][^?&]*;|amp%3B|\\u0026)sig(?:=|%3D|\\u003d)")
+SAS = re.compile(r"(?i)(?:[?&]|%26|%3F|[?&][^?&]*;|amp%3B|\\u0026)sig(?:=|%3D|\\u003d)")
 _PASSWORD = r"(?<=://)[^/@:]*:[^/@]*@"
 _LABEL_STUDIO = "azure-blob://"
 NO_NAME = "the row has no name"
@@ -96,7 +96,7 @@ def to_entry(name: str, row: int, base: ListBase, *, exact: bool = False) -> Ent
             name = unquote(rest.partition("?")[0]) if is_url else rest
     if URL.match(name):
         return _located(name, row, base)
-    if _SAS.search(name):
+    if SAS.search(name):
         problem = "the name holds a SAS but is not a full URL"
         return Entry(without_secrets(name) or f"(row {row})", row=row, problem=problem)
     if "==" in name and re.search(ACCOUNT_KEY, name):
@@ -142,7 +142,7 @@ def _located(url: str, row: int, base: ListBase) -> Entry:
         return Entry(path, row=row)
     problem = OUTSIDE if path is None else "the URL names no file"
     name = without_secrets(url)
-    if "?" in url and not _SAS.search(url):  # the hidden query may be all that tells rows apart
+    if "?" in url and not SAS.search(url):  # the hidden query may be all that tells rows apart
         name = f"(row {row}) {name}"  # in front, so that globs still see its extension
     return Entry(name, row=row, problem=problem)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
 from stager.errors import UsageError
-from stager.lists.names import shown
+from stager.lists.names import SAS, shown, without_secrets
 
 _CONVERSIONS: dict[str, Callable[[str], str]] = {
     "unquote": unquote,
@@ -77,6 +77,8 @@ class Template(NamedTuple):
         name, named = self.before, False
         for field, cell in zip(self.fields, cells, strict=True):
             if cell.strip():
+                if field.conversions and "sig" in cell and SAS.search(cell):
+                    cell = without_secrets(cell)  # a conversion could leave a part that none knows
                 for convert in field.conversions:
                     cell = convert(cell)
                 name, named = name + cell, named or bool(cell)

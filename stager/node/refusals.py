@@ -89,6 +89,8 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
     meant = plain[:count] if plain[:count] == list(arguments[:count]) else plain[-count:]
     if len(meant) < count:
         return
+    if command != "hook" and not os.path.isdir(meant[-1]):  # the shell may have expanded a glob
+        meant = plain[-count:]
     is_trial = any(re.match(r"--?(dry|n$)", word) for word in arguments)  # a mistyped --dry-run
     if command == "hook":
         dests = dests_of_config(meant[0], check=is_trial)

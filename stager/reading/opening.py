@@ -59,8 +59,11 @@ async def open_index(
             f"None of the names can be read from {subset.source.url}. The first is "
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."
         )
-    shard = subset.staged.shard if subset.staged else None
-    return index, failures, replace(subset.source, shard=shard, shard_of=_shard_of(subset))
+    source = replace(subset.source, shard_of=_shard_of(subset))
+    if staged := subset.staged:
+        below = min(staged.shards_met) if len(staged.shards_met) == 1 else None
+        source = replace(source, shard=staged.shard, shard_below=below)
+    return index, failures, source
 
 
 def _shard_of(subset: Subset) -> str | None:

@@ -357,7 +357,8 @@ class Session(contextlib.AsyncExitStack):
         reference, catalog = Reference.parse(text), await self.open_catalog(engine)
         if reference.labels:
             raise UsageError(
-                "For the names of a version, give --files NAME:VERSION, without /labels."
+                "For the names of a version, give --files NAME:VERSION, without /labels. For its "
+                "labels too, download NAME:VERSION/labels, and give that file."
             )
         return ManifestNames(await self.open_manifest_of(catalog, await catalog.find(reference)))
 

@@ -127,6 +127,7 @@ def test_a_shard_is_not_split_among_the_ranks_of_all_nodes(photos, monkeypatch):
         ({"v1": "0/2", "v2": "1/2"}, "another's are of"),
         ({"v1": "0/3", "v1/": "1/3"}, "only 2 of 3 shards"),
         ({"v1": "0/2", "v1/": "1/2"}, "different lists"),
+        ({"v1": None, "v2": None}, "has other bytes"),
     ],
 )
 def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
@@ -138,11 +139,12 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
     for rank, (source, shard) in enumerate(held.items()):
         source = source if ":" in source else sim.url(source)
         names = NAMES[rank:] if "lists" in message else None
-        stager.download(source, tmp_path / str(rank), files=names, shard=shard)
+        stager.download(source, tmp_path / f"{rank}/train", files=names, shard=shard)
 
     def run_rank(rank):
-        with pytest.raises(stager.UsageError, match=message):
-            Sampler(Dataset(tmp_path / str(rank)))
+        for folder in f"{rank}/train", str(rank):
+            with pytest.raises(stager.UsageError, match=message):
+                Sampler(Dataset(tmp_path / folder))
 
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]
 

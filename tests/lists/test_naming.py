@@ -320,3 +320,10 @@ def test_a_fingerprint_covers_every_flag():
     flags = [{key: "{a}=b"} for key in ("column", "name", "strip_prefix", "where")]
     flags += [{}, {"column": ["{a}=b", "c"]}]
     assert len({Query.of(**each).fingerprint() for each in flags}) == len(flags)
+
+
+@pytest.mark.parametrize("conversions", ["basename", "unquote:basename"])
+@pytest.mark.parametrize("signature", ["x/SECRET", "x%2FSECRET"])
+def test_a_conversion_never_sees_a_sas(conversions, signature):
+    rows = f"url\nhttps://other.example/a.jpg?sv=1&sig={signature}\n"
+    assert paths(rows, "l.csv", name=f"{{url:{conversions}}}") == ["a.jpg"]

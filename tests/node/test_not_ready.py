@@ -352,3 +352,9 @@ def test_links_to_the_files_of_a_folder_that_is_not_ready_are_refused(photos, de
     assert library.download(photos.url(), dest).failed
     with pytest.raises(library.UsageError, match="not ready"):
         listed(split)
+
+
+def test_a_glob_that_the_shell_has_expanded_leaves_dest_not_ready(stager, photos, dest):
+    library.download(photos.url(), dest)
+    stager("download", photos.url(), "--include", "a.jpg", "b.jpg", dest, code=2)
+    assert not is_ready(dest)

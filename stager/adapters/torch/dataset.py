@@ -71,7 +71,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if options.get("group_by_stem"):
             found = _group_files(index)
             groups = SharedList.of(found, len(found))
-        shard = held or str(self._files.options.shard or "")
+        shard = held or self._files.source.shard_below or str(self._files.options.shard or "")
         items = Items(self._files, self._folder, groups, "" if shard == "0/1" else shard)
         self._stager_items = items
         if held:

@@ -16,6 +16,7 @@ _ITEMS_IN_DIGEST = 1024
 _NAMES_COMPARED = 64
 
 Order = dict[str, object]  # the sampler's arguments that decide it
+Origins = dict[str, Origin]  # by folder
 
 
 class Fingerprint(NamedTuple):
@@ -37,8 +38,11 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, view: View, rank: int | None, ranks: int | None, order: Order) -> "Ranks":
-        origins = [source.origin for source in view.sources]
-        me = _fingerprint(view), socket.gethostname(), order, origins
+        origins = [source.origins() for source in view.sources]
+        is_alone = ranks is not None or world_size() == 1
+        folders = (source.folder for source in view.sources if not is_alone)
+        glimpses = [folder.glimpses() if folder else {} for folder in folders]
+        me = _fingerprint(view), socket.gethostname(), order, glimpses, origins
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
@@ -67,6 +71,7 @@ class Ranks(NamedTuple):
             hosts = os.environ.get("GROUP_WORLD_SIZE") or str(len({peer[1] for peer in peers}))
             _check_coverage(view, list(fingerprints), hosts if len(peers) > 1 else "1")
             _check_origins(view, origins, [theirs for *_, theirs in peers])
+            _check_glimpses(glimpses, [peers[at][3] for at in sharers])
         return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
 
 
@@ -155,22 +160,39 @@ def _check_coverage(view: View, fingerprints: list[Fingerprint], nodes: str) -> 
             )
 
 
-def _check_origins(view: View, own: list[Origin], by_rank: list[list[Origin]]) -> None:
+def _check_origins(view: View, own: list[Origins], by_rank: list[list[Origins]]) -> None:
     """Nodes download at different moments, and one that fails may keep the last version."""
     for number, source in enumerate(view.sources):
-        mine, shard_of = own[number]
-        for theirs, other in {origins[number] for origins in by_rank if number < len(origins)}:
-            if "://" in mine and "://" in theirs:  # another account may hold a copy
-                differs = bool(source.shard) and urlsplit(mine).path != urlsplit(theirs).path
-            else:
-                differs = mine != theirs and mine.partition(":")[0] == theirs.partition(":")[0]
-            if differs:
+        others = (origins[number] for origins in by_rank if number < len(origins))
+        for place, theirs in {each for origins in others for each in origins.items()}:
+            if mine := own[number].get(place):
+                _check_origin(mine, theirs, is_shard=bool(source.shard))
+
+
+def _check_origin(own: Origin, other: Origin, *, is_shard: bool) -> None:
+    mine, theirs = own.source, other.source
+    if "://" in mine and "://" in theirs:  # another account may hold a copy
+        differs = is_shard and urlsplit(mine).path != urlsplit(theirs).path
+    else:
+        differs = mine != theirs and mine.partition(":")[0] == theirs.partition(":")[0]
+    if differs:
+        raise UsageError(
+            f"This rank's files are of {mine}, and another's are of {theirs}. Download the same on "
+            "every node."
+        )
+    if is_shard and own.shard_of and other.shard_of and own.shard_of != other.shard_of:
+        raise UsageError(
+            "The nodes' shards were cut from different lists, manifests or flags, so they do not "
+            "add up. Give every node the same, in the same order."
+        )
+
+
+def _check_glimpses(own: list[dict[str, int]], sharers: list[list[dict[str, int]]]) -> None:
+    """Ranks with the same names and sizes split one order, so their bytes must be the same too."""
+    for theirs in sharers:
+        for mine, other in zip(own, theirs, strict=True):
+            if differing := [name for name in mine if other.get(name, mine[name]) != mine[name]]:
                 raise UsageError(
-                    f"This rank's files are of {mine}, and another's are of {theirs}. Download the "
-                    "same on every node."
-                )
-            if source.shard and shard_of and other and shard_of != other:
-                raise UsageError(
-                    "The nodes' shards were cut from different lists, manifests or flags, so they "
-                    "do not add up. Give every node the same, in the same order."
+                    f"Another rank's {differing[0]!r} has other bytes than this one's, so an epoch "
+                    "would mix two datasets. Download the same on every node."
                 )

@@ -18,6 +18,7 @@ from itertools import accumulate
 from pathlib import Path
 from time import monotonic, time
 from typing import Any, NamedTuple, SupportsIndex
+from zlib import crc32
 
 from torch.utils.data import ConcatDataset, Subset
 
@@ -35,6 +36,8 @@ from stager.units import KIB, MIB
 
 RUN_BYTES = 4 * MIB  # of neighbours in the packs, which a worker fetches whole
 _MOUNT_THREADS = 16
+_FILES_SAMPLED = 32
+_GLIMPSE_BYTES = 4096
 _CLOCK_SLACK_SECONDS = 60
 _MOUNT_TRUSTED_SECONDS = 0.05
 
@@ -44,7 +47,7 @@ Positions = dict["Items", list[int]]
 class Origin(NamedTuple):
     """Where a dataset's files were mounted, downloaded or read from."""
 
-    source: str  # NAME:3, a URL, or "" for a plain folder
+    source: str  # NAME:3, or a URL
     shard_of: str | None = None  # as in the ready marker
 
 
@@ -90,21 +93,41 @@ class LocalFolder:
         self._mount_seen_at = monotonic()
         return False
 
-    @property
-    def origin(self) -> Origin:
+    def origins(self) -> dict[str, Origin]:
+        """Of the folder itself, as "", or else of the staged ones in it that a sample meets."""
         if self.mount:
-            return Origin(self.mount.dataset or self.mount.source)
-        if (top := staged_top(str(self.path))) is None:
-            return Origin("")
-        with contextlib.closing(Folder(top or "/", create=False)) as folder:
-            marker = read_ready(folder) or {}
-        return Origin(marker.get("dataset") or marker.get("source") or "", marker.get("shard_of"))
+            return {"": Origin(self.mount.dataset or self.mount.source)}
+        tops = {"": staged_top(str(self.path))}
+        if tops[""] is None:
+            folders = {name.rpartition("/")[0] for name in self._some_names()}
+            found = (staged_top(os.path.realpath(self.path / folder)) for folder in folders)
+            tops = {os.path.relpath(top, self.path): top for top in found if top}
+        return {name: _origin_of(top or "/") for name, top in tops.items()}
+
+    def glimpses(self) -> dict[str, int]:
+        """A CRC of the middle of some files, which tells copies apart where their sizes do not."""
+        sums = {}
+        for name in () if self.mount else self._some_names():
+            with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
+                file.seek(file.seek(0, os.SEEK_END) // 2)
+                sums[name] = crc32(file.read(_GLIMPSE_BYTES))
+        return sums
+
+    def _some_names(self) -> list[str]:
+        index = self._files.index
+        return list(map(index.path, range(0, len(index), 1 + len(index) // _FILES_SAMPLED)))
 
     @cached_property
     def prefix(self) -> str:
         """What the mount puts before this folder's names."""
         assert self.mount is not None
         return "".join(f"{part}/" for part in self.path.relative_to(self.mount.mountpoint).parts)
+
+
+def _origin_of(top: str) -> Origin:
+    with contextlib.closing(Folder(top, create=False)) as folder:
+        marker = read_ready(folder) or {}
+    return Origin(marker.get("dataset") or marker.get("source") or "", marker.get("shard_of"))
 
 
 def announce_order(files: Iterable[tuple[LocalFolder, str]]) -> None:
@@ -182,11 +205,13 @@ class Items(View):
     def sources(self) -> "Sequence[Items]":  # type: ignore[override]
         return [self]
 
-    @property
-    def origin(self) -> Origin:
+    def origins(self) -> dict[str, Origin]:
         source = self.files.source
-        origin = self.folder.origin if self.folder else Origin(source.dataset or source.url)
-        return origin._replace(shard_of=source.shard_of or origin.shard_of)
+        found = self.folder.origins() if self.folder else {"": Origin(source.dataset or source.url)}
+        if source.shard_of:  # it has taken the shard itself
+            own = found.get("", Origin(""))
+            return found | {"": own._replace(shard_of=source.shard_of)}
+        return found
 
     def locate(self, index: int) -> "tuple[Items, int]":
         return self, index
