@@ -44,7 +44,6 @@ VERSION = 1
 FORMAT = "stager-checkpoint"
 RECORDS = ".checkpoints/"
 HEADER = "attempt.json"
-_LONGEST_WRITE_SECONDS = 120  # with retries
 _RECORD = re.compile(
     re.escape(RECORDS) + r"([^/]+)/([0-9]+)/(?:attempt\.json|([0-9]+)(?:\.json|-([0-9]+)\.stager))"
 )
@@ -94,9 +93,8 @@ class Record(NamedTuple):
 
     @property
     def order(self) -> tuple[float, int]:
-        """A record that is much newer than it says is a copy, and keeps its original's place."""
-        is_copy = self.modified > self.stored + _LONGEST_WRITE_SECONDS
-        return self.stored if is_copy else self.modified, self.sequence
+        """Not by storage's own time alone, which a copy of the run does not keep."""
+        return self.stored, self.sequence
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import chain, filterfalse
 from typing import NamedTuple
@@ -22,7 +24,7 @@ from stager.units import plural
 
 _OWNERS = ".stager-owners"
 _SETTINGS = (".json", ".toml", ".txt", ".yaml", ".yml")
-_OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?\d+")
+_OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?(\d+)")
 
 
 async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> None:
@@ -70,7 +72,7 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     """Of a folder's `names`, those that a restore brought and that this node is not to save.
 
     A restore brings every node's files, and those of the others are stale by the next save. With
-    another number of nodes, ranks move, so `rank1` is also stale beside a rewritten `rank0`.
+    another number of nodes or GPUs, ranks move, so `rank1` may be stale beside a new `rank0`.
     """
     path, owned, restored = restore
     if not owned:
@@ -79,19 +81,37 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])
     rewritten, is_resized = set(map(_kind, names - restored)), shard.count != len(owned)
+    before, new, own_ranks = _ranks(chain(*owned)), _ranks(names - restored), _ranks(own)
     for name in sorted(own & restored & names):
         if _kind(name) not in rewritten or is_log(name):
             continue
+        kind = _without_rank(name)
+        # Ranks count from 0 or 1, unlike the numbers in `lora_rank8` and `lora_rank16`.
+        is_of_rank = bool(new[kind]) and max(before[kind]) <= len(before[kind])
+        has_moved = is_resized or not new[kind] <= own_ranks[kind]
         # torch.distributed.checkpoint rewrites every file that it still needs.
-        if name.endswith(".distcp") or (is_resized and shard.count > 1 and _OF_A_RANK.search(name)):
+        if name.endswith(".distcp") or (is_of_rank and has_moved and shard.count > 1):
             own.remove(name)
-        elif is_resized:
+        elif is_resized or (is_of_rank and min(_ranks([name])[kind]) > max(new[kind])):
             raise UsageError(
                 f"{path} was restored from {plural(len(owned), 'node')}, and {name!r} has not been "
                 "rewritten, unlike others of its kind. If it is stale, delete it. To save it, "
                 "`touch` it."
             )
     return restored.intersection(chain(*owned)) - own
+
+
+def _ranks(names: Iterable[str]) -> defaultdict[str, set[int]]:
+    """By the rest of the name."""
+    ranks = defaultdict(set)
+    for name in names:
+        if found := _OF_A_RANK.search(name):
+            ranks[_without_rank(name)].add(int(found[2]))
+    return ranks
+
+
+def _without_rank(name: str) -> str:
+    return _OF_A_RANK.sub("\0", name)
 
 
 def _kind(name: str) -> str:

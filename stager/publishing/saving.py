@@ -333,6 +333,7 @@ class _Save:
 
     async def _save(self) -> Attempt:
         records, writer, local, node = self._records, self._writer, self._local, self._shard.index
+        url = records.store.url
         joiner = Joiner(
             records, writer, local.path, self._shard, self._job, self._claim, self._times
         )
@@ -343,10 +344,12 @@ class _Save:
             manifest = io.BytesIO()
             write_manifest(manifest, records.url_of(attempt), [files])
             await self._look_again(attempt)
-            name = f"{attempt.prefix}{node}-{records.next_sequence()}.stager"
-            await writer.create(name, manifest.getvalue())
+            # Files that `--keep` has deleted once must not come back as the newest.
+            is_repeat = local.files and runs.was_saved(url, local.path, self._claim.content)
+            sequence = int(self._times.written * 1e6) if is_repeat else records.next_sequence()
+            await writer.create(f"{attempt.prefix}{node}-{sequence}.stager", manifest.getvalue())
         await in_thread(local.note_saved, files)
-        runs.note_save(records.store.url, local.path, self._claim.content)
+        runs.note_save(url, local.path, self._claim.content)
         return await self._look_again(attempt)
 
     async def _look_again(self, attempt: Attempt) -> Attempt:

@@ -327,3 +327,21 @@ def test_an_earlier_step_stays_earlier_when_the_times_are_equal(url, write, rest
     for step in ninth, tenth, ninth:
         library.save_checkpoint(step, url, keep=1)
     assert restored()[0] == "step-10"
+
+
+def test_an_unchanged_best_does_not_come_back_as_the_newest(url, write, restored):
+    best = write({"epoch": b"0"}, "best")
+    for epoch in b"0", b"1", b"2", b"3":
+        library.save_checkpoint(write({"epoch": epoch}, "last"), url, keep=2)
+        library.save_checkpoint(best, url, keep=2)
+        assert restored()[1] == {"epoch": epoch}
+    assert restored(name="best")[1] == {"epoch": b"0"}
+
+
+def test_a_run_that_is_copied_at_once_keeps_its_order(sim, save, tmp_path):
+    for step in "step-900", "step-1000":
+        save(step, {"model": step.encode()})
+    for name in sorted(sim.names()):
+        sim.configure(clock_offset=sim.settings.clock_offset + 2)
+        sim.put(f"copy/{name}", sim.content(name))
+    assert library.restore_checkpoint(sim.url("copy/run"), tmp_path / "d").name == "step-1000"

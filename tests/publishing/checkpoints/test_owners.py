@@ -76,6 +76,36 @@ def test_a_smaller_job_is_asked_whether_a_file_is_frozen_or_stale(
     assert restored() == ("last", {"layer_0": b"new", "layer_1": b"old"})
 
 
+@pytest.mark.parametrize(
+    ("before", "nodes", "rewritten", "unclear"),
+    [
+        (["rank0 rank1 rank2"], 1, "rank0 rank1", "rank2"),  # fewer GPUs
+        (["step1_rank0", "step1_rank1"], 3, "step2_rank0", "step1_rank0"),
+        (["lora_rank8 lora_rank16", "other"], 3, "lora_rank16", "lora_rank8"),
+    ],
+)
+def test_a_file_that_may_be_stale_is_neither_dropped_nor_mixed_in(
+    save, url, write, tmp_path, before, nodes, rewritten, unclear
+):
+    for node, names in enumerate(before):
+        save("last", dict.fromkeys(names.split(), b"1"), shard=f"{node}/{len(before)}", attempt="1")
+    library.restore_checkpoint(url, tmp_path / "last")
+    folder = write(dict.fromkeys(rewritten.split(), b"new"), "last")
+    with pytest.raises(library.UsageError, match=f"'{unclear}' has not been rewritten"):
+        library.save_checkpoint(folder, url, shard=f"0/{nodes}", keep=1)
+
+
+def test_nodes_may_resume_with_more_gpus(save, restored, url, write, tmp_path):
+    for node in "01":
+        save("last", {f"rank{node}": b"1"}, shard=f"{node}/2", attempt="1")
+    for node in "01":
+        library.restore_checkpoint(url, tmp_path / f"{node}/last")
+    files = [dict.fromkeys(names, b"new") for names in (["rank0", "rank1"], ["rank2", "rank3"])]
+    for node, folder in enumerate([write(own, f"{k}/last") for k, own in enumerate(files)]):
+        library.save_checkpoint(folder, url, shard=f"{node}/2")
+    assert restored() == ("last", files[0] | files[1])
+
+
 def test_a_job_of_the_same_size_keeps_a_frozen_rank(save, restored, url, write, tmp_path):
     save("last", {"rank0": b"old", "rank1": b"old"})
     library.restore_checkpoint(url, tmp_path / "last")
