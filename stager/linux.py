@@ -48,10 +48,19 @@ def busy_seconds(task: int | str = "thread-self") -> float:
         return time.thread_time()
 
 
+def _process_fact(pid: int | str, field: int) -> int:
+    """`field` counts as in proc(5)."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[field - 3])
+
+
+def parent_of(pid: int) -> int:
+    return _process_fact(pid, 4)
+
+
 def process_age(pid: int | str) -> float:
     """In seconds, rounded down to a tick of the clock."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        ticks = int(file.read().rpartition(b")")[2].split()[19]) + 1
+    ticks = _process_fact(pid, 22) + 1
     return max(0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
 
 

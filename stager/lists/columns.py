@@ -143,13 +143,19 @@ def evident(columns: Sequence[Column]) -> list[Column]:
         column
         for column in columns
         if _mostly(_DATA_FILE, column.cells)
-        or (says_path(key(column)) and any(column.cells))
+        or (says_path(key(column)) and (any(column.cells) or _may_start_later(column)))
         or (suggests_path(key(column)) and holds_files(column.cells))
     ]
     if any(says_path(key(column)) for column in found):
         return found
     # A column that says so is likelier to be meant than the others, even if it is blank so far.
     return [column for column in columns if says_path(key(column)) or column in found]
+
+
+def _may_start_later(column: Column) -> bool:
+    """In a list that is sorted by class, more rows than the sample has may lack a mask."""
+    is_sampled = len(column.cells) >= limits.SAMPLE_ROWS - _MAX_TITLE_ROWS
+    return is_sampled and bool(re.search(_COMPANION, _subject(column)))
 
 
 def distinct(columns: Sequence[Column], base: ListBase) -> list[Column]:

@@ -89,7 +89,8 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
     meant = plain[:count] if plain[:count] == list(arguments[:count]) else plain[-count:]
     if len(meant) < count:
         return
-    if command != "hook" and not os.path.isdir(meant[-1]):  # the shell may have expanded a glob
+    is_no_dest = command != "hook" and (os.path.isfile(meant[-1]) or "://" in meant[-1])
+    if is_no_dest and plain == list(arguments):  # the shell has expanded a glob
         meant = plain[-count:]
     is_trial = any(re.match(r"--?(dry|n$)", word) for word in arguments)  # a mistyped --dry-run
     if command == "hook":

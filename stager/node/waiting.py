@@ -80,7 +80,7 @@ class _Waiter:
         self._switch = Watch(home_of(dest), all_shards=False)
         self._compared: Readiness | None = None
         self._is_pinned = True
-        self._began = time.time()
+        self._first_marker = self._marker_time()
         self._table = table
         self._source = "" if source is None else place_text(source, "--for")
         self._connection = Options(ConnectionOptions, only(ConnectionOptions, connection))
@@ -118,11 +118,10 @@ class _Waiter:
         source = request_hash(ready.source, ready.digest if self._is_pinned else None)
         return self._table is None and run.request.endswith(source)
 
-    def _has_become_ready(self) -> bool:
-        """During this wait."""
+    def _marker_time(self) -> int | None:
         with contextlib.suppress(OSError):
-            return os.stat(f"{self.watch.dest}/{READY}").st_mtime > self._began
-        return False
+            return os.stat(f"{self.watch.dest}/{READY}").st_mtime_ns
+        return None
 
     def _is_switch_given_up(self) -> bool:
         """A plain download has followed a first --switch that never succeeded."""
@@ -139,7 +138,7 @@ class _Waiter:
         assert ready is not None
         async with Session(self._connection) as session:
             if table and table.get("mode") == "restore":
-                name, is_fresh = table.get("name"), self._has_become_ready()
+                name, is_fresh = table.get("name"), self._marker_time() != self._first_marker
                 return await _other_checkpoint(session, ready, self._source, name, is_fresh)
             if other := await self._other_request(session, ready, found.request):
                 return other

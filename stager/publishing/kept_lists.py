@@ -43,11 +43,11 @@ def keep_lists(
     for part, path in zip(parts, paths, strict=True):
         with part.open() as stream:
             room -= _snapshot(stream, path, room)
-    name, path = _name(parts[0].label), paths[0]
-    if len(parts) > 1:
+    names = _names([part.label for part in parts], query)
+    name, path = names[0], paths[0]
+    if len(parts) > 1 or "/" in name:
         name, path = _SEVERAL, f"{scratch}/labels"
-        top = os.path.commonprefix([part.label for part in parts]).rfind("/") + 1  # noqa: RUF071
-        _bundle([_partition(part.label[top:]) + _name(part.label) for part in parts], paths, path)
+        _bundle(names, paths, path)
     content = hash_file(path)
     kept = LabelsFile(name, content.size, content.sha256, content.md5, query.as_keywords())
     return (kept, content), list(map(closed_part, (part.label for part in parts), paths))
@@ -61,9 +61,15 @@ def _name(place: str) -> str:
     return _NAMELESS if place == "-" or place.startswith("/dev/") or path_problem(name) else name
 
 
-def _partition(place: str) -> str:
-    """The folders that hold some of a part's columns, such as `split=train/`."""
-    return "".join(f"{folder}/" for folder in place.split("/")[:-1] if "=" in folder)
+def _names(places: list[str], query: Query) -> list[str]:
+    """Each keeps the folders, such as `split=train/`, that tell it apart or that a flag names."""
+    folders = [[name for name in place.split("/")[:-1] if "=" in name] for place in places]
+    shared, used = set(folders[0]).intersection(*folders), query.used_columns()
+    needless = {name for name in shared if name.partition("=")[0] not in used}
+    return [
+        "/".join([*(name for name in own if name not in needless), _name(place)])
+        for place, own in zip(places, folders, strict=True)
+    ]
 
 
 def _snapshot(stream: IO[bytes], path: str, room: int) -> int:

@@ -86,8 +86,10 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
         if _kind(name) not in rewritten or is_log(name):
             continue
         kind = _without_rank(name)
-        # Ranks count from 0 or 1, unlike the numbers in `lora_rank8` and `lora_rank16`.
-        is_of_rank = bool(new[kind]) and max(before[kind]) <= len(before[kind])
+        if before[kind] and not new[kind] and not name.endswith(".distcp"):
+            continue  # another number, such as a step's, tells it from the new files
+        # Ranks count from 0, unlike the numbers in `lora_rank8` and `lora_rank16`.
+        is_of_rank = any(not any(numbers) for numbers in before[kind])
         has_moved = is_resized or not new[kind] <= own_ranks[kind]
         # torch.distributed.checkpoint rewrites every file that it still needs.
         if name.endswith(".distcp") or (is_of_rank and has_moved and shard.count > 1):
@@ -101,12 +103,12 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     return restored.intersection(chain(*owned)) - own
 
 
-def _ranks(names: Iterable[str]) -> defaultdict[str, set[int]]:
-    """By the rest of the name."""
+def _ranks(names: Iterable[str]) -> defaultdict[str, set[tuple[int, ...]]]:
+    """By the rest of the name. DeepSpeed's files have two ranks each."""
     ranks = defaultdict(set)
     for name in names:
-        if found := _OF_A_RANK.search(name):
-            ranks[_without_rank(name)].add(int(found[2]))
+        if found := _OF_A_RANK.findall(name):
+            ranks[_without_rank(name)].add(tuple(int(number) for _, number in found))
     return ranks
 
 

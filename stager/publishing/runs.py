@@ -67,15 +67,16 @@ def note_try(*key: str) -> list[float]:
     return earlier
 
 
-def note_save(url: str, path: str, stamp: str) -> None:
-    _write(_trace_of("saves", url, path), stamp)
+def note_save(url: str, path: str, stamp: str, sequence: int) -> None:
+    _write(_trace_of("saves", url, path), f"{stamp} {sequence}")
 
 
-def was_saved(url: str, path: str, stamp: str) -> bool:
-    """Storage forgets a checkpoint when `--keep` deletes it."""
-    with suppress(OSError):
-        return _trace_of("saves", url, path).read_bytes() == stamp.encode()
-    return False
+def sequence_saved(url: str, path: str, stamp: str) -> int | None:
+    """That of an earlier save of the same files, which storage forgets once `--keep` deletes it."""
+    with suppress(OSError, ValueError):
+        saved, sequence = _trace_of("saves", url, path).read_text().split()
+        return int(sequence) if saved == stamp else None
+    return None
 
 
 def _trace_of(kind: str, *key: str) -> Path:

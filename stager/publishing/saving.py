@@ -46,11 +46,9 @@ from stager.sources.session import Session
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
-from stager.units import MIB
 
 _AS_RESTORED = "as-restored"
 _POLL_SECONDS = 0.05
-_LARGEST_READ_TWICE = 8 * MIB
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
 
@@ -156,7 +154,7 @@ def _why_unfinished(file: LocalFile) -> str | None:
         may_be_empty = _MAY_BE_EMPTY.search(file.name) and not distcp_size(file.path)
         size = file.stamp.size
         is_cut = (size or not may_be_empty) and is_cut_short(file, fd, size)
-        if is_cut or (size and ends_early(file, fd, _LARGEST_READ_TWICE)):
+        if is_cut or (size and ends_early(file, fd, is_quick=True)):
             return "It is cut short, as when its writer is killed. Write it again"
     return None
 
@@ -293,7 +291,9 @@ class _Save:
             return False
         is_restored = any(at >= local.written() for at in runs.restored_from(url, Path(local.path)))
         is_deleted = all(each.name != local.name for each in records.attempts)
-        if is_restored or (is_deleted and runs.was_saved(url, local.path, self._claim.content)):
+        if is_restored or (
+            is_deleted and runs.sequence_saved(url, local.path, self._claim.content)
+        ):
             for name in later:
                 if await anext(records.whole(name), None):
                     return True
@@ -345,11 +345,11 @@ class _Save:
             write_manifest(manifest, records.url_of(attempt), [files])
             await self._look_again(attempt)
             # Files that `--keep` has deleted once must not come back as the newest.
-            is_repeat = local.files and runs.was_saved(url, local.path, self._claim.content)
-            sequence = int(self._times.written * 1e6) if is_repeat else records.next_sequence()
+            earlier = runs.sequence_saved(url, local.path, self._claim.content)
+            sequence = earlier if earlier and local.files else records.next_sequence()
             await writer.create(f"{attempt.prefix}{node}-{sequence}.stager", manifest.getvalue())
         await in_thread(local.note_saved, files)
-        runs.note_save(url, local.path, self._claim.content)
+        runs.note_save(url, local.path, self._claim.content, sequence)
         return await self._look_again(attempt)
 
     async def _look_again(self, attempt: Attempt) -> Attempt:

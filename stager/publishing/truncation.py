@@ -36,6 +36,7 @@ _ZIP_END_BYTES = 22
 _ZIP_TAIL = 65 * KIB  # the end record, and the longest comment that may follow it
 _LONGEST_HEADER = 100 * MIB
 _TORCH_START = re.compile(rb"PK\x03\x04.{26}[^/]*/(data\.pkl|version)", re.DOTALL)
+_ARROW = b"ARROW1"
 _PARQUET = b"PAR1"
 _PICKLES = (".pkl", ".pickle", ".joblib", ".sav", ".p", ".pdparams", ".pdopt")
 _JSON = (".json", ".geojson", ".ipynb")
@@ -47,10 +48,12 @@ _HDF5 = b"\x89HDF\r\n\x1a\n"
 # By name, since the first part of a split archive starts alike.
 _COMPRESSED_NAMES = (".gz", ".tgz", ".bz2", ".xz", *_PICKLES)
 _ZLIB_START = re.compile(rb"x[\x01\x5e\x9c\xda]")
+_COMPRESSED_START = re.compile(rb"\x1f\x8b\x08|BZh\d1AY&SY|\xfd7zXZ")
 _JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _BRACKETS = bytes.maketrans(b"{}", b"[]")
 _LARGEST_JSON = 256 * MIB
 _EDGE = MIB  # bytes at each end, where the middle is not looked at
+_LARGEST_QUICK = 8 * MIB
 _TAR_END = bytes(KIB)
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
@@ -82,6 +85,8 @@ def _is_cut(name: str, size: int, read: _Read) -> bool:
         return size < _npy_size(read, start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or last(4) != _PARQUET
+    if start.startswith(_ARROW + b"\0\0"):
+        return last(len(_ARROW)) != _ARROW
     if _OLD_TORCH in start[:32]:
         return size < old_format_size(read(min(size, LARGEST_PICKLE), 0), size)
     framed = _FRAMED_PICKLE.match(start)
@@ -102,34 +107,38 @@ def _is_cut(name: str, size: int, read: _Read) -> bool:
     return False
 
 
-def ends_early(file: LocalFile, fd: int, most: float = math.inf) -> bool:
-    """Like `is_cut_short`, for what takes longer to see. It reads about `most` bytes at most."""
+def ends_early(file: LocalFile, fd: int, *, is_quick: bool = False) -> bool:
+    """Like `is_cut_short`, for what takes longer to see.
+
+    `is_quick` is for a checkpoint, whose tables may be large, or of use as far as they go.
+    """
     name, size, start = file.name, file.stamp.size, os.pread(fd, KIB, 0)
     if _is_compressed_log(name):  # it has no end yet
         return False
+    may_read = not is_quick or size <= _LARGEST_QUICK
     with open(fd, "rb", closefd=False) as stream:
-        if name.endswith(_JSON) and _starts_like_json(start) and size <= min(most, _LARGEST_JSON):
+        if name.endswith(_JSON) and _starts_like_json(start) and may_read and size <= _LARGEST_JSON:
             return not start or _is_open_json(stream.read())
-        if name.endswith(_JSON_LINES):  # it is of use as far as it goes, so this spoils no save
+        if name.endswith(_JSON_LINES) and not is_quick:
             stream.seek(max(0, size - _EDGE))
-            return most == math.inf and _ends_within_record(name, stream.read(), size)
+            return _ends_within_record(name, stream.read(), size)
         try:
             if name.endswith((".z", *_PICKLES)) and _ZLIB_START.match(start):  # as by joblib
-                return size <= most and _holds_cut_file(name.removesuffix(".z"), _Inflating(stream))
-            if name.endswith(_COMPRESSED_NAMES) and (unpack := _COMPRESSED.get(start[:3])):
+                return _holds_cut_file(name.removesuffix(".z"), _Inflating(stream))
+            if name.endswith(_COMPRESSED_NAMES) and _COMPRESSED_START.match(start):
                 inner = re.sub(r"\.(gz|bz2|xz)$", "", re.sub(r"\.tgz$", ".tar", name))
-                with unpack(stream) as unpacked:
-                    return size <= most and _holds_cut_file(inner, unpacked)
-            if _is_tar(name, start) and size <= most:  # a member's own zeros can pass for its end
+                with _COMPRESSED[start[:3]](stream) as unpacked:
+                    return _holds_cut_file(inner, unpacked)
+            if _is_tar(name, start) and may_read:  # a member's own zeros can pass for its end
                 with tarfile.open(fileobj=stream, mode="r:") as tar:
                     tar.getmembers()
                     return tar.offset + len(_TAR_END) > size
             if _TORCH_START.match(start) or (name.endswith(_ZIPS) and start[:4] == _ZIP_START):
                 with zipfile.ZipFile(stream) as archive:
                     return _is_unfinished_zip(name, archive)
-        except (EOFError, tarfile.ReadError):
+        except tarfile.ReadError:
             return True
-        except (OSError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
+        except (OSError, ValueError, RuntimeError, zipfile.BadZipFile):
             pass  # it only starts like one
     return False
 
@@ -142,11 +151,17 @@ def looks_unfinished(name: str, path: str) -> bool:
 
 
 def _holds_cut_file(name: str, unpacked: "IO[bytes] | _Inflating") -> bool:
-    """A writer that ends in an exception closes the stream properly, around half of a file."""
-    head = tail = unpacked.read(_EDGE)
-    size = len(head)
-    while more := unpacked.read(_EDGE):
-        size, tail = size + len(more), (tail + more)[-_EDGE:]
+    """A writer that ends in an exception closes the stream properly, around half of a file.
+
+    It may also drop bytes that it had just compressed, which breaks the stream.
+    """
+    try:
+        head = tail = unpacked.read(_EDGE)
+        size = len(head)
+        while more := unpacked.read(_EDGE):
+            size, tail = size + len(more), (tail + more)[-_EDGE:]
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        return "Not a gzipped file" not in str(error)  # that is about bytes after a whole stream
 
     def read(length: int, offset: int) -> bytes:
         place = offset - (size - len(tail))
@@ -184,10 +199,10 @@ def _is_unfinished_zip(name: str, archive: zipfile.ZipFile) -> bool:
     members = archive.infolist()
     if name.endswith(".zip") and all(member.header_offset for member in members):
         return True  # what ends is a zip within it
-    if name.endswith(".npz") and members:  # an exception closes it in the middle of an array
-        with archive.open(members[-1]) as array:
-            head = array.read(_EDGE)
-        return members[-1].file_size < _npy_size(lambda n, at: head[at : at + n], head)
+    if name.endswith((".npz", ".zip")) and members:  # an exception closes it within a member
+        with archive.open(members[-1]) as last:
+            if _holds_cut_file(".npy" if name.endswith(".npz") else "", last):
+                return True
     return lacks_tensors(archive)
 
 

@@ -1,6 +1,7 @@
 """The user's list of names, wherever it came from, and picking those names out of a manifest."""
 
 import abc
+import asyncio
 import glob
 import hashlib
 import json
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import aclosing, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import filterfalse
+from time import monotonic
 from typing import IO, BinaryIO
 
 from stager.errors import UsageError
@@ -34,9 +36,12 @@ from stager.selection.scratch import Deduper, EntryTable, ScratchTable, Spool, f
 from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
+from stager.storage.open_files import is_written_by_another_program
 from stager.storage.walking import is_dangling
 from stager.threads import in_thread
 
+_WRITER_SECONDS = 10.0
+_POLL_SECONDS = 0.1
 _SLOTS = 1 << 22  # of the filter by hash
 _ROW = Entry._fields.index("row")
 
@@ -119,6 +124,22 @@ def _refuse_closed_folders(pattern: str) -> None:
                     f"Cannot look for lists in {path}, which is unreadable or a link to nothing. "
                     "Repair it, or choose the lists with a narrower glob."
                 )
+
+
+async def until_written(paths: list[str]) -> None:
+    """Half of a list looks like a whole one, and `--prune` would remove what it lacks."""
+    gives_up_at = monotonic() + _WRITER_SECONDS
+
+    def being_written(some: list[str]) -> list[str]:
+        return list(filter(is_written_by_another_program, filter(os.path.isfile, some)))
+
+    while paths := await in_thread(being_written, paths):
+        if monotonic() > gives_up_at:
+            raise UsageError(
+                f"The list {paths[0]} is open for writing in another program, so it may be "
+                "unfinished. Run the command again once it is closed, or give a copy."
+            )
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def open_part(label: str, stream: BinaryIO) -> Part:

@@ -39,6 +39,7 @@ from stager.sources.name_lists import (
     local_parts,
     open_part,
     rereadable,
+    until_written,
 )
 from stager.sources.patterns import ResolvedSource, resolve_source
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference, objects_folder
@@ -343,7 +344,9 @@ class Session(contextlib.AsyncExitStack):
             return [open_part(f"{place}.jsonl", file)], False
         if _is_path(place) and (paths := await in_thread(local_parts, place)):
             paths = await in_thread(partial(current_parts, paths, self.dests, is_split=is_split))
+            await until_written(paths)
             return [closed_part(path, path) for path in paths], True
+        await until_written([place])
         try:
             return [open_part(redact(place), await self.open_file(place, engine))], False
         except UsageError:

@@ -81,7 +81,7 @@ class StagedFolders:
         self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
         self.dests: Container[str] = ()  # folders that this very run keeps from being ready
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
-        self.shards_met: set[str] = set()  # those of the folders whose files `checked` has seen
+        self.shards_met: set[str | None] = set()  # of the files that `checked` has seen
         self._is_split = is_split
         self._has_seen_top = False
         self._source = os.path.realpath(source).rstrip("/")
@@ -154,8 +154,8 @@ class StagedFolders:
         for entry, staged, name in self._locate(selected):
             if staged:
                 self._require_usable(staged, name)
-                if staged.shard:
-                    self.shards_met.add(staged.shard)
+            if not entry.problem:
+                self.shards_met.add(staged.shard if staged else None)
             if not entry.problem and os.path.islink(path := f"{self._source}/{entry.path}"):
                 folder, base = os.path.split(os.path.realpath(path))  # as in a split made of links
                 if (target := self._around(folder.rstrip("/"))) and target.top not in self.dests:

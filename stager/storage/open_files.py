@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stager.linux import mounts
+from stager.linux import mounts, parent_of
 from stager.storage.base import Cause, RequestError
 from stager.storage.content import BLOCK_SIZE, Content, block_count, block_span, changed
 from stager.storage.walking import unreadable
@@ -116,6 +116,19 @@ def is_being_written(fd: int, status: os.stat_result) -> bool:
     return bool(_has_writer(fd, _filesystem(status.st_dev)))
 
 
+def is_written_by_another_program(path: str) -> bool:
+    """A program may well keep a temporary file open while it hands that to stager."""
+    if not is_open_for_writing(path):
+        return False
+    real, pid = os.path.realpath(path), os.getpid()
+    with contextlib.suppress(OSError):
+        while pid:
+            if real in _written_by(str(pid)):
+                return False
+            pid = parent_of(pid)
+    return True
+
+
 def is_seen_open(path: str) -> bool:
     """Whether a process that this user may look into has it open for writing. It needs no lease."""
     return os.path.realpath(path) in _open_for_writing(int(time.monotonic()))
@@ -124,8 +137,12 @@ def is_seen_open(path: str) -> bool:
 @functools.lru_cache(maxsize=1)
 def _open_for_writing(second: int) -> set[str]:
     """One look serves all the files that are asked about within that second."""
+    return _written_by("[0-9]*")
+
+
+def _written_by(processes: str) -> set[str]:
     paths = set()
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+    for link in glob.iglob(f"/proc/{processes}/fd/*"):
         with contextlib.suppress(OSError):
             if os.lstat(link).st_mode & stat.S_IWUSR:
                 paths.add(os.readlink(link))

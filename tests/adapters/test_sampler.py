@@ -149,6 +149,18 @@ def test_nodes_that_do_not_add_up_to_one_dataset_are_refused(
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]
 
 
+def test_files_that_every_shard_holds_are_split_among_the_nodes(sim, tmp_path):
+    sim.put_all({f"{part}/{name}": b"x" for part in ("train", "val") for name in NAMES})
+    for rank in range(2):
+        stager.download(sim.url(), tmp_path / f"{rank}/d", shard=f"{rank}/2", everywhere="val/")
+
+    def run_rank(rank):
+        for folder in f"{rank}/d", str(rank):
+            assert len(Sampler(Dataset(tmp_path / folder, include="val"))) == -(-len(NAMES) // 2)
+
+    assert on_ranks(2, tmp_path, run_rank) == [0, 0]
+
+
 def test_nodes_that_all_hold_the_same_shard_are_refused(photos, tmp_path):
     stager.download(photos.url(), tmp_path / "data", shard="0/2")
 

@@ -1,6 +1,8 @@
 """Lists that libraries alone would misread or refuse, from the file down to DEST."""
 
 import json
+import subprocess
+import threading
 
 import pytest
 
@@ -136,6 +138,10 @@ def test_the_folders_of_a_partitioned_table_are_its_columns(sim, tmp_path):
     library.download("photos:1/labels", tmp_path / "kept", **registry)
     kept = {"files": tmp_path / "kept/labels.zip", "where": "split=val"}
     assert library.download(sim.url(), tmp_path / "val", **kept).files == 1
+    one = {"files": folder / "split=val", "where": "split=val"}
+    library.publish(sim.url(), "val", **one, **registry)
+    library.download("val:1/labels", tmp_path / "kept", **registry)
+    assert library.download(sim.url(), tmp_path / "val", **kept).files == 1
 
 
 def test_a_stray_quote_does_not_swallow_rows_that_are_known_by_number(sim, tmp_path):
@@ -171,3 +177,29 @@ def test_a_folder_above_a_table_changes_nothing_unless_it_is_named(sim, tmp_path
     pandas.DataFrame({"path": ["a.jpg", None]}).to_parquet(folder / "list.parquet")
     report = library.download(sim.url(), tmp_path / "d", files=folder / "list.parquet")
     assert (report.files, report.failed) == (1, 0)
+
+
+def test_a_list_that_another_program_is_writing_is_waited_for(stager, sim, tmp_path, monkeypatch):
+    sim.put_all(dict.fromkeys(NAMES, b"x"))
+    rows, dest = tmp_path / "rows.txt", tmp_path / "d"
+    with rows.open("w") as file:
+        print(NAMES[0], file=file, flush=True)
+        assert stager("download", sim.url(), dest, "--files", rows, "--json").json["files"] == 1
+        writer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    with writer, monkeypatch.context() as patch:
+        patch.setattr("stager.sources.name_lists._WRITER_SECONDS", 0)
+        with pytest.raises(UsageError, match="open for writing in another program"):
+            library.download(sim.url(), dest, files=rows)
+        patch.undo()
+        threading.Timer(0.3, writer.communicate, [NAMES[1].encode()]).start()
+        assert library.download(sim.url(), dest, files=rows).files == 2
+
+
+def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path):
+    lines = ["image_path,mask_path", *(f"{n}.jpg," for n in range(250)), "last.jpg,last.png"]
+    (rows := tmp_path / "rows.csv").write_text("\n".join(lines))
+    with pytest.raises(UsageError, match="several columns"):
+        library.download(sim.url(), tmp_path / "d", files=rows)
+    rows.write_text("\n".join(["file_name,flickr_url", *["a.jpg,"] * 250]))
+    sim.put("a.jpg", b"a")
+    assert library.download(sim.url(), tmp_path / "d", files=rows).files == 1

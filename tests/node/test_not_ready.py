@@ -356,5 +356,7 @@ def test_links_to_the_files_of_a_folder_that_is_not_ready_are_refused(photos, de
 
 def test_a_glob_that_the_shell_has_expanded_leaves_dest_not_ready(stager, photos, dest):
     library.download(photos.url(), dest)
-    stager("download", photos.url(), "--include", "a.jpg", "b.jpg", dest, code=2)
+    stager("download", photos.url(), f"{dest}-new", "--exclude", "a", dest, code=2)
+    assert is_ready(dest)
+    stager("download", photos.url(), "--include", "a.py", __file__, dest, code=2)
     assert not is_ready(dest)

@@ -76,6 +76,8 @@ def test_a_table_or_a_pickle_that_is_cut_short_replaces_nothing(sim, upload, wri
     whole = {"t.parquet": pandas.DataFrame({"a": [1]}).to_parquet()}
     for name, protocol in {"m.pkl": 2, "m.sav": 3, "checkpoint": 4, "m.pt": 5}.items():
         whole[name] = pickle.dumps([1, 2, 3], protocol)
+    pandas.DataFrame({"a": [1]}).to_feather(table := io.BytesIO())
+    whole["t.feather"] = table.getvalue()
     whole["two.pkl"] = pickle.dumps("header") + pickle.dumps([1, 2, 3])
     assert upload(write(whole)).uploaded == len(whole)
     report = upload(write({name: data[:-3] for name, data in whole.items()}))
@@ -286,3 +288,14 @@ def test_a_file_that_is_cut_short_takes_no_whole_files_place_in_a_version(regist
         with pytest.raises(stager.UsageError, match=r"'m\.pt' is cut short"):
             stager.publish(folder, "model", onto=onto)
     assert stager.publish(write({"m.pt": zipped(b"")}), "model", onto=onto).version == 2
+
+
+def test_a_stream_that_lost_bytes_before_it_was_closed_replaces_nothing(sim, upload, write):
+    data = random.Random(0).randbytes(9000).hex().encode()
+    numpy.savez_compressed(arrays := io.BytesIO(), a=numpy.frombuffer(data, "u1"))
+    whole = {"m.gz": gzip.compress(data), "m.bz2": bz2.compress(data), "m.xz": lzma.compress(data)}
+    whole |= {"m.npz": arrays.getvalue(), "m.zip": zipped(data)}
+    sim.put_all(dict.fromkeys([*whole, "signed.gz"], b"older"))
+    assert upload(write(whole | {"signed.gz": whole["m.gz"] + b"signature"})).failed == 0
+    broken = {name: some[:2000] + bytes(99) + some[2099:] for name, some in whole.items()}
+    assert causes(upload(write(broken))) == dict.fromkeys(whole, "changed")

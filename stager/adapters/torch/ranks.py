@@ -38,10 +38,9 @@ class Ranks(NamedTuple):
 
     @classmethod
     def of(cls, view: View, rank: int | None, ranks: int | None, order: Order) -> "Ranks":
-        origins = [source.origins() for source in view.sources]
-        is_alone = ranks is not None or world_size() == 1
-        folders = (source.folder for source in view.sources if not is_alone)
-        glimpses = [folder.glimpses() if folder else {} for folder in folders]
+        compared = view.sources if ranks is None and world_size() > 1 else ()
+        origins = [source.origins() for source in compared]
+        glimpses = [source.folder.glimpses() if source.folder else {} for source in compared]
         me = _fingerprint(view), socket.gethostname(), order, glimpses, origins
         peers = [me]
         if rank is not None or ranks is not None:
@@ -62,6 +61,10 @@ class Ranks(NamedTuple):
             torch.distributed.all_gather_object(peers, me)
         elif os.environ.get("WORLD_SIZE", "1") != "1":
             raise too_early()
+        if len({peer[0].digest for peer in peers}) == 1 < len({peer[0] for peer in peers}):
+            # They have selected only files that every shard holds.
+            whole = me[0]._replace(shards=tuple(("", files) for _, files in me[0].shards))
+            me, peers = (whole, *me[1:]), [(whole, *peer[1:]) for peer in peers]
         sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
         on_this_host = [number for number, at in enumerate(sharers) if peers[at][:2] == me[:2]]
         fingerprints = Counter(fingerprint for fingerprint, *_ in peers)
@@ -162,7 +165,7 @@ def _check_coverage(view: View, fingerprints: list[Fingerprint], nodes: str) -> 
 
 def _check_origins(view: View, own: list[Origins], by_rank: list[list[Origins]]) -> None:
     """Nodes download at different moments, and one that fails may keep the last version."""
-    for number, source in enumerate(view.sources):
+    for number, source in enumerate(view.sources if own else ()):
         others = (origins[number] for origins in by_rank if number < len(origins))
         for place, theirs in {each for origins in others for each in origins.items()}:
             if mine := own[number].get(place):

@@ -105,9 +105,9 @@ class LocalFolder:
         return {name: _origin_of(top or "/") for name, top in tops.items()}
 
     def glimpses(self) -> dict[str, int]:
-        """A CRC of the middle of some files, which tells copies apart where their sizes do not."""
+        """A CRC of a bit of some staged files, to tell copies apart where sizes do not."""
         sums = {}
-        for name in () if self.mount else self._some_names():
+        for name in self._some_names() if not self.mount and self.origins() else ():
             with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
                 file.seek(file.seek(0, os.SEEK_END) // 2)
                 sums[name] = crc32(file.read(_GLIMPSE_BYTES))

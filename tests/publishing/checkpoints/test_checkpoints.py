@@ -345,3 +345,12 @@ def test_a_run_that_is_copied_at_once_keeps_its_order(sim, save, tmp_path):
         sim.configure(clock_offset=sim.settings.clock_offset + 2)
         sim.put(f"copy/{name}", sim.content(name))
     assert library.restore_checkpoint(sim.url("copy/run"), tmp_path / "d").name == "step-1000"
+
+
+def test_a_repeat_keeps_its_place_after_a_step_that_was_saved_late(sim, url, write, restored):
+    steps = [write({"model": step.encode()}, f"step-{step}") for step in "12"]
+    for step in steps:
+        library.save_checkpoint(step, url)
+    sim.delete("run/step-2/model")
+    library.save_checkpoint(steps[1], url)
+    assert restored() == ("step-2", {"model": b"2"})

@@ -80,7 +80,7 @@ def test_a_smaller_job_is_asked_whether_a_file_is_frozen_or_stale(
     ("before", "nodes", "rewritten", "unclear"),
     [
         (["rank0 rank1 rank2"], 1, "rank0 rank1", "rank2"),  # fewer GPUs
-        (["step1_rank0", "step1_rank1"], 3, "step2_rank0", "step1_rank0"),
+        (["rank_0_mp_rank_0 rank_0_mp_rank_1"], 1, "rank_0_mp_rank_0", "rank_0_mp_rank_1"),
         (["lora_rank8 lora_rank16", "other"], 3, "lora_rank16", "lora_rank8"),
     ],
 )
@@ -93,6 +93,18 @@ def test_a_file_that_may_be_stale_is_neither_dropped_nor_mixed_in(
     folder = write(dict.fromkeys(rewritten.split(), b"new"), "last")
     with pytest.raises(library.UsageError, match=f"'{unclear}' has not been rewritten"):
         library.save_checkpoint(folder, url, shard=f"0/{nodes}", keep=1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "nodes"), [("step1_rank0", "step2_rank0", 3), ("lora_rank1", "lora_rank4", 2)]
+)
+def test_a_file_of_another_step_or_kind_stays_in_the_checkpoint(
+    save, url, write, tmp_path, old, new, nodes
+):
+    for node, name in enumerate([old, "other"]):
+        save("last", {name: b"1"}, shard=f"{node}/2", attempt="1")
+    library.restore_checkpoint(url, tmp_path / "last")
+    assert library.save_checkpoint(write({new: b"2"}, "last"), url, shard=f"0/{nodes}").files == 2
 
 
 def test_nodes_may_resume_with_more_gpus(save, restored, url, write, tmp_path):
