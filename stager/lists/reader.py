@@ -34,7 +34,8 @@ _MLTABLE_PATHS = r"(?m)^paths:[ \t]*(#|\[|$)"
 _MARKUP = r"(?i)\s*<(\?xml|!doctype|html)"
 # What lies beside the parts of a list: hidden files, `__MACOSX/`, Spark's `_SUCCESS`, a README.
 _NO_PART = (
-    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(?i:readme|licen[cs]e)([-_][A-Z0-9]+)?(\.[^/]*)?$)|\.(md|rst)$"
+    r"(^|/)(\.|_[^/]*/|_[^/.]*$|(?i:readme|licen[cs]e)([-_][A-Z0-9]+)?"
+    r"(?!\.(csv|tsv|jsonl?|parquet|xlsx))(\.[^/]*)?$)|\.(md|rst)$"
 )
 
 

@@ -64,7 +64,8 @@ def _name(place: str) -> str:
 def _names(places: list[str], query: Query) -> list[str]:
     """Each keeps the folders, such as `split=train/`, that tell it apart or that a flag names."""
     folders = [[name for name in place.split("/")[:-1] if "=" in name] for place in places]
-    shared, used = set(folders[0]).intersection(*folders), query.used_columns()
+    shared = set(folders[0]).intersection(*folders)
+    used = query.used_columns() if places[0].endswith(".parquet") else ()
     needless = {name for name in shared if name.partition("=")[0] not in used}
     return [
         "/".join([*(name for name in own if name not in needless), _name(place)])

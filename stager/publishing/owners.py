@@ -89,7 +89,7 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
         if before[kind] and not new[kind] and not name.endswith(".distcp"):
             continue  # another number, such as a step's, tells it from the new files
         # Ranks count from 0, unlike the numbers in `lora_rank8` and `lora_rank16`.
-        is_of_rank = any(not any(numbers) for numbers in before[kind])
+        is_of_rank = any(0 in numbers for numbers in before[kind])
         has_moved = is_resized or not new[kind] <= own_ranks[kind]
         # torch.distributed.checkpoint rewrites every file that it still needs.
         if name.endswith(".distcp") or (is_of_rank and has_moved and shard.count > 1):

@@ -67,16 +67,22 @@ def note_try(*key: str) -> list[float]:
     return earlier
 
 
-def note_save(url: str, path: str, stamp: str, sequence: int) -> None:
-    _write(_trace_of("saves", url, path), f"{stamp} {sequence}")
+class Saved(NamedTuple):
+    """A folder's last save, which storage forgets once `--keep` deletes it."""
+
+    stamp: str = ""  # of the files' names, sizes and times
+    digest: str = ""  # of their bytes
+    sequence: int = 0
 
 
-def sequence_saved(url: str, path: str, stamp: str) -> int | None:
-    """That of an earlier save of the same files, which storage forgets once `--keep` deletes it."""
-    with suppress(OSError, ValueError):
-        saved, sequence = _trace_of("saves", url, path).read_text().split()
-        return int(sequence) if saved == stamp else None
-    return None
+def note_save(saved: Saved, *key: str) -> None:
+    _write(_trace_of("saves", *key), json.dumps(saved))
+
+
+def last_save(*key: str) -> Saved:
+    with suppress(OSError, ValueError, TypeError):
+        return Saved(*json.loads(_trace_of("saves", *key).read_text()))
+    return Saved()
 
 
 def _trace_of(kind: str, *key: str) -> Path:

@@ -40,6 +40,8 @@ from stager.publishing.truncation import ends_early, is_cut_short
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
+from stager.selection.model_parts import parts_of_incomplete_models
+from stager.selection.selection import Selection
 from stager.selection.shards import Shard
 from stager.sources.request import request_hash
 from stager.sources.session import Session
@@ -48,6 +50,8 @@ from stager.storage.open_files import FileState, opened
 from stager.threads import deadline, in_thread
 
 _AS_RESTORED = "as-restored"
+_CUT_SHORT = "It is cut short, as when its writer is killed. Write it again"
+_OR_EXCLUDE = "or leave it out with --exclude."
 _POLL_SECONDS = 0.05
 # A rank that has nothing to write leaves an empty .distcp, and .bin need not be torch's.
 _MAY_BE_EMPTY = re.compile(r"\.distcp$|(?<!model)\.bin$")
@@ -108,7 +112,7 @@ class LocalCheckpoint(Finder):
             raise self.not_saved(name, problem.detail)
         for file in self.files:
             if why := _why_unfinished(file):
-                raise self.not_saved(file.name, f"{why}, or leave it out with --exclude.")
+                raise self.not_saved(file.name, f"{why}, {_OR_EXCLUDE}")
 
     def find(self) -> tuple[list[LocalFile], dict[str, RequestError]]:
         files, problems = super().find()
@@ -118,6 +122,14 @@ class LocalCheckpoint(Finder):
                 min(changed).name, "It changed during the save. Leave the folder alone until then."
             )
         return files, problems
+
+    def require_whole(self) -> None:
+        """It may unpack whole files, so a save in the background does it on its own thread."""
+        for file in self.files:
+            with suppress(RequestError), opened(file.path) as fd:
+                if file.stamp.size and ends_early(file, fd, is_quick=True):
+                    self.find()  # it may rather have changed
+                    raise self.not_saved(file.name, f"{_CUT_SHORT}, {_OR_EXCLUDE}")
 
     def leave_out(self, names: set[str]) -> None:
         self._left_out = names
@@ -153,9 +165,8 @@ def _why_unfinished(file: LocalFile) -> str | None:
             return "It is open for writing. Close it"
         may_be_empty = _MAY_BE_EMPTY.search(file.name) and not distcp_size(file.path)
         size = file.stamp.size
-        is_cut = (size or not may_be_empty) and is_cut_short(file, fd, size)
-        if is_cut or (size and ends_early(file, fd, is_quick=True)):
-            return "It is cut short, as when its writer is killed. Write it again"
+        if (size or not may_be_empty) and is_cut_short(file, fd, size):
+            return _CUT_SHORT
     return None
 
 
@@ -190,6 +201,11 @@ class _Save:
         self._shard: Shard = given or Shard(0, 1)
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
+        names = {file.name for file in local.files}
+        needed = set(parts_of_incomplete_models(names) if self._shard.count == 1 else ()) - names
+        is_selected = Selection(options.include or (), options.exclude or ()).glob_filter()
+        if lacking := min(filter(is_selected, needed), default=None):
+            raise local.not_saved(lacking, f"Its model lacks that part. Write it, {_OR_EXCLUDE}")
         # Nodes that were numbered by hand may each be a job of their own.
         launched = "" if options.attempt and options.shard != "auto" else runs.job_of(os.environ)
         job = " ".join(filter(None, (launched, options.attempt)))
@@ -210,8 +226,10 @@ class _Save:
         # Under the run's URL, so that the next save takes the place of one that was killed.
         activity = Activity("upload", self._local.path, records.store.url, self.progress)
         session.enter_context(activity).engine = records.engine
+        self._key = records.store.url, self._local.path, str(self._shard)
         tried = runs.note_try(records.store.url, self._job, self._local.path, str(self._shard))
         await records.load(session, url)
+        await in_thread(self._local.require_whole)
         restore = await in_thread(owners.restore_in, self._local.path)
         names = {file.name for file in self._local.files}
         self._local.leave_out(owners.not_own(restore, names, self._shard))
@@ -236,6 +254,12 @@ class _Save:
         deleted = []
         if attempt.is_complete:
             await records.checked_files(attempt)
+            if self._sent and (newest := records.newest_first()[0]).prefix != attempt.prefix:
+                log.warning(
+                    "%r counts as older than %r. To make it the newest, `touch` one of its files "
+                    "and save it again.",
+                    *(name, newest.name),
+                )
         elif is_as_restored:
             log.warning(
                 "These files are as they were restored, so %r is whole only if all nodes' are. If "
@@ -291,9 +315,7 @@ class _Save:
             return False
         is_restored = any(at >= local.written() for at in runs.restored_from(url, Path(local.path)))
         is_deleted = all(each.name != local.name for each in records.attempts)
-        if is_restored or (
-            is_deleted and runs.sequence_saved(url, local.path, self._claim.content)
-        ):
+        if is_restored or (is_deleted and runs.last_save(*self._key).stamp == self._claim.content):
             for name in later:
                 if await anext(records.whole(name), None):
                     return True
@@ -333,7 +355,6 @@ class _Save:
 
     async def _save(self) -> Attempt:
         records, writer, local, node = self._records, self._writer, self._local, self._shard.index
-        url = records.store.url
         joiner = Joiner(
             records, writer, local.path, self._shard, self._job, self._claim, self._times
         )
@@ -345,11 +366,11 @@ class _Save:
             write_manifest(manifest, records.url_of(attempt), [files])
             await self._look_again(attempt)
             # Files that `--keep` has deleted once must not come back as the newest.
-            earlier = runs.sequence_saved(url, local.path, self._claim.content)
-            sequence = earlier if earlier and local.files else records.next_sequence()
+            stamps, earlier = (self._claim.content, request_hash(files)), runs.last_save(*self._key)
+            sequence = earlier.sequence if earlier[:2] == stamps else records.next_sequence()
             await writer.create(f"{attempt.prefix}{node}-{sequence}.stager", manifest.getvalue())
         await in_thread(local.note_saved, files)
-        runs.note_save(url, local.path, self._claim.content, sequence)
+        runs.note_save(runs.Saved(*stamps, sequence), *self._key)
         return await self._look_again(attempt)
 
     async def _look_again(self, attempt: Attempt) -> Attempt:

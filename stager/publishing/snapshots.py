@@ -135,13 +135,18 @@ class Snapshot:
             )
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
+    @property
+    def has_shrunk(self) -> bool:
+        before = self.blob.size if self.blob else 0
+        return before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
+
     def wait_for_unseen_writer(self, *, can_wait: bool) -> None:
         """If the kernel cannot tell whether the file is open, go by its age and by /proc.
 
         One that has shrunk waits too, since a writer may close it between two chunks.
         """
         before, is_seen = self.blob.size if self.blob else 0, self._has_writer is not None
-        has_shrunk = before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
+        has_shrunk = self.has_shrunk
         if self.is_unfinished or (is_seen and not (has_shrunk and before > _ONE_WRITE)):
             return
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):

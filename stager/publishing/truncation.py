@@ -85,7 +85,7 @@ def _is_cut(name: str, size: int, read: _Read) -> bool:
         return size < _npy_size(read, start) or is_open_pickle
     if name.endswith(".parquet") and _PARQUET.startswith(start[:4]):
         return size < 12 or last(4) != _PARQUET
-    if start.startswith(_ARROW + b"\0\0"):
+    if name.endswith((".feather", ".arrow", ".ipc")) and start.startswith(_ARROW):
         return last(len(_ARROW)) != _ARROW
     if _OLD_TORCH in start[:32]:
         return size < old_format_size(read(min(size, LARGEST_PICKLE), 0), size)
@@ -153,7 +153,8 @@ def looks_unfinished(name: str, path: str) -> bool:
 def _holds_cut_file(name: str, unpacked: "IO[bytes] | _Inflating") -> bool:
     """A writer that ends in an exception closes the stream properly, around half of a file.
 
-    It may also drop bytes that it had just compressed, which breaks the stream.
+    It may also drop bytes that it had just compressed, which breaks the stream. Without a `name`,
+    only that is looked for.
     """
     try:
         head = tail = unpacked.read(_EDGE)
@@ -171,7 +172,7 @@ def _holds_cut_file(name: str, unpacked: "IO[bytes] | _Inflating") -> bool:
         return _is_open_json(head) if size <= _EDGE else tail.rstrip(b" ")[-1:] not in b"]}\n"
     if name.endswith(_JSON_LINES):
         return _ends_within_record(name, tail, size)
-    return _is_cut(name, size, read)
+    return bool(name) and _is_cut(name, size, read)
 
 
 class _Inflating:
@@ -201,7 +202,7 @@ def _is_unfinished_zip(name: str, archive: zipfile.ZipFile) -> bool:
         return True  # what ends is a zip within it
     if name.endswith((".npz", ".zip")) and members:  # an exception closes it within a member
         with archive.open(members[-1]) as last:
-            if _holds_cut_file(".npy" if name.endswith(".npz") else "", last):
+            if _holds_cut_file(last.name if last.name.endswith(".npy") else "", last):
                 return True
     return lacks_tensors(archive)
 

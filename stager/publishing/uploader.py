@@ -72,6 +72,7 @@ class Uploader:
         session.push_async_callback(self.writer.close)
         self.hashes = session.enter_context(KnownHashes(finder.path, rehash=options.rehash))
         self.in_storage: dict[str, Uploaded] = {}
+        self.seen_unfinished: dict[str, Stamp] = {}
         self.can_wait = False  # another pass will follow
 
     async def forget_changed_blobs(self) -> bool:
@@ -210,6 +211,7 @@ class Pass:
             self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
                 self._spare_checkpoint(snapshot)
+                self._note_writer(snapshot)
                 snapshot.look_for_end()
                 snapshot.check_may_replace()
                 self._hold_back_pointer(snapshot)
@@ -240,6 +242,18 @@ class Pass:
                 Cause.REJECTED,
                 "Its blob is part of a checkpoint, which replacing it would spoil. Leave the "
                 "checkpoint's folder out with --exclude, or upload to another URL.",
+            )
+
+    def _note_writer(self, snapshot: Snapshot) -> None:
+        """A writer that has gone without another write, far short of the blob, was killed."""
+        name, seen = snapshot.file.name, self._uploader.seen_unfinished
+        if snapshot.is_unfinished:
+            seen[name] = snapshot.stamp
+        elif seen.get(name) == snapshot.stamp and snapshot.has_shrunk and not is_log(name):
+            raise RequestError(
+                Cause.CHANGED,
+                "Its writer stopped while it was much shorter than its blob. If it is finished, "
+                "`touch` it.",
             )
 
     def _hold_back_pointer(self, snapshot: Snapshot) -> None:

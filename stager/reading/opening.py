@@ -61,7 +61,9 @@ async def open_index(
         )
     source = replace(subset.source, shard_of=_shard_of(subset))
     if staged := subset.staged:
-        below = next(iter(staged.shards_met)) if len(staged.shards_met) == 1 else None
+        below = next(
+            (one for one, count in staged.shards_met.items() if 2 * count > len(index)), None
+        )
         source = replace(source, shard=staged.shard, shard_below=below)
     return index, failures, source
 

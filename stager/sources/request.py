@@ -42,7 +42,7 @@ class Source:
     dataset: str | None = None  # "NAME:3", for a registered one
     manifest: ManifestInfo | None = None  # with one, every file must arrive as it is pinned
     shard: str | None = None  # of a staged folder or mount that has only a part, once it is listed
-    shard_below: str | None = None  # the one that the staged folders inside it hold
+    shard_below: str | None = None  # that of a staged folder inside it, with most of its files
     shard_of: str | None = None  # a hash of the flags and any list, where a reader takes a shard
 
     @property

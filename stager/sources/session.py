@@ -335,6 +335,7 @@ class Session(contextlib.AsyncExitStack):
         """The list files that `place` stands for, and whether it is a folder or a glob."""
         place = await self._resolve_asset(place, as_list=True)
         if place == "-":
+            await until_written(["/dev/stdin"])
             # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
             stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
             return [open_part(place, stdin)], False

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import glob
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Container, Iterator
 
 from stager.destination.folder import JOURNAL, LOCK, READY, STATUS, Folder
@@ -81,7 +82,7 @@ class StagedFolders:
         self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
         self.dests: Container[str] = ()  # folders that this very run keeps from being ready
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
-        self.shards_met: set[str | None] = set()  # of the files that `checked` has seen
+        self.shards_met = Counter[str | None]()  # how many files `checked` has seen of each
         self._is_split = is_split
         self._has_seen_top = False
         self._source = os.path.realpath(source).rstrip("/")
@@ -155,7 +156,7 @@ class StagedFolders:
             if staged:
                 self._require_usable(staged, name)
             if not entry.problem:
-                self.shards_met.add(staged.shard if staged else None)
+                self.shards_met[staged.shard if staged else None] += 1
             if not entry.problem and os.path.islink(path := f"{self._source}/{entry.path}"):
                 folder, base = os.path.split(os.path.realpath(path))  # as in a split made of links
                 if (target := self._around(folder.rstrip("/"))) and target.top not in self.dests:

@@ -203,3 +203,9 @@ def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path):
     rows.write_text("\n".join(["file_name,flickr_url", *["a.jpg,"] * 250]))
     sim.put("a.jpg", b"a")
     assert library.download(sim.url(), tmp_path / "d", files=rows).files == 1
+
+
+def test_a_table_is_no_licence_whatever_its_name(sim, write, tmp_path):
+    sim.put_all(dict.fromkeys(NAMES, b"x"))
+    lists = {"CARS.csv": b"a.jpg", "LICENSE_PLATES.csv": b"b.jpg", "LICENSE-MIT.txt": b"Free"}
+    assert library.download(sim.url(), tmp_path / "d", files=write(lists)).files == 2

@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from argparse import Namespace
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -23,9 +24,9 @@ import stager
 from tests.publishing.uploading import LARGE, SIZES, causes, written_in_order
 
 
-def zipped(data):
+def zipped(data, name="data.pkl"):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("data.pkl", data)
+        archive.writestr(name, data)
     return buffer.getvalue()
 
 
@@ -252,7 +253,7 @@ def test_a_stream_that_was_closed_around_half_a_file_replaces_nothing(sim, uploa
     inner |= {"m.pkl.gz": pickle.dumps([data]), "m.joblib": pickle.dumps(list(range(999)))}
     inner |= {"s.json.gz": b'{"a": [1, 2]}', "l.json.gz": json.dumps([data.hex()]).encode()}
     inner["z.pkl"] = inner["m.pkl.gz"]
-    packers = {"m.npz": zipped, "z.pkl": zlib.compress}
+    packers = {"m.npz": partial(zipped, name="a.npy"), "z.pkl": zlib.compress}
 
     def packed(share):
         parts = {name: content[: int(len(content) * share)] for name, content in inner.items()}

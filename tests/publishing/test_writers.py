@@ -252,3 +252,20 @@ def test_a_file_that_is_closed_between_chunks_does_not_replace_its_blob(
     monkeypatch.setattr("stager.publishing.snapshots.time", clock)
     assert causes(upload(folder)) == {"table.csv": "changed"}
     assert sim.content("table.csv") == whole
+
+
+@pytest.mark.parametrize("finishes", [False, True])
+def test_the_last_pass_tells_a_writer_that_died_from_one_that_finished(
+    stager, sim, write, finishes
+):
+    sim.put("out.csv", whole := b"old,row\n" * 9000)
+    folder = write({"out.csv": b""})
+    with (folder / "out.csv").open("wb", buffering=0) as file:
+        file.write(b"new,r")
+        sending = stager.start("upload", folder, sim.url(permissions="rwl"), "--every", "0.2")
+        wait_until(lambda: "still being written" in sending.stderr_so_far())
+        if finishes:
+            file.write(b"ow\n")
+    sending.terminate()
+    sending.finish(code=0 if finishes else 1)
+    assert sim.content("out.csv") == (b"new,row\n" if finishes else whole)

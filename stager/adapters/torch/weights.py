@@ -8,7 +8,6 @@ import mmap
 import os
 import re
 import weakref
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from functools import cache, partial
 from time import monotonic
@@ -28,6 +27,7 @@ from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
 from stager.redaction import redact
 from stager.selection.entry import Entry
+from stager.selection.model_parts import parts_of_incomplete_models
 from stager.sources.name_lists import ExactNames
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -42,7 +42,6 @@ Weight = tuple[str, torch.Tensor]
 Headers = list[tuple[Entry, list[TensorInfo]]]
 
 _FIRST_READ = 16 * KIB  # holds the header of most files
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5,6})((?:\.\w+)?\.safetensors)")
 _INDEX = re.compile(r"\.safetensors\.index(\.\w+)?\.json$")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
@@ -164,10 +163,7 @@ async def _require_all_parts(names: set[str], indexes: list[Entry], subset: Subs
     if selection.take or selection.sample or selection.nodes > 1:
         return
     needed: set[str] = set()
-    models = Counter(part.groups() for name in names if (part := _PART.fullmatch(name)))
-    for (model, total, ending), found in models.items():
-        numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
-        needed.update(f"{model}-{k:05}-of-{total}{ending}" for k in numbers)
+    needed.update(parts_of_incomplete_models(names))
     for index in indexes:
         with contextlib.suppress(StagerError):  # nobody has asked for it
             parts = (await _index_in(subset, index)).values()

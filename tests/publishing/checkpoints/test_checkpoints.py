@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stager as library
-from tests.harness import tree, wait_until
+from tests.harness import edit_keeping_time, tree, wait_until
 from tests.publishing.checkpoints.stored import blobs
 
 LARGE = random.Random(0).randbytes(9 << 20)
@@ -354,3 +354,18 @@ def test_a_repeat_keeps_its_place_after_a_step_that_was_saved_late(sim, url, wri
     sim.delete("run/step-2/model")
     library.save_checkpoint(steps[1], url)
     assert restored() == ("step-2", {"model": b"2"})
+
+
+def test_other_bytes_under_the_same_times_are_no_repeat(url, write, restored):
+    library.save_checkpoint(last := write({"model": b"old"}, "last"), url)
+    edit_keeping_time(last / "model", b"new")
+    library.save_checkpoint(last, url)
+    assert restored() == ("last", {"model": b"new"})
+
+
+def test_a_model_that_lacks_a_part_is_no_checkpoint(save):
+    first, second = (f"model-0000{part}-of-00002.safetensors" for part in "12")
+    with pytest.raises(library.StagerError, match=f"{second}.*lacks that part"):
+        save("step-1", {first: b"1"})
+    assert save("step-1", {first: b"1"}, exclude=second).whole
+    assert not save("step-2", {first: b"1"}, shard="0/2").whole
