@@ -40,7 +40,7 @@ from stager.publishing.truncation import ends_early, is_cut_short
 from stager.publishing.uploader import Pass, Uploader
 from stager.selection.entry import Entry
 from stager.selection.manifest_format import write_manifest
-from stager.selection.model_parts import parts_of_incomplete_models
+from stager.selection.model_parts import has_whole_model, parts_of_incomplete_models
 from stager.selection.selection import Selection
 from stager.selection.shards import Shard
 from stager.sources.request import request_hash
@@ -202,7 +202,8 @@ class _Save:
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
         names = {file.name for file in local.files}
-        needed = set(parts_of_incomplete_models(names) if self._shard.count == 1 else ()) - names
+        is_enough = self._shard.count > 1 or has_whole_model(names)
+        needed = set(() if is_enough else parts_of_incomplete_models(names)) - names
         is_selected = Selection(options.include or (), options.exclude or ()).glob_filter()
         if lacking := min(filter(is_selected, needed), default=None):
             raise local.not_saved(lacking, f"Its model lacks that part. Write it, {_OR_EXCLUDE}")
@@ -254,7 +255,8 @@ class _Save:
         deleted = []
         if attempt.is_complete:
             await records.checked_files(attempt)
-            if self._sent and (newest := records.newest_first()[0]).prefix != attempt.prefix:
+            newest = records.newest_first()[0]
+            if (self._sent or not self._local.files) and newest.prefix != attempt.prefix:
                 log.warning(
                     "%r counts as older than %r. To make it the newest, `touch` one of its files "
                     "and save it again.",

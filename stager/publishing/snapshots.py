@@ -136,9 +136,16 @@ class Snapshot:
         return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
     @property
-    def has_shrunk(self) -> bool:
+    def _has_shrunk(self) -> bool:
         before = self.blob.size if self.blob else 0
         return before - self.size > (max(_ONE_WRITE, before // 10) if self.size else 0)
+
+    @property
+    def may_lack_batches(self) -> bool:
+        """It is much shorter than its blob, and of a kind that looks whole after any write."""
+        if self.blob is None or self.blob.size <= _ONE_WRITE or is_log(self.file.name):
+            return False
+        return self._has_shrunk and not _WRITTEN_AT_ONCE.search(self.file.name)
 
     def wait_for_unseen_writer(self, *, can_wait: bool) -> None:
         """If the kernel cannot tell whether the file is open, go by its age and by /proc.
@@ -146,7 +153,7 @@ class Snapshot:
         One that has shrunk waits too, since a writer may close it between two chunks.
         """
         before, is_seen = self.blob.size if self.blob else 0, self._has_writer is not None
-        has_shrunk = self.has_shrunk
+        has_shrunk = self._has_shrunk
         if self.is_unfinished or (is_seen and not (has_shrunk and before > _ONE_WRITE)):
             return
         if is_log(self.file.name) and (self.blob is None or self.extends_blob()):

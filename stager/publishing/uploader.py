@@ -249,7 +249,7 @@ class Pass:
         name, seen = snapshot.file.name, self._uploader.seen_unfinished
         if snapshot.is_unfinished:
             seen[name] = snapshot.stamp
-        elif seen.get(name) == snapshot.stamp and snapshot.has_shrunk and not is_log(name):
+        elif seen.get(name) == snapshot.stamp and snapshot.may_lack_batches:
             raise RequestError(
                 Cause.CHANGED,
                 "Its writer stopped while it was much shorter than its blob. If it is finished, "

@@ -13,3 +13,9 @@ def parts_of_incomplete_models(names: Iterable[str]) -> Iterator[str]:
     for (model, total, ending), found in models.items():
         numbers = range(1, int(total) + 1) if found < int(total) else ()  # some count from 0
         yield from (f"{model}-{k:05}-of-{total}{ending}" for k in numbers)
+
+
+def has_whole_model(names: Iterable[str]) -> bool:
+    """Its parts may lie in several ranks' folders, or beside those of an earlier save."""
+    totals = Counter(int(part[2]) for name in names if (part := _PART.fullmatch(name)))
+    return any(found >= total for total, found in totals.items())

@@ -269,3 +269,14 @@ def test_the_last_pass_tells_a_writer_that_died_from_one_that_finished(
     sending.terminate()
     sending.finish(code=0 if finishes else 1)
     assert sim.content("out.csv") == (b"new,row\n" if finishes else whole)
+
+
+def test_a_finished_document_goes_though_it_was_seen_open(stager, sim, write):
+    sim.put("out.json", bytes(9000))
+    folder = write({"out.json": b"{}"})
+    with (folder / "out.json").open("ab"):
+        sending = stager.start("upload", folder, sim.url(permissions="rwl"), "--every", "0.2")
+        wait_until(lambda: "still being written" in sending.stderr_so_far())
+    sending.terminate()
+    sending.finish()
+    assert sim.content("out.json") == b"{}"

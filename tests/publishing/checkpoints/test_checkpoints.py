@@ -369,3 +369,6 @@ def test_a_model_that_lacks_a_part_is_no_checkpoint(save):
         save("step-1", {first: b"1"})
     assert save("step-1", {first: b"1"}, exclude=second).whole
     assert not save("step-2", {first: b"1"}, shard="0/2").whole
+    assert save("step-3", {f"rank0/{first}": b"1", f"rank1/{second}": b"2"}).whole
+    stale = "model-00003-of-00003.safetensors"
+    assert save("step-4", dict.fromkeys([first, second, stale], b"1")).whole
