@@ -223,7 +223,8 @@ async def save_checkpoint(
     With `shard`, each node saves its own files, and the checkpoint exists once all have. If any
     file cannot be saved or changes meanwhile, it raises a `StagerError`, and nothing is replaced.
     """
-    from stager.publishing.saving import LocalCheckpoint, save
+    from stager.publishing.local_checkpoint import LocalCheckpoint
+    from stager.publishing.saving import save
 
     options = Options(SaveOptions, keywords)
     return await save(await in_thread(LocalCheckpoint, folder, options), url, options)

@@ -7,7 +7,15 @@ names. `naming` then builds the names that `query` asks for, and accounts for ev
 from stager.lists.names import ListBase, Pattern
 from stager.lists.naming import Account, Labels
 from stager.lists.query import Query
-from stager.lists.reader import Part, given_blocks, list_parts, read_given, read_lists, read_names
+from stager.lists.reader import (
+    Part,
+    given_blocks,
+    in_fixed_order,
+    list_parts,
+    read_given,
+    read_lists,
+    read_names,
+)
 from stager.lists.rows import cell_text, plain_value, values_at
 
 __all__ = [
@@ -19,6 +27,7 @@ __all__ = [
     "Query",
     "cell_text",
     "given_blocks",
+    "in_fixed_order",
     "list_parts",
     "plain_value",
     "read_given",

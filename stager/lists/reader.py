@@ -116,15 +116,17 @@ def given_blocks(names: Iterable[object]) -> Iterator[Block]:
         first += len(batch)
 
 
+def in_fixed_order(names: Iterable[object]) -> Iterable[object]:
+    """A set's order differs between processes, and with it each node's idea of the shards."""
+    return sorted(names, key=str) if isinstance(names, set | frozenset) else names
+
+
 def _iterate(names: Iterable[object]) -> Iterator[object]:
-    if isinstance(names, set | frozenset):
-        # A set's order differs between processes, and with it each node's idea of the shards.
-        return iter(sorted(names, key=str))
     if hasattr(type(names), "columns"):  # iterating a data frame gives its headings
         raise UsageError('files is a whole table. Pass its column of names, such as table["path"].')
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
         raise UsageError(f"files is one {type(names).__name__}. Pass an iterable of names.")
-    return iter(names)
+    return iter(in_fixed_order(names))
 
 
 def _as_name(item: object, row: int) -> str:

@@ -363,6 +363,10 @@ def size_of(files: list[Entry]) -> int:
     return sum(entry.size or 0 for entry in files)
 
 
+def numbers_in(name: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", name)))
+
+
 def without_numbers(name: str) -> str:
     return re.sub(r"\d+", "0", name)
 

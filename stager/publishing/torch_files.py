@@ -84,12 +84,13 @@ def distcp_size(path: str) -> int:
     Each tensor in a file of torch.distributed.checkpoint is a zip of its own, so its bytes look
     whole after any tensor.
     """
+    if not path.endswith(".distcp"):
+        return 0
     folder, name = os.path.split(path)
     with contextlib.suppress(OSError):
-        if name.endswith(".distcp"):
-            stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
-            if stamp.size <= LARGEST_PICKLE:
-                return _distcp_sizes(metadata, stamp).get(name, 0)
+        stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
+        if stamp.size <= LARGEST_PICKLE:
+            return _distcp_sizes(metadata, stamp).get(name, 0)
     return 0
 
 

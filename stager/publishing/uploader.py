@@ -298,12 +298,13 @@ class Pass:
         except RequestError as error:
             if error.cause is not Cause.CHANGED or replace:
                 raise
-            asked = [name] if is_new else []
-            found = await look_up(uploader.engine, uploader.store, asked, list_first=True)
-            if is_new and name not in found:
+            if not is_new:
+                raise snapshot.refusal() from None
+            found = await look_up(uploader.engine, uploader.store, [name], list_first=True)
+            if name not in found:  # the credential may not look
                 del self._blobs[name]
                 return False
-            if (blob := found.get(name)) is None:
+            if (blob := found[name]) is None:
                 raise (error if snapshot.may_replace else snapshot.refusal()) from None
             if (blob.size, blob.md5) != (snapshot.size, snapshot.md5):  # else a reply was lost
                 self._blobs[name] = blob

@@ -25,6 +25,7 @@ from stager.lists import (
     Pattern,
     Query,
     given_blocks,
+    in_fixed_order,
     list_parts,
     read_given,
     read_lists,
@@ -242,8 +243,7 @@ class GivenNames(NameList):
         digest = hashlib.sha256()
         if self._query != Query():
             digest.update(self._query.fingerprint().encode())
-        is_set = isinstance(self._names, set | frozenset)  # whose order differs between processes
-        for name in sorted(self._names, key=str) if is_set else self._names:
+        for name in in_fixed_order(self._names):
             digest.update(ascii(name).encode())
         return digest.hexdigest()
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import torch.distributed
 
-from stager.adapters.torch.views import Origin, View
+from stager.adapters.torch.views import Origin, View, spread
 from stager.errors import UsageError
 
 _ITEMS_IN_DIGEST = 1024
@@ -28,6 +28,16 @@ class Fingerprint(NamedTuple):
     shards: tuple[tuple[str, int], ...]  # of each Dataset in it, with its number of files
 
 
+class _Peer(NamedTuple):
+    """What a rank tells the others."""
+
+    dataset: Fingerprint
+    host: str
+    order: Order
+    glimpses: list[dict[str, int]]
+    origins: list[Origins]
+
+
 class Ranks(NamedTuple):
     """`rank` and `on_this_host` are numbered among the ranks with the same dataset as this one."""
 
@@ -41,7 +51,7 @@ class Ranks(NamedTuple):
         compared = view.sources if ranks is None and world_size() > 1 else ()
         origins = [source.origins() for source in compared]
         glimpses = [source.folder.glimpses() if source.folder else {} for source in compared]
-        me = _fingerprint(view), socket.gethostname(), order, glimpses, origins
+        me = _Peer(_fingerprint(view), socket.gethostname(), order, glimpses, origins)
         peers = [me]
         if rank is not None or ranks is not None:
             if type(rank) is not int or type(ranks) is not int or not 0 <= rank < ranks:
@@ -61,21 +71,22 @@ class Ranks(NamedTuple):
             torch.distributed.all_gather_object(peers, me)
         elif os.environ.get("WORLD_SIZE", "1") != "1":
             raise too_early()
-        if len({peer[0].digest for peer in peers}) == 1 < len({peer[0] for peer in peers}):
+        held = {peer.dataset for peer in peers}
+        if len(held) > 1 and len({dataset.digest for dataset in held}) == 1:
             # They have selected only files that every shard holds.
-            whole = me[0]._replace(shards=tuple(("", files) for _, files in me[0].shards))
-            me, peers = (whole, *me[1:]), [(whole, *peer[1:]) for peer in peers]
-        sharers = [at for at, peer in enumerate(peers) if peer[0] == me[0]]
-        on_this_host = [number for number, at in enumerate(sharers) if peers[at][:2] == me[:2]]
-        fingerprints = Counter(fingerprint for fingerprint, *_ in peers)
-        _check(view, me[0], list(fingerprints))
-        _check_orders(order, [peers[at][2] for at in sharers])
+            whole = me.dataset._replace(shards=tuple(("", n) for _, n in me.dataset.shards))
+            me, peers = me._replace(dataset=whole), [p._replace(dataset=whole) for p in peers]
+        sharers = [at for at, peer in enumerate(peers) if peer.dataset == me.dataset]
+        on_this_host = [number for number, at in enumerate(sharers) if peers[at].host == me.host]
+        fingerprints = Counter(peer.dataset for peer in peers)
+        _check(view, me.dataset, list(fingerprints))
+        _check_orders(order, [peers[at].order for at in sharers])
         if ranks is None:  # else the other ranks' shards are not known
-            hosts = os.environ.get("GROUP_WORLD_SIZE") or str(len({peer[1] for peer in peers}))
+            hosts = os.environ.get("GROUP_WORLD_SIZE") or str(len({peer.host for peer in peers}))
             _check_coverage(view, list(fingerprints), hosts if len(peers) > 1 else "1")
-            _check_origins(view, origins, [theirs for *_, theirs in peers])
-            _check_glimpses(glimpses, [peers[at][3] for at in sharers])
-        return cls(me[0], fingerprints, sharers.index(rank or 0), on_this_host)
+            _check_origins(view, origins, [peer.origins for peer in peers])
+            _check_glimpses(glimpses, [peers[at].glimpses for at in sharers])
+        return cls(me.dataset, fingerprints, sharers.index(rank or 0), on_this_host)
 
 
 def world_size() -> int:
@@ -97,18 +108,14 @@ def too_early() -> UsageError:
     )
 
 
-def _spread(count: int, most: int) -> range:
-    return range(0, count, 1 + count // most)
-
-
 def _fingerprint(view: View) -> Fingerprint:
-    facts: list[object] = [view.locate(at)[1] for at in _spread(view.length, _ITEMS_IN_DIGEST)]
+    facts: list[object] = [view.locate(at)[1] for at in spread(view.length, _ITEMS_IN_DIGEST)]
     for source in view.sources:
-        spread = _spread(source.length, _ITEMS_IN_DIGEST)
-        facts += [source.length, *((source.path(at), source.size(at)) for at in spread)]
+        some = spread(source.length, _ITEMS_IN_DIGEST)
+        facts += [source.length, *((source.path(at), source.size(at)) for at in some)]
     digest = hashlib.blake2b(ascii((view.length, facts)).encode(), digest_size=8).hexdigest()
     names = [
-        source.path(at) for source in view.sources for at in _spread(source.length, _NAMES_COMPARED)
+        source.path(at) for source in view.sources for at in spread(source.length, _NAMES_COMPARED)
     ]
     shards = tuple((source.shard, len(source.files.index)) for source in view.sources)
     return Fingerprint(digest, view.length, tuple(names), shards)

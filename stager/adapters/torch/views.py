@@ -97,17 +97,21 @@ class LocalFolder:
         """Of the folder itself, as "", or else of the staged ones in it that a sample meets."""
         if self.mount:
             return {"": Origin(self.mount.dataset or self.mount.source)}
-        tops = {"": staged_top(str(self.path))}
-        if tops[""] is None:
-            folders = {name.rpartition("/")[0] for name in self._some_names()}
-            found = (staged_top(os.path.realpath(self.path / folder)) for folder in folders)
-            tops = {os.path.relpath(top, self.path): top for top in found if top}
-        return {name: _origin_of(top or "/") for name, top in tops.items()}
+        return {name: _origin_of(top or "/") for name, top in self._staged_tops().items()}
+
+    def _staged_tops(self) -> dict[str, str]:
+        if (own := staged_top(str(self.path))) is not None:
+            return {"": own}
+        folders = {name.rpartition("/")[0] for name in self._some_names()}
+        found = (staged_top(os.path.realpath(self.path / folder)) for folder in folders)
+        return {os.path.relpath(top, self.path): top for top in found if top}
 
     def glimpses(self) -> dict[str, int]:
         """A CRC of a bit of some staged files, to tell copies apart where sizes do not."""
+        if self.mount or not self._staged_tops():
+            return {}
         sums = {}
-        for name in self._some_names() if not self.mount and self.origins() else ():
+        for name in self._some_names():
             with contextlib.suppress(OSError), open(self.path / name, "rb", buffering=0) as file:
                 file.seek(file.seek(0, os.SEEK_END) // 2)
                 sums[name] = crc32(file.read(_GLIMPSE_BYTES))
@@ -115,13 +119,17 @@ class LocalFolder:
 
     def _some_names(self) -> list[str]:
         index = self._files.index
-        return list(map(index.path, range(0, len(index), 1 + len(index) // _FILES_SAMPLED)))
+        return list(map(index.path, spread(len(index), _FILES_SAMPLED)))
 
     @cached_property
     def prefix(self) -> str:
         """What the mount puts before this folder's names."""
         assert self.mount is not None
         return "".join(f"{part}/" for part in self.path.relative_to(self.mount.mountpoint).parts)
+
+
+def spread(count: int, most: int) -> range:
+    return range(0, count, 1 + count // most)
 
 
 def _origin_of(top: str) -> Origin:
