@@ -70,6 +70,7 @@ class MountStatus(Result):
     hold: dict[str, Any] | None = None
     limit: int | None = None  # its --take or --sample
     is_shard_automatic: bool = False
+    versions: int | None = None  # `sum_of_versions` once known, unless a manifest pins them
 
     @property
     def is_stalled(self) -> bool:

@@ -1,13 +1,15 @@
 """One file of a dataset, and which names can be paths under DEST."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os.path import splitext
 from typing import NamedTuple
+from zlib import crc32
 
 MAX_NAME_LENGTH = 1024
 MAX_SEGMENT_BYTES = 255
 CHANGE_TIME = "@"  # see `weak_etag`
 RESERVED_PREFIX = ".stager"
+NO_MATCH = "the pattern matches nothing"
 DANGLING = "It is a link to nothing. Remove it, or leave it out with --exclude."
 
 
@@ -131,3 +133,9 @@ def weak_etag(etag: str) -> str:
     manifest. Those go by the weak one, as does whatever nodes compare.
     """
     return etag.partition(CHANGE_TIME)[0]
+
+
+def sum_of_versions(entries: Iterable[Entry]) -> int:
+    """Equal for the same versions of the same names, in any order. Unconfirmed ones add nothing."""
+    found = (entry for entry in entries if entry.size is not None)
+    return sum(crc32(name_bytes(entry.path + weak_etag(entry.etag or ""))) for entry in found)

@@ -2,12 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from glob import iglob
 from itertools import takewhile
 
 from stager.errors import UsageError
-from stager.selection.entry import has_extension, shared_start
+from stager.selection.entry import has_extension, parents, shared_start
 
 MAX_GLOB_LENGTH = 4096
 _MOST_ALTERNATIVES = 10_000
@@ -76,6 +76,42 @@ def _choices(earlier: list[str], last: list[str]) -> list[str]:
 def spelled_out(glob: str) -> list[str]:
     """Return the names without wildcards among its choices. As in a shell, each is meant."""
     return [each for each in expand(glob) if escape(each) == each] if BRACES.search(glob) else []
+
+
+class Unmatched:
+    """Finds the globs without wildcards that match none of the names that it is shown."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        self._plain = {
+            each: bool(_RANGE.search(glob))
+            for glob in globs
+            for each in expand(glob)
+            if escape(each) == each
+        }
+        # A glob without a slash matches any part of a name, and one with a slash its start.
+        self._parts = {each for each in self._plain if "/" not in each}
+        self._starts = {_bare(each) for each in self._plain if "/" in each} - {""}
+
+    def see(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self._starts:
+                self._starts.difference_update((name,), parents(name))
+            elif not self._parts:
+                return
+            self._parts.difference_update(name.split("/"))
+
+    def names(self, *, in_range: bool) -> list[str]:
+        """Those that come from a range of numbers, or the others."""
+        return [
+            each.removeprefix("./").removeprefix("/")
+            for each, is_in_range in self._plain.items()
+            if is_in_range == in_range
+            and (_bare(each) in self._starts if "/" in each else each in self._parts)
+        ]
+
+
+def _bare(glob: str) -> str:
+    return glob.removeprefix("./").strip("/")
 
 
 def may_hide(globs: Sequence[str], name: str) -> bool:

@@ -25,10 +25,13 @@ class Span(NamedTuple):
 
 
 class Manifest(ManifestReader):
-    def select(self, selection: Selection, *, spread: bool = False) -> Iterator[list[Entry]]:
+    def select(
+        self, selection: Selection, *, spread: bool = False, reports: bool = False
+    ) -> Iterator[list[Entry]]:
         """Yield the selected entries in order, after checking every slice that they depend on.
 
-        With `spread`, the same entries may come in an order that jumps about the name range.
+        With `spread`, the same entries may come in an order that jumps about the name range. With
+        `reports`, what the globs name in vain is reported.
         """
         slices, shard = self.slices, selection.shard or Shard(0, 1)
         # Jumping would cut the runs in packs, whose names are far apart anyway.
@@ -49,6 +52,8 @@ class Manifest(ManifestReader):
                     yield selected
                 if selector.done:
                     break
+            if reports and (unmatched := selector.feed_unmatched()):
+                yield unmatched
             yield from selector.finish()
 
     def deal(self, selection: Selection, nodes: int) -> Deal:

@@ -8,8 +8,15 @@ from itertools import compress, filterfalse, islice
 
 from stager.errors import UsageError
 from stager.progress import log
-from stager.selection.entry import DANGLING, Entry, has_extension, mark_problems, name_bytes
-from stager.selection.globs import literal_prefixes, matcher, may_hide
+from stager.selection.entry import (
+    DANGLING,
+    NO_MATCH,
+    Entry,
+    has_extension,
+    mark_problems,
+    name_bytes,
+)
+from stager.selection.globs import Unmatched, literal_prefixes, matcher, may_hide
 from stager.selection.scratch import ScratchTable, Spool
 from stager.selection.shards import EVERY_NODE, Deal, Dealt, Shard, stem
 
@@ -114,6 +121,7 @@ class Selector:
         self._selection = selection
         self._included = matcher(selection.include) if selection.include else None
         self._excluded = matcher(selection.exclude) if selection.exclude else None
+        self._unmatched = Unmatched(selection.include)
         self._sample = _Lowest(selection.sample, _hashes(selection)) if selection.sample else None
         self._left, self._first_groups = selection.take, None
         if selection.take and selection.group_by_stem:
@@ -130,6 +138,7 @@ class Selector:
         wanted = self._dead_links(dead) if dead else dead
         if included := self._included:
             batch = [entry for entry in batch if included(entry.path) or entry.path in wanted]
+            self._unmatched.see(entry.path for entry in batch)
         if excluded := self._excluded:
             unwanted = dead - wanted
             batch = [e for e in batch if not (excluded(e.path) or e.path in unwanted)]
@@ -140,6 +149,15 @@ class Selector:
             self._sample.feed(batch)
             return []
         return self._take(batch)
+
+    def feed_unmatched(self) -> list[Entry]:
+        """Call it after all of a source. A range names each of its members, as a list would."""
+        if self.done or not self.matched:
+            return []
+        if others := self._unmatched.names(in_range=False):
+            log.warning("SOURCE has nothing for --include %s.", ", ".join(map(repr, others[:5])))
+        members = self._unmatched.names(in_range=True)
+        return self.feed([Entry(name, problem=NO_MATCH) for name in members])
 
     def _dead_links(self, names: set[str]) -> set[str]:
         """Those to report. One that may be a folder must not fall to another node, or be passed."""

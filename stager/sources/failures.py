@@ -4,14 +4,13 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stager.selection.entry import Entry
+from stager.selection.entry import NO_MATCH, Entry
 from stager.storage.base import Cause
 from stager.units import Allowance
 
 NOT_IN_MANIFEST = "the manifest has no such name"
 LEFT_OVER = "it is left over, and is damaged or of another shard, source or version"
 A_FOLDER = "this is a folder. Name its files, or use --include"
-NO_MATCH = "the pattern matches nothing"
 _CAUSES = {
     NOT_IN_MANIFEST: Cause.NOT_FOUND,
     LEFT_OVER: Cause.NOT_FOUND,

@@ -31,11 +31,11 @@ from stager.lists import (
     read_lists,
 )
 from stager.selection import globs
-from stager.selection.entry import Entry, has_extension, name_bytes, parents
+from stager.selection.entry import NO_MATCH, Entry, has_extension, name_bytes, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import Deduper, EntryTable, ScratchTable, Spool, from_cell
 from stager.selection.selection import Selection
-from stager.sources.failures import A_FOLDER, NO_MATCH, NOT_IN_MANIFEST
+from stager.sources.failures import A_FOLDER, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
 from stager.storage.open_files import is_written_by_another_program
 from stager.storage.walking import is_dangling

@@ -14,12 +14,12 @@ from stager.files import OUT_TEMPORARY
 from stager.lists import Account, ListBase, Pattern
 from stager.progress import log
 from stager.selection import globs
-from stager.selection.entry import Entry, name_bytes, weak_etag
+from stager.selection.entry import NO_MATCH, Entry, name_bytes, sum_of_versions
 from stager.selection.manifest_file import Manifest
 from stager.selection.scratch import ScratchTable, from_cell, to_cell
 from stager.selection.selection import Selection, Selector
 from stager.selection.shards import Deal, Shares, is_scattered, storage_order
-from stager.sources.failures import NO_MATCH, unusable
+from stager.sources.failures import unusable
 from stager.sources.listing import Batches, Lister, first_page_for, interleave
 from stager.sources.name_lists import NameList, PickedNames
 from stager.sources.request import EntryStream, Requested, Source, request_hash
@@ -224,6 +224,9 @@ class Subset(abc.ABC):
                 )
             if not selector.matched:
                 raise self._nothing_selected()
+            is_share = self.staged and (self.staged.shard or any(self.staged.shards_met))
+            if self.is_listed and not is_share:
+                yield await in_thread(selector.feed_unmatched)
             async for batch in iterate_in_thread(selector.finish()):
                 yield batch
 
@@ -260,7 +263,7 @@ def _sum_of(listed: list[Entry], selection: Selection) -> int:
     if selection.include or selection.exclude:
         passes = selection.glob_filter()
         listed = [entry for entry in listed if passes(entry.path)]
-    return sum(crc32(name_bytes(entry.path + weak_etag(entry.etag or ""))) for entry in listed)
+    return sum_of_versions(listed)
 
 
 class NamedSubset(Subset):
@@ -308,7 +311,7 @@ class PinnedSubset(Subset):
 
     def _from_manifest(self, spread: bool) -> Iterator[list[Entry]]:
         found = False
-        for batch in self.manifest.select(self.selection, spread=spread):
+        for batch in self.manifest.select(self.selection, spread=spread, reports=True):
             found = found or bool(batch)
             yield batch
         unshared = Selection(self.selection.include, self.selection.exclude)

@@ -30,6 +30,7 @@ from stager.reading.fuse.status import HOLD, read_hold
 from stager.reading.index import Index
 from stager.reading.opening import reopen
 from stager.reading.reader import Reader
+from stager.selection.entry import sum_of_versions
 from stager.sources.request import Requested
 from stager.storage.base import Cause, RequestError
 from stager.threads import cancel_and_wait, in_thread
@@ -53,6 +54,7 @@ class Prepared:
     left_out: Counter[str]  # by cause, the names that the index does not have
     unreadable: dict[int, RequestError]  # by position, as far as that is known
     orders: Orders
+    outdated: int | None  # the `versions` of a mount there that no longer matches storage
 
 
 async def run_fetcher(
@@ -101,6 +103,7 @@ class _Fetcher:
         self._reads_seen = shared.state.reads
         self._misses_when_filled = -1
         self._bytes = reader.index.total_bytes()
+        self._versions: int | None = None
         self._fill = Fill(prepared.mount, reader, shared.inodes, self._status)
         names = len(reader.index) + prepared.left_out.total()
         self._allowed_missing = (prepared.mount.options.allow_missing or Allowance()).limit(names)
@@ -246,6 +249,9 @@ class _Fetcher:
                     log.warning(
                         "Every name is checked, and %s cannot be read.", plural(lacking, "file")
                     )
+            if self._prepared.request.source.manifest is None:
+                entries = map(reader.index.__getitem__, range(len(reader.index)))
+                self._versions = await in_thread(sum_of_versions, entries)
             # One pacer must see all requests to keep a user's limit, and one fill all files.
             is_limited = options.max_requests or options.max_bandwidth or options.concurrency
             state.may_add_fetchers = not (is_limited or options.fill)
@@ -338,6 +344,7 @@ class _Fetcher:
             hold=read_hold(mount.own_file(HOLD)),
             limit=mount.options.take or mount.options.sample,
             is_shard_automatic=mount.options.shard == "auto",
+            versions=self._versions,
             **sums,
         )
 

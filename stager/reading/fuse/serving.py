@@ -29,10 +29,11 @@ from stager.reading.fuse.status import HOLD, check_credential, read_status, rele
 from stager.reading.fuse.supervisor import follow_parent, supervise
 from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
-from stager.selection.entry import Entry, are_plainly_safe
+from stager.selection.entry import Entry, are_plainly_safe, sum_of_versions
 from stager.selection.manifest_file import Manifest
 from stager.sources.failures import unusable
 from stager.sources.first_failures import likely_mistake
+from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.base import Cause, RequestError
@@ -110,7 +111,10 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         expires_at = subset.store.credential.expires_at
         await in_thread(check_credential, request.mountpoint)
         if found := await in_thread(_already_there, request, identity, expires_at):
-            return found
+            if found.versions is None or found.versions == await _versions_in_storage(subset):
+                return found
+            subset = await session.open_subset(request.source, options, engine)
+        outdated = found.versions if found else None
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
         unreadable = await _check_storage(subset, index, options.allow_missing or Allowance())
@@ -119,7 +123,14 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         orders = Orders(index, request.own_file(".order"))
         if options.order is not None:
             await orders.take(session, subset, options)
-    return Prepared(request, wanted, identity, expires_at, index, left_out, unreadable, orders)
+    return Prepared(
+        request, wanted, identity, expires_at, index, left_out, unreadable, orders, outdated
+    )
+
+
+async def _versions_in_storage(subset: Subset) -> int:
+    async with contextlib.aclosing(Pinning(subset, partial=True).batches()) as batches:
+        return sum([sum_of_versions(batch) async for batch in batches])
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -178,7 +189,8 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             parent = os.open(os.path.dirname(request.mountpoint), os.O_RDONLY)
             held.callback(os.close, parent)
             await wait_for_lock(parent)
-        if found := _already_there(request, prepared.identity, prepared.expires_at, clear=True):
+        wanted = request, prepared.identity, prepared.expires_at, prepared.outdated
+        if found := _already_there(*wanted, clear=True):
             return found
         if mount_table.own_layers(request.mountpoint):
             log.warning("Replacing the mount at %s, whose process has died.", request.mountpoint)
@@ -188,14 +200,22 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
 
 
 def _already_there(
-    request: MountRequest, identity: str, expires_at: float, *, clear: bool = False
+    request: MountRequest,
+    identity: str,
+    expires_at: float,
+    outdated: int | None = None,
+    *,
+    clear: bool = False,
 ) -> MountStatus | None:
     """With `clear`, a mount that is to be replaced is taken away."""
     found = kernel.prepare_folder(request.mountpoint)
-    is_same = found is not None and found.request == identity and request.lifetime == "daemon"
-    is_outlived = found and (found.expires_at or math.inf) + _MUCH_LATER_SECONDS < expires_at
-    if found is None or (
-        is_same and not (is_outlived or storage_error(found) or has_lost_files(found))
+    if found is None:
+        return None
+    is_same = found.request == identity and request.lifetime == "daemon"
+    is_outlived = (found.expires_at or math.inf) + _MUCH_LATER_SECONDS < expires_at
+    is_outdated = outdated is not None and found.versions == outdated
+    if is_same and not (
+        is_outlived or is_outdated or storage_error(found) or has_lost_files(found)
     ):
         return found
     if not (request.replace or is_same):

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -39,7 +40,7 @@ def fetched(sim):
 
 def test_a_daemon_lets_go_and_unmount_ends_it(sim, stager, mount, mnt):
     status = mount(sim.url()).json  # which waits until both pipes are closed
-    assert read_status(mnt).as_dict() == status
+    assert read_status(mnt).as_dict() == status | {"versions": ANY}  # summed in the background
     assert os.readlink(f"/proc/{status['pid']}/cwd") == "/"
     assert b"sig=" not in Path(f"/proc/{status['pid']}/cmdline").read_bytes()
     assert asyncio.run(start_daemon(sim.url(), mnt, Options(MountOptions, {}))).pid == status["pid"]
@@ -92,12 +93,31 @@ def test_sigterm_unmounts_a_mount_in_the_foreground(sim, stager, mnt):
 def test_a_mount_whose_blob_changed_is_not_ready_until_it_is_mounted_again(stager, sim, mount, mnt):
     pid = mount(sim.url()).json["pid"]
     sim.put("d/3.jpg", b"newer")
-    assert mount(sim.url()).json["pid"] == pid
     assert error_of((mnt / "d/3.jpg").read_bytes) == errno.ESTALE
     assert "no longer has 1 file" in stager("wait", mnt, "--timeout", 0, code=1).stderr
     assert mount(sim.url()).json["pid"] != pid
     stager("wait", mnt, "--timeout", 0)
     assert tree(mnt) == FILES | {"d/3.jpg": b"newer"}
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_repeating_a_mount_keeps_it_only_while_storage_is_the_same(
+    sim, mount, mnt, list_of, is_listed
+):
+    flags = [] if is_listed else ["--files", list_of([*FILES, "late.jpg"]), "--allow-missing", 1]
+
+    def pid():
+        found = mount(sim.url(), *flags).json["pid"]
+        wait_until(lambda: read_status(mnt).versions is not None)
+        return found
+
+    first = pid()
+    assert pid() == first
+    sim.put("d/3.jpg", b"newer")
+    assert (second := pid()) != first
+    sim.put("late.jpg", b"late")
+    assert pid() != second
+    assert tree(mnt) == FILES | {"d/3.jpg": b"newer", "late.jpg": b"late"}
 
 
 def test_after_a_kill_the_stale_mount_is_replaced_and_the_cache_reused(sim, mount, mnt, list_of):
