@@ -99,6 +99,27 @@ def test_a_labels_frame_is_cut_to_the_staged_rows(photos, tmp_path, dtype):
     assert [(failure.path, failure.row) for failure in report.failures] == [("cam/absent.jpg", 3)]
 
 
+def test_staged_reads_cells_as_the_download_did(sim, tmp_path):
+    sim.put_all(dict.fromkeys(["img/a.jpg", "img/b.jpg", "mask/a.png"], b"x"))
+    (rows := tmp_path / "rows.csv").write_text("y,path\n1, img/a.jpg\n2,img/b.jpg \n3, img/c.jpg\n")
+    report = stager.download(sim.url(), tmp_path / "a", files=rows)
+    assert report.staged(pandas.read_csv(rows)["path"]) == [True, True, False]
+    with pytest.raises(stager.UsageError, match="not one string"):
+        report.staged("absent.jpg")
+    names = ["img/{1}.jpg", "mask/{1}.png"]
+    report = stager.download(sim.url(), tmp_path / "b", files=["a", "b"], name=names)
+    assert report.staged(["a", "b", "img/b.jpg", None]) == [True, False, True, False]
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_a_list_made_from_a_set_is_not_sharded(sim, tmp_path, count):
+    names = [f"{number}.jpg" for number in range(count)]
+    sim.put_all(dict.fromkeys(names, b""))
+    with pytest.raises(stager.UsageError, match="order of a set"):
+        stager.download(sim.url(), tmp_path, files=list(set(names)), shard="0/100")
+    assert stager.download(sim.url(), tmp_path, files=names, shard="0/100").files == count // 100
+
+
 def test_importing_loads_nothing_heavy():
     script = (
         "import sys, stager\n"

@@ -6,7 +6,7 @@ names. `naming` then builds the names that `query` asks for, and accounts for ev
 
 from stager.lists.names import ListBase, Pattern
 from stager.lists.naming import Account, Labels
-from stager.lists.query import Query
+from stager.lists.query import Query, Template
 from stager.lists.reader import (
     Part,
     given_blocks,
@@ -15,6 +15,7 @@ from stager.lists.reader import (
     read_given,
     read_lists,
     read_names,
+    refuse_order_of_set,
 )
 from stager.lists.rows import cell_text, plain_value, values_at
 
@@ -25,6 +26,7 @@ __all__ = [
     "Part",
     "Pattern",
     "Query",
+    "Template",
     "cell_text",
     "given_blocks",
     "in_fixed_order",
@@ -33,5 +35,6 @@ __all__ = [
     "read_given",
     "read_lists",
     "read_names",
+    "refuse_order_of_set",
     "values_at",
 ]

@@ -143,8 +143,8 @@ def evident(columns: Sequence[Column]) -> list[Column]:
         column
         for column in columns
         if _mostly(_DATA_FILE, column.cells)
-        or (says_path(key(column)) and (any(column.cells) or _may_start_later(column)))
-        or (suggests_path(key(column)) and holds_files(column.cells))
+        or (says_path(key(column)) and any(column.cells))
+        or (suggests_path(key(column)) and (holds_files(column.cells) or _may_start_later(column)))
     ]
     if any(says_path(key(column)) for column in found):
         return found
@@ -155,7 +155,7 @@ def evident(columns: Sequence[Column]) -> list[Column]:
 def _may_start_later(column: Column) -> bool:
     """In a list that is sorted by class, more rows than the sample has may lack a mask."""
     is_sampled = len(column.cells) >= limits.SAMPLE_ROWS - _MAX_TITLE_ROWS
-    return is_sampled and bool(re.search(_COMPANION, _subject(column)))
+    return is_sampled and not any(column.cells) and bool(re.search(_COMPANION, _subject(column)))
 
 
 def distinct(columns: Sequence[Column], base: ListBase) -> list[Column]:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import groupby, islice
@@ -19,6 +20,7 @@ from stager.selection.entry import Entry
 
 Found = Iterator[list[Entry] | Pattern]
 
+_PLACES = 40
 _PARQUET, _ZIP = b"PAR1\x15", b"PK\x03\x04"
 _UNREAD = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV.",
@@ -119,6 +121,22 @@ def given_blocks(names: Iterable[object]) -> Iterator[Block]:
 def in_fixed_order(names: Iterable[object]) -> Iterable[object]:
     """A set's order differs between processes, and with it each node's idea of the shards."""
     return sorted(names, key=str) if isinstance(names, set | frozenset) else names
+
+
+def refuse_order_of_set(names: object) -> None:
+    """`list(set(names))` differs between processes too. Its names lie by their hashes' low bits."""
+    is_salted = sys.flags.hash_randomization and not os.environ.get("PYTHONHASHSEED", "").isdigit()
+    if not (is_salted and isinstance(names, list | tuple) and len(names) >= _PLACES):
+        return
+    places = [len(names) * step // _PLACES for step in range(_PLACES)]
+    hashes = {hash(names[at]): at for at in places if isinstance(names[at], str | os.PathLike)}
+    for slots in (1 << len(names).bit_length() + more for more in range(8)):
+        gaps = (abs(value % slots / slots - at / len(names)) for value, at in hashes.items())
+        if sum(gap < 1 / 8 for gap in gaps) >= 0.7 * _PLACES:  # by chance, once in a billion
+            raise UsageError(
+                "files is in the order of a set, which differs on each node, so their shards "
+                "would miss files. Pass sorted(names), or the set itself."
+            )
 
 
 def _iterate(names: Iterable[object]) -> Iterator[object]:

@@ -12,6 +12,7 @@ from stager.options import Options
 from stager.progress import reporting
 from stager.reading.index import Index, build_index
 from stager.reading.reader import Reader
+from stager.selection.shards import Shard
 from stager.sources.failures import Failure, in_list_order, unusable
 from stager.sources.listing import Batches
 from stager.sources.pinning import Pinning
@@ -24,6 +25,7 @@ from stager.threads import in_thread
 from stager.units import Allowance
 
 ANY = Allowance(100, is_percent=True)
+_FEW_PER_NODE = 20
 _READ_TIMEOUT = 60.0
 
 
@@ -54,7 +56,9 @@ async def open_index(
                 subset.lister.modified if subset.is_listed else None,
             )
     failures = in_list_order(pinning.failures + clashes)
-    if failures and not len(index):
+    # A node's shard may hold none of a short list's names.
+    held = subset.staged and subset.staged.shard
+    if not len(index) and len(failures) > (_FEW_PER_NODE * Shard.parse(held).count if held else 0):
         raise UsageError(
             f"None of the names can be read from {subset.source.url}. The first is "
             f"{failures[0].path!r}: {failures[0].detail} Names are relative to the source."

@@ -15,7 +15,7 @@ from stager.engine.limiter import Limiter, Limits
 from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
 from stager.files import Place, present_path
-from stager.lists import Account, ListBase, Part, Query
+from stager.lists import Account, ListBase, Part, Query, refuse_order_of_set
 from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
 from stager.redaction import redact
@@ -314,6 +314,8 @@ class Session(contextlib.AsyncExitStack):
             files = ListFiles(files)
         is_split = selection_of(options).nodes > 1  # so the nodes must be able to compare lists
         if not isinstance(files, ListFiles):
+            if is_split and not options.stable_shards:
+                refuse_order_of_set(files)
             if is_split and not isinstance(files, Sized) and options.take is None:  # it may not end
                 files = await in_thread(SpooledNames, files)
             return GivenNames(files, query)

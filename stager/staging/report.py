@@ -3,17 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields
 from hashlib import blake2b
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stager.destination.folder import Folder
 from stager.destination.journal import FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
+from stager.errors import UsageError
 from stager.formats import Result
-from stager.lists import ListBase, read_names
+from stager.lists import ListBase, Template, given_blocks, read_names
 from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import Failure
 from stager.sources.request import Requested
@@ -56,20 +58,44 @@ class Report(Result):
 
     def paths(self, names: Iterable[object]) -> list[Path | None]:
         """Where each name, written as in `files=`, has landed; None for one that has not."""
-        given = list(names)
-        landed: list[Path | None] = [None] * len(given)
+        if isinstance(names, str):
+            raise UsageError("Pass an iterable of names, such as [name], not one string.")
+        given = [text for _, texts in given_blocks(list(names)) for text in texts]
         failed = {failure.path for failure in (*self.failures, *self.missing_names)}
         if self.leftovers:  # they may be of another version
             with closing(Folder(self.dest, create=False)) as folder:
                 records = read_only_records(folder)
                 failed.update(r.path for r in records if r.leftover not in (0, OF_OTHER_NODE))
-        for batch in read_names(given, self._base) if given else ():
-            for entry in batch:
-                if entry.row and not (entry.problem or entry.path in failed):
-                    path = Path(self.dest, entry.path)
-                    if not path_problem(entry.path) and os.path.isfile(path):
-                        landed[entry.row - 1] = path
-        return landed
+
+        def look_for(texts: list[str]) -> dict[str, Path | None]:
+            """Those that have landed or failed."""
+            found: dict[str, Path | None] = {}
+            batches = read_names(texts, self._base) if texts else ()
+            for entry in chain.from_iterable(batches):
+                text, path = texts[(entry.row or 0) - 1], Path(self.dest, entry.path)
+                if entry.problem or entry.path in failed:
+                    found[text] = None
+                elif not path_problem(entry.path) and os.path.isfile(path):
+                    found[text] = path
+            return found
+
+        found = look_for(given)
+        # The others may be cells of a list, which is read without its spaces and through `name`.
+        templates, cells = self._templates(), {text for text in given if text not in found}
+        meant = {
+            text: [t.fill([text.strip()] * len(t.fields)) for t in templates] for text in cells
+        }
+        built = look_for([name for names in meant.values() for name in names if name])
+        found |= {text: built[own[0]] for text, own in meant.items() if all(map(built.get, own))}
+        return list(map(found.get, given))
+
+    def _templates(self) -> list[Template]:
+        """Those that made the names from one column, or else the one that changes nothing."""
+        with suppress(UsageError):  # a plain heading is no template
+            used = list(map(Template.parse, (self.rows or {}).get("columns", ())))
+            if len({each.column for template in used for each in template.fields}) == 1:
+                return used
+        return [Template.parse("{1}")]
 
     def staged(self, names: Iterable[object]) -> list[bool]:
         """Whether each name has landed, as in `labels[report.staged(labels["path"])]`."""

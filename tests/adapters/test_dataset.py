@@ -397,3 +397,11 @@ def test_an_archived_blob_is_refused_before_training(sim, files):
         Dataset(sim.url(), files=files)
     assert len(Dataset(sim.url(), files=files, allow_missing=1)) == 1
     assert fsspec.filesystem("stager", source=sim.url(), files=files).cat("warm") == b"1"
+
+
+def test_a_shard_may_hold_none_of_a_small_split(photos, tmp_path):
+    for node in range(2):
+        stager.download(photos.url(), tmp_path / str(node), files=NAMES[:40], shard=f"{node}/2")
+    assert sorted(len(Dataset(tmp_path / node, files=NAMES[:1])) for node in "01") == [0, 1]
+    with pytest.raises(stager.UsageError, match="None of the names"):
+        Dataset(tmp_path / "0", files=[f"{number}.png" for number in range(100)])

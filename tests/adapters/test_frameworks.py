@@ -34,6 +34,12 @@ def test_a_prepared_loader_gives_every_sample_once(ranks):
         assert rank["steps"] == 7
 
 
+def test_accelerate_counts_epochs_on_from_a_loaded_state(ranks):
+    for rank in ranks:
+        got, wanted = rank["resumed in accelerate"]
+        assert got == wanted
+
+
 def test_lightning_gives_every_sample_and_resumes(ranks):
     for epoch in "012":
         orders = [rank["lightning"][epoch] for rank in ranks]
@@ -43,6 +49,7 @@ def test_lightning_gives_every_sample_and_resumes(ranks):
         assert second != third
         assert rank["after an epoch"] == rank["after its last step"] == {"1": second, "2": third}
         assert rank["within an epoch"] == {"1": second[3 * 8 :], "2": third}
+        assert rank["timed"] == rank["within an epoch"]
         assert rank["within that"] == {"1": rank["named late"]["1"][3 * 8 :], "2": third}
 
 

@@ -199,3 +199,13 @@ def test_a_part_that_only_a_variant_or_an_index_names_is_missed(sim):
             list(stream_weights(sim.url(folder)))
     merged = store(sim, "c/model.safetensors", {"a": noise(4)})
     assert as_bytes(stream_weights(sim.url("c"))) == as_bytes(merged)
+
+
+def test_a_tensor_that_only_the_index_has_is_named(sim, caplog):
+    store(sim, "a.safetensors", {"a": noise(4)})
+    index = b'{"weight_map": {"a": "a.safetensors", "b": "a.safetensors"}}'
+    sim.put("model.safetensors.index.json", index)
+    assert list(dict(stream_weights(sim.url()))) == ["a"]
+    assert "index names 'b'" in caplog.text
+    with pytest.raises(stager.UsageError, match="any index as `files`"):
+        list(stream_weights(sim.url("model.safetensors.index.json")))

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stager import UsageError
-from stager.adapters.torch import Dataset, Sampler
+from stager.adapters.torch import Dataset, Sampler, TimedLoader
 
 
 def numbers(loader):
@@ -35,9 +35,10 @@ def refusal(work):
 
 
 def with_accelerate(whole, shard):
-    def prepared(dataset, **options):
+    def prepared(dataset, sampler=None, **options):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
-        return accelerator, accelerator.prepare(DataLoader(dataset, 8, sampler=Sampler(dataset)))
+        loader = DataLoader(dataset, 8, sampler=sampler or Sampler(dataset))
+        return accelerator, accelerator.prepare(loader)
 
     got = {}
     for name in ("use_seedable_sampler", "split_batches", "dispatch_batches"):
@@ -46,20 +47,29 @@ def with_accelerate(whole, shard):
     accelerator, loader = prepared(whole)
     got["default"] = numbers(map(accelerator.gather_for_metrics, loader))
     got["second epoch"] = numbers(map(accelerator.gather_for_metrics, loader))
+    third = numbers(loader)
+    sampler = Sampler(whole)
+    sampler.set_epoch(1)
+    state, rest = sampler.state_dict(16), numbers(prepared(whole, sampler=sampler)[1])[16:]
+    resumed = prepared(whole, sampler=(sampler := Sampler(whole)))[1]
+    sampler.load_state_dict(state)
     return {"accelerate": got, "steps": len(loader)} | {
-        "accelerate on shards": refusal(lambda: numbers(prepared(shard)[1]))
+        "resumed in accelerate": [[numbers(resumed)[:32], numbers(resumed)], [rest[:32], third]],
+        "accelerate on shards": refusal(lambda: numbers(prepared(shard)[1])),
     }
 
 
 class Recorder(lightning.LightningModule):
-    def __init__(self, dataset, workers):
+    def __init__(self, dataset, workers, is_timed):
         super().__init__()
+        self.is_timed = is_timed
         self.dataset, self.workers, self.epochs = dataset, workers, {}
         self.layer = torch.nn.Linear(1, 1)
 
     def train_dataloader(self):
         sampler = Sampler(self.dataset)
-        return StatefulDataLoader(self.dataset, 8, sampler=sampler, num_workers=self.workers)
+        loader = StatefulDataLoader(self.dataset, 8, sampler=sampler, num_workers=self.workers)
+        return TimedLoader(loader) if self.is_timed else loader
 
     def training_step(self, batch):
         self.epochs.setdefault(self.current_epoch, []).extend(batch.tolist())
@@ -69,8 +79,8 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0)
 
 
-def fit_on(devices, dataset, checkpoint=None, callbacks=(), workers=1):
-    model = Recorder(dataset, workers)
+def fit_on(devices, dataset, checkpoint=None, callbacks=(), workers=1, is_timed=False):
+    model = Recorder(dataset, workers, is_timed)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=devices,
@@ -101,6 +111,7 @@ def with_lightning(dataset):
         "named late": fit("ends/epoch=0.ckpt", [each_step("late")]),
         "within that": fit("late/step=10.ckpt"),
         "within an epoch": fit("steps/step=10.ckpt"),
+        "timed": fit("steps/step=10.ckpt", is_timed=True),
         "more ranks": refusal(lambda: fit("alone/step=20.ckpt")),
     }
 

@@ -195,8 +195,9 @@ def test_a_list_that_another_program_is_writing_is_waited_for(stager, sim, tmp_p
         assert library.download(sim.url(), dest, files=rows).files == 2
 
 
-def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path):
-    lines = ["image_path,mask_path", *(f"{n}.jpg," for n in range(250)), "last.jpg,last.png"]
+@pytest.mark.parametrize("header", ["image_path,mask_path", "image,mask"])
+def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path, header):
+    lines = [header, *(f"{n}.jpg," for n in range(250)), "last.jpg,last.png"]
     (rows := tmp_path / "rows.csv").write_text("\n".join(lines))
     with pytest.raises(UsageError, match="several columns"):
         library.download(sim.url(), tmp_path / "d", files=rows)

@@ -64,9 +64,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         folder = None if self._files.source.manifest else self._files.source.local_path
         self._folder = LocalFolder(folder, self._files) if folder else None
         held = self._files.source.shard
-        # Other nodes have the rest of a list's names. The sampler checks that they add up.
+        # Other nodes have the rest of a list's names, or all. The sampler checks that they add up.
         allowed = self._files.options.allow_missing
-        refuse_left_out(self.failures, len(index), ANY if held else allowed, url)
+        refuse_left_out(self.failures, len(index) + bool(held), ANY if held else allowed, url)
         groups = None
         if options.get("group_by_stem"):
             found = _group_files(index)

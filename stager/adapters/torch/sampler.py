@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch.utils.data
@@ -23,6 +24,11 @@ _STATE_VERSION = 1
 _ACCELERATE = (
     "accelerate.data_loader.BatchSamplerShard.",
     "accelerate.data_loader.DataLoaderDispatcher.",
+)
+# Each names an epoch as it starts a pass, by its own count from 0.
+_ACCELERATE_PASS = (
+    "accelerate.data_loader.DataLoaderShard.__iter__",
+    "accelerate.data_loader.DataLoaderDispatcher.__iter__",
 )
 _LIGHTNING = "lightning.pytorch.", "pytorch_lightning."
 
@@ -108,6 +114,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
         self._next_epoch: int | None = None  # for the pass after a resumed one, if none is named
         self._counts_epochs = False  # whether the job calls `set_epoch` at all
+        self._epochs_before = 0  # the one that Accelerate counts as its first
         self._announcing: threading.Thread | None = None
         self._begin(_Start(0, self._whole))
 
@@ -126,6 +133,13 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Otherwise the order stays the same."""
+        if _is_called_by(*_ACCELERATE_PASS):
+            if self._resume or self._named_epoch is not None:
+                self._epochs_before = self.epoch - epoch
+            epoch += self._epochs_before
+        self._name_epoch(epoch)
+
+    def _name_epoch(self, epoch: int) -> None:
         self._named_epoch, self._next_epoch, self._counts_epochs = epoch, None, True
         self._move_to(epoch)
         if self._deal.end > self.num_samples and _is_called_by(*_LIGHTNING):
@@ -187,7 +201,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def _order(self) -> dict[str, Any]:
         return {
-            "seed": self.seed,
+            "seed": int(self.seed) if isinstance(self.seed, Integral) else self.seed,  # not NumPy's
             "shuffle": self.shuffle,
             "shuffle_buffer": self._buffer,
             "weights": self._weights,
@@ -324,7 +338,7 @@ class _Pass(Iterator[int]):
         """
         sampler = self._sampler
         if sampler._named_epoch is not None:
-            sampler.set_epoch(sampler._named_epoch)
+            sampler._name_epoch(sampler._named_epoch)
         elif state["counts_epochs"]:
             # Lightning starts a resumed loader before it names the epoch.
             sampler._counts_epochs, sampler._next_epoch = True, sampler.epoch + 1

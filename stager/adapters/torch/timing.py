@@ -23,6 +23,16 @@ class TimedLoader(Generic[T]):
     def __init__(self, loader: Iterable[T]) -> None:
         self.loader = loader
         self.steps: list[Step] = []
+        # From Python 3.12, the test for a protocol does not ask `__getattr__`.
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(loader, name):
+                setattr(self, name, getattr(loader, name))
+
+    def __getattr__(self, name: str) -> Any:
+        """A framework sets the epoch through the loader's `sampler`, and must find it here."""
+        if name == "loader" or name.startswith("_"):  # as while it is unpickled
+            raise AttributeError(name)
+        return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[T]:
         self.steps = steps = []

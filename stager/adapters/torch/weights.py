@@ -25,6 +25,7 @@ from stager.errors import StagerError, UsageError
 from stager.files import Place
 from stager.linux import memory_file, usable_cores
 from stager.options import Options, WeightsOptions
+from stager.progress import log
 from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.model_parts import parts_of_incomplete_models
@@ -132,8 +133,9 @@ def _compare_with_index(files: Headers, file_of: dict[str, str]) -> None:
 
 async def _read_headers(subset: Subset) -> Headers:
     """Each entry comes pinned to the version whose header was read."""
-    entries = await subset.all_entries()
-    if subset.names is None:  # a model's folder also holds its config and its tokenizer
+    entries, named = await subset.all_entries(), set[str]()
+    # A model's folder also holds its config and its tokenizer.
+    if subset.names is None or _INDEX.search(subset.source.file or ""):
         indexes = [entry for entry in entries if _INDEX.search(entry.path)]
         entries = [entry for entry in entries if entry.path.endswith(".safetensors")]
         if not entries and subset.selection.shard is None:
@@ -141,7 +143,7 @@ async def _read_headers(subset: Subset) -> Headers:
                 f"No .safetensors file is selected in {subset.store.url}. Give the model's folder "
                 "as the source, and any index as `files`."
             )
-        await _require_all_parts({entry.path for entry in entries}, indexes, subset)
+        named = await _require_all_parts({entry.path for entry in entries}, indexes, subset)
 
     async def read(entry: Entry) -> tuple[Entry, list[TensorInfo]]:
         engine, store = subset.engine, subset.store
@@ -154,25 +156,34 @@ async def _read_headers(subset: Subset) -> Headers:
 
     async with task_group() as group:
         reading = [group.create_task(read(entry)) for entry in entries]
-    return [task.result() for task in reading]
+    files = [task.result() for task in reading]
+    if lacking := named - {tensor.name for _, tensors in files for tensor in tensors}:
+        # Some published indexes name a tied tensor, which no file holds.
+        log.warning("The model's index names %r, which none of its files holds.", min(lacking))
+    return files
 
 
-async def _require_all_parts(names: set[str], indexes: list[Entry], subset: Subset) -> None:
-    """Each part of a model must be there, unless the selection leaves it out."""
+async def _require_all_parts(names: set[str], indexes: list[Entry], subset: Subset) -> set[str]:
+    """Each part of a model must be there, unless the selection leaves it out.
+
+    Returns the tensors that the model's index expects in these files.
+    """
     selection = subset.selection
     if selection.take or selection.sample or selection.nodes > 1:
-        return
-    needed: set[str] = set()
-    needed.update(parts_of_incomplete_models(names))
+        return set()
+    needed, tensors = set(parts_of_incomplete_models(names)), set[str]()
     for index in indexes:
         with contextlib.suppress(StagerError):  # nobody has asked for it
-            parts = (await _index_in(subset, index)).values()
-            needed.update(() if names.isdisjoint(parts) else parts)  # it may be an old one
+            file_of = await _index_in(subset, index)
+            if not names.isdisjoint(file_of.values()):  # else it is an old one
+                needed.update(file_of.values())
+                tensors.update(name for name, file in file_of.items() if file in names)
     if lacking := min(filter(selection.glob_filter(), needed - names), default=None):
         raise UsageError(
             f"{subset.store.url} lacks {lacking!r}, which is a part of its model. Upload it, "
             "or choose the files with `files`."
         )
+    return tensors
 
 
 def _choose(files: Headers, choose: Choice) -> Headers:
