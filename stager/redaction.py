@@ -7,6 +7,8 @@ ACCOUNT_KEY = r"(?<![A-Za-z0-9+/])[A-Za-z0-9+/]{86}=="
 _EQUALS = r"(?:=|%3D|\\u003d)"
 _WORD_START = r"(?:\b|(?<=%26)|(?<=%3F)|(?<=%3B)|(?<=\\u0026))"
 SECRET = rf"(?i:(?:[?&;]|%26|%3F|%3B|\\u0026)sig{_EQUALS}[^&\s]|AccountKey{_EQUALS}\S)"
+# Other sites' public URLs have a `sig` too, but no `sv` beside it, and fewer than 44 characters.
+OF_AZURE = rf'(?i)AccountKey|{_WORD_START}(sv{_EQUALS}|sig{_EQUALS}[^&\s,"]{{40}})'
 _SIGNATURE = rf"(?i){_WORD_START}(sig|AccountKey|SharedAccessSignature){_EQUALS}[^&;\s'\")]+(?<!:)"
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import starmap
 from typing import TYPE_CHECKING
 
@@ -191,6 +191,10 @@ class State:
         """Pruning spares these."""
         self._change("UPDATE files SET written = 0 WHERE path = ?", paths)
 
+    def set_times(self, times: list[tuple[int, str]]) -> None:
+        """Each is the `mtime_ns` of a path."""
+        self._change_rows("UPDATE files SET mtime_ns = ? WHERE path = ?", times)
+
     def mark_selected(self, share: str, failed: Iterable[str]) -> None:
         """The selected files are part of the latest request, but for those that `failed`."""
         self._change(
@@ -215,19 +219,19 @@ class State:
     def add_unselected(self, records: list[FileRecord]) -> None:
         """Take another folder's records, for the names that this run does not select."""
         values = ", ".join(f"?{number + 1}" for number in range(len(FileRecord._fields)))
-        if self._database is not None:
-            with self._guarded(), self._database as database:
-                statement = f"REPLACE INTO files SELECT {values} WHERE ?1 NOT IN selected"
-                database.executemany(statement, records)
+        self._change_rows(f"REPLACE INTO files SELECT {values} WHERE ?1 NOT IN selected", records)
 
     def forget(self, paths: Iterable[str]) -> None:
         self._change("DELETE FROM files WHERE path = ?", paths)
 
     def _change(self, statement: str, values: Iterable[str]) -> None:
         """Run it once for each of the values."""
+        self._change_rows(statement, zip(values))
+
+    def _change_rows(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         if self._database is not None:
             with self._guarded(), self._database as database:
-                database.executemany(statement, zip(values))
+                database.executemany(statement, rows)
 
     def close(self) -> None:
         if self._database is not None:

@@ -8,12 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from stager.cache.contents import cache_dir_at
-from stager.destination.folder import Folder, is_switched
+from stager.destination.folder import READY, Folder, is_switched
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
 from stager.files import Place, is_within, local_path
 from stager.lists import ListBase
+from stager.node.labels import follow_version
 from stager.node.ranks import RunStatus, SharedRun
 from stager.node.refusals import dests_of_download, recording_refusal
 from stager.node.retries import Retry, Work, would_retry
@@ -216,7 +217,7 @@ class DownloadJob:
 
     async def attempt(self, session: Session) -> Report:
         """Stage the files, or end as the rank did that has just staged the same."""
-        run, options = self.run, self._options
+        run, options, self._session = self.run, self._options, session
         session.dests.add(os.path.realpath(self._dest))
         if run.adopted:
             return self._adopt(run.adopted, ListBase())
@@ -348,6 +349,8 @@ class DownloadJob:
                     "have fetched. If they asked for other files, delete it."
                 ) from None
             raise
+        if not (self.report.failed or scope.beside):
+            await self._bring_labels(source.dataset, scope)
         if switch := self._switch:
             self.report = report = replace(self.report, dest=switch.dest)
             if not report.failed and not self._unpinned:
@@ -355,6 +358,18 @@ class DownloadJob:
                 if report.failures_file:
                     self.report = replace(report, failures_file=f"{switch.dest}/{markers.FAILURES}")
         return self.report
+
+    async def _bring_labels(self, version: str | None, scope: Scope) -> None:
+        before = ((self.run.previous and self.run.previous.source) or [None])[0]
+        before = self._switch.dataset if self._switch else before
+        if not (version and before) or before == version or "/" in before + version:
+            return
+        try:
+            await follow_version(self._session, self._folder, before, version, self._options, scope)
+        except BaseException:
+            with self._folder.writing():
+                self._folder.remove(READY)
+            raise
 
     def _outdates_leftovers(self, subset: Subset, source: list[str | None]) -> bool:
         """Whether the source may lack the files that are not selected, or have other bytes."""

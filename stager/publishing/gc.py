@@ -73,6 +73,7 @@ class Collector:
 
     async def run(self) -> GcReport:
         await self._refuse_hidden_records()
+        await self._refuse_lost_records()
         sweeps = await notices.read_notices(self._catalog, notices.SWEEPS)
         url = self._catalog.store.url
         named = {entry: notices.decode_sweep(data, url + entry.path) for entry, data, _ in sweeps}
@@ -103,6 +104,17 @@ class Collector:
                 f"gc has stopped, since versions may lie behind {hidden[0]}, a link that it "
                 "cannot follow. Bring back what it leads to, or remove it."
             )
+
+    async def _refuse_lost_records(self) -> None:
+        """Even a deleted version has a record, so none is missing unless a copy is unfinished."""
+        aliased = await self._catalog.aliases(None)
+        numbers = await self._catalog.numbers()
+        for name, number in aliased:
+            if number not in numbers.get(name, ()):
+                raise UsageError(
+                    f"gc has stopped, since {name}:{number} has an alias but no record. If the "
+                    "registry is being copied, finish that. Otherwise remove the alias."
+                )
 
     async def _find(self, condemned: notices.Condemned) -> tuple[list[Entry], notices.Condemned]:
         """The garbage that is old enough, and those of `condemned` that exist."""

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 from stager.errors import UsageError
 from stager.lists import Part, Query
-from stager.redaction import SECRET
+from stager.redaction import OF_AZURE, SECRET
 from stager.selection.entry import path_problem
 from stager.sources.name_lists import closed_part
 from stager.sources.registry import LabelsFile
@@ -103,13 +103,13 @@ def _holds_secret(file: IO[bytes]) -> bool:
     is_gzip = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     read = gzip.GzipFile(fileobj=file).read if is_gzip else file.read
-    secret, tail = re.compile(SECRET.encode()), b""
+    patterns, tail = (SECRET.encode(), OF_AZURE.encode()), b""
     while block := read(MIB):
         text = tail + block.replace(b"\0", b"")  # UTF-16 then reads as ASCII
         signs = (b"sig=", b"sig%", b"sig\\", b"accountkey")  # quicker to find than the pattern
-        if any(map(text.lower().__contains__, signs)) and secret.search(text):
+        if any(map(text.lower().__contains__, signs)) and all(re.search(p, text) for p in patterns):
             return True
-        tail = text[-32:]
+        tail = text[-64:]
     return False
 
 

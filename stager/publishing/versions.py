@@ -22,7 +22,7 @@ from stager.publishing.notices import SweptError
 from stager.publishing.onto import Base
 from stager.publishing.publisher import Publisher
 from stager.publishing.truncation import looks_unfinished
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, parents
 from stager.selection.manifest_format import ManifestInfo, ManifestWriter
 from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
@@ -33,7 +33,7 @@ from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
 from stager.storage.base import Cause, RequestError
 from stager.storage.urls import scheme_of
-from stager.storage.walking import LEADS_OUT, first_outside
+from stager.storage.walking import LEADS_OUT, first_outside, is_dangling
 from stager.threads import deadline, in_thread
 from stager.units import plural
 
@@ -117,7 +117,7 @@ async def _publish(draft: Draft, source: Place) -> Publication:
         info = manifest.finish()
     if not (selected := info.files + len(pinning.failures)):
         raise UsageError("The selection is empty, so there is nothing to publish.")
-    if loader.is_local:
+    if subset.source.local_path and not subset.source.dataset:
         await _refuse_cut_files(draft, subset.store.url, info, base)
     if base:
         root, listed = subset.source.local_path, draft.labels and draft.labels[0].name
@@ -129,9 +129,10 @@ async def _publish(draft: Draft, source: Place) -> Publication:
         info = await in_thread(base.add_to, draft.manifest_path, draft.objects)
         if selected < info.files and draft.labels and base.version.record.labels:
             raise UsageError(
-                f"The list would replace {base.version}/labels, but does not name every file. Give "
-                f"the whole list: files that {base.version} has need not be in SOURCE. Or keep the "
-                "old list, and choose the files with --include."
+                f"The list would replace {base.version}/labels, but selects only {selected:,} of "
+                f"the {info.files:,} files. Give the whole list, with no flag that drops one: "
+                f"files that {base.version} has need not be in SOURCE. Or leave out --files to "
+                "keep the old list."
             )
     made = await draft.finish(subset, info, draft.objects.prefix, base.version if base else None)
     return replace(
@@ -153,7 +154,10 @@ async def _refuse_cut_files(draft: Draft, root: str, info: ManifestInfo, base: B
             base = await Base.of(draft.session, draft.catalog, latest)
         except StagerError:  # its manifest is damaged or archived, and a new version is the way out
             return
-    replaced = base.replaced_by(draft.manifest_path)
+    # A manifest may name a tar's members.
+    replaced = (
+        name for name in base.replaced_by(draft.manifest_path) if os.path.isfile(root + name)
+    )
     if name := await in_thread(next, (n for n in replaced if looks_unfinished(n, root + n)), None):
         raise UsageError(
             f"No version was made, since {name!r} is cut short and would replace that of "
@@ -178,12 +182,18 @@ async def _all_pinned(
             raise UsageError(f"Cannot publish {path!r}. {LEADS_OUT}")
         return batch
 
+    def is_absent(failure: Failure) -> bool:
+        """A link to nothing was meant to replace the file."""
+        names = (failure.path, *parents(failure.path)) if folder else ()
+        is_link = any(is_dangling(f"{folder}{name}") for name in names)
+        return failure.cause == Cause.NOT_FOUND and not is_link
+
     async with contextlib.aclosing(pinning.outcomes()) as batches:
         async for batch in batches:
             failures, seen = pinning.failures[seen:], len(pinning.failures)
             if base:
                 held = await in_thread(base.holding, [failure.path for failure in failures])
-                failures = [f for f in failures if f.cause != Cause.NOT_FOUND or f.path not in held]
+                failures = [f for f in failures if f.path not in held or not is_absent(f)]
             for failure in failures:
                 if failure.cause == Cause.BAD_NAME:
                     raise UsageError(

@@ -37,7 +37,7 @@ from stager.selection.scratch import Deduper, EntryTable, ScratchTable, Spool, f
 from stager.selection.selection import Selection
 from stager.sources.failures import A_FOLDER, NOT_IN_MANIFEST
 from stager.sources.listing import Batches
-from stager.storage.open_files import is_written_by_another_program
+from stager.storage.open_files import is_unfinished_list
 from stager.storage.walking import is_dangling
 from stager.threads import in_thread
 
@@ -132,13 +132,13 @@ async def until_written(paths: list[str]) -> None:
     gives_up_at = monotonic() + _WRITER_SECONDS
 
     def being_written(some: list[str]) -> list[str]:
-        return list(filter(is_written_by_another_program, filter(os.path.isfile, some)))
+        return list(filter(is_unfinished_list, filter(os.path.isfile, some)))
 
     while paths := await in_thread(being_written, paths):
         if monotonic() > gives_up_at:
             raise UsageError(
-                f"The list {paths[0]} is open for writing in another program, so it may be "
-                "unfinished. Run the command again once it is closed, or give a copy."
+                f"The list {paths[0]} is open for writing, so it may be unfinished. Run the "
+                "command again once it is closed, or give a copy."
             )
         await asyncio.sleep(_POLL_SECONDS)
 

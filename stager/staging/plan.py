@@ -28,6 +28,7 @@ from stager.selection.entry import Entry, path_problem, weak_etag
 from stager.sources.failures import unusable
 from stager.sources.listing import look_up
 from stager.sources.request import EntryStream, Source
+from stager.staging.copies import recognise_copies
 from stager.staging.keeping import hides_an_edit, may_hide_an_edit
 from stager.staging.pruning import names_within
 from stager.staging.report import Tally
@@ -115,6 +116,7 @@ class Plan:
         self._prunes = prunes
         self._beside = beside
         self._least_trust = TRUSTED if options.checksum else UNCHECKED
+        self._preserves_times = options.preserve_times
         self._adopts = options.checksum and not options.preserve_times
         self._source_within = _prefix_within(source.local_path, self._folder.path)
         self._spellings: dict[str, str] | None = None  # by lower case, if the disk ignores case
@@ -141,6 +143,8 @@ class Plan:
 
     def _look_around(self) -> None:
         folder = self._folder
+        if not self._preserves_times:  # a file with another time is then to be fetched
+            recognise_copies(self._state)
         self._has_data = folder.has_data()
         self._adopts = self._adopts and self._has_data
         self._cache_has_files = self._cache is not None and not self._cache.cache.space.is_empty

@@ -29,6 +29,7 @@ from stager.files import SWITCH_PREFIX, is_within
 from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
+from stager.staging.copies import recognise_copies
 from stager.staging.keeping import KEPT, hides_an_edit, kept_name, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.pruning import names_within
@@ -38,6 +39,7 @@ from stager.units import plural
 _RECORDS = (LOCK, JOURNAL, STATE, f"{STATE}-journal", READY, FAILURES, UNFINISHED)
 _SCRATCH = "scratch"  # what is half made or half removed must not have a number
 _RENAME_EXCHANGE = 2
+_HERE = "/proc/self/cwd"  # unlike ".", it resolves after the folder is deleted
 
 
 class Switch(contextlib.ExitStack):
@@ -51,6 +53,7 @@ class Switch(contextlib.ExitStack):
         self._link = link = link_of(dest)
         self.dest = link if SWITCH_PREFIX in os.path.abspath(dest) else os.path.abspath(dest)
         self.is_beside = False  # the run adds labels to data
+        self.dataset: str | None = None  # the version that is being served
         self._old: Folder | None = None
         self._number = 0
         self.is_continued = False  # an earlier run has left the copy
@@ -62,7 +65,7 @@ class Switch(contextlib.ExitStack):
             return
         if os.path.lexists(link) and not os.path.isdir(link):
             raise UsageError(f"{link} is not a folder. Choose another place.")
-        if os.path.ismount(link) or is_within(".", link):
+        if os.path.ismount(link) or is_within(_HERE, link):
             raise UsageError(
                 f"--switch makes DEST a symlink, but {link} is a mount point or holds the working "
                 f"folder. Choose a name inside it, such as {os.path.join(link, 'current')}."
@@ -82,6 +85,7 @@ class Switch(contextlib.ExitStack):
             if os.path.isdir(served):
                 self._old = old = self._open(served)
                 marker = read_ready(old)
+                self.dataset = (marker or {}).get("dataset")
                 self.is_beside = labels and not (marker and is_of_labels(marker))
                 if self.is_beside and os.path.isdir(path):  # or half of other data would be served
                     self._remove(path)
@@ -167,6 +171,8 @@ class Switch(contextlib.ExitStack):
             new.flush()
             self._point_at(os.path.join(os.path.basename(self.home), str(self._number)))
         self._served = self._number
+        if old and is_within(_HERE, old.path):
+            log.warning("The working folder has the old content. `cd %s` again.", self._link)
 
     def _point_at(self, target: str) -> None:
         """The link is relative, so that it also works where a container mounts the folder above."""
@@ -198,8 +204,9 @@ class Switch(contextlib.ExitStack):
             beside = list(os.scandir(os.path.dirname(self.home)))
             linked = {os.path.realpath(item) for item in beside if item.is_symlink()}  # as by `mv`
             for name in filter(str.isdecimal, os.listdir(self.home)):
-                if not oldest <= int(name) <= served and f"{self.home}/{name}" not in linked:
-                    self._remove(f"{self.home}/{name}")
+                path = f"{self.home}/{name}"
+                if not (oldest <= int(name) <= served or path in linked or is_within(_HERE, path)):
+                    self._remove(path)
         except OSError as error:
             log.warning("Cannot remove old content from %s: %s.", self.home, error.strerror)
 
@@ -237,6 +244,7 @@ def _files(folder: Folder) -> Iterator[tuple[str, FileRecord | None]]:
     """All but stager's records. A file that is as a download left it comes with its record."""
     with copy_of_state(folder) as state:
         state.load()
+        recognise_copies(state)
         for found in folder.walk():
             names = [name for name in found if not _is_own(name)]
             records = state.look_up([name for name in names if not path_problem(name)])

@@ -17,6 +17,7 @@ from stager.formats import Result
 from stager.linux import usable_cores
 from stager.progress import WAITING, Progress, summary_log
 from stager.sources.failures import Failure
+from stager.staging.keeping import may_hide_an_edit
 from stager.storage.base import Cause
 from stager.storage.checksums import matches
 from stager.threads import in_thread, iterate_in_thread, task_group
@@ -122,7 +123,13 @@ class Verification:
                 self._without_md5 += 1
         if failures:
             self._fail(failures)
-            await in_thread(state.distrust, [failure.path for failure in failures])
+            await in_thread(self._mark, state, [record for record, fault in faults if fault])
+
+    def _mark(self, state: State, records: list[FileRecord]) -> None:
+        """The next download replaces them. It keeps a copy of what may be an edit and no decay."""
+        untouched = (record for record in records if is_unchanged(self._folder, record))
+        state.disown(r.path for r in untouched if may_hide_an_edit(self._folder, r))
+        state.distrust(record.path for record in records)
 
     def _matters(self, record: FileRecord) -> bool:
         """No download repairs a leftover, so one that was edited or deleted is no fault."""

@@ -15,6 +15,7 @@ import os
 import re
 import signal
 import stat
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -116,13 +117,15 @@ def is_being_written(fd: int, status: os.stat_result) -> bool:
     return bool(_has_writer(fd, _filesystem(status.st_dev)))
 
 
-def is_written_by_another_program(path: str) -> bool:
-    """A program may well keep a temporary file open while it hands that to stager."""
+def is_unfinished_list(path: str) -> bool:
+    """Whether it is open for writing, and no temporary file that stager's caller keeps open."""
     if not is_open_for_writing(path):
         return False
     real, pid = os.path.realpath(path), os.getpid()
+    folder, name = os.path.split(real)
+    is_temporary = name.startswith("tmp") or folder == os.path.realpath(tempfile.gettempdir())
     with contextlib.suppress(OSError):
-        while pid:
+        while pid and is_temporary:
             if real in _written_by(str(pid)):
                 return False
             pid = parent_of(pid)

@@ -181,18 +181,26 @@ def test_a_folder_above_a_table_changes_nothing_unless_it_is_named(sim, tmp_path
 
 def test_a_list_that_another_program_is_writing_is_waited_for(stager, sim, tmp_path, monkeypatch):
     sim.put_all(dict.fromkeys(NAMES, b"x"))
-    rows, dest = tmp_path / "rows.txt", tmp_path / "d"
+    rows, dest = tmp_path / "tmp1a2b.txt", tmp_path / "d"
     with rows.open("w") as file:
         print(NAMES[0], file=file, flush=True)
         assert stager("download", sim.url(), dest, "--files", rows, "--json").json["files"] == 1
         writer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
     with writer, monkeypatch.context() as patch:
         patch.setattr("stager.sources.name_lists._WRITER_SECONDS", 0)
-        with pytest.raises(UsageError, match="open for writing in another program"):
+        with pytest.raises(UsageError, match="open for writing"):
             library.download(sim.url(), dest, files=rows)
         patch.undo()
         threading.Timer(0.3, writer.communicate, [NAMES[1].encode()]).start()
         assert library.download(sim.url(), dest, files=rows).files == 2
+
+
+def test_a_list_that_the_caller_forgot_to_close_is_refused(sim, tmp_path, monkeypatch):
+    monkeypatch.setattr("stager.sources.name_lists._WRITER_SECONDS", 0)
+    with (rows := tmp_path / "labels.csv").open("w") as file:
+        file.writelines(f"{number}.jpg,cat\n" for number in range(1000))
+        with pytest.raises(UsageError, match="open for writing"):
+            library.download(sim.url(), tmp_path / "d", files=rows)
 
 
 @pytest.mark.parametrize("header", ["image_path,mask_path", "image,mask"])

@@ -433,6 +433,8 @@ def test_what_could_not_work_is_refused(write_config, kind, keys, choices, said)
     [
         {"package": "git+ssh://git@host/stager.git@v1"},
         {"package": "git+https://host/stager.git@v1"},
+        {"package": "git+https://org@dev.azure.com/org/project/_git/stager"},
+        {"command": "python train.py --sig=0.5"},
         {"image": "stager:1@sha256:0123"},
         {"command": "HF_TOKEN=$HF_TOKEN train --max-tokens 512 --pad-token eos --token /run/t"},
     ],

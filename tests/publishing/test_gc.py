@@ -300,3 +300,13 @@ def test_a_version_whose_record_is_listed_but_not_found_loses_nothing(sim, regis
     with pytest.raises(library.UnavailableError, match="is listed, but cannot be read"):
         gc()
     assert content("photos:1") == OLD
+
+
+def test_a_registry_whose_records_are_yet_to_be_copied_is_left_alone(write, tmp_path):
+    library.publish(write(OLD), "photos", registry=(folder := tmp_path / "registry"))
+    library.alias_dataset("photos:1", "prod", registry=folder)
+    shutil.rmtree(folder / VERSIONS)
+    before = tree(folder)
+    with pytest.raises(library.UsageError, match="photos:1 has an alias but no record"):
+        gc(registry=folder)
+    assert tree(folder) == before

@@ -133,3 +133,20 @@ def test_a_source_with_none_of_the_lists_files_must_be_an_empty_folder(
             library.publish(mistaken, "photos", onto="photos:1", files=labels)
     (empty := tmp_path / "empty").mkdir()
     assert library.publish(empty, "photos", onto="photos:1", files=labels).labels == labels.name
+
+
+@pytest.mark.parametrize("link", ["m", "m/b"])
+def test_a_link_to_nothing_does_not_pass_for_a_file_to_carry_over(registry, write, link):
+    library.publish(write(OLD, "old"), "photos")
+    new = write({"y": b"added"})
+    (new / link).parent.mkdir(exist_ok=True)
+    (new / link).symlink_to("absent")
+    with pytest.raises(library.StagerError, match="m/b"):
+        library.publish(new, "photos", onto="photos:1", files=[*OLD, "y"])
+
+
+def test_a_cut_file_replaces_nothing_through_a_manifest_either(registry, write, tmp_path):
+    library.publish(write({"a.json": b'{"a": [1, 2]}'}), "photos")
+    library.manifest(write({"a.json": b'{"a": [1'}), tmp_path / "m.stager")
+    with pytest.raises(library.UsageError, match="cut short"):
+        library.publish(tmp_path / "m.stager", "photos")

@@ -84,3 +84,13 @@ def test_a_column_or_folder_may_be_named_like_a_secret(sim, tmp_path):
     (rows := tmp_path / "rows.csv").write_text("path,AccountKey\nAccountKey=42/a.jpg,42\n")
     for flags in {"include": "AccountKey=42/*"}, {"files": rows, "where": "AccountKey=42"}:
         assert library.download(sim.url(), tmp_path / "d", **flags).files == 1
+
+
+def test_another_site_s_signature_is_no_sas(registry, write, tmp_path):
+    (rows := tmp_path / "l.csv").write_text(
+        "path,page\na.jpg,https://b.example/c?id=1&sig=ACfU3U\n"
+    )
+    assert library.publish(write({"a.jpg": b"a"}), "photos", files=rows).new
+    rows.write_text(f"path,page\na.jpg,https://b.example/c?sig={'A' * 43}%3D\n")
+    with pytest.raises(library.UsageError, match="holds a SAS"):
+        library.publish(write({"a.jpg": b"a"}), "photos", files=rows)

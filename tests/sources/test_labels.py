@@ -1,5 +1,6 @@
 """The other columns of a list: counted, compared between versions, and given to a Dataset."""
 
+import hashlib
 import json
 import zipfile
 
@@ -156,3 +157,39 @@ def test_diff_compares_the_labels_of_a_list_with_a_wide_row(photos, listed, tmp_
         files = listed(f"path,kind,caption\na.jpg,{kind},x\nb.jpg,fox,a man, a cat\n")
         library.register(photos, "d", files=files, registry=registry)
     assert library.diff_datasets("d:1", "d:2", registry=registry).relabelled == ["a.jpg"]
+
+
+@pytest.fixture
+def relabelled(registry, write, tmp_path):
+    """A folder with the data and the labels of p:1. Those of p:2 say fox."""
+    for label in "cat", "fox":
+        (rows := tmp_path / "labels.csv").write_text(f"path,label\na.jpg,{label}\n")
+        library.publish(write({"a.jpg": b"a"}), "p", files=rows)
+    library.download("p:1", dest := tmp_path / "dest")
+    library.download("p:1/labels", dest)
+    return dest
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_labels_beside_data_follow_it_to_another_version(relabelled, switch):
+    for version, label in ("p:2", "fox"), ("p:1", "cat"):
+        assert library.download(version, relabelled, switch=switch).kept == 0
+        assert label in (relabelled / "labels.csv").read_text()
+        assert library.wait(relabelled, for_source=version, timeout=0).files == 1
+        assert library.verify(relabelled).ready
+
+
+def test_the_data_is_not_ready_until_its_labels_have_followed(sim, relabelled, tmp_path):
+    sim.fail("*" + hashlib.sha256((tmp_path / "labels.csv").read_bytes()).hexdigest(), status=404)
+    with pytest.raises(library.StagerError, match="Could not replace the labels"):
+        library.download("p:2", relabelled)
+    assert not (relabelled / ".stager-ready").exists()
+    sim.clear_faults()
+    library.download("p:2", relabelled)
+    assert "fox" in (relabelled / "labels.csv").read_text()
+
+
+def test_edited_labels_stay(relabelled):
+    (relabelled / "labels.csv").write_text("mine")
+    library.download("p:2", relabelled)
+    assert (relabelled / "labels.csv").read_text() == "mine"

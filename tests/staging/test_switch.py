@@ -428,3 +428,29 @@ def test_the_last_copy_of_a_name_that_storage_has_lost_is_kept(sim, dest):
     sim.delete("b")
     library.download(sim.url(), dest, files=["a", "b"], allow_missing=1)
     assert (dest / ".stager-kept-2-b~").read_bytes() == b"again"
+
+
+@pytest.mark.parametrize("switch", [False, True])
+def test_a_copy_without_times_still_holds_stager_s_files(url, dest, tmp_path, switch):
+    shutil.copytree(dest, copy := tmp_path / "copy", copy_function=shutil.copy)
+    (copy / "same").write_bytes(b"mine")
+    report = library.download(url, copy, switch=switch, prune=True)
+    assert (tree(copy), report.kept + switch) == (TWO, 1)
+    assert [path.read_bytes() for path in copy.glob(".stager-kept-*")] == [b"mine"]
+
+
+def test_verify_does_not_cost_an_edit_that_kept_size_and_time(sim, url, dest):
+    edit_keeping_time(dest / "same", b"mine")
+    assert library.verify(dest).failed == 1
+    library.download(url, dest)
+    assert [path.read_bytes() for path in dest.glob(".stager-kept-*")] == [b"mine"]
+
+
+def test_the_working_folder_outlives_switches(sim, url, dest, monkeypatch, caplog):
+    monkeypatch.chdir(dest)
+    for content in b"one", b"two":
+        sim.put("new", content)
+        library.download(url, dest)
+    assert "`cd " in caplog.text
+    assert tree(dest)["new"] == b"two"
+    assert os.path.isfile("gone/file")
