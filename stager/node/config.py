@@ -266,5 +266,6 @@ def reads_from(table: dict[str, Any], dest: str) -> bool:
     """Whether another dataset's `dest` holds this one's source or list."""
     places = table["source"], table.get("files"), table.get("order")
     paths = (path for each in places for path in (each if isinstance(each, ListFiles) else [each]))
-    local = filter(os.path.isabs, map(str, paths))
+    ends = (str(path).rpartition("::")[2].removeprefix("file://") for path in paths)
+    local = filter(os.path.isabs, ends)
     return dest != table["dest"] and any(is_within(path, dest) for path in local)

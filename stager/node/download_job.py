@@ -360,10 +360,12 @@ class DownloadJob:
         return self.report
 
     async def _bring_labels(self, version: str | None, scope: Scope) -> None:
-        before = ((self.run.previous and self.run.previous.source) or [None])[0]
+        previous = self.run.previous
+        before = (previous and previous.source and previous.source[0]) or None
         before = self._switch.dataset if self._switch else before
-        if not (version and before) or before == version or "/" in before + version:
+        if not version or "/" in version or before == version or not (previous or before):
             return
+        before = before if before and "/" not in before else None  # a URL, or labels
         try:
             await follow_version(self._session, self._folder, before, version, self._options, scope)
         except BaseException:

@@ -1,44 +1,53 @@
 """A version's labels that lie beside its data follow the data to another version."""
 
+import contextlib
+
 from stager.destination.folder import Folder
-from stager.destination.state import read_only_records
+from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.options import ConnectionOptions, DownloadOptions, Options, only
 from stager.progress import log
 from stager.selection.entry import Entry
 from stager.sources.session import Session
+from stager.sources.subset import Subset
 from stager.staging.pruning import names_within
-from stager.staging.reuse import matching_file
 from stager.staging.run import Scope, Staging
 from stager.threads import in_thread
 
 
 async def follow_version(
-    session: Session, folder: Folder, before: str, now: str, options: Options, scope: Scope
+    session: Session, folder: Folder, before: str | None, now: str, options: Options, scope: Scope
 ) -> None:
-    """Stage the labels of `now`, if the folder has those of `before`. Both are like NAME:3."""
+    """Stage the labels of `now`, unless the folder's were chosen apart from its data, `before`."""
     plain = Options(DownloadOptions, {}).replace(**only(ConnectionOptions, vars(options)))
-    try:
-        (old,) = await (await session.open_subset(f"{before}/labels", plain)).all_entries()
-    except UsageError:  # it has none, or is not in this registry
+
+    async def labels_of(version: str | None) -> tuple[Subset, Entry] | None:
+        with contextlib.suppress(UsageError):  # it has none, or is deleted
+            subset = await session.open_subset(f"{version}/labels", plain)
+            return subset, (await subset.all_entries())[0]
+        return None
+
+    held = await in_thread(_labels_in, folder, scope)
+    if not held or ((new := await labels_of(now)) and new[1].md5 in held):
         return
-    if old.path in names_within(folder, scope.inputs) or not await in_thread(_holds, folder, old):
+    old = None
+    with contextlib.suppress(StagerError):
+        old = await labels_of(before) if before else None
+    is_same_dataset = (before or "").partition(":")[0] == now.partition(":")[0]
+    if not (new and (old[1].md5 in held if old else is_same_dataset)):
+        log.warning(
+            "The labels in %s/%s are not those of %s.", folder.path, min(held.values()), now
+        )
         return
-    try:
-        subset = await session.open_subset(f"{now}/labels", plain)
-    except UsageError as error:
-        log.warning("%s/%s still has the labels of %s. %s", folder.path, old.path, before, error)
-        return
+    subset, beside = new[0], Scope(inputs=scope.inputs, beside=True)
     parts = subset.engine, subset.store, await subset.request(), subset.entries()
-    beside = Scope(inputs=scope.inputs, beside=True)
     report = await Staging(*parts, folder, plain.replace(prune=options.prune), scope=beside).run()
     for failure in report.failures:
         raise StagerError(f"Could not replace the labels with those of {now}. {failure.detail}")
 
 
-def _holds(folder: Folder, labels: Entry) -> bool:
-    if not matching_file(folder, labels):
-        return False
-    return any(
-        r.path == labels.path and r.is_labels and r.written for r in read_only_records(folder)
-    )
+def _labels_in(folder: Folder, scope: Scope) -> dict[str, str]:
+    """By MD5, those that are as stager wrote them, and that the run does not read."""
+    read = names_within(folder, scope.inputs)
+    found = (r for r in read_only_records(folder) if r.is_labels and r.written and not r.leftover)
+    return {r.md5: r.path for r in found if r.path not in read and is_unchanged(folder, r)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stager.destination.folder import Folder
-from stager.destination.journal import RESTORED
+from stager.destination.journal import RESTORED, JournalWriter
 from stager.destination.state import State
 from stager.errors import UsageError
 from stager.files import Place
@@ -76,6 +76,7 @@ class RestoreJob(DownloadJob):
             await in_thread(_select_nothing, folder)
             self.report = RestoreReport(source=records.store.url, dest=folder.path, kept=kept)
             with folder.writing():
+                JournalWriter(folder).close()  # which shows that the folder's state is stager's
                 markers.write_ready(folder, self.report, Totals(), "", None)
         return self.report
 

@@ -138,7 +138,8 @@ class _Waiter:
         assert ready is not None
         async with Session(self._connection) as session:
             if table and table.get("mode") == "restore":
-                name, is_fresh = table.get("name"), self._marker_time() != self._first_marker
+                name = table.get("name")
+                is_fresh = self._marker_time() not in (None, self._first_marker)
                 return await _other_checkpoint(session, ready, self._source, name, is_fresh)
             if other := await self._other_request(session, ready, found.request):
                 return other

@@ -64,7 +64,9 @@ class FetchedFiles:
 
     def is_to_send(self, name: str, path: str, stamp: Stamp) -> bool:
         """The files of an unfinished request are whole, so they go although it is reported."""
-        folder = path.rpartition("/")[0]
+        folder, _, base = path.rpartition("/")
+        if base.startswith(f"{RESERVED_PREFIX}-"):
+            return False
         if mount := self._mount_around(folder):
             self.copies_of[name] = Origin(mount.source + path[len(mount.mountpoint) + 1 :])
             if error := mount_error(mount):

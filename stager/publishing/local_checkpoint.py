@@ -17,7 +17,7 @@ from stager.publishing.checkpoints import (
 )
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.torch_files import distcp_size
+from stager.publishing.torch_files import distcp_size, distcp_sizes
 from stager.publishing.truncation import ends_early, is_cut_short
 from stager.selection.entry import Entry
 from stager.selection.model_parts import has_whole_model, parts_of_incomplete_models
@@ -83,10 +83,15 @@ class LocalCheckpoint(Finder):
     def require_all_parts(self, options: Options) -> None:
         """Of a model, for a node that saves alone."""
         names = {file.name for file in self.files}
-        if has_whole_model(names):
-            return
+        parts = set() if has_whole_model(names) else set(parts_of_incomplete_models(names))
+        # torch.distributed.checkpoint writes `.metadata` last, and names the other files in it.
+        of_dcp = [name for name in names if name.endswith((".distcp", ".metadata"))]
+        for folder in {name[: name.rfind("/") + 1] for name in of_dcp}:
+            parts.update(folder + name for name in distcp_sizes(f"{self.path}/{folder}"))
+        if not any(name.endswith(".metadata") for name in of_dcp):
+            parts.update(f"{name[: name.rfind('/') + 1]}.metadata" for name in of_dcp)
         is_selected = Selection(options.include or (), options.exclude or ()).glob_filter()
-        needed = filter(is_selected, set(parts_of_incomplete_models(names)) - names)
+        needed = filter(is_selected, parts - names)
         if lacking := min(needed, default=None):
             raise self.not_saved(lacking, f"Its model lacks that part. Write it, {_OR_EXCLUDE}")
 

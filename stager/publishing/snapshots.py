@@ -40,6 +40,7 @@ _WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and 
     r"|pdparams|keras|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
     r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html))$"
 )
+_WEIGHTS = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors)$")  # of which a part is of no use
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 
 
@@ -110,7 +111,7 @@ class Snapshot:
     def check_may_replace(self) -> None:
         if self._is_cut_short and self.is_unfinished:
             raise changing()
-        if self._is_cut_short and self._adds_stream:
+        if self._is_cut_short and (self._adds_stream or _WEIGHTS.search(self.file.name)):
             raise self.refusal()
         if self.blob is not None and self._may_be_torn and not self.extends_blob():
             raise self.refusal()
@@ -133,7 +134,9 @@ class Snapshot:
                 "It is still being written, and does not start with its blob's bytes. Upload again "
                 "once its writer has closed it"
             )
-        return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
+        is_useless = self._is_cut_short and _WEIGHTS.search(self.file.name)
+        way = "--exclude it" if is_useless else "delete the blob"
+        return RequestError(Cause.CHANGED, f"{why}, or {way}.")
 
     @property
     def _has_shrunk(self) -> bool:

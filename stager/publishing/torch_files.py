@@ -87,11 +87,16 @@ def distcp_size(path: str) -> int:
     if not path.endswith(".distcp"):
         return 0
     folder, name = os.path.split(path)
+    return distcp_sizes(folder).get(name, 0)
+
+
+def distcp_sizes(folder: str) -> dict[str, int]:
+    """Of the files that a folder's `.metadata` names."""
     with contextlib.suppress(OSError):
         stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))
         if stamp.size <= LARGEST_PICKLE:
-            return _distcp_sizes(metadata, stamp).get(name, 0)
-    return 0
+            return _distcp_sizes(metadata, stamp)
+    return {}
 
 
 @functools.lru_cache(maxsize=4)

@@ -83,7 +83,7 @@ class Unmatched:
 
     def __init__(self, globs: Sequence[str]) -> None:
         self._plain = {
-            each: bool(_RANGE.search(glob))
+            each: glob.count("{") == 1 and bool(_RANGE.search(glob))
             for glob in globs
             for each in expand(glob)
             if escape(each) == each
@@ -100,14 +100,13 @@ class Unmatched:
                 return
             self._parts.difference_update(name.split("/"))
 
-    def names(self, *, in_range: bool) -> list[str]:
-        """Those that come from a range of numbers, or the others."""
-        return [
-            each.removeprefix("./").removeprefix("/")
-            for each, is_in_range in self._plain.items()
-            if is_in_range == in_range
-            and (_bare(each) in self._starts if "/" in each else each in self._parts)
-        ]
+    def names(self) -> dict[str, bool]:
+        """Each, and whether it is a member of a lone range of numbers."""
+        return {
+            each.removeprefix("./").removeprefix("/"): is_member
+            for each, is_member in self._plain.items()
+            if (_bare(each) in self._starts if "/" in each else each in self._parts)
+        }
 
 
 def _bare(glob: str) -> str:

@@ -154,9 +154,10 @@ class Selector:
         """Call it after all of a source. A range names each of its members, as a list would."""
         if self.done or not self.matched:
             return []
-        if others := self._unmatched.names(in_range=False):
+        unmatched = self._unmatched.names()
+        members = [] if self._sample else [name for name in unmatched if unmatched[name]]
+        if others := sorted(unmatched.keys() - members):
             log.warning("SOURCE has nothing for --include %s.", ", ".join(map(repr, others[:5])))
-        members = self._unmatched.names(in_range=True)
         return self.feed([Entry(name, problem=NO_MATCH) for name in members])
 
     def _dead_links(self, names: set[str]) -> set[str]:

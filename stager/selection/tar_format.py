@@ -110,7 +110,7 @@ def _headers(file: Seekable, size: int) -> Iterator[tarfile.TarInfo]:
         raise DamagedTarError("lacks its end marker, so it may be cut short")
 
 
-def _extracted_name(name: str) -> str:
+def extracted_name(name: str) -> str:
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
@@ -126,13 +126,13 @@ def _real_name(member: tarfile.TarInfo, file: Seekable) -> str:
 def _entry(member: tarfile.TarInfo, file: Seekable, earlier: ScratchTable) -> Entry:
     if member.issparse():
         detail = "it is stored sparse inside its tar; make the tar again without --sparse"
-        return Entry(_extracted_name(member.name), problem=detail)
+        return Entry(extracted_name(member.name), problem=detail)
     name = _real_name(member, file)
-    path = _extracted_name(name)
+    path = extracted_name(name)
     if member.isdir() or member.type == _GNU_FOLDER or name.endswith("/"):
         return Entry(path, problem=_FOLDER)
     if member.islnk():
-        targets = earlier.with_keys([name_bytes(_extracted_name(member.linkname))])
+        targets = earlier.with_keys([name_bytes(extracted_name(member.linkname))])
         if (last := max(targets, default=None)) and from_cell(last[2]).problem != _FOLDER:
             return from_cell(last[2])._replace(path=path)
         return Entry(path, problem="it is a hard link to a file that its tar lacks")

@@ -218,7 +218,9 @@ class NameLookup:
         try:
             properties = await self._engine.call(self._store.properties, name[0])
         except RequestError as error:
-            if self._on_error:
+            # An uploader's credential may list, and not read.
+            may_list = self._on_absent and error.cause is Cause.FORBIDDEN
+            if self._on_error and (not may_list or await self._search([name], tries=1)):
                 await self._on_error(name, error)
         else:
             self._on_found(name, properties)

@@ -326,6 +326,8 @@ class Plan:
                 await in_thread(require_room, self._folder, self._cache, size, files)
             if self._cache is not None:
                 await in_thread(self._cache.leave_room_for, sizes)
+        if place_of := self._store.place_of:
+            return sorted(tasks, key=lambda task: place_of(task[0].blob_name))
         return _spread(tasks)
 
     def _growth(self, tasks: list[Task]) -> tuple[int, int]:

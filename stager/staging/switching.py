@@ -29,7 +29,7 @@ from stager.files import SWITCH_PREFIX, is_within
 from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
-from stager.staging.copies import recognise_copies
+from stager.staging.copies import has_new_times, recognise_copies
 from stager.staging.keeping import KEPT, hides_an_edit, kept_name, settle_pending
 from stager.staging.markers import FAILURES, UNFINISHED
 from stager.staging.pruning import names_within
@@ -159,6 +159,7 @@ class Switch(contextlib.ExitStack):
         old, new = self._old, self.folder
         changed = report.skipped - report.cached != report.files - report.missing or report.pruned
         changed = changed or not (os.path.islink(self._link) and os.path.isdir(self._link))
+        changed = changed or (old is not None and has_new_times(old, read_only_records(old)))
         if old and not (self.is_continued or changed) and _say_the_same(old, new):
             self._served = self._number - 1
             return

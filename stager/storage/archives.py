@@ -1,17 +1,31 @@
-"""What fsspec's tar and zip filesystems take on trust. Everything here blocks."""
+"""The members of a tar or zip file that fsspec has opened. Everything here blocks.
 
+fsspec's own view hides names such as `a//b`, gives a link to nothing as an empty file, and unpacks
+a member from its start for every range.
+"""
+
+import contextlib
+import posixpath
 import re
 import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
+from stager.selection.entry import parents
+from stager.selection.tar_format import extracted_name
+from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
 DAMAGE = (zipfile.BadZipFile, zlib.error)  # which another attempt will not mend
-LINK = "it is a symbolic link in a zip file; leave it out with --exclude"
+_NO_FILE = "it is a link or a device in its archive; leave it out with --exclude"
+_UTF8_NAME = 0x800
+_MOST_LINKS = 40
+
+Info = dict[str, Any]  # as fsspec's, with the `member`, its `place`, and any `problem`
 
 
 def with_compression(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -21,9 +35,105 @@ def with_compression(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**options, "tar": {"compression": "gzip", **options.get("tar", {})}}
 
 
-def check_tar(filesystem: Any) -> None:
+class Archive:
+    """As much of an fsspec filesystem as a store uses. Names are those that extracting gives."""
+
+    async_impl = False
+
+    def __init__(self, filesystem: Any) -> None:
+        self.protocol, self.of = filesystem.protocol, getattr(filesystem, "of", None)
+        self._filesystem = filesystem  # which closes the file when it goes
+        self._reading: tuple[Info, IO[bytes]] | None = None
+        found = _in_tar(filesystem) if self.protocol == "tar" else _in_zip(filesystem.zip)
+        self._files = {info["name"]: info for info in found}
+        self._children: defaultdict[str, list[Info]] = defaultdict(list)
+        folders = {folder for name in self._files for folder in parents(name)}
+        for info in (*self._files.values(), *map(_folder, folders)):
+            self._children[posixpath.dirname(info["name"])].append(info)
+        # A stored manifest may have a name as fsspec spells it.
+        self._files = {info["spelled"]: info for info in self._files.values()} | self._files
+
+    def invalidate_cache(self, folder: str) -> None:
+        """Its members do not change."""
+
+    def info(self, path: str) -> Info:
+        if path in self._files:
+            return self._files[path]
+        if path in self._children:
+            return _folder(path)
+        raise FileNotFoundError(path)
+
+    def ls(self, path: str, detail: bool) -> list[Info]:
+        return self._children.get(path.rstrip("/"), [])
+
+    def place_of(self, path: str) -> int:
+        return int(self._files.get(path, {}).get("place", 0))
+
+    def open(self, path: str, mode: str = "rb") -> IO[bytes]:
+        filesystem, member = self._filesystem, self.info(path)["member"]
+        opener = filesystem.tar.extractfile if self.protocol == "tar" else filesystem.zip.open
+        try:
+            file: IO[bytes] = opener(member)
+        except RuntimeError as error:
+            why = str(error) if isinstance(error, NotImplementedError) else "It needs a password"
+            raise RequestError(Cause.REJECTED, f"{why}. Unpack it with another tool.") from None
+        return file
+
+    def cat_file(self, path: str, start: int, end: int) -> bytes:
+        """The member stays open, so that its next range goes on from here."""
+        reading, self._reading, info = self._reading, None, self.info(path)
+        file = reading[1] if reading and reading[0] is info else self.open(path)
+        file.seek(start)
+        data = file.read(end - start)
+        self._reading = info, file
+        return data
+
+
+def _folder(name: str) -> Info:
+    return {"name": name, "type": "directory"}
+
+
+def _in_zip(archive: zipfile.ZipFile) -> Iterator[Info]:
+    for member in archive.infolist():
+        name = member.filename
+        if not member.flag_bits & _UTF8_NAME:  # `zip` stores UTF-8 without saying so
+            with contextlib.suppress(UnicodeError):
+                name = name.encode("cp437").decode()
+        if member.create_system == 0:  # Windows
+            name = name.replace("\\", "/")
+        if not name.endswith("/"):
+            is_link = stat.S_ISLNK(member.external_attr >> 16)
+            about = {"size": member.file_size, "CRC": member.CRC, "place": member.header_offset}
+            yield _file(name, member.filename, None if is_link else member) | about
+
+
+def _in_tar(filesystem: Any) -> Iterator[Info]:
+    _check_end(filesystem.tar, filesystem.fo)
+    members: dict[str, tuple[tarfile.TarInfo, tarfile.TarInfo]] = {}  # each with what has its bytes
+    for member in filesystem.tar.getmembers():
+        earlier = members.get(extracted_name(member.linkname)) if member.islnk() else None
+        members[extracted_name(member.name)] = member, earlier[1] if earlier else member
+    for name, (member, holder) in members.items():
+        at = name
+        for _ in range(_MOST_LINKS):
+            if not holder.issym():
+                break
+            at = posixpath.normpath(posixpath.join(posixpath.dirname(at), holder.linkname))
+            if at not in members:
+                break
+            holder = members[at][1]
+        if name and not member.isdir():
+            about = {"size": holder.size, "mtime": member.mtime, "place": holder.offset_data}
+            yield _file(name, name, holder if holder.isreg() else None) | about
+
+
+def _file(name: str, spelled: str, member: object) -> Info:
+    info = {"name": extracted_name(name), "spelled": spelled, "type": "file"}
+    return info | ({"member": member} if member else {"problem": _NO_FILE})
+
+
+def _check_end(tar: tarfile.TarFile, file: IO[bytes]) -> None:
     """`tarfile` takes any damage for the end. Reading on also checks a compressed tar's CRC."""
-    tar, file = filesystem.tar, filesystem.fo
     is_whole = file.tell() >= tar.offset + tarfile.BLOCKSIZE
     while is_whole and (rest := file.read(MIB)):
         is_whole = not rest.strip(b"\0")
@@ -31,23 +141,3 @@ def check_tar(filesystem: Any) -> None:
         raise tarfile.ReadError(
             f"it is damaged or cut short after {tar.offset:,} bytes. Store it again."
         )
-
-
-def name_as_extracted(filesystem: Any) -> None:
-    """`tar -c .` puts `./` before every name."""
-    members = filesystem.tar.getmembers()
-    for member in members:
-        member.name = extracted(member.name)
-        if member.islnk():
-            member.linkname = extracted(member.linkname)
-    members[:] = [member for member in members if member.name]
-    filesystem._index()
-
-
-def extracted(name: str) -> str:
-    return "/".join(part for part in name.split("/") if part not in ("", "."))
-
-
-def is_link(info: Mapping[str, Any]) -> bool:
-    """fsspec gives such a member as a file that holds its target's name."""
-    return stat.S_ISLNK((info.get("external_attr") or 0) >> 16)

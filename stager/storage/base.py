@@ -150,6 +150,7 @@ class Store(Protocol):
     url: str  # ends with "/" and holds no secret
     local_path: str | None  # the folder, ending with "/", if the files lie on this machine
     lists_by_prefix: bool  # if not, a listing reads a whole folder whatever its prefix is
+    place_of: Callable[[str], int] | None  # for an archive, which is best read in that order
     may_be_file: bool  # the URL it was opened with could also be the address of one file
 
     credential: Credential

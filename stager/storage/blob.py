@@ -50,6 +50,7 @@ _needs_no_quoting = re.compile(r"[A-Za-z0-9_./~-]*").fullmatch
 class BlobStore:
     local_path: str | None = None
     lists_by_prefix = True
+    place_of: Callable[[str], int] | None = None
 
     def __init__(self, location: Location, credential: Credential) -> None:
         self.url = location.url

@@ -17,6 +17,7 @@ from stager.errors import UsageError
 from stager.files import steady_path
 from stager.redaction import redact
 from stager.selection.entry import CHANGE_TIME, Entry, weak_etag
+from stager.selection.tar_format import extracted_name
 from stager.storage import archives, walking
 from stager.storage.base import (
     Call,
@@ -39,6 +40,7 @@ from stager.units import MIB
 T = TypeVar("T")
 Found = tuple[Entry, float | None]  # with its time. A folder's name ends with a slash
 _CHUNK = 4 * MIB
+_IN_ONE_TURN = 8 * MIB  # a request's whole range, so that no other comes between its chunks
 _MOST_THREADS = 32
 _IN_ARCHIVE = "+"  # in an ETag
 # The fields in which filesystems say that a file's content changed.
@@ -53,10 +55,8 @@ def _open(url: str, options: Mapping[str, Any], label: str) -> tuple[Any, str]:
         if not scheme_of(url.rpartition("::")[2]):
             return fsspec.filesystem("file"), steady_path(url)
         filesystem, path = fsspec.core.url_to_fs(url, **archives.with_compression(url, options))
-        if filesystem.protocol == "tar":
-            archives.check_tar(filesystem)
-            archives.name_as_extracted(filesystem)
-            path = archives.extracted(path)
+        if filesystem.protocol in ("tar", "zip"):
+            return archives.Archive(filesystem), extracted_name(path)
     except Exception as error:
         raise UsageError(f"Cannot open {label}: {redact(str(error))}") from None
     return filesystem, path
@@ -115,6 +115,11 @@ class FilesystemStore:
         self._root = root.rstrip("/") + "/" if root else ""
         self.url = self._root if self._is_local else (label or redact(url)).rstrip("/") + "/"
         self.may_be_file = not (self._is_local and os.path.isdir(root))
+        self.place_of: Callable[[str], int] | None = None
+        self._turn: contextlib.AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        if isinstance(archive := self._fs, archives.Archive):
+            self.place_of = lambda name: archive.place_of(self._root + name)
+            self._turn = asyncio.Lock()  # unlike the threads' own, it keeps the order
         self._walks: dict[str, Iterator[Found]] = {}
         self._markers = map(str, count())
         self.local_path = self._root if self._is_local else None
@@ -171,8 +176,8 @@ class FilesystemStore:
             info = self._fs.info(path)
         if info["type"] != "file":
             raise RequestError(Cause.FOLDER, "This is not a file. Name files, or use --include.")
-        if archives.is_link(info):
-            raise RequestError(Cause.BAD_NAME, f"It cannot be staged: {archives.LINK}.")
+        if problem := info.get("problem"):
+            raise RequestError(Cause.BAD_NAME, f"It cannot be staged: {problem}.")
         return _describe(info, self._archive)
 
     def _forget_listing(self, folder: str) -> None:
@@ -189,6 +194,10 @@ class FilesystemStore:
         return properties
 
     async def open(self, read: Read) -> Body | None:
+        async with self._turn:
+            return await self._open(read)
+
+    async def _open(self, read: Read) -> Body | None:
         properties = await self._call(self._before_reading, read.name, size=0)
         if read.if_none_match in (properties.etag, weak_etag(properties.etag)):
             return None
@@ -204,12 +213,18 @@ class FilesystemStore:
             return await self._call(self._read_unchanged, *arguments, size=stop - start)
 
         end = min(properties.size, read.offset + read.length)
-        if 0 < (length := end - read.offset) <= _CHUNK:
+        if 0 < (length := end - read.offset) <= (_IN_ONE_TURN if self.place_of else _CHUNK):
             return Body(properties, length, await read_chunk(read.offset, end))
         return _ChunkedBody(properties, read.offset, end, read_chunk)
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
-        chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
+        try:
+            chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
+        finally:  # storage checks a blob's version itself
+            file = getattr(self._fs, "of", None)
+            is_local = file is not None and file.fs.protocol[0] == "file"
+            if is_local and _archive_version(self._fs, self.url) != self._archive:
+                raise RequestError(Cause.CHANGED, "The archive changed.")
         if len(chunk) != stop - start or not _is_still(expected.etag, self._properties(name).etag):
             raise RequestError(Cause.CHANGED, "The file changed.")
         return chunk
@@ -246,8 +261,8 @@ class FilesystemStore:
                 continue
             if name.endswith("/"):
                 yield from [(Entry(name), None)] if shallow else self._walk(name, shallow)
-            elif archives.is_link(info):
-                yield Entry(name, problem=archives.LINK), None
+            elif problem := info.get("problem"):
+                yield Entry(name, problem=problem), None
             elif info["type"] == "file":
                 yield _listed(name, info, self._archive)
 

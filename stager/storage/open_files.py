@@ -15,7 +15,6 @@ import os
 import re
 import signal
 import stat
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -122,10 +121,8 @@ def is_unfinished_list(path: str) -> bool:
     if not is_open_for_writing(path):
         return False
     real, pid = os.path.realpath(path), os.getpid()
-    folder, name = os.path.split(real)
-    is_temporary = name.startswith("tmp") or folder == os.path.realpath(tempfile.gettempdir())
     with contextlib.suppress(OSError):
-        while pid and is_temporary:
+        while pid and stat.S_IMODE(os.stat(real).st_mode) == 0o600:  # as `tempfile` makes them
             if real in _written_by(str(pid)):
                 return False
             pid = parent_of(pid)

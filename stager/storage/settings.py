@@ -122,6 +122,9 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
             f"It takes {', '.join(_VARIABLES)}."
         )
     given = {name: value for name, value in options.items() if value not in (None, "")}
+    for name in given.keys() - {"credential", "anon"}:
+        if not isinstance(given[name], str | os.PathLike):
+            raise UsageError(f"{name} in storage_options must be text.")
     values = _from_environment(given) | given
 
     parts = _parse_connection_string(values.get("connection_string", ""))

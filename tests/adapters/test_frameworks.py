@@ -34,9 +34,10 @@ def test_a_prepared_loader_gives_every_sample_once(ranks):
         assert rank["steps"] == 7
 
 
-def test_accelerate_counts_epochs_on_from_a_loaded_state(ranks):
+@pytest.mark.parametrize("case", ["resumed in accelerate", "after an epoch in accelerate"])
+def test_accelerate_counts_epochs_on_from_a_loaded_state(ranks, case):
     for rank in ranks:
-        got, wanted = rank["resumed in accelerate"]
+        got, wanted = rank[case]
         assert got == wanted
 
 
@@ -61,6 +62,7 @@ def test_one_state_serves_all_shards(ranks):
     ("case", "message"),
     [
         ("accelerate on shards", "out of accelerator.prepare()"),
+        ("skipped twice", "skip_first_batches would lose"),
         ("other shards", "the same shards"),
         ("other splits", "seed any random split"),
         ("on no node", "in no node's shard"),

@@ -13,7 +13,7 @@ import sys
 
 import lightning
 import torch
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -53,7 +53,13 @@ def with_accelerate(whole, shard):
     state, rest = sampler.state_dict(16), numbers(prepared(whole, sampler=sampler)[1])[16:]
     resumed = prepared(whole, sampler=(sampler := Sampler(whole)))[1]
     sampler.load_state_dict(state)
+    ended = prepared(whole, sampler=(other := Sampler(whole)))[1]
+    other.load_state_dict(state | {"samples_seen": len(other)})
+    skipping = prepared(whole, sampler=(other := Sampler(whole)))[1]
+    other.load_state_dict(state)
     return {"accelerate": got, "steps": len(loader)} | {
+        "after an epoch in accelerate": [numbers(ended), third],
+        "skipped twice": refusal(lambda: numbers(skip_first_batches(skipping, 2))),
         "resumed in accelerate": [[numbers(resumed)[:32], numbers(resumed)], [rest[:32], third]],
         "accelerate on shards": refusal(lambda: numbers(prepared(shard)[1])),
     }

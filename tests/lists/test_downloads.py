@@ -181,7 +181,8 @@ def test_a_folder_above_a_table_changes_nothing_unless_it_is_named(sim, tmp_path
 
 def test_a_list_that_another_program_is_writing_is_waited_for(stager, sim, tmp_path, monkeypatch):
     sim.put_all(dict.fromkeys(NAMES, b"x"))
-    rows, dest = tmp_path / "tmp1a2b.txt", tmp_path / "d"
+    rows, dest = tmp_path / "rows.txt", tmp_path / "d"
+    rows.touch(0o600)  # as a temporary file is
     with rows.open("w") as file:
         print(NAMES[0], file=file, flush=True)
         assert stager("download", sim.url(), dest, "--files", rows, "--json").json["files"] == 1
@@ -198,6 +199,7 @@ def test_a_list_that_another_program_is_writing_is_waited_for(stager, sim, tmp_p
 def test_a_list_that_the_caller_forgot_to_close_is_refused(sim, tmp_path, monkeypatch):
     monkeypatch.setattr("stager.sources.name_lists._WRITER_SECONDS", 0)
     with (rows := tmp_path / "labels.csv").open("w") as file:
+        rows.chmod(0o644)
         file.writelines(f"{number}.jpg,cat\n" for number in range(1000))
         with pytest.raises(UsageError, match="open for writing"):
             library.download(sim.url(), tmp_path / "d", files=rows)

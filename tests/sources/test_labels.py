@@ -193,3 +193,18 @@ def test_edited_labels_stay(relabelled):
     (relabelled / "labels.csv").write_text("mine")
     library.download("p:2", relabelled)
     assert (relabelled / "labels.csv").read_text() == "mine"
+
+
+def test_labels_follow_from_a_deleted_version(relabelled):
+    library.delete_dataset("p:1")
+    library.download("p:2", relabelled)
+    assert "fox" in (relabelled / "labels.csv").read_text()
+
+
+def test_labels_that_were_chosen_apart_stay_and_are_named(relabelled, write, caplog):
+    library.download("p:2/labels", relabelled)
+    library.download("p:1", relabelled)
+    library.publish(write({"b.jpg": b"b"}), "p", files=write({"labels.csv": b"b.jpg"}, "l"))
+    library.download("p:3", relabelled)
+    assert "fox" in (relabelled / "labels.csv").read_text()
+    assert caplog.text.count("labels.csv are not those of") == 1

@@ -52,3 +52,10 @@ def test_a_mistyped_folder_is_named_once(stager, source, tmp_path):
     flags = "--include", "{a,vall}/", "--include", "*.png"
     told = stager("download", source, tmp_path / "out", *flags).stderr
     assert told.count("nothing for --include 'vall/'.") == 1
+
+
+def test_a_sample_or_several_braces_do_not_ask_for_each_member(source, tmp_path):
+    assert (
+        library.download(source, tmp_path / "a", include="shard-{00..99}.tar", sample=3).files == 3
+    )
+    assert not library.download(source, tmp_path / "b", include="shard-{00..01}.{tar,zip}").failed

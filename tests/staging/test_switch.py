@@ -454,3 +454,11 @@ def test_the_working_folder_outlives_switches(sim, url, dest, monkeypatch, caplo
     assert "`cd " in caplog.text
     assert tree(dest)["new"] == b"two"
     assert os.path.isfile("gone/file")
+
+
+def test_a_touched_folder_gets_ready_again_without_a_fetch(url, dest):
+    library.download(url, dest, switch=True)
+    for name in TWO:
+        os.utime(dest / name, (1, 1))
+    assert library.download(url, dest).downloaded == 0
+    assert library.wait(dest, timeout=0).files == len(TWO)

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 from adlfs import AzureBlobFileSystem
 from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
@@ -183,3 +184,52 @@ def test_a_filesystem_may_hold_the_sdks_credentials(sim, kind):
     filesystem = AzureBlobFileSystem(sim.account, credential=credential)
     stager.download(sim.url("raw", sas=False), "out", storage_options=filesystem)
     assert tree("out") == FILES
+
+
+def test_a_tar_s_link_gives_its_file_or_fails(sim):
+    links = {"d/ok": "../a", "twice": "d/ok", "out": "../blobs/a", "folder": "d", "loop": "loop"}
+    with tarfile.open(fileobj=(out := io.BytesIO(tarred("a"))), mode="a") as archive:
+        for name, target in links.items():
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = tarfile.SYMTYPE, target
+            archive.addfile(member)
+    sim.put("a.tar", out.getvalue())
+    for files in None, ["a", *links]:
+        report = stager.download(f"tar://::{sim.url('a.tar')}", "out", files=files)
+        assert {failure.path for failure in report.failures} == {"out", "folder", "loop"}
+        assert tree("out") == dict.fromkeys(["a", "d/ok", "twice"], Path("out/a").read_bytes())
+
+
+def test_a_zip_gives_the_names_that_unzip_extracts(sim):
+    (windows := zipfile.ZipInfo("w\\x")).create_system = 0
+    data = zipped(dict.fromkeys(["a//b", "/c/d", "./e", "cafXX", windows, "f", "f/g"], b"1"))
+    sim.put("a.zip", data.replace(b"cafXX", "café".encode()))
+    report = stager.download(f"zip://::{sim.url('a.zip')}", "out")
+    assert tree("out").keys() - {"f", "f/g"} == {"a/b", "c/d", "e", "café", "w/x"}
+    assert [failure.cause for failure in report.failures] == ["collision"]
+
+
+def test_a_member_with_a_password_fails_at_once(sim):
+    data = bytearray(zipped({"a": b"a"}))
+    data[data.index(b"PK\1\2") + 8] |= 1
+    sim.put("a.zip", bytes(data))
+    (failure,) = stager.download(f"zip://::{sim.url('a.zip')}", "out").failures
+    assert (failure.cause, "password" in failure.detail) == ("rejected", True)
+
+
+def test_a_local_tar_that_is_overwritten_gives_no_other_bytes():
+    Path("a.tar").write_bytes(tarred("ab"))
+    source = f"tar://::{Path('a.tar').absolute().as_uri()}"
+    files = fsspec.filesystem("stager", source=source, cache_size=0)
+    assert len(files.cat("a")) == 2000
+    time.sleep(0.02)  # a tick of the files' clock
+    Path("a.tar").write_bytes(tarred("ba"))
+    with pytest.raises(OSError, match="changed"):
+        files.cat("b")
+
+
+def test_an_archive_is_read_in_its_own_order(sim):
+    names = random.Random(0).sample(range(120), 120)
+    sim.put("a.zip", data := zipped({str(name): bytes(100_000) for name in names}))
+    assert stager.download(f"zip://::{sim.url('a.zip')}", "out").downloaded == 120
+    assert sim.stats.bytes_sent < 2 * len(data)

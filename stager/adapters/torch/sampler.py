@@ -114,7 +114,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
         self._next_epoch: int | None = None  # for the pass after a resumed one, if none is named
         self._counts_epochs = False  # whether the job calls `set_epoch` at all
-        self._epochs_before = 0  # the one that Accelerate counts as its first
+        self._passes = 0  # by Accelerate's count
         self._announcing: threading.Thread | None = None
         self._begin(_Start(0, self._whole))
 
@@ -134,10 +134,16 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Otherwise the order stays the same."""
         if _is_called_by(*_ACCELERATE_PASS):
-            if self._resume or self._named_epoch is not None:
-                self._epochs_before = self.epoch - epoch
-            epoch += self._epochs_before
+            return self._count_on(epoch)
         self._name_epoch(epoch)
+
+    def _count_on(self, passes: int) -> None:
+        """Accelerate's count starts at 0 in a resumed job too, so only its steps are followed."""
+        step, self._passes = passes - self._passes, passes
+        self._next_epoch, self._counts_epochs = None, True
+        if self._named_epoch is None:
+            has_ended = self._given == self._deal.end
+            self._move_to(self.epoch + (has_ended if self._resume else step))
 
     def _name_epoch(self, epoch: int) -> None:
         self._named_epoch, self._next_epoch, self._counts_epochs = epoch, None, True
@@ -278,6 +284,11 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 "The state was saved without `samples_seen`, while the loader had drawn indexes "
                 "ahead, so samples would be lost. Set the state's 'samples_seen' to what one rank "
                 "trained on in that epoch, and its 'drawn_ahead' to False."
+            )
+        if start.draw and _is_called_by("accelerate.data_loader.SkipBatchSampler."):
+            raise UsageError(
+                "The sampler's state skips what was trained on, so skip_first_batches would lose "
+                "samples. Use only one of them."
             )
         self._resume = self._named_epoch = None
         self._begin(start)

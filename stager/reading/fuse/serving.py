@@ -16,8 +16,9 @@ from stager.blocking import run
 from stager.cache.contents import Cache
 from stager.destination.folder import STATUS
 from stager.destination.mount_status import MountStatus, has_lost_files, storage_error
+from stager.engine.engine import Engine
 from stager.engine.reads import probe, read_chunks, read_range
-from stager.errors import DiskError, UnavailableError, UsageError
+from stager.errors import CredentialError, DiskError, UnavailableError, UsageError
 from stager.files import is_within, wait_for_lock
 from stager.linux import usable_cores
 from stager.progress import log
@@ -31,7 +32,7 @@ from stager.reading.index import Index, Part, build_index, join, warn_left_out
 from stager.reading.opening import cache_dir_of, reading_engine
 from stager.selection.entry import Entry, are_plainly_safe, sum_of_versions
 from stager.selection.manifest_file import Manifest
-from stager.sources.failures import unusable
+from stager.sources.failures import TEMPORARY, unusable
 from stager.sources.first_failures import likely_mistake
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
@@ -43,6 +44,7 @@ from stager.threads import in_thread
 from stager.units import Allowance
 
 _MUCH_LATER_SECONDS = 600  # each rank may have made a SAS of its own
+_PATIENCE_SECONDS = 5.0
 _LARGE_MANIFEST = 100_000  # files
 _MOST_WORKERS = 6  # this process, which inflates and hashes a manifest, keeps no more busy
 
@@ -110,10 +112,9 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
         expires_at = subset.store.credential.expires_at
         await in_thread(check_credential, request.mountpoint)
-        if found := await in_thread(_already_there, request, identity, expires_at):
-            if found.versions is None or found.versions == await _versions_in_storage(subset):
-                return found
-            subset = await session.open_subset(request.source, options, engine)
+        found = await in_thread(_already_there, request, identity, expires_at)
+        if found and not await _is_outdated(found, session, request):
+            return found
         outdated = found.versions if found else None
         _make_own_folder(request)
         index = await _index_of(subset, leave_out)
@@ -128,9 +129,22 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
     )
 
 
-async def _versions_in_storage(subset: Subset) -> int:
-    async with contextlib.aclosing(Pinning(subset, partial=True).batches()) as batches:
-        return sum([sum_of_versions(batch) async for batch in batches])
+async def _is_outdated(mount: MountStatus, session: Session, request: MountRequest) -> bool:
+    """While storage does not say, the mount that is there serves better than none."""
+    if mount.versions is None:
+        return False
+    try:
+        engine = Engine(session.limiter, _PATIENCE_SECONDS)
+        subset = await session.open_subset(request.source, request.options, engine)
+        pinning = Pinning(subset, partial=True)
+        async with contextlib.aclosing(pinning.batches()) as batches:
+            versions = sum([sum_of_versions(batch) async for batch in batches])
+        trouble = next((f.detail for f in pinning.failures if f.cause in TEMPORARY), None)
+    except (CredentialError, UnavailableError) as error:
+        trouble = str(error)
+    if trouble:
+        log.warning("Keeping the mount, without knowing if its blobs have changed. %s", trouble)
+    return not trouble and versions != mount.versions
 
 
 def _make_own_folder(request: MountRequest) -> None:

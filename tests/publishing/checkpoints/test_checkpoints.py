@@ -1,9 +1,12 @@
 """`checkpoint save`, also in the background, against the simulator and Azurite."""
 
+import pickle
 import random
 import subprocess
 import sys
 import threading
+import time
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,7 +121,7 @@ def test_a_failed_save_leaves_the_one_of_its_name_and_finishes_later(sim, url, r
     ],
 )
 def test_weights_that_were_never_written_are_not_saved(name, save):
-    assert save("a", {"__1_0.distcp": b"", "empty.bin": b""}).whole
+    assert save("a", {"__1_0.distcp": b"", ".metadata": b"m", "empty.bin": b""}).whole
     with pytest.raises(library.StagerError, match="cut short"):
         save("b", {name: b""}, keep=1)
 
@@ -372,3 +375,40 @@ def test_a_model_that_lacks_a_part_is_no_checkpoint(save):
     assert save("step-3", {f"rank0/{first}": b"1", f"rank1/{second}": b"2"}).whole
     stale = "model-00003-of-00003.safetensors"
     assert save("step-4", dict.fromkeys([first, second, stale], b"1")).whole
+
+
+@pytest.mark.parametrize("lost", [".metadata", "__0_1.distcp"])
+def test_a_distributed_checkpoint_that_lacks_a_file_is_not_saved(url, write, lost):
+    parts = {f"__0_{n}.distcp": b"part" for n in range(2)}
+    places = {name: Namespace(relative_path=name, offset=0, length=4) for name in parts}
+    folder = write(parts | {".metadata": pickle.dumps(Namespace(storage_data=places))})
+    assert library.save_checkpoint(folder, url).whole
+    (folder / lost).unlink()
+    with pytest.raises(library.StagerError, match=f"'{lost}'. Its model lacks"):
+        library.save_checkpoint(folder, url)
+
+
+def test_steps_that_are_saved_out_of_order_rank_by_step(url, write, restored):
+    folders = [write({"m": b"%d" % n}, f"step-{n}") for n in (500, 750, 1000, 1500)]
+    for folder in sorted(folders):
+        library.save_checkpoint(folder, url)
+    names = [checkpoint.name for checkpoint in library.list_checkpoints(url)]
+    assert names in ([f.name for f in folders], [f.name for f in reversed(folders)])
+    assert restored()[0] == "step-1500"
+    time.sleep(0.02)  # a tick of the files' clock
+    library.save_checkpoint(write({"m": b"rolled back"}, "step-600"), url)
+    assert restored()[0] == "step-600"
+
+
+def test_an_upload_that_may_only_list_spares_a_checkpoint(sim, url, write, restored):
+    library.save_checkpoint(write({"m": b"1"}, "out/last"), url)
+    out = write({"m": b"2"}, "out/last").parent
+    assert library.upload(out, sim.url("run", permissions="wl")).failed == 1
+    assert restored() == ("last", {"m": b"1"})
+
+
+def test_a_first_start_s_own_files_are_not_sent(sim, url, write, tmp_path):
+    library.restore_checkpoint(url, tmp_path / "out/last", if_any=True)
+    out = write({"m": b"1"}, "out/last").parent
+    assert library.upload(out, sim.url("results", permissions="rwl")).names == ["last/m"]
+    assert [item.path for item in library.ls(out, recursive=True)] == ["last/m"]

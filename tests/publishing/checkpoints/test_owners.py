@@ -44,7 +44,8 @@ def test_ranks_that_have_moved_or_gone_leave_no_stale_file(
     form = "__{}_0.distcp" if after.count(" ") in (0, before.count(" ")) else "rank{}"
 
     def files(ranks, step):
-        return {form.format(rank): step for rank in ranks.replace(" ", "")}
+        index = {".metadata": step} if "0" in ranks and "distcp" in form else {}
+        return {form.format(rank): step for rank in ranks.replace(" ", "")} | index
 
     for node, ranks in enumerate(nodes := before.split()):
         save(

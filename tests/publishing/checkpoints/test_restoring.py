@@ -32,11 +32,12 @@ def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
 def test_a_restored_folder_keeps_earlier_steps_beside_a_download(
     sim, save, restored, url, write, tmp_path
 ):
-    save("run", old := {"step-1/__0_0.distcp": b"1", "frozen": b"1"})
+    save("run", old := {"step-1/__0_0.distcp": b"1", "step-1/.metadata": b"1", "frozen": b"1"})
     library.restore_checkpoint(url, folder := tmp_path / "run")
     sim.put("extra/tokenizer", b"t")
     library.download(sim.url("extra"), folder)
-    library.save_checkpoint(write(new := {"step-2/__0_0.distcp": b"2"}, "run"), url, keep=1)
+    new = {"step-2/__0_0.distcp": b"2", "step-2/.metadata": b"2"}
+    library.save_checkpoint(write(new, "run"), url, keep=1)
     assert restored() == ("run", old | new | {"tokenizer": b"t"})
 
 

@@ -114,6 +114,10 @@ def test_repeating_a_mount_keeps_it_only_while_storage_is_the_same(
     first = pid()
     assert pid() == first
     sim.put("d/3.jpg", b"newer")
+    if is_listed:
+        sim.fail(on="list", status=403)
+        assert pid() == first
+        sim.clear_faults()
     assert (second := pid()) != first
     sim.put("late.jpg", b"late")
     assert pid() != second
