@@ -47,7 +47,7 @@ export FIRST_NODE="${{first_node:-$(hostname)}}"
 # The config, its lists and stager must be at these paths on every node.
 exec srun --ntasks-per-node=1 --kill-on-bad-exit=1 sh -c '
 {exports}
-    command=$1; shift; "$@" && exec sh -c "$command"' stager \\
+    command=$1; shift; "$@" && exec bash -c "$command"' stager \\
     {command} \\
     {hook}
 """

@@ -1,7 +1,9 @@
+import io
 import json
 import socket
 import stat
 import tempfile
+import zipfile
 from contextlib import closing
 from itertools import islice
 from time import monotonic
@@ -240,3 +242,21 @@ def test_ranks_mount_once_and_a_failure_to_mount_reaches_wait(stager, photos, de
         library.unmount(dest)
     with pytest.raises(library.UnavailableError, match="not ready"):
         library.wait(dest, timeout=0)
+
+
+def test_a_dataset_waits_for_the_one_that_brings_its_archive(sim, dest, tmp_path, write_config):
+    raw = tmp_path / "raw"
+    unpacked = {"source": f"zip://::{raw.as_uri()}/a.zip", "dest": dest}
+    config = write_config(unpacked, {"source": sim.url(), "dest": raw})
+    for content in b"old", b"newer":
+        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+            archive.writestr("a", content)
+        sim.put("a.zip", data.getvalue())
+        assert library.hook(config).ready
+        assert tree(dest) == {"a": content}
+
+
+def test_a_credential_that_is_no_text_is_a_usage_error(stager, dest, tmp_path):
+    table = f'[[dataset]]\nsource = "az://c@account"\ndest = "{dest}"\n'
+    (config := tmp_path / "c.toml").write_text("storage_options = {account_key = 5}\n" + table)
+    assert "must be text" in stager("hook", config, code=2).stderr
