@@ -48,7 +48,7 @@ from stager.sources.request import Address, Source
 from stager.sources.staged import current_parts, staged_top
 from stager.sources.subset import ListedSubset, NamedSubset, PinnedSubset, Subset
 from stager.storage.access import Access
-from stager.storage.base import Credential, Store
+from stager.storage.base import Credential, RequestError, Store
 from stager.storage.blob import BlobStore
 from stager.storage.filesystem import FilesystemStore, copy_file, relative_to
 from stager.storage.settings import Settings
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from stager.storage.chained import Chain
 
 MANIFEST_SUFFIX = ".stager"
+_CACHES = re.compile(r"^(?:(?:simple|file|block)cache(?:://)?::)+")
 KeepLists = Callable[[list[Part], Query], Awaitable[list[Part]]]
 
 
@@ -121,7 +122,7 @@ class Session(contextlib.AsyncExitStack):
         `pinned` is what SOURCE stands for, where the caller has worked that out.
         """
         engine, selection = engine or Engine(self.limiter), selection_of(options)
-        text = await self._resolve_asset(place_text(source, "SOURCE"))
+        text = await self._resolve_asset(self._without_caches(place_text(source, "SOURCE")))
         if pinned := pinned or await self._open_pinned(text, engine):
             manifest, address, dataset = pinned
             found = ResolvedSource(text, await self.open_store(address), selection)
@@ -152,6 +153,19 @@ class Session(contextlib.AsyncExitStack):
         subset.moving_name = moving_name(source, options.files, self._registry)
         log.info("%s", subset)
         return subset
+
+    def _without_caches(self, source: str) -> str:
+        """fsspec's hide a blob's version, checksum and encoding, and leave copies behind."""
+        if (bare := _CACHES.sub("", source)) == source or "::" in bare:
+            return source
+        if self._is_in_storage(bare):
+            return bare
+        if scheme_of(bare) in ("http", "https"):
+            raise UsageError(
+                "A web folder cannot be SOURCE, since its pages do not tell reliably which files "
+                "it has. Copy them first, or give an archive, as in zip://::https://HOST/a.zip."
+            )
+        return source
 
     # Stores and single files
 
@@ -227,12 +241,17 @@ class Session(contextlib.AsyncExitStack):
                 why = getattr(error, "strerror", error)
                 raise UsageError(f"Cannot read {redact(place)}: {why}. Check the path.") from None
         copy = self._scratch_file()
-        if self._is_in_storage(place):
+        if self._is_in_storage(uncached := _CACHES.sub("", place)):
+            place = uncached
             await copy_blob(engine, *await self._open_container(place), copy)
-        elif chain := await self._open_chain(place):
-            await in_thread(copy_file, chain.url, chain.options, chain.label, copy)
         else:
-            await in_thread(copy_file, place, {}, redact(place), copy)
+            chain = await self._open_chain(place)
+            url, options = (chain.url, chain.options) if chain else (place, {})
+            label = chain.label if chain else redact(place)
+            try:
+                await engine.call(in_thread, copy_file, url, options, label, copy)
+            except RequestError as error:
+                raise error.ending(f"read {label}") from None
         copy.seek(0)
         return copy
 

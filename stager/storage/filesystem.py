@@ -69,11 +69,40 @@ def copy_file(url: str, options: Mapping[str, Any], label: str, out: BinaryIO) -
         options = {"client_kwargs": {"trust_env": True}}  # so that proxies are used
     filesystem, path = _open(url, options, label)
     try:
+        out.seek(0)
+        out.truncate()
         with filesystem.open(path, "rb", **({"block_size": 0} if is_web else {})) as file:
             shutil.copyfileobj(file, out)
     except Exception as error:  # each filesystem raises its own kinds
-        reason = redact(repr(error))[:300]
-        raise UsageError(f"Cannot read {label}: {reason}. Check the URL.") from None
+        failure = _failure(error)
+        if _status(error) and failure.cause in (Cause.SERVER_ERROR, Cause.FORBIDDEN):
+            raise failure from None
+        raise UsageError(f"Cannot read {label}: {failure} Check the URL.") from None
+
+
+def _status(error: BaseException) -> int:
+    """A web server's. fsspec turns any into "not found", with the reply as the cause."""
+    status = getattr(error.__cause__ or error, "status", 0)
+    return status if isinstance(status, int) else 0
+
+
+def _failure(error: Exception) -> RequestError:
+    """Each filesystem raises its own kinds. Their `repr` may hold a request's password."""
+    if isinstance(error, RequestError):
+        return error
+    if (status := _status(error)) in (401, 403):
+        return RequestError(Cause.FORBIDDEN, f"The server answered {status}.")
+    if status >= 500 or status == 429:
+        return RequestError(Cause.SERVER_ERROR, f"The server answered {status}.")
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return RequestError(Cause.NOT_FOUND, "No file has this name.")
+    if isinstance(error, archives.DAMAGE):
+        return RequestError(Cause.CHECKSUM, f"The archive is damaged: {error}.")
+    if isinstance(error, PermissionError):
+        return RequestError(Cause.FORBIDDEN, f"{redact(str(error))}.")
+    lasts = status or getattr(error, "errno", 0) in (errno.ELOOP, errno.ENAMETOOLONG)
+    detail = f"{type(error).__name__}: {redact(str(error))[:300]}."
+    return RequestError(Cause.REJECTED if lasts else Cause.SERVER_ERROR, detail)
 
 
 class _ChunkedBody(Body):
@@ -154,18 +183,8 @@ class FilesystemStore:
                 return await asyncio.to_thread(locked)
             async with self._threads:
                 return await _watched(locked, size)
-        except RequestError:
-            raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise RequestError(Cause.NOT_FOUND, "No file has this name.") from None
-        except archives.DAMAGE as error:
-            raise RequestError(Cause.CHECKSUM, f"The archive is damaged: {error}.") from None
-        except PermissionError as error:
-            raise RequestError(Cause.FORBIDDEN, f"{redact(str(error))}.") from None
-        except Exception as error:  # each filesystem raises its own kinds
-            lasts = isinstance(error, OSError) and error.errno in (errno.ELOOP, errno.ENAMETOOLONG)
-            cause = Cause.REJECTED if lasts else Cause.SERVER_ERROR
-            raise RequestError(cause, f"{redact(repr(error))[:300]}.") from None
+        except Exception as error:
+            raise _failure(error) from None
 
     def _properties(self, name: str) -> Properties:
         path = self._root + name

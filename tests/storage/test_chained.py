@@ -1,8 +1,10 @@
 """Chained URLs, which adlfs reads, and adlfs's objects as a way to hand over a credential."""
 
+import http.server
 import io
 import random
 import tarfile
+import threading
 import time
 import zipfile
 from pathlib import Path
@@ -233,3 +235,43 @@ def test_an_archive_is_read_in_its_own_order(sim):
     sim.put("a.zip", data := zipped({str(name): bytes(100_000) for name in names}))
     assert stager.download(f"zip://::{sim.url('a.zip')}", "out").downloaded == 120
     assert sim.stats.bytes_sent < 2 * len(data)
+
+
+@pytest.mark.parametrize("cache", ["simplecache", "blockcache"])
+def test_a_cache_before_storage_hides_no_checksum(sim, cache):
+    sim.put("raw/bad", b"bad", md5="wrong")
+    report = stager.download(f"{cache}::{sim.url('raw')}", "out")
+    assert (tree("out"), [failure.cause for failure in report.failures]) == (FILES, ["checksum"])
+    assert stager.download(f"{cache}::{sim.url('raw/a.jpg')}", "one").downloaded == 1
+
+
+@pytest.fixture
+def web():
+    """A server that gives the statuses in its list, and then a list of names."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(statuses.pop() if statuses else 200)
+            self.end_headers()
+            self.wfile.write(b"a.jpg\n")
+
+    statuses = []
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://me:SECRET@127.0.0.1:{server.server_port}/list.txt", statuses
+        server.shutdown()
+
+
+def test_a_list_on_the_web_outlasts_a_server_error_and_names_a_refusal(sim, web):
+    url, statuses = web
+    statuses += [503] * 3
+    assert stager.download(sim.url("raw"), "out", files=url).files == 1
+    statuses += [403] * 9
+    with pytest.raises(stager.CredentialError, match="answered 403") as refusal:
+        stager.download(sim.url("raw"), "out", files=url)
+    assert "SECRET" not in str(refusal.value)
+
+
+def test_a_web_folder_is_refused(web):
+    with pytest.raises(stager.UsageError, match="web folder"):
+        stager.download(f"simplecache::{web[0]}", "out")
