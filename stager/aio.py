@@ -15,7 +15,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, BinaryIO, Unpack, cast
 
 import stager
-from stager.errors import CredentialError, StagerError, UsageError
+from stager.errors import CredentialError, StagerError
 from stager.files import OutFile, Place, local_path, steady_path
 from stager.options import (
     AliasOptions,
@@ -119,13 +119,9 @@ def mount(
 
 async def unmount(mountpoint: Place) -> None:
     """Take away a mount, live or stale. Files that are open stay readable until they are closed."""
-    from stager.reading.fuse import mount_table
-    from stager.reading.fuse.launching import mount_folder
+    from stager.reading.fuse import launching
 
-    folder = mount_folder(mountpoint)
-    if not mount_table.own_layers(folder):
-        raise UsageError(f"stager has mounted nothing at {folder}. Check the path.")
-    await in_thread(mount_table.detach, folder)
+    await in_thread(launching.unmount, mountpoint)
 
 
 # Looking and pinning

@@ -131,7 +131,8 @@ async def keep_newest(
     whole = [each async for each in records.whole()]
     kept, older = whole[:count], []
     if len(kept) == count:
-        older = [each for each in records.newest_first() if each.completed < kept[-1][0].completed]
+        ranked = records.newest_first()
+        older = ranked[ranked.index(kept[-1][0]) + 1 :]
         # A repeat may be old, and a slow or retried save may end after a later step's.
         older = [each for each in older if each.prefix != saved.prefix]
         older = [each for each in older if each.header.written <= written]

@@ -114,6 +114,13 @@ class Attempt:
         """`last~1` tells the first of several `last` from the others."""
         return name in (None, self.name, f"{self.name}~{self.number}")
 
+    def precedes(self, other: "Attempt") -> bool:
+        return (
+            0 < self.header.written < other.header.written
+            and numbers_in(self.name) < numbers_in(other.name)
+            and without_numbers(self.name) == without_numbers(other.name)
+        )
+
     @property
     def is_complete(self) -> bool:
         return self.manifests.keys() >= set(range(self.header.nodes))
@@ -210,8 +217,15 @@ class Records:
         return f"{self.store.url}{quote(attempt.header.folder)}/"
 
     def newest_first(self) -> list[Attempt]:
-        complete = (attempt for attempt in self.attempts if attempt.is_complete)
-        return sorted(complete, key=lambda attempt: attempt.completed, reverse=True)
+        """By when they were completed, but an earlier step with older files goes below a later."""
+        ranked: list[Attempt] = []  # the oldest first
+        complete, latest = (each for each in self.attempts if each.is_complete), 0.0
+        for attempt in sorted(complete, key=lambda attempt: attempt.completed):
+            others = ranked if attempt.header.written < latest else ()
+            later = (place for place, other in enumerate(others) if attempt.precedes(other))
+            ranked.insert(next(later, len(ranked)), attempt)
+            latest = max(latest, attempt.header.written)
+        return ranked[::-1]
 
     async def whole(self, name: str | None = None) -> AsyncIterator[tuple[Attempt, list[Entry]]]:
         """The checkpoints and their files, newest first."""

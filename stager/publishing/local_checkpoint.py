@@ -85,11 +85,12 @@ class LocalCheckpoint(Finder):
         names = {file.name for file in self.files}
         parts = set() if has_whole_model(names) else set(parts_of_incomplete_models(names))
         # torch.distributed.checkpoint writes `.metadata` last, and names the other files in it.
-        of_dcp = [name for name in names if name.endswith((".distcp", ".metadata"))]
-        for folder in {name[: name.rfind("/") + 1] for name in of_dcp}:
-            parts.update(folder + name for name in distcp_sizes(f"{self.path}/{folder}"))
-        if not any(name.endswith(".metadata") for name in of_dcp):
-            parts.update(f"{name[: name.rfind('/') + 1]}.metadata" for name in of_dcp)
+        indexed = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(".metadata"))
+        parts.update(top + name for top in indexed for name in distcp_sizes(f"{self.path}/{top}"))
+        stray = (
+            name for name in names if name.endswith(".distcp") and not name.startswith(indexed)
+        )
+        parts.update(f"{name[: name.rfind('/') + 1]}.metadata" for name in stray)
         is_selected = Selection(options.include or (), options.exclude or ()).glob_filter()
         needed = filter(is_selected, parts - names)
         if lacking := min(needed, default=None):

@@ -41,7 +41,6 @@ from stager.threads import deadline, in_thread
 
 _AS_RESTORED = "as-restored"
 _POLL_SECONDS = 0.05
-_ROOM = 1_000_000  # sequence numbers before a checkpoint's, for earlier steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,27 +260,11 @@ class _Save:
             await self._look_again(attempt)
             # Files that `--keep` has deleted once must not come back as the newest.
             stamps, earlier = (self._claim.content, request_hash(files)), runs.last_save(*self._key)
-            sequence = earlier.sequence if earlier[:2] == stamps else self._new_sequence()
+            sequence = earlier.sequence if earlier[:2] == stamps else records.next_sequence()
             await writer.create(f"{attempt.prefix}{node}-{sequence}.stager", manifest.getvalue())
         await in_thread(local.note_saved, files)
         runs.note_save(runs.Saved(*stamps, sequence), *self._key)
         return await self._look_again(attempt)
-
-    def _new_sequence(self) -> int:
-        """An earlier step goes before those that were saved while its files already lay there."""
-        records, name = self._records, self._local.name
-        places = {int(each.completed[0] * 1e6): each for each in records.newest_first()}
-        later = [
-            place
-            for place, each in places.items()
-            if without_numbers(each.name) == without_numbers(name)
-            and numbers_in(each.name) > numbers_in(name)
-            and each.header.began > self._times.written
-        ]
-        if not later:
-            return records.next_sequence()
-        before = [place for place in places if place < min(later)]
-        return (max([min(later) - _ROOM, *before]) + min(later)) // 2
 
     async def _look_again(self, attempt: Attempt) -> Attempt:
         await self._records.refresh()

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from stager.publishing.known_hashes import Hashes, KnownHashes
 from stager.publishing.local_files import LocalFile
-from stager.publishing.truncation import begins_stream_at, ends_early, is_cut_short
+from stager.publishing.truncation import begins_stream_at, ends_early, holds_weights, is_cut_short
 from stager.storage.base import Cause, RequestError
 from stager.storage.body import Properties
 from stager.storage.checksums import Check, matches
@@ -40,8 +40,11 @@ _WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and 
     r"|pdparams|keras|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
     r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html))$"
 )
-_WEIGHTS = re.compile(r"\.(pt|pth|pth\.tar|ckpt|safetensors)$")  # of which a part is of no use
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
+
+
+class AbandonedError(RequestError):
+    """For weights whose writer died. It wrote no pointer to them, so none has to wait."""
 
 
 class Snapshot:
@@ -61,6 +64,7 @@ class Snapshot:
             # In any format, a writer that fails before its first flush leaves an empty file.
             is_emptied = not self.size and blob and blob.size > _ONE_WRITE and not is_log(file.name)
             self._is_cut_short = bool(is_emptied) or is_cut_short(file, fd, self.size)
+            self._is_useless = self._is_cut_short and holds_weights(file, fd)
             self._adds_stream = bool(blob and begins_stream_at(file, fd, blob.size))
             if self.data is None:
                 self._in_order = asyncio.Lock()
@@ -111,7 +115,12 @@ class Snapshot:
     def check_may_replace(self) -> None:
         if self._is_cut_short and self.is_unfinished:
             raise changing()
-        if self._is_cut_short and (self._adds_stream or _WEIGHTS.search(self.file.name)):
+        if self._is_useless and self.blob is None:
+            detail = (
+                "It is cut short, as when its writer is killed. Write it again, or --exclude it."
+            )
+            raise AbandonedError(Cause.REJECTED, detail)
+        if self._is_cut_short and self._adds_stream:
             raise self.refusal()
         if self.blob is not None and self._may_be_torn and not self.extends_blob():
             raise self.refusal()
@@ -134,9 +143,7 @@ class Snapshot:
                 "It is still being written, and does not start with its blob's bytes. Upload again "
                 "once its writer has closed it"
             )
-        is_useless = self._is_cut_short and _WEIGHTS.search(self.file.name)
-        way = "--exclude it" if is_useless else "delete the blob"
-        return RequestError(Cause.CHANGED, f"{why}, or {way}.")
+        return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
 
     @property
     def _has_shrunk(self) -> bool:

@@ -69,6 +69,11 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
     return size < distcp_size(file.path) or _is_cut(file.name, size, partial(os.pread, fd))
 
 
+def holds_weights(file: LocalFile, fd: int) -> bool:
+    start = os.pread(fd, KIB, 0)
+    return bool(_TORCH_START.match(start) or (start and file.name.endswith(".safetensors")))
+
+
 def _is_cut(name: str, size: int, read: _Read) -> bool:
     """`torch.save` writes a zip under any name. Safetensors and .npy start with their layout."""
 

@@ -18,7 +18,7 @@ from stager.progress import Progress, log
 from stager.publishing.fetched import Origin
 from stager.publishing.known_hashes import KnownHashes
 from stager.publishing.local_files import Finder, LocalFile, Unsent, in_waves
-from stager.publishing.snapshots import Snapshot
+from stager.publishing.snapshots import AbandonedError, Snapshot
 from stager.redaction import redact
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
@@ -187,7 +187,8 @@ class Pass:
         changed = {file.name for file in files if not self._is_unchanged(file)}
         self._blobs |= await look_up(uploader.engine, uploader.store, changed, list_first=True)
         for wave in await in_thread(in_waves, files):
-            failed = [self._tried[name] for name in self._errors if name in self._tried]
+            errors = (n for n, e in self._errors.items() if not isinstance(e, AbandonedError))
+            failed = [self._tried[name] for name in errors if name in self._tried]
             self._unsent = Unsent(failed, list(self._open.values()))
             async with aclosing(self._jobs(wave)) as jobs:
                 await Scheduler(uploader.engine, self._handle).run(jobs)

@@ -18,7 +18,7 @@ _TIME = 946_684_800  # of every member, so that equal files make equal packs; ta
 _READ_SIZE = 256 << 10  # also the most that a header, with its long names, may take
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
 _MAGIC, _PREFIX = slice(257, 265), slice(345, 500)  # of a header
-_GNU_FOLDER, _GNU_LABEL = b"D", b"V"
+GNU_FOLDER, GNU_LABEL = b"D", b"V"
 _FOLDER = "it is a folder"
 
 
@@ -98,7 +98,7 @@ def _headers(file: Seekable, size: int) -> Iterator[tarfile.TarInfo]:
                 if tar.offset - BLOCK >= size:
                     raise DamagedTarError(f"is cut short, inside {member.name[:200]!r}")
                 position = tar.offset
-                if member.type != _GNU_LABEL:
+                if member.type != GNU_LABEL:
                     yield member
             if position == start:  # past the first block, `tarfile` takes damage for the end
                 raise tarfile.ReadError
@@ -114,7 +114,7 @@ def extracted_name(name: str) -> str:
     return "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
-def _real_name(member: tarfile.TarInfo, file: Seekable) -> str:
+def real_name(member: tarfile.TarInfo, file: Seekable) -> str:
     """GNU's incremental tars keep times where others keep a prefix, and `tarfile` joins them on."""
     file.seek(member.offset_data - BLOCK)
     block = file.read(BLOCK)
@@ -127,9 +127,9 @@ def _entry(member: tarfile.TarInfo, file: Seekable, earlier: ScratchTable) -> En
     if member.issparse():
         detail = "it is stored sparse inside its tar; make the tar again without --sparse"
         return Entry(extracted_name(member.name), problem=detail)
-    name = _real_name(member, file)
+    name = real_name(member, file)
     path = extracted_name(name)
-    if member.isdir() or member.type == _GNU_FOLDER or name.endswith("/"):
+    if member.isdir() or member.type == GNU_FOLDER or name.endswith("/"):
         return Entry(path, problem=_FOLDER)
     if member.islnk():
         targets = earlier.with_keys([name_bytes(extracted_name(member.linkname))])

@@ -5,6 +5,7 @@ a member from its start for every range.
 """
 
 import contextlib
+import os
 import posixpath
 import re
 import stat
@@ -16,7 +17,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from stager.selection.entry import parents
-from stager.selection.tar_format import extracted_name
+from stager.selection.tar_format import GNU_FOLDER, GNU_LABEL, extracted_name, real_name
 from stager.storage.base import Cause, RequestError
 from stager.units import MIB
 
@@ -24,13 +25,14 @@ DAMAGE = (zipfile.BadZipFile, zlib.error)  # which another attempt will not mend
 _NO_FILE = "it is a link or a device in its archive; leave it out with --exclude"
 _UTF8_NAME = 0x800
 _MOST_LINKS = 40
+_TIMES = re.compile(r"[0-7]{11}/")
 
 Info = dict[str, Any]  # as fsspec's, with the `member`, its `place`, and any `problem`
 
 
 def with_compression(url: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
     """fsspec knows `.tar.gz`, but not `.tgz`."""
-    if not re.match(r"(?i)tar://.*\.tgz(\?|$)", url):
+    if not re.match(r"(?i)tar://.*\.tgz/?(\?|$)", url):
         return options
     return {**options, "tar": {"compression": "gzip", **options.get("tar", {})}}
 
@@ -44,6 +46,7 @@ class Archive:
         self.protocol, self.of = filesystem.protocol, getattr(filesystem, "of", None)
         self._filesystem = filesystem  # which closes the file when it goes
         self._reading: tuple[Info, IO[bytes]] | None = None
+        self._stamp = self._local_stamp()
         found = _in_tar(filesystem) if self.protocol == "tar" else _in_zip(filesystem.zip)
         self._files = {info["name"]: info for info in found}
         self._children: defaultdict[str, list[Info]] = defaultdict(list)
@@ -83,10 +86,24 @@ class Archive:
         """The member stays open, so that its next range goes on from here."""
         reading, self._reading, info = self._reading, None, self.info(path)
         file = reading[1] if reading and reading[0] is info else self.open(path)
-        file.seek(start)
-        data = file.read(end - start)
+        try:
+            file.seek(start)
+            data = file.read(end - start)
+        finally:
+            if self._local_stamp() != self._stamp:
+                raise RequestError(Cause.CHANGED, "The archive changed.")
         self._reading = info, file
         return data
+
+    def _local_stamp(self) -> tuple[int, int] | None:
+        """Of the open file that holds a tar. A zip has checksums, and storage checks a blob."""
+        file = self.of if self.protocol == "tar" else None
+        while outer := file and getattr(file.fs, "of", None):
+            file = outer
+        if file is None or file.fs.protocol[0] != "file":
+            return None
+        status = os.fstat(file.fobjects[0].fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 def _folder(name: str) -> Info:
@@ -96,11 +113,11 @@ def _folder(name: str) -> Info:
 def _in_zip(archive: zipfile.ZipFile) -> Iterator[Info]:
     for member in archive.infolist():
         name = member.filename
-        if not member.flag_bits & _UTF8_NAME:  # `zip` stores UTF-8 without saying so
-            with contextlib.suppress(UnicodeError):
+        with contextlib.suppress(UnicodeError):  # in Shift JIS, a backslash may be half a letter
+            if not member.flag_bits & _UTF8_NAME:  # `zip` stores UTF-8 without saying so
                 name = name.encode("cp437").decode()
-        if member.create_system == 0:  # Windows
-            name = name.replace("\\", "/")
+            if member.create_system == 0:  # Windows
+                name = name.replace("\\", "/")
         if not name.endswith("/"):
             is_link = stat.S_ISLNK(member.external_attr >> 16)
             about = {"size": member.file_size, "CRC": member.CRC, "place": member.header_offset}
@@ -111,6 +128,10 @@ def _in_tar(filesystem: Any) -> Iterator[Info]:
     _check_end(filesystem.tar, filesystem.fo)
     members: dict[str, tuple[tarfile.TarInfo, tarfile.TarInfo]] = {}  # each with what has its bytes
     for member in filesystem.tar.getmembers():
+        if member.type in (GNU_FOLDER, GNU_LABEL):
+            continue
+        if _TIMES.match(member.name):  # only then, since a look at each header is another pass
+            member.name = real_name(member, filesystem.fo)
         earlier = members.get(extracted_name(member.linkname)) if member.islnk() else None
         members[extracted_name(member.name)] = member, earlier[1] if earlier else member
     for name, (member, holder) in members.items():

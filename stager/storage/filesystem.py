@@ -237,13 +237,7 @@ class FilesystemStore:
         return _ChunkedBody(properties, read.offset, end, read_chunk)
 
     def _read_unchanged(self, name: str, start: int, stop: int, expected: Properties) -> bytes:
-        try:
-            chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
-        finally:  # storage checks a blob's version itself
-            file = getattr(self._fs, "of", None)
-            is_local = file is not None and file.fs.protocol[0] == "file"
-            if is_local and _archive_version(self._fs, self.url) != self._archive:
-                raise RequestError(Cause.CHANGED, "The archive changed.")
+        chunk: bytes = self._fs.cat_file(self._root + name, start=start, end=stop)
         if len(chunk) != stop - start or not _is_still(expected.etag, self._properties(name).etag):
             raise RequestError(Cause.CHANGED, "The file changed.")
         return chunk

@@ -3,6 +3,7 @@
 import http.server
 import io
 import random
+import subprocess
 import tarfile
 import threading
 import time
@@ -275,3 +276,21 @@ def test_a_list_on_the_web_outlasts_a_server_error_and_names_a_refusal(sim, web)
 def test_a_web_folder_is_refused(web):
     with pytest.raises(stager.UsageError, match="web folder"):
         stager.download(f"simplecache::{web[0]}", "out")
+
+
+def test_a_labelled_incremental_tgz_is_read_through_its_manifest(write):
+    folder = write(FILES, "files")
+    flags = "-V", "label", "-g", "snapshot", "-C", folder
+    subprocess.run(["tar", "czf", "a.tgz", *flags, "."], check=True)
+    assert not stager.manifest(f"tar://::{Path('a.tgz').absolute().as_uri()}", "a.stager").failed
+    assert not stager.download("a.stager", "out").failed
+    assert tree("out") == FILES
+
+
+def test_an_open_archive_outlives_its_name():
+    Path("a.tar").write_bytes(tarred("ab"))
+    source = f"tar://::{Path('a.tar').absolute().as_uri()}"
+    files = fsspec.filesystem("stager", source=source, cache_size=0)
+    first = files.cat("a")
+    Path("a.tar").unlink()
+    assert files.cat("b") == first

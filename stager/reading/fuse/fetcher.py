@@ -104,7 +104,7 @@ class _Fetcher:
         self._misses_when_filled = -1
         self._bytes = reader.index.total_bytes()
         self._versions: int | None = None
-        self._fill = Fill(prepared.mount, reader, shared.inodes, self._status)
+        self._fill = Fill(prepared.mount, reader, shared.inodes, self._last_status)
         names = len(reader.index) + prepared.left_out.total()
         self._allowed_missing = (prepared.mount.options.allow_missing or Allowance()).limit(names)
         reader.names.finds_folders = self._allowed_missing > 0
@@ -249,9 +249,7 @@ class _Fetcher:
                     log.warning(
                         "Every name is checked, and %s cannot be read.", plural(lacking, "file")
                     )
-            if self._prepared.request.source.manifest is None:
-                entries = map(reader.index.__getitem__, range(len(reader.index)))
-                self._versions = await in_thread(sum_of_versions, entries)
+            self._checks.add(self._loop.create_task(in_thread(self._sum_versions)))
             # One pacer must see all requests to keep a user's limit, and one fill all files.
             is_limited = options.max_requests or options.max_bandwidth or options.concurrency
             state.may_add_fetchers = not (is_limited or options.fill)
@@ -259,6 +257,17 @@ class _Fetcher:
             self._misses_when_filled = reader.misses
 
     # The status
+
+    def _sum_versions(self) -> None:
+        """Once every name is confirmed. It blocks."""
+        index = self._reader.index
+        if self._versions is None and self._prepared.request.source.manifest is None:
+            self._versions = sum_of_versions(map(index.__getitem__, range(len(index))))
+
+    def _last_status(self) -> MountStatus:
+        """For a filled folder, which keeps it."""
+        self._sum_versions()
+        return self._status()
 
     def _publish(self) -> None:
         """Bring this process's counters up to date."""

@@ -66,7 +66,7 @@ class Fill:
         self._reader.cache.space.has_default_limit = True
         return DiskError(
             f"The files take {format_size(self._needed)}, and the cache {problem}. "
-            "Raise --cache-size, or choose a --cache-dir on a larger disk."
+            "Unmount, and then raise --cache-size or choose a --cache-dir on a larger disk."
         )
 
     async def _fetch(self, positions: Sequence[int]) -> None:
@@ -106,7 +106,9 @@ class Fill:
             if lacking == absent and allowed and allowed.covers(absent, len(self._reader.index)):
                 self.state = "complete"  # not bound, since a plain folder would list fewer names
                 return
-            self.error = f"The fill lacks {plural(lacking, 'file')}. Mount again to retry."
+            self.error = (
+                f"The fill lacks {plural(lacking, 'file')}. To retry, unmount and mount again."
+            )
             log.warning("%s", self.error)
             return
         if refusal is None:

@@ -15,18 +15,20 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from stager.cache.contents import own_folder
+from stager.cache.contents import Cache, own_folder
 from stager.destination.mount_status import MountStatus
 from stager.errors import StagerError, UsageError
 from stager.files import Place, local_path
 from stager.options import ListFiles, MountOptions, Options
 from stager.progress import log
 from stager.reading.fuse import mount_table
+from stager.reading.fuse.status import read_status
 from stager.threads import in_thread
 
 _EXIT_SECONDS = 5.0
@@ -107,6 +109,24 @@ async def start_daemon(
     process, status = await _launch(MountRequest(source, folder, options, "daemon", replace))
     threading.Thread(target=process.wait, name="stager", daemon=True).start()  # leaves no zombie
     return status
+
+
+def unmount(mountpoint: Place) -> None:
+    """A filled mount's folder is deleted too, unless a program is working in it. It blocks."""
+    folder = mount_folder(mountpoint)
+    if not (layers := mount_table.own_layers(folder)):
+        raise UsageError(f"stager has mounted nothing at {folder}. Check the path.")
+    is_unused_copy = layers[0].is_copy and not mount_table.has_visitors(folder)
+    status = read_status(folder) if is_unused_copy else None
+    mount_table.detach(folder)
+    if status and status.cache_dir and os.path.isdir(own_folder(status.cache_dir)):
+        gives_up_at = time.monotonic() + _EXIT_SECONDS
+        with contextlib.suppress(StagerError), contextlib.closing(Cache(status.cache_dir)) as cache:
+            while status.pid and os.path.exists(f"/proc/{status.pid}/cwd"):  # it holds the folder
+                if time.monotonic() > gives_up_at:
+                    break
+                time.sleep(0.02)
+            cache.space.clear_views()
 
 
 async def _launch(request: MountRequest) -> tuple[subprocess.Popen[bytes], MountStatus]:

@@ -107,6 +107,9 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         engine = reading_engine(session, options)
         subset = await session.open_subset(request.source, options, engine)
         refuse_inside(subset.source.local_path, "SOURCE")
+        folder = subset.source.local_path if subset.is_listed else None
+        if folder and is_within(request.mountpoint, folder):
+            raise UsageError("MOUNTPOINT is inside SOURCE. Choose a folder outside it.")
         wanted = await subset.request()
         asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
@@ -144,7 +147,15 @@ async def _is_outdated(mount: MountStatus, session: Session, request: MountReque
         trouble = str(error)
     if trouble:
         log.warning("Keeping the mount, without knowing if its blobs have changed. %s", trouble)
-    return not trouble and versions != mount.versions
+    if trouble or versions == mount.versions:
+        return False
+    if mount.fill == "bound" and mount_table.has_visitors(mount.mountpoint):
+        # The cache would delete its folder from under that program.
+        log.warning(
+            "Its blobs have changed, but the mount stays, since a program is working in it."
+        )
+        return False
+    return True
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -232,9 +243,11 @@ def _already_there(
         is_outlived or is_outdated or storage_error(found) or has_lost_files(found)
     ):
         return found
-    if not (request.replace or is_same):
+    is_unready = found.confirmed and request.lifetime == "daemon" and storage_error(found)
+    if not (request.replace or is_same or is_unready):
         raise UsageError(
-            f"{request.mountpoint} already holds a mount of {found.dataset or found.source}. "
+            f"{request.mountpoint} already holds a mount of {found.dataset or found.source}, whose "
+            "source, list or flags differ. "
             "Run `stager unmount` on it, or choose another folder."
         )
     if clear:

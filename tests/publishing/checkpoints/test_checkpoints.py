@@ -389,14 +389,17 @@ def test_a_distributed_checkpoint_that_lacks_a_file_is_not_saved(url, write, los
 
 
 def test_steps_that_are_saved_out_of_order_rank_by_step(url, write, restored):
-    folders = [write({"m": b"%d" % n}, f"step-{n}") for n in (500, 750, 1000, 1500)]
+    folders = []
+    for step in 500, 750, 1000, 1500:
+        folders.append(write({"m": b"%d" % step}, f"step-{step}"))
+        time.sleep(0.02)  # a tick of the files' clock
+    rolled_back = write({"m": b"rolled back"}, "step-600")
     for folder in sorted(folders):
         library.save_checkpoint(folder, url)
     names = [checkpoint.name for checkpoint in library.list_checkpoints(url)]
-    assert names in ([f.name for f in folders], [f.name for f in reversed(folders)])
+    assert names == [folder.name for folder in folders]
     assert restored()[0] == "step-1500"
-    time.sleep(0.02)  # a tick of the files' clock
-    library.save_checkpoint(write({"m": b"rolled back"}, "step-600"), url)
+    library.save_checkpoint(rolled_back, url)
     assert restored()[0] == "step-600"
 
 

@@ -266,6 +266,28 @@ def test_a_mount_whose_credential_is_refused_is_not_ready_until_a_read_works(sim
     assert not read_status(mnt).refused
 
 
+def test_a_corrected_list_replaces_a_mount_that_is_not_ready(stager, sim, mount, mnt, list_of):
+    stager.start("mount", sim.url(), mnt, "--daemon", "--files", list_of([*FILES, "typo"])).wait()
+    stager("wait", mnt, "--timeout", 30, code=1)
+    mount(sim.url(), "--files", list_of(FILES))
+    stager("wait", mnt, "--timeout", 30)
+
+
+def test_a_folder_is_not_mounted_inside_itself(mount, mnt):
+    assert "inside SOURCE" in mount(mnt.parent, code=2).json["error"]
+
+
+def test_a_filled_folder_stays_for_a_job_inside_it_and_goes_with_unmount(stager, sim, mount, mnt):
+    cache = mount(sim.url(), "--fill").json["cache_dir"]
+    wait_until(lambda: read_status(mnt).fill == "bound")
+    sim.put("late.jpg", b"late")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=mnt):
+        assert "a program is working in it" in mount(sim.url(), "--fill").stderr
+    assert list(Path(cache).rglob("stager-copy"))
+    stager("unmount", mnt)
+    assert not list(Path(cache).rglob("stager-copy"))
+
+
 def test_mounting_again_finds_a_name_that_has_come(stager, sim, mount, mnt, list_of):
     names = list_of([*FILES, "late.jpg"])
     stager.start("mount", sim.url(), mnt, "--daemon", "--files", names).wait()
