@@ -251,10 +251,12 @@ class Blocks:
     def held(self, file: File, number: int) -> Bytes | None:
         """The block, if it can be had without waiting."""
         block = file.position, number
+        if (fetch := self._fetches.get(block)) is not None and not fetch.answered.is_set():
+            return None  # also if it has arrived, and waits for a slow disk
         if (data := self.in_memory(block)) is not None:
             return data
-        if (fetch := self._fetches.get(block)) is not None:
-            return fetch.data.get(block) if fetch.answered.is_set() else None
+        if fetch is not None:
+            return fetch.data.get(block)
         data = self.cache.get(file.key) if file.is_small else self.cache.get_block(file.key, number)
         if data is not None:
             self._read.add(block, data)

@@ -1,6 +1,7 @@
 """Opens what a command reads, under one pacer, and closes it all again."""
 
 import contextlib
+import fcntl
 import os
 import re
 import sys
@@ -356,7 +357,8 @@ class Session(contextlib.AsyncExitStack):
         """The list files that `place` stands for, and whether it is a folder or a glob."""
         place = await self._resolve_asset(place, as_list=True)
         if place == "-":
-            await until_written(["/dev/stdin"])
+            is_readable = fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+            await until_written(["/dev/stdin"] if is_readable else [])
             # Unbuffered: a thread left waiting in it must hold no lock when the process ends.
             stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
             return [open_part(place, stdin)], False

@@ -84,13 +84,21 @@ def test_a_slow_disk_holds_back_the_reader_instead_of_filling_memory(sim, readin
     disk_works = threading.Event()
     monkeypatch.setattr(Cache, "put_blocks", lambda *_: disk_works.wait(60))
 
+    async def read_slowly(reader):
+        """So that what is read ahead has arrived before it is asked for."""
+        size = 0
+        while data := await reader.read(0, size, 4 * MIB):
+            size += len(data)
+            await asyncio.sleep(0.02)
+        return size
+
     async def scan(reader):
-        whole = asyncio.create_task(reader.read(0))
+        whole = asyncio.create_task(read_slowly(reader))
         await until(lambda: sim.stats.bytes_sent >= 32 * MIB)
         await asyncio.wait([whole], timeout=1)
         sent = sim.stats.bytes_sent
         disk_works.set()
-        assert len(await whole) == 100 * MIB
+        assert await whole == 100 * MIB
         return sent
 
     assert reading(scan) < 70 * MIB
