@@ -48,6 +48,7 @@ DATA_EXTENSION = (
 _DATA_FILE = DATA_EXTENSION + r"(\?\S*)?$"
 _NESTED = r"[^\W\d_][^/\\]*[/\\]|[/\\][^/\\]*[^\W\d_]"  # a slash and a letter: not a date
 _MAX_TITLE_ROWS = 30
+_MOST_WATCHED = 20
 _TAIL = 300  # of a cell is enough to judge it; a SAS is shorter
 
 
@@ -135,6 +136,19 @@ def choose(columns: Sequence[Column], base: ListBase) -> Column:
         trouble = "several columns could hold the names" if found else "no column of names is clear"
         raise refusal(trouble, columns, found)
     return found[0]
+
+
+def undecided(columns: Sequence[Column], chosen: Column) -> list[Column]:
+    """The others that are blank so far, or the same as the chosen one."""
+    others = (column for column in columns if column is not chosen)
+    return [c for c in others if not any(c.cells) or c.cells == chosen.cells][:_MOST_WATCHED]
+
+
+def confirm(columns: Sequence[Column], chosen: Path, rival: Path, base: ListBase) -> None:
+    """Refuses if later cells show that the rival names other files."""
+    pair = [column for column in columns if column.path in (chosen, rival)]
+    if all(_mostly(_DATA_FILE, column.cells) for column in pair) and len(distinct(pair, base)) > 1:
+        raise refusal("several columns could hold the names", columns, pair)
 
 
 def evident(columns: Sequence[Column]) -> list[Column]:

@@ -117,6 +117,7 @@ class Namer:
         self._account.is_of_failures |= self._is_retry
         self._name_paths: list[Path] = []
         self._templates: list[tuple[Template, list[Path]]] = []
+        self._rivals: tuple[Column, list[Column]] | None = None  # of the column that was chosen
         self._find_names(query)
         array = table.array_of(self._name_paths[0])
         beside = [c for c in table.columns if not array or table.array_of(c.path) == array]
@@ -159,6 +160,8 @@ class Namer:
             chosen = [self._stored.column] if self._stored else self._table.default_columns(base)
             for column in chosen or [columns.choose(every, base)]:
                 self._add_column(column)
+                if not chosen and isinstance(self._table, columns.CellTable):
+                    self._rivals = column, columns.undecided(every, column)
             return
         self._account.asked_with = "--column" if query.columns else "--name"
         for text, template in zip((*query.columns, *query.names), query.templates(), strict=True):
@@ -218,6 +221,7 @@ class Namer:
         for numbers, rows in self._table.blocks(wanted):
             if self._stored and self._root:
                 rows = list(map(self._stored.checked, rows))
+            self._look_at_rivals(rows)
             plain, numbers, rows = self._in_bulk(*self._filtered(numbers, rows))
             others = self._counted(chain.from_iterable(map(self._entries, numbers, rows)))
             entries = iter(merge(plain, others, key=attrgetter("row")) if rows else plain)
@@ -226,6 +230,21 @@ class Namer:
                 limits.check_rows(self._account.rows)
                 yield batch
             limits.check_rows(self._account.rows)
+
+    def _look_at_rivals(self, rows: Sequence[Any]) -> None:
+        """In a list that is sorted by class, a second column of names may begin in any row."""
+        if self._rivals is None:
+            return
+        chosen, rivals = self._rivals
+        for rival in rivals:
+            if not any(cells := _texts(rows, rival.path)):
+                continue
+            pairs = zip(_texts(rows, chosen.path), cells, strict=True)
+            if found := [(name, cell) for name, cell in pairs if cell and cell != name]:
+                names, late = zip(*found[: limits.SAMPLE_ROWS], strict=True)
+                now = {chosen.path: names, rival.path: late}
+                table = [c._replace(cells=now.get(c.path, c.cells)) for c in self._table.columns]
+                columns.confirm(table, chosen.path, rival.path, self._base)
 
     def _filtered(self, numbers: Sequence[int], rows: Sequence[Any]) -> Block:
         """Drops the rows in which plain text fails a condition, a column at a time."""

@@ -15,12 +15,14 @@ from stager.node.retries import Work
 from stager.options import DownloadOptions, Options, RestoreOptions, only, selection_of
 from stager.progress import log
 from stager.publishing.checkpoints import Attempt, Records
+from stager.publishing.folder_links import make_links, restorable
 from stager.publishing.owners import note_owners
 from stager.publishing.restoring import drop_stored, set_others_aside
 from stager.publishing.runs import note_restore
-from stager.selection.entry import Entry
+from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
+from stager.selection.selection import Selection
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -83,7 +85,8 @@ class RestoreJob(DownloadJob):
     async def _restore(self, session: Session, checkpoint: Attempt, files: list[Entry]) -> Report:
         """A running job's `--keep` may delete it meanwhile, and then there is a newer one."""
         for tries_left in reversed(range(_TRIES)):
-            self._checkpoint, self._files = checkpoint, files
+            self._checkpoint, self._links = checkpoint, await self._links_of(checkpoint, files)
+            self._files = [e for e in files if self._links.keys().isdisjoint(parents(e.path))]
             report = await super().attempt(session)
             if not (tries_left and any(f.cause == Cause.NOT_FOUND for f in report.failures)):
                 break
@@ -92,6 +95,14 @@ class RestoreJob(DownloadJob):
                 break
             checkpoint, files = newer
         return RestoreReport(**vars(report), name=self._checkpoint.name)
+
+    async def _links_of(self, checkpoint: Attempt, files: list[Entry]) -> dict[str, str]:
+        """Through one, a node's next save would take in the other nodes' stale files."""
+        is_whole = selection_of(self.options) == Selection() and self.options.files is None
+        if not is_whole or checkpoint.header.nodes > 1:
+            return {}
+        claim = await self._records.claim(checkpoint, 0)
+        return await in_thread(restorable, claim.links if claim else {}, files, self.run.folder)
 
     async def _open_subset(self, session: Session, options: Options) -> Subset:
         records, merged = self._records, io.BytesIO()
@@ -106,6 +117,7 @@ class RestoreJob(DownloadJob):
         aside = await set_others_aside(self._records, self.run.folder, self._files)
         if aside and await self._records.has_damage_after(self._checkpoint):
             aside = dict.fromkeys(aside, False)  # they may be a damaged checkpoint's only copy
+        aside |= dict.fromkeys(await in_thread(make_links, self._links, self.run.folder), False)
         work = work._replace(scope=replace(work.scope, origin_prefix=RESTORED))
         try:
             await note_owners(self._records, self._checkpoint, self.run.folder)

@@ -11,7 +11,7 @@ import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -75,6 +75,7 @@ class Claim(NamedTuple):
     folder: str = ""  # a hash of its path
     restarted: float = 0.0  # when its run began, by storage's clock
     node: str = ""  # under a launcher: a hash of the job, and the launcher's K/N
+    links: Mapping[str, str] = {}  # to folders within the saved one
 
     @property
     def content(self) -> str:

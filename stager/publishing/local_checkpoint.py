@@ -15,6 +15,7 @@ from stager.publishing.checkpoints import (
     RECORDS,
     Claim,
 )
+from stager.publishing.folder_links import find_links
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
 from stager.publishing.torch_files import distcp_size, distcp_sizes
@@ -121,7 +122,8 @@ class LocalCheckpoint(Finder):
         hashes = " ".join(request_hash(each)[:12] for each in (launch, rank) if launch)
         folder = request_hash(self.path)[:12]
         node = f"{request_hash(runs.job_of(os.environ))[:12]} {own}" if (own := own_shard()) else ""
-        return Claim(sizes, stamp, attempts.this_process(), hashes, folder, restarted, node)
+        process, links = attempts.this_process(), find_links(self.path, sizes)
+        return Claim(sizes, stamp, process, hashes, folder, restarted, node, links)
 
 
 def _why_unfinished(file: LocalFile) -> str | None:

@@ -55,7 +55,8 @@ def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dic
         # A save follows a link such as `last -> 500`, and a download does not.
         for path in sorted({parent for name in wanted for parent in parents(name)}):
             if (found := folder.lstat(path)) and stat.S_ISLNK(found.st_mode):
-                folder.rename(path, kept_name(folder, path))
+                aside[name := kept_name(folder, path)] = False
+                folder.rename(path, name)
         for path in sorted(names | staged.keys()):
             status, entry, record = folder.status(path), wanted.get(path), staged.get(path)
             if status is None:

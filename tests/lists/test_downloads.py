@@ -205,7 +205,17 @@ def test_a_list_that_the_caller_forgot_to_close_is_refused(sim, tmp_path, monkey
             library.download(sim.url(), tmp_path / "d", files=rows)
 
 
-@pytest.mark.parametrize("header", ["image_path,mask_path", "image,mask"])
+def test_columns_that_agree_only_at_first_are_both_offered(sim, tmp_path):
+    sim.put("a.jpg", b"a")
+    lines = ["input_path,target_path,notes", *["a.jpg,a.jpg,"] * 250, "a.jpg,a.jpg,blurred"]
+    (rows := tmp_path / "rows.csv").write_text("\n".join(lines))
+    assert library.download(sim.url(), tmp_path / "d", files=rows).files == 1
+    rows.write_text("\n".join([*lines, "a.jpg,b.jpg,"]))
+    with pytest.raises(UsageError, match="several columns"):
+        library.download(sim.url(), tmp_path / "d", files=rows)
+
+
+@pytest.mark.parametrize("header", ["image_path,mask_path", "image,mask", "image,defect"])
 def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path, header):
     lines = [header, *(f"{n}.jpg," for n in range(250)), "last.jpg,last.png"]
     (rows := tmp_path / "rows.csv").write_text("\n".join(lines))

@@ -1,5 +1,7 @@
 """Which checkpoint `restore` takes, and what becomes of the files already in DEST."""
 
+import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,14 +21,6 @@ def test_a_checkpoint_that_is_replaced_during_a_restore_is_no_first_start(sim, s
     save("a", {"f": b"a"})
     sim.fail("run/.checkpoints/a/1/attempt.json", status=404, times=1)
     assert restored() == ("a", {"f": b"a"})
-
-
-def test_a_folder_with_a_link_to_its_subfolder_can_be_restored_into(url, write):
-    folder = write({"500/model": b"1"}, "run")
-    (folder / "last").symlink_to("500")
-    library.save_checkpoint(folder, url)
-    library.restore_checkpoint(url, folder)
-    assert (folder / "last/model").read_bytes() == b"1"
 
 
 def test_a_restored_folder_keeps_earlier_steps_beside_a_download(
@@ -212,3 +206,21 @@ def test_wait_wants_the_newest_checkpoint_of_a_config(stager, sim, url, save, tm
         wait_until(lambda: fault.hits)
         save("step-3", {"model": b"3"})
         assert waiting.result().source.endswith("/step-2/")
+
+
+def test_a_link_to_a_step_comes_back_as_a_link(url, write, tmp_path):
+    folder = write({"steps/1/model": b"1"}, "out")
+    (folder / "latest").symlink_to("steps/1")
+    library.save_checkpoint(folder, url)
+    for dest in folder, tmp_path / "new/out":
+        assert library.restore_checkpoint(url, dest).kept == 0
+        assert os.readlink(dest / "latest") == "steps/1"
+        assert (dest / "latest/model").read_bytes() == b"1"
+        library.wait(dest, timeout=0)
+    write({"steps/2/model": b"2"}, "new/out")
+    subprocess.run(["ln", "-sfn", "steps/2", dest / "latest"], check=True)
+    library.save_checkpoint(dest, url)
+    library.restore_checkpoint(url, folder)
+    assert (folder / "latest/model").read_bytes() == b"2"
+    library.restore_checkpoint(url, tmp_path / "part", include="latest/")
+    assert tree(tmp_path / "part") == {"latest/model": b"2"}

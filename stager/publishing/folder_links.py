@@ -1,0 +1,57 @@
+"""Links such as `latest -> step-500` within a checkpoint's folder. Everything here blocks.
+
+They are stored as copies. A restore makes them links again, or the trainer could not move them.
+"""
+
+import os
+import stat
+from collections.abc import Iterable, Mapping
+
+from stager.destination.folder import Folder
+from stager.selection.entry import Entry, parents, path_problem
+from stager.staging.keeping import kept_name
+
+
+def find_links(root: str, names: Iterable[str]) -> dict[str, str]:
+    """The links above the files `names`, and the folders that they lead to, relative to `root`."""
+    top = os.path.join(os.path.realpath(root), "")
+    folders = {folder for name in names for folder in parents(name)}
+    found = {name: os.path.realpath(top + name) for name in folders if os.path.islink(top + name)}
+    return {
+        name: target.removeprefix(top)
+        for name, target in sorted(found.items())
+        if target.startswith(top) and found.keys().isdisjoint(parents(name))
+    }
+
+
+def restorable(links: Mapping[str, str], files: list[Entry], folder: Folder) -> dict[str, str]:
+    """Those whose target has the same files in the checkpoint, and whose name no folder has."""
+
+    def below(name: str) -> set[tuple[str, str | None]]:
+        return {(e.path[len(name) :], e.md5) for e in files if e.path.startswith(f"{name}/")}
+
+    return {
+        name: target
+        for name, target in links.items()
+        if not (path_problem(name) or path_problem(str(target)) or target in links)
+        and not ((found := folder.lstat(name)) and stat.S_ISDIR(found.st_mode))
+        and below(name) == below(target)
+    }
+
+
+def make_links(links: Mapping[str, str], folder: Folder) -> list[str]:
+    """Returns the new names of what was in their way."""
+    kept = []
+    with folder.writing():
+        for name, target in links.items():
+            parent = os.path.dirname(name)
+            if os.path.realpath(f"{folder.path}/{name}") == os.path.realpath(
+                f"{folder.path}/{target}"
+            ):
+                continue
+            if folder.lstat(name):
+                kept.append(kept_name(folder, name))
+                folder.rename(name, kept[-1])
+            folder.make_folder(parent)
+            os.symlink(os.path.relpath(f"/{target}", f"/{parent}"), name, dir_fd=folder.fd)
+    return kept
