@@ -74,8 +74,8 @@ class Mount(NamedTuple):
     device: str
 
 
-def mounts() -> list[Mount]:
-    with open("/proc/self/mountinfo", "rb") as file:
+def mounts(process: str = "self") -> list[Mount]:
+    with open(f"/proc/{process}/mountinfo", "rb") as file:
         lines = [line.rstrip(b"\n").split(b" ") for line in file]
     return [Mount(*map(_unescape, (*line[2:5], *line[-3:-1]))) for line in lines]
 

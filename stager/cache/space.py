@@ -442,19 +442,36 @@ class Space:
         return 0
 
     def clear_views(self) -> None:
-        """Remove those that are neither held by a process nor mounted."""
+        """Remove those that are neither held by a process nor in use."""
         parent = f"{self._folder}/views"
         with contextlib.suppress(OSError):
             for name in (name for name in os.listdir(parent) if not name.endswith(".lock")):
                 with open(f"{parent}/{name}.lock", "a") as lock:
-                    if try_lock(lock.fileno()) and not _is_mounted(name):
+                    if try_lock(lock.fileno()) and not _is_in_use(f"{parent}/{name}"):
                         shutil.rmtree(f"{parent}/{name}", ignore_errors=True)
                         os.unlink(lock.name)
                         self.release(lock.tell())
 
 
-def _is_mounted(holder: str) -> bool:
-    return any(mount.root.endswith(f"/{holder}/{VIEW}") for mount in mounts())
+def _is_in_use(holder: str) -> bool:
+    """Whether a container, or a program's working folder, has a view. It may be unmounted here."""
+    top, view = f"/{os.path.basename(holder)}/{VIEW}/", f"{holder}/{VIEW}"
+    if not os.path.isdir(view):
+        return False
+    status, namespaces = os.stat(view), set()
+    for process in ("self", *filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if (namespace := os.readlink(f"/proc/{process}/ns/mnt")) not in namespaces:
+                if any(top in f"{mount.root}/" for mount in mounts(process)):
+                    return True
+                namespaces.add(namespace)
+            folder = f"/proc/{process}/cwd"
+            # Its path does not tell, once the mount is gone. Nor may a hung disk be touched.
+            depth = os.readlink(folder).rstrip("/").count("/")
+            is_below = os.path.isdir(view + os.readlink(folder))
+            if is_below and os.path.samestat(os.stat(folder + "/.." * depth), status):
+                return True
+    return False
 
 
 def _make_private(folder: str) -> None:

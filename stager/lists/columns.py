@@ -108,10 +108,12 @@ def same_heading(heading: str, column: str) -> bool:
     return heading.strip().casefold() == column.strip().casefold()
 
 
-def asked_for(columns: Sequence[Column], name: str) -> Column | None:
-    if (index := position(name)) is not None:
-        return columns[index] if index < len(columns) else None
+def asked_for(columns: Sequence[Column], name: str, *, of_names: bool = False) -> Column | None:
+    """Labels may have numbers for headings. For a column `of_names`, a number is its place."""
     found = [column for column in columns if column.heading == name]
+    index = position(name)
+    if index is not None and index < len(columns) and (of_names or not found):
+        return columns[index]
     found = found or [column for column in columns if same_heading(column.heading, name)]
     if len(found) > 1:
         raise refusal(f"it has several columns {shown(name)}", columns)
@@ -327,6 +329,9 @@ class CellTable(Table):
         body = [row for row in sample if row[0] > self._top]
         super().__init__(columns_of(self._headings, body) if body else [], blocks)
         self._width = len(self._headings) or usual_width(body)
+        self._is_spaced = delimiter == " "
+        if self._is_spaced and not self._headings:  # most labels may have several words
+            self._width = min((len(cells) for _, cells in body if cells[1:]), default=self._width)
 
     def guard(self, paths: Sequence[Path]) -> None:
         self._used = [int(path[0]) for path in paths]
@@ -335,7 +340,10 @@ class CellTable(Table):
         top, used = self._top, self._used
         for numbers, rows in self._blocks:
             limits.check_columns(widest := max(map(len, rows), default=0))
-            if rows and (numbers[0] <= top or widest > self._width or self._headings in rows):
+            may_shift = self._is_spaced and len(used) > 1
+            if rows and (
+                may_shift or numbers[0] <= top or widest > self._width or self._headings in rows
+            ):
                 pairs = zip(numbers, rows, strict=True)
                 kept = {n: row for n, row in pairs if n > top or (n < top and not is_blank(row))}
                 numbers, rows = list(kept), [self._checked(n, kept[n], used) for n in kept]
@@ -347,6 +355,10 @@ class CellTable(Table):
             return Skipped("above the header")
         if row == self._headings:  # files that were joined repeat the header
             return []
+        if self._is_spaced and (others := [row[i] for i in used if used[0] < i < len(row)]):
+            is_cut = any(cell.startswith('"') and cell.count('"') == 1 for cell in others)
+            if is_cut or len(row) < len(self._headings):
+                return Skipped("spaces do not show where its cells end; use tabs", is_failure=True)
         if len(row) <= max(width := self._width, index := used[0]):
             return row
         cells = list(map(cell_text, row))
@@ -357,7 +369,7 @@ class CellTable(Table):
         if self._headings and is_split and (later or not has_extension(name)):
             problem = "the row has more cells than the header; is a cell not quoted?"
         elif any(char.isalpha() for char in "".join(later)):  # boxes make rows of any width
-            problem = "the row has more cells than most, so one may be cut short; use tabs"
+            problem = "the row has more cells than others, so one may be cut short; use tabs"
         # A file without a last line end runs its last cell into the first cell of the next file.
         if index < width > 1 and len(cells) >= 2 * width - 1:
             end = (second := cells[index + width - 1])[-len(name) :]

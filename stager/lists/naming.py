@@ -144,7 +144,7 @@ class Namer:
             )
 
     def _find(self, column: str, beside: Path | None = None) -> Path:
-        found = columns.asked_for(self._table.columns, column)
+        found = columns.asked_for(self._table.columns, column, of_names=beside is not None)
         beside = self._name_paths[0] if beside is None else beside
         if (path := found.path if found else self._table.find_nested(column, beside)) is not None:
             self._reading.found.add(column)

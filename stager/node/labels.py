@@ -44,6 +44,8 @@ async def follow_version(
     report = await Staging(*parts, folder, plain.replace(prune=options.prune), scope=beside).run()
     for failure in report.failures:
         raise StagerError(f"Could not replace the labels with those of {now}. {failure.detail}")
+    for path in set(held.values()) - {new[1].path} if not options.prune else ():
+        log.warning("The labels of %s are %r, and %r has older ones.", now, new[1].path, path)
 
 
 def _labels_in(folder: Folder, scope: Scope) -> dict[str, str]:

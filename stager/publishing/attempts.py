@@ -136,6 +136,11 @@ async def keep_newest(
         # A repeat may be old, and a slow or retried save may end after a later step's.
         older = [each for each in older if each.prefix != saved.prefix]
         older = [each for each in older if each.header.written <= written]
+        # After a slow copy, an earlier step may have the newer files.
+        later = [
+            each for each in older if each.header.began > written and saved.is_step_before(each)
+        ]
+        older = [each for each in older if each not in later]
     for attempt in _spared([each for each in whole if each[0] in older], kept):
         older.remove(attempt)
         log.warning(

@@ -44,6 +44,7 @@ VERSION = 1
 FORMAT = "stager-checkpoint"
 RECORDS = ".checkpoints/"
 HEADER = "attempt.json"
+_COPY_SECONDS = 10
 _RECORD = re.compile(
     re.escape(RECORDS) + r"([^/]+)/([0-9]+)/(?:attempt\.json|([0-9]+)(?:\.json|-([0-9]+)\.stager))"
 )
@@ -65,6 +66,10 @@ class Header(NamedTuple):
     job: str  # only nodes that give the same may join
     began: float  # when its first save was called for, by storage's clock
     written: float = 0.0  # when that node's last file was
+
+    @property
+    def older_before(self) -> float:
+        return min(self.began, self.written + _COPY_SECONDS)
 
 
 class Claim(NamedTuple):
@@ -116,11 +121,12 @@ class Attempt:
         return name in (None, self.name, f"{self.name}~{self.number}")
 
     def precedes(self, other: "Attempt") -> bool:
-        return (
-            0 < self.header.written < other.header.written
-            and numbers_in(self.name) < numbers_in(other.name)
-            and without_numbers(self.name) == without_numbers(other.name)
-        )
+        """A copy or a `chmod -R` leaves the files' times close together, in any order."""
+        return 0 < self.header.written < other.header.older_before and self.is_step_before(other)
+
+    def is_step_before(self, other: "Attempt") -> bool:
+        is_alike = without_numbers(self.name) == without_numbers(other.name)
+        return is_alike and numbers_in(self.name) < numbers_in(other.name)
 
     @property
     def is_complete(self) -> bool:
@@ -225,7 +231,7 @@ class Records:
             others = ranked if attempt.header.written < latest else ()
             later = (place for place, other in enumerate(others) if attempt.precedes(other))
             ranked.insert(next(later, len(ranked)), attempt)
-            latest = max(latest, attempt.header.written)
+            latest = max(latest, attempt.header.older_before)
         return ranked[::-1]
 
     async def whole(self, name: str | None = None) -> AsyncIterator[tuple[Attempt, list[Entry]]]:

@@ -176,10 +176,14 @@ class Unsent:
     """Files that storage lacks, in whole or in part. Pointers to them stay behind.
 
     Any small file above one that has failed may be its pointer. Elsewhere, and for a file that is
-    open, as some are for a whole run, only one that looks like a pointer waits.
+    open, as some are for a whole run, only one that looks like a pointer waits. For one that its
+    writer abandoned, which may stay for good, only a file that names it waits.
     """
 
-    def __init__(self, failed: list[LocalFile], still_open: list[LocalFile]) -> None:
+    def __init__(
+        self, failed: list[LocalFile], still_open: list[LocalFile], abandoned: list[LocalFile]
+    ) -> None:
+        self._abandoned = abandoned[:_COMPARED]
         shards = (file for file in failed + still_open if not is_log(file.name))
         self._largest = heapq.nlargest(_COMPARED, shards, lambda file: file.stamp.size)
         self._below: defaultdict[str, list[LocalFile]] = defaultdict(list)  # by folder
@@ -202,7 +206,8 @@ class Unsent:
             is_earlier = other.stamp.size > size and other.stamp.modified_ns <= modified_ns
             if is_earlier and _points_to(file.name, data, other.name):
                 return other
-        return None
+        earlier = (other for other in self._abandoned if other.stamp.modified_ns <= modified_ns)
+        return next((other for other in earlier if _names(data, other.name)), None)
 
 
 def _points_to(name: str, data: bytes, other: str) -> bool:
@@ -211,6 +216,10 @@ def _points_to(name: str, data: bytes, other: str) -> bool:
         return True
     if not data:
         return other.startswith(name[: name.rfind("/") + 1])
+    return _names(data, other)
+
+
+def _names(data: bytes, other: str) -> bool:
     *folders, last = os.fsencode(other).split(b"/")
     named = data[-_LONGEST_NAME:].rstrip(b"/\r\n ").rpartition(b"/")[2]
     return named in (*folders, last) or (b"." in last and last in data[:MIB])

@@ -44,7 +44,7 @@ _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 
 
 class AbandonedError(RequestError):
-    """For weights whose writer died. It wrote no pointer to them, so none has to wait."""
+    """For weights whose writer died."""
 
 
 class Snapshot:

@@ -70,8 +70,7 @@ def is_cut_short(file: LocalFile, fd: int, size: int) -> bool:
 
 
 def holds_weights(file: LocalFile, fd: int) -> bool:
-    start = os.pread(fd, KIB, 0)
-    return bool(_TORCH_START.match(start) or (start and file.name.endswith(".safetensors")))
+    return file.name.endswith(".safetensors") or bool(_TORCH_START.match(os.pread(fd, KIB, 0)))
 
 
 def _is_cut(name: str, size: int, read: _Read) -> bool:

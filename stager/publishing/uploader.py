@@ -103,7 +103,7 @@ class Pass:
         self._growing: set[str] = set()
         self._open: dict[str, LocalFile] = {}  # in storage as far as they go
         self._blobs: dict[str, Properties | None] = {}
-        self._unsent = Unsent([], [])
+        self._unsent = Unsent([], [], [])
         self._memory = Budget(_READ_AHEAD)
         # Each is hashed on one core. More at once would only make all of them finish late.
         self._large_files = asyncio.Semaphore(min(usable_cores() + 1, 8))
@@ -187,9 +187,9 @@ class Pass:
         changed = {file.name for file in files if not self._is_unchanged(file)}
         self._blobs |= await look_up(uploader.engine, uploader.store, changed, list_first=True)
         for wave in await in_thread(in_waves, files):
-            errors = (n for n, e in self._errors.items() if not isinstance(e, AbandonedError))
-            failed = [self._tried[name] for name in errors if name in self._tried]
-            self._unsent = Unsent(failed, list(self._open.values()))
+            errors = {self._tried[n]: e for n, e in self._errors.items() if n in self._tried}
+            failed = [file for file in errors if not isinstance(errors[file], AbandonedError)]
+            self._unsent = Unsent(failed, list(self._open.values()), list(errors.keys() - failed))
             async with aclosing(self._jobs(wave)) as jobs:
                 await Scheduler(uploader.engine, self._handle).run(jobs)
 

@@ -96,8 +96,8 @@ class Archive:
         return data
 
     def _local_stamp(self) -> tuple[int, int] | None:
-        """Of the open file that holds a tar. A zip has checksums, and storage checks a blob."""
-        file = self.of if self.protocol == "tar" else None
+        """Of the open file that holds the archive. Storage checks a blob's version itself."""
+        file = self.of
         while outer := file and getattr(file.fs, "of", None):
             file = outer
         if file is None or file.fs.protocol[0] != "file":
@@ -113,11 +113,11 @@ def _folder(name: str) -> Info:
 def _in_zip(archive: zipfile.ZipFile) -> Iterator[Info]:
     for member in archive.infolist():
         name = member.filename
-        with contextlib.suppress(UnicodeError):  # in Shift JIS, a backslash may be half a letter
-            if not member.flag_bits & _UTF8_NAME:  # `zip` stores UTF-8 without saying so
+        if not member.flag_bits & _UTF8_NAME:  # `zip` stores UTF-8 without saying so
+            with contextlib.suppress(UnicodeError):
                 name = name.encode("cp437").decode()
-            if member.create_system == 0:  # Windows
-                name = name.replace("\\", "/")
+        if member.create_system == 0:  # Windows
+            name = name.replace("\\", "/")
         if not name.endswith("/"):
             is_link = stat.S_ISLNK(member.external_attr >> 16)
             about = {"size": member.file_size, "CRC": member.CRC, "place": member.header_offset}

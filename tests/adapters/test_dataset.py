@@ -405,3 +405,32 @@ def test_a_shard_may_hold_none_of_a_small_split(photos, tmp_path):
     assert sorted(len(Dataset(tmp_path / node, files=NAMES[:1])) for node in "01") == [0, 1]
     with pytest.raises(stager.UsageError, match="None of the names"):
         Dataset(tmp_path / "0", files=[f"{number}.png" for number in range(100)])
+
+
+def labels_in(write, text, labels):
+    folder = write(dict.fromkeys(["a.jpg", "b.jpg", "c.jpg"], b"x"))
+    rows = write({"rows.txt": text.encode()}, "list") / "rows.txt"
+    return [label for _, label in Dataset(folder, files=rows, labels=labels)]
+
+
+def test_a_number_that_is_a_heading_means_that_column(write):
+    text = "path,1,2,2021\na.jpg,10,20,30\n"
+    assert labels_in(write, text, ["1", "2", "2021"]) == [{"1": "10", "2": "20", "2021": "30"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("a.jpg Boeing 707\nb.jpg Boeing 747\nc.jpg A320\n", "2"),
+        ('a.jpg "golden retriever"\nb.jpg "golden eagle"\n', "2"),
+        ("path age y\na.jpg 1 7\nb.jpg 2 8\nc.jpg  9\n", "age"),
+    ],
+)
+def test_a_label_that_spaces_may_have_cut_or_moved_is_refused(write, text, labels):
+    with pytest.raises(stager.UsageError, match="use tabs"):
+        labels_in(write, text, labels)
+
+
+def test_photos_of_two_classes_are_no_group_whatever_their_extensions_case(write):
+    with pytest.raises(stager.UsageError, match="cannot tell which files"):
+        Dataset(write({"cat/1.jpg": b"", "dog/1.JPG": b""}), group_by_stem=True)

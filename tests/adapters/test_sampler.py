@@ -218,3 +218,11 @@ def test_shards_that_datasets_cut_from_lists_in_two_orders_are_refused(photos, t
             Sampler(Dataset(photos.url(), sample=10, seed=rank, shard=f"{rank}/2"))
 
     assert on_ranks(2, tmp_path, run_rank) == [0, 0]
+
+
+def test_shards_of_different_counts_are_refused(photos, tmp_path):
+    def work(rank):
+        with pytest.raises(stager.UsageError, match="0/2, 1/3, which do not add up"):
+            Sampler(Dataset(photos.url(), files=NAMES[:60], shard=["0/2", "1/3"][rank]))
+
+    assert on_ranks(2, tmp_path, work) == [0, 0]

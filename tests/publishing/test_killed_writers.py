@@ -55,11 +55,14 @@ def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, wh
     assert {name: sim.content(name) for name in new} == new
 
 
-def test_cut_weights_make_no_new_blob_and_hold_nothing_back(sim, upload, write):
+def test_cut_weights_make_no_new_blob_and_hold_back_only_their_pointers(sim, upload, write):
     large = bytes(99_999)
     cut = {"a.bin": zipped(large, "a/data.pkl")[:-23], "b.safetensors": safetensors(large)[:-1]}
-    report = upload(write(cut | {"latest": b"c", "easy-install.pth": b""}))
-    assert (set(causes(report)), sim.names()) == (set(cut), ["easy-install.pth", "latest"])
+    report = upload(write(cut | {"latest": b"c", "easy-install.pth": b"", "best": b"a.bin"}))
+    assert (causes(report).keys() ^ {"best"}, sim.names()) == (
+        set(cut),
+        ["easy-install.pth", "latest"],
+    )
 
 
 def test_arrays_and_checkpoints_of_any_name_show_that_they_are_cut_short(sim, upload, write):

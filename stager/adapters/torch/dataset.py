@@ -154,7 +154,8 @@ def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], l
     for position in range(len(index)):
         path = index.path(position)
         folder, _, name = path.rpartition("/")
-        held[folder].add(extension := name.removeprefix(stem(path)).removeprefix("."))
+        extension = name.removeprefix(stem(path)).removeprefix(".")
+        held[folder].add(extension.lower())
         first = groups.setdefault(key(path), {}).setdefault(extension, position)
         if first != position:
             return [], [index.path(first), path]
@@ -164,7 +165,7 @@ def _grouped(index: Index, key: Callable[[str], object]) -> tuple[list[Group], l
         for one, other in combinations(group, 2):
             # As with cat/1.jpg and dog/1.png, where both folders have photos of both kinds.
             here, there = held[folders[one]], held[folders[other]]
-            if here is not there and (one in there or other in here):
+            if here is not there and (one.lower() in there or other.lower() in here):
                 return [], [paths[one], paths[other]]
     return list(groups.values()), []
 

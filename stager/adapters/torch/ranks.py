@@ -157,6 +157,11 @@ def _check_coverage(view: View, fingerprints: list[Fingerprint], nodes: str) -> 
     for number, source in enumerate(view.sources):
         files = dict(each.shards[number] for each in fingerprints if number < len(each.shards))
         counts = {shard.partition("/")[2] for shard in files}
+        if len(counts - {""}) > 1:
+            raise UsageError(
+                f"This job's ranks hold the shards {', '.join(sorted(filter(None, files)))}, which "
+                "do not add up. Download again with `--shard auto`."
+            )
         count = counts.pop() if len(counts) == 1 else ""
         if count.isdecimal() and len(files) < int(count) and (len(files) > 1 or count == nodes):
             raise UsageError(

@@ -114,7 +114,6 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
         self._next_epoch: int | None = None  # for the pass after a resumed one, if none is named
         self._counts_epochs = False  # whether the job calls `set_epoch` at all
-        self._passes = 0  # by Accelerate's count
         self._announcing: threading.Thread | None = None
         self._begin(_Start(0, self._whole))
 
@@ -134,16 +133,14 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Otherwise the order stays the same."""
         if _is_called_by(*_ACCELERATE_PASS):
-            return self._count_on(epoch)
+            return self._count_on()
         self._name_epoch(epoch)
 
-    def _count_on(self, passes: int) -> None:
-        """Accelerate's count starts at 0 in a resumed job too, so only its steps are followed."""
-        step, self._passes = passes - self._passes, passes
+    def _count_on(self) -> None:
+        """Accelerate's count starts at 0 in a resumed job too, so the sampler keeps its own."""
         self._next_epoch, self._counts_epochs = None, True
-        if self._named_epoch is None:
-            has_ended = self._given == self._deal.end
-            self._move_to(self.epoch + (has_ended if self._resume else step))
+        if self._named_epoch is None and self._given == self._deal.end:
+            self._move_to(self.epoch + 1)
 
     def _name_epoch(self, epoch: int) -> None:
         self._named_epoch, self._next_epoch, self._counts_epochs = epoch, None, True

@@ -112,12 +112,11 @@ async def start_daemon(
 
 
 def unmount(mountpoint: Place) -> None:
-    """A filled mount's folder is deleted too, unless a program is working in it. It blocks."""
+    """A filled mount's folder is deleted too, unless it is still in use. It blocks."""
     folder = mount_folder(mountpoint)
     if not (layers := mount_table.own_layers(folder)):
         raise UsageError(f"stager has mounted nothing at {folder}. Check the path.")
-    is_unused_copy = layers[0].is_copy and not mount_table.has_visitors(folder)
-    status = read_status(folder) if is_unused_copy else None
+    status = read_status(folder) if layers[0].is_copy else None
     mount_table.detach(folder)
     if status and status.cache_dir and os.path.isdir(own_folder(status.cache_dir)):
         gives_up_at = time.monotonic() + _EXIT_SECONDS

@@ -6,7 +6,6 @@ from a thread.
 """
 
 import errno
-import glob
 import os
 import subprocess
 import tempfile
@@ -87,19 +86,6 @@ def bind_read_only(folder: str, mountpoint: str | None) -> None:
             call_libc("umount2", scratch, _DETACH)
     finally:
         os.rmdir(scratch)
-
-
-def has_visitors(mountpoint: str) -> bool:
-    """Whether a process that this user may look into has its working folder there."""
-    folders = map(_link_target, glob.iglob("/proc/[0-9]*/cwd"))
-    return any(f"{folder}/".startswith(f"{mountpoint}/") for folder in folders)
-
-
-def _link_target(path: str) -> str:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return ""
 
 
 def detach(mountpoint: str) -> None:

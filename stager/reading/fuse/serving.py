@@ -108,14 +108,15 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
         subset = await session.open_subset(request.source, options, engine)
         refuse_inside(subset.source.local_path, "SOURCE")
         folder = subset.source.local_path if subset.is_listed else None
-        if folder and is_within(request.mountpoint, folder):
-            raise UsageError("MOUNTPOINT is inside SOURCE. Choose a folder outside it.")
+        inside = os.path.relpath(request.mountpoint, os.path.realpath(folder)) if folder else ".."
+        if inside.split("/")[0] != ".." and not subset.selection.leaves_out(f"{inside}/"):
+            raise UsageError("MOUNTPOINT is inside SOURCE. Choose another, or --exclude it.")
         wanted = await subset.request()
         asked = wanted.fingerprint, options.fill, options.allow_other, options.checksum
         identity = hashlib.sha256(f"{asked!r}{options.allow_missing or ''}".encode()).hexdigest()
         expires_at = subset.store.credential.expires_at
         await in_thread(check_credential, request.mountpoint)
-        found = await in_thread(_already_there, request, identity, expires_at)
+        found = await in_thread(_already_there, request, wanted.source.url, identity, expires_at)
         if found and not await _is_outdated(found, session, request):
             return found
         outdated = found.versions if found else None
@@ -147,15 +148,7 @@ async def _is_outdated(mount: MountStatus, session: Session, request: MountReque
         trouble = str(error)
     if trouble:
         log.warning("Keeping the mount, without knowing if its blobs have changed. %s", trouble)
-    if trouble or versions == mount.versions:
-        return False
-    if mount.fill == "bound" and mount_table.has_visitors(mount.mountpoint):
-        # The cache would delete its folder from under that program.
-        log.warning(
-            "Its blobs have changed, but the mount stays, since a program is working in it."
-        )
-        return False
-    return True
+    return not trouble and versions != mount.versions
 
 
 def _make_own_folder(request: MountRequest) -> None:
@@ -214,7 +207,8 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
             parent = os.open(os.path.dirname(request.mountpoint), os.O_RDONLY)
             held.callback(os.close, parent)
             await wait_for_lock(parent)
-        wanted = request, prepared.identity, prepared.expires_at, prepared.outdated
+        source = prepared.request.source.url
+        wanted = request, source, prepared.identity, prepared.expires_at, prepared.outdated
         if found := _already_there(*wanted, clear=True):
             return found
         if mount_table.own_layers(request.mountpoint):
@@ -226,6 +220,7 @@ async def _attach(prepared: Prepared) -> int | MountStatus:
 
 def _already_there(
     request: MountRequest,
+    source: str,
     identity: str,
     expires_at: float,
     outdated: int | None = None,
@@ -243,11 +238,12 @@ def _already_there(
         is_outlived or is_outdated or storage_error(found) or has_lost_files(found)
     ):
         return found
-    is_unready = found.confirmed and request.lifetime == "daemon" and storage_error(found)
-    if not (request.replace or is_same or is_unready):
+    is_of_source = found.source == source and request.lifetime == "daemon"
+    lacks_names = found.unusable or found.absent > found.allowed_missing
+    if not (request.replace or is_same or (is_of_source and lacks_names)):  # a corrected list
         raise UsageError(
-            f"{request.mountpoint} already holds a mount of {found.dataset or found.source}, whose "
-            "source, list or flags differ. "
+            f"{request.mountpoint} already holds a mount of {found.dataset or found.source}, which "
+            "may be of other files or flags. "
             "Run `stager unmount` on it, or choose another folder."
         )
     if clear:

@@ -274,18 +274,37 @@ def test_a_corrected_list_replaces_a_mount_that_is_not_ready(stager, sim, mount,
 
 
 def test_a_folder_is_not_mounted_inside_itself(mount, mnt):
+    (mnt.parent / "a.jpg").write_bytes(b"a")
     assert "inside SOURCE" in mount(mnt.parent, code=2).json["error"]
+    assert mount(mnt.parent, "--exclude", mnt.name).json["files"] == 1
 
 
-def test_a_filled_folder_stays_for_a_job_inside_it_and_goes_with_unmount(stager, sim, mount, mnt):
-    cache = mount(sim.url(), "--fill").json["cache_dir"]
-    wait_until(lambda: read_status(mnt).fill == "bound")
-    sim.put("late.jpg", b"late")
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, cwd=mnt):
-        assert "a program is working in it" in mount(sim.url(), "--fill").stderr
-    assert list(Path(cache).rglob("stager-copy"))
-    stager("unmount", mnt)
-    assert not list(Path(cache).rglob("stager-copy"))
+_JOB_IN_A_FILL = """
+fill() {
+    "$0" mount source "$1" --daemon --fill --cache-dir cache >&2
+    until findmnt -no FSROOT "$1" | grep -q stager-copy; do sleep 0.05; done
+}
+fill "$1"
+mkfifo go
+(cd "$1/d" && exec $2 sh -c "$3"'; read _ < "$0"; cat "$1"' "$OLDPWD/go" "$4") & job=$!
+touch source/late
+fill "$1"
+"$0" cache clean --cache-dir cache >&2
+ls "$1"
+echo > go; wait $job
+"$0" unmount "$1" >&2
+ls cache/*/views
+"""
+
+
+@pytest.mark.parametrize("in_container", [False, True])
+def test_a_filled_folder_stays_for_its_job_and_goes_with_unmount(mnt, write, in_container):
+    top = write({"d/a": b"old"}, mnt.parent / "source").parent
+    job = ["unshare --mount", "cd /", mnt / "d/a"] if in_container else ["", ":", "a"]
+    # In a table of mounts that no other test's container copies.
+    argv = ["unshare", "--mount", "sh", "-ec", _JOB_IN_A_FILL, EXECUTABLE, mnt, *job]
+    done = subprocess.run(argv, cwd=top, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, "d\nlate\nold"), done.stderr
 
 
 def test_mounting_again_finds_a_name_that_has_come(stager, sim, mount, mnt, list_of):
