@@ -147,9 +147,11 @@ def undecided(columns: Sequence[Column], chosen: Column) -> list[Column]:
 
 
 def confirm(columns: Sequence[Column], chosen: Path, rival: Path, base: ListBase) -> None:
-    """Refuses if later cells show that the rival names other files."""
+    """Refuses if later cells show that the rival names other files. Notes have spaces."""
     pair = [column for column in columns if column.path in (chosen, rival)]
-    if all(_mostly(_DATA_FILE, column.cells) for column in pair) and len(distinct(pair, base)) > 1:
+    late = [cell for column in pair if column.path == rival for cell in column.cells]
+    are_files = _mostly(rf"^\S*{_DATA_FILE}", late) and all(holds_files(c.cells) for c in pair)
+    if are_files and len(distinct(pair, base)) > 1:
         raise refusal("several columns could hold the names", columns, pair)
 
 
@@ -314,6 +316,10 @@ def locate_header(sample: Sequence[Row], query: Query, base: ListBase) -> Row:
     return NO_HEADER
 
 
+def _is_open(cell: str) -> bool:
+    return cell.startswith('"') and cell.count('"') == 1
+
+
 class CellTable(Table):
     """Rows of cells below a header, from text or a sheet."""
 
@@ -329,20 +335,28 @@ class CellTable(Table):
         body = [row for row in sample if row[0] > self._top]
         super().__init__(columns_of(self._headings, body) if body else [], blocks)
         self._width = len(self._headings) or usual_width(body)
-        self._is_spaced = delimiter == " "
-        if self._is_spaced and not self._headings:  # most labels may have several words
-            self._width = min((len(cells) for _, cells in body if cells[1:]), default=self._width)
+        self._spaced = [cells for _, cells in body] if delimiter == " " else []
 
     def guard(self, paths: Sequence[Path]) -> None:
-        self._used = [int(path[0]) for path in paths]
+        self._used = used = [int(path[0]) for path in paths]
+        rows, last = self._spaced, max(used)
+        self._may_shift = bool(rows) and last > used[0]
+        # Where most rows are short, the last columns are optional.
+        self._is_full = 2 * sum(len(cells) < len(self._headings) for cells in rows) < len(rows)
+        if self._may_shift and not self._headings:  # most labels may have several words
+            ends = [cells[last] for cells in rows if len(cells) == last + 1]
+            if 10 * len(ends) >= len(rows) and not holds_files(ends):
+                self._width = last + 1
 
     def blocks(self, wanted: Sequence[Path]) -> Iterator[Block]:
         top, used = self._top, self._used
         for numbers, rows in self._blocks:
             limits.check_columns(widest := max(map(len, rows), default=0))
-            may_shift = self._is_spaced and len(used) > 1
             if rows and (
-                may_shift or numbers[0] <= top or widest > self._width or self._headings in rows
+                self._may_shift
+                or numbers[0] <= top
+                or widest > self._width
+                or self._headings in rows
             ):
                 pairs = zip(numbers, rows, strict=True)
                 kept = {n: row for n, row in pairs if n > top or (n < top and not is_blank(row))}
@@ -355,9 +369,9 @@ class CellTable(Table):
             return Skipped("above the header")
         if row == self._headings:  # files that were joined repeat the header
             return []
-        if self._is_spaced and (others := [row[i] for i in used if used[0] < i < len(row)]):
-            is_cut = any(cell.startswith('"') and cell.count('"') == 1 for cell in others)
-            if is_cut or len(row) < len(self._headings):
+        if self._may_shift and (after := [i for i in used if used[0] < i < len(row)]):
+            is_cut = row[-1].endswith('"') and any(_is_open(row[i]) for i in after if row[i + 1 :])
+            if is_cut or (self._is_full and len(row) < len(self._headings)):
                 return Skipped("spaces do not show where its cells end; use tabs", is_failure=True)
         if len(row) <= max(width := self._width, index := used[0]):
             return row

@@ -233,14 +233,18 @@ class Namer:
 
     def _look_at_rivals(self, rows: Sequence[Any]) -> None:
         """In a list that is sorted by class, a second column of names may begin in any row."""
-        if self._rivals is None:
+        if self._rivals is None or not self._rivals[1]:
             return
         chosen, rivals = self._rivals
-        for rival in rivals:
-            if not any(cells := _texts(rows, rival.path)):
+        rows = [row for row in rows if isinstance(row, list)]
+        widest = max(map(len, rows), default=0)
+        for rival in list(rivals):
+            at = int(rival.path[0])
+            if at >= widest or not (filled := [row for row in rows if len(row) > at and row[at]]):
                 continue
-            pairs = zip(_texts(rows, chosen.path), cells, strict=True)
+            pairs = zip(_texts(filled, chosen.path), _texts(filled, rival.path), strict=True)
             if found := [(name, cell) for name, cell in pairs if cell and cell != name]:
+                rivals.remove(rival)  # its first cells decide, as they would at the top
                 names, late = zip(*found[: limits.SAMPLE_ROWS], strict=True)
                 now = {chosen.path: names, rival.path: late}
                 table = [c._replace(cells=now.get(c.path, c.cells)) for c in self._table.columns]

@@ -120,7 +120,7 @@ class RestoreJob(DownloadJob):
         aside |= dict.fromkeys(await in_thread(make_links, self._links, self.run.folder), False)
         work = work._replace(scope=replace(work.scope, origin_prefix=RESTORED))
         try:
-            await note_owners(self._records, self._checkpoint, self.run.folder)
+            await note_owners(self._records, self._checkpoint, self.run.folder, [*self._links])
             report = await super()._stage(work, replica)
             if not report.failed:
                 await drop_stored(self._records, self.run.folder, aside)

@@ -126,7 +126,8 @@ class Attempt:
 
     def is_step_before(self, other: "Attempt") -> bool:
         is_alike = without_numbers(self.name) == without_numbers(other.name)
-        return is_alike and numbers_in(self.name) < numbers_in(other.name)
+        own, theirs = (re.sub(r"\d+\.\d+", "", each.name) for each in (self, other))  # a loss
+        return is_alike and numbers_in(own) < numbers_in(theirs)
 
     @property
     def is_complete(self) -> bool:

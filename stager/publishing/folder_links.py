@@ -5,9 +5,11 @@ They are stored as copies. A restore makes them links again, or the trainer coul
 
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from stager.destination.folder import Folder
+from stager.files import is_within
 from stager.selection.entry import Entry, parents, path_problem
 from stager.staging.keeping import kept_name
 
@@ -27,16 +29,27 @@ def find_links(root: str, names: Iterable[str]) -> dict[str, str]:
 def restorable(links: Mapping[str, str], files: list[Entry], folder: Folder) -> dict[str, str]:
     """Those whose target has the same files in the checkpoint, and whose name no folder has."""
 
-    def below(name: str) -> set[tuple[str, str | None]]:
-        return {(e.path[len(name) :], e.md5) for e in files if e.path.startswith(f"{name}/")}
-
+    below: dict[str, set[tuple[str, str | None]]] = defaultdict(set)
+    for entry in files if links else ():
+        for name in parents(entry.path):
+            below[name].add((entry.path[len(name) :], entry.md5))
     return {
         name: target
         for name, target in links.items()
         if not (path_problem(name) or path_problem(str(target)) or target in links)
         and not ((found := folder.lstat(name)) and stat.S_ISDIR(found.st_mode))
-        and below(name) == below(target)
+        and below[name] == below[target]
     }
+
+
+def remove_links(names: Iterable[str], folder: Folder) -> None:
+    """Those that an earlier restore made, unless they now lead out of the folder."""
+    with folder.writing():
+        for name in names:
+            found = None if path_problem(name) else folder.lstat(name)
+            is_link = found is not None and stat.S_ISLNK(found.st_mode)
+            if is_link and is_within(f"{folder.path}/{name}", folder.path):
+                folder.remove_with_empty_parents(name)
 
 
 def make_links(links: Mapping[str, str], folder: Folder) -> list[str]:

@@ -27,13 +27,17 @@ _SETTINGS = (".json", ".toml", ".txt", ".yaml", ".yml")
 _OF_A_RANK = re.compile(r"(rank|node|rng_state|random_states)[-_]?(\d+)")
 
 
-async def note_owners(records: Records, attempt: Attempt, folder: Folder) -> None:
+async def note_owners(records: Records, attempt: Attempt, folder: Folder, links: list[str]) -> None:
     """Record which node saved each file, for the saves that will be made from this folder."""
     folder.read_json(_OWNERS, VERSION)  # which refuses a newer one
     claims = await together(records.claim(attempt, k) for k in range(attempt.header.nodes))
     owners = {"version": VERSION, "files": [list(claim.files if claim else ()) for claim in claims]}
     with folder.writing():
-        folder.replace(_OWNERS, json.dumps(owners).encode())
+        folder.replace(_OWNERS, json.dumps(owners | {"links": links}).encode())
+
+
+def restored_links(folder: Folder) -> list[str]:
+    return list(map(str, (folder.read_json(_OWNERS, VERSION) or {}).get("links", ())))
 
 
 class Restore(NamedTuple):

@@ -22,7 +22,9 @@ from stager.publishing.checkpoints import (
     together,
     without_numbers,
 )
+from stager.publishing.folder_links import remove_links
 from stager.publishing.known_hashes import KnownHashes
+from stager.publishing.owners import restored_links
 from stager.selection.entry import RESERVED_PREFIX, Entry, parents, path_problem
 from stager.staging.keeping import KEPT, kept_name
 from stager.storage.checksums import matches
@@ -47,6 +49,7 @@ async def set_others_aside(records: Records, folder: Folder, files: list[Entry])
 
 
 def _set_aside(folder: Folder, names: set[str], wanted: dict[str, Entry]) -> dict[str, bool]:
+    remove_links(restored_links(folder), folder)
     staged = {r.path: r for r in read_only_records(folder) if not path_problem(r.path)}
     with saved_from(folder.path) as saved:
         names |= {name for name in saved.names() if not path_problem(name)}

@@ -434,3 +434,14 @@ def test_a_label_that_spaces_may_have_cut_or_moved_is_refused(write, text, label
 def test_photos_of_two_classes_are_no_group_whatever_their_extensions_case(write):
     with pytest.raises(stager.UsageError, match="cannot tell which files"):
         Dataset(write({"cat/1.jpg": b"", "dog/1.JPG": b""}), group_by_stem=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path y note\na.jpg x\nb.jpg x\nc.jpg x dark\n",
+        "a.jpg x 1 2\n" * 20 + "b.jpg x\nc.jpg x 3 4\n",
+    ],
+)
+def test_optional_last_cells_leave_a_label_as_it_is(write, text):
+    assert labels_in(write, text, "2") == ["x"] * 3

@@ -207,7 +207,7 @@ def test_a_list_that_the_caller_forgot_to_close_is_refused(sim, tmp_path, monkey
 
 def test_columns_that_agree_only_at_first_are_both_offered(sim, tmp_path):
     sim.put("a.jpg", b"a")
-    lines = ["input_path,target_path,notes", *["a.jpg,a.jpg,"] * 250, "a.jpg,a.jpg,blurred"]
+    lines = ["input_path,target_path,notes", *["a.jpg,a.jpg,"] * 250, "a.jpg,a.jpg,same as b.jpg"]
     (rows := tmp_path / "rows.csv").write_text("\n".join(lines))
     assert library.download(sim.url(), tmp_path / "d", files=rows).files == 1
     rows.write_text("\n".join([*lines, "a.jpg,b.jpg,"]))

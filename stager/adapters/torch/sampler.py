@@ -114,6 +114,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         self._named_epoch: int | None = None  # by `set_epoch`, since a pass last began
         self._next_epoch: int | None = None  # for the pass after a resumed one, if none is named
         self._counts_epochs = False  # whether the job calls `set_epoch` at all
+        self._passes, self._was_skipping = 0, False  # under Accelerate
         self._announcing: threading.Thread | None = None
         self._begin(_Start(0, self._whole))
 
@@ -133,13 +134,15 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. Otherwise the order stays the same."""
         if _is_called_by(*_ACCELERATE_PASS):
-            return self._count_on()
+            return self._count_on(epoch)
         self._name_epoch(epoch)
 
-    def _count_on(self) -> None:
-        """Accelerate's count starts at 0 in a resumed job too, so the sampler keeps its own."""
-        self._next_epoch, self._counts_epochs = None, True
-        if self._named_epoch is None and self._given == self._deal.end:
+    def _count_on(self, passes: int) -> None:
+        """Accelerate's count starts at 0 in a resumed job too, and misses the rest of an epoch."""
+        was_rest = (self._start.draw or self._was_skipping) and self._given == self._deal.end
+        has_ended = passes != self._passes or was_rest
+        self._passes, self._next_epoch, self._counts_epochs = passes, None, True
+        if has_ended and self._named_epoch is None and (was_rest or not self._resume):
             self._move_to(self.epoch + 1)
 
     def _name_epoch(self, epoch: int) -> None:
@@ -282,7 +285,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
                 "ahead, so samples would be lost. Set the state's 'samples_seen' to what one rank "
                 "trained on in that epoch, and its 'drawn_ahead' to False."
             )
-        if start.draw and _is_called_by("accelerate.data_loader.SkipBatchSampler."):
+        self._was_skipping = _is_called_by("accelerate.data_loader.SkipBatchSampler.")
+        if start.draw and self._was_skipping:
             raise UsageError(
                 "The sampler's state skips what was trained on, so skip_first_batches would lose "
                 "samples. Use only one of them."

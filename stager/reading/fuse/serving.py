@@ -239,8 +239,8 @@ def _already_there(
     ):
         return found
     is_of_source = found.source == source and request.lifetime == "daemon"
-    lacks_names = found.unusable or found.absent > found.allowed_missing
-    if not (request.replace or is_same or (is_of_source and lacks_names)):  # a corrected list
+    is_corrected = is_of_source and storage_error(found)  # by another list, or an --exclude
+    if not (request.replace or is_same or is_corrected):
         raise UsageError(
             f"{request.mountpoint} already holds a mount of {found.dataset or found.source}, which "
             "may be of other files or flags. "

@@ -421,3 +421,9 @@ def test_keep_spares_a_later_step_that_was_copied_long_before(url, write, monkey
     time.sleep(0.02)
     for folder in later, write({"m": b"1"}, "step-900"):
         assert library.save_checkpoint(folder, url, keep=1).deleted == []
+
+
+def test_a_loss_in_a_name_is_no_step(url, write, restored):
+    for folder in [write({"m": loss.encode()}, f"loss-{loss}") for loss in ("0.9", "0.5")]:
+        library.save_checkpoint(folder, url, keep=1)
+    assert [checkpoint.name for checkpoint in library.list_checkpoints(url)] == ["loss-0.5"]

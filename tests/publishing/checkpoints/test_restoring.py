@@ -224,3 +224,12 @@ def test_a_link_to_a_step_comes_back_as_a_link(url, write, tmp_path):
     assert (folder / "latest/model").read_bytes() == b"2"
     library.restore_checkpoint(url, tmp_path / "part", include="latest/")
     assert tree(tmp_path / "part") == {"latest/model": b"2"}
+
+
+def test_a_restored_link_goes_with_its_checkpoint(url, save, write, tmp_path):
+    (write({"step-1/model": b"1"}, "out") / "best").symlink_to("step-1")
+    library.save_checkpoint(tmp_path / "out", url)
+    library.restore_checkpoint(url, dest := tmp_path / "dest")
+    save("out", {"step-2/model": b"2"})
+    library.restore_checkpoint(url, dest)
+    assert [name for name in os.listdir(dest) if "best" in name or "step" in name] == ["step-2"]
