@@ -31,6 +31,8 @@ def suite(tmp_path):
     def command(code):
         (tmp_path / "test_inner.py").write_text(code)
         options = ["-p", "tests.conftest", "-p", "no:cacheprovider", "-c", ROOT / "pyproject.toml"]
+        # In the usual place, it would spend a minute on deleting earlier runs' files.
+        options += ["--basetemp", tmp_path / ".inner"]
         return [sys.executable, "-m", "pytest", *options, tmp_path]
 
     return command

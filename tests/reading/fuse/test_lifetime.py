@@ -268,7 +268,7 @@ def test_a_mount_whose_credential_is_refused_is_not_ready_until_a_read_works(sim
 
 def test_a_corrected_list_replaces_a_mount_that_is_not_ready(stager, sim, mount, mnt, list_of):
     stager.start("mount", sim.url(), mnt, "--daemon", "--files", list_of([*FILES, "typo"])).wait()
-    stager("wait", mnt, "--timeout", 30, code=1)
+    wait_until(lambda: read_status(mnt).absent)
     mount(sim.url(), "--files", list_of(FILES))
     stager("wait", mnt, "--timeout", 30)
 
