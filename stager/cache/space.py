@@ -16,7 +16,6 @@ import errno
 import fcntl
 import os
 import random
-import shutil
 import stat
 import struct
 import threading
@@ -26,14 +25,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from stager.cache import views
 from stager.cache.copying import Opened
 from stager.cache.keys import BUCKETS, DATA
 from stager.files import try_lock
-from stager.linux import mounts
 from stager.units import GIB, MIB
 
 DEFAULT_SIZE = 50 * GIB
-VIEW = "stager-copy"  # the name by which the table of mounts shows that a folder is ours
 _LEDGER = struct.Struct("<qd")
 _LEDGER_PATIENCE_SECONDS = 2.0  # a process that holds its lock for longer has been stopped
 _LARGEST_CREDIT = 32 * MIB
@@ -97,24 +95,6 @@ class Ledger:
             if time.monotonic() >= deadline:
                 raise BlockingIOError(0, "Another process holds its ledger")
             time.sleep(0.001)
-
-
-class View:
-    """The folder that a filled mount shows. It outlasts its process while it is mounted."""
-
-    def __init__(self, cache_folder: str) -> None:
-        holder = f"{cache_folder}/views/{os.urandom(8).hex()}"
-        self._lock = os.open(f"{holder}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try_lock(self._lock)
-        self.path = f"{holder}/{VIEW}"
-        os.makedirs(self.path)
-
-    def grow(self, size: int) -> None:
-        """The lock is a sparse file of the view's size, so that nobody has to walk the view."""
-        os.ftruncate(self._lock, os.fstat(self._lock).st_size + size)
-
-    def close(self) -> None:
-        os.close(self._lock)
 
 
 def disk_use(status: os.stat_result) -> int:
@@ -437,41 +417,10 @@ class Space:
             ledger.recount_at = now + max(_RECOUNT_SECONDS, _REST * (now - started))
 
     def bytes_in_views(self) -> int:
-        with contextlib.suppress(FileNotFoundError), os.scandir(f"{self._folder}/views") as found:
-            return sum(each.stat().st_size for each in found if each.name.endswith(".lock"))
-        return 0
+        return views.total_size(self._folder)
 
     def clear_views(self) -> None:
-        """Remove those that are neither held by a process nor in use."""
-        parent = f"{self._folder}/views"
-        with contextlib.suppress(OSError):
-            for name in (name for name in os.listdir(parent) if not name.endswith(".lock")):
-                with open(f"{parent}/{name}.lock", "a") as lock:
-                    if try_lock(lock.fileno()) and not _is_in_use(f"{parent}/{name}"):
-                        shutil.rmtree(f"{parent}/{name}", ignore_errors=True)
-                        os.unlink(lock.name)
-                        self.release(lock.tell())
-
-
-def _is_in_use(holder: str) -> bool:
-    """Whether a container, or a program's working folder, has a view. It may be unmounted here."""
-    top, view = f"/{os.path.basename(holder)}/{VIEW}/", f"{holder}/{VIEW}"
-    if not os.path.isdir(view):
-        return False
-    status, namespaces = os.stat(view), set()
-    for process in ("self", *filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
-            if (namespace := os.readlink(f"/proc/{process}/ns/mnt")) not in namespaces:
-                if any(top in f"{mount.root}/" for mount in mounts(process)):
-                    return True
-                namespaces.add(namespace)
-            folder = f"/proc/{process}/cwd"
-            # Its path does not tell, once the mount is gone. Nor may a hung disk be touched.
-            depth = os.readlink(folder).rstrip("/").count("/")
-            is_below = os.path.isdir(view + os.readlink(folder))
-            if is_below and os.path.samestat(os.stat(folder + "/.." * depth), status):
-                return True
-    return False
+        views.clear(self._folder, self.release)
 
 
 def _make_private(folder: str) -> None:

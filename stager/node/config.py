@@ -34,7 +34,7 @@ from stager.options import (
 from stager.redaction import redact
 from stager.sources.azureml.urls import is_asset
 from stager.sources.registry import is_reference
-from stager.storage.urls import scheme_of
+from stager.storage.urls import innermost, scheme_of
 from stager.units import MIB
 
 VERSION = 1
@@ -266,6 +266,5 @@ def reads_from(table: dict[str, Any], dest: str) -> bool:
     """Whether another dataset's `dest` holds this one's source or list."""
     places = table["source"], table.get("files"), table.get("order")
     paths = (path for each in places for path in (each if isinstance(each, ListFiles) else [each]))
-    ends = (str(path).rpartition("::")[2].removeprefix("file://") for path in paths)
-    local = filter(os.path.isabs, ends)
+    local = filter(os.path.isabs, (innermost(str(path)) for path in paths))
     return dest != table["dest"] and any(is_within(path, dest) for path in local)

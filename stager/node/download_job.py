@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from stager.cache.contents import cache_dir_at
-from stager.destination.folder import READY, Folder, is_switched
+from stager.destination.folder import Folder, is_switched
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
@@ -360,22 +360,17 @@ class DownloadJob:
         return self.report
 
     async def _bring_labels(self, version: str | None, scope: Scope) -> None:
-        previous = self.run.previous
-        before = (previous and previous.source and previous.source[0]) or None
-        before = self._switch.dataset if self._switch else before
-        if not version or "/" in version or before == version or not (previous or before):
-            return
-        before = before if before and "/" not in before else None  # a URL, or labels
-        try:
+        before = self._switch.dataset if self._switch else self._previous_source[0]
+        if version and (self.run.previous or before):
             await follow_version(self._session, self._folder, before, version, self._options, scope)
-        except BaseException:
-            with self._folder.writing():
-                self._folder.remove(READY)
-            raise
+
+    @property
+    def _previous_source(self) -> list[str | None]:
+        return (self.run.previous and self.run.previous.source) or [None]
 
     def _outdates_leftovers(self, subset: Subset, source: list[str | None]) -> bool:
         """Whether the source may lack the files that are not selected, or have other bytes."""
-        before = (self.run.previous and self.run.previous.source) or [None]
+        before = self._previous_source
         if subset.is_whole:  # two manifests of one prefix may be a training and a validation set
             return subset.is_listed or before[0] != source[0]
         return before != source

@@ -36,9 +36,9 @@ _PUBLIC_STORAGE_OPTIONS = (
     "sas_file",
 )
 _ADVICE = "A recipe holds no secret: use a managed identity, sas_file or AZURE_STORAGE_SAS_TOKEN."
-# A command may name a variable, as in HF_TOKEN=$HF_TOKEN, but may not spell out its value.
 # A program's own flag, and the organisation that Azure DevOps puts in a clone URL.
 _NO_SECRET = re.compile(r"--sig=\S{0,39}(?!\S)|(?<=https://)([\w-]+)@(?=dev\.azure\.com/\1/)")
+# A command may name a variable, as in HF_TOKEN=$HF_TOKEN, but may not spell out its value.
 _SPELLED_SECRET = re.compile(
     r"""(?x) \b(gh[pousr]_|github_pat_|glpat-|hf_)[A-Za-z0-9_-]{30,}
     | (?i:(token|secret|(api|access|account|storage|wandb)[_-]?key|bearer|login)["']?[=:\s]+["']?)

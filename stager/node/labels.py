@@ -2,7 +2,7 @@
 
 import contextlib
 
-from stager.destination.folder import Folder
+from stager.destination.folder import READY, Folder
 from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import StagerError, UsageError
 from stager.options import ConnectionOptions, DownloadOptions, Options, only
@@ -16,6 +16,21 @@ from stager.threads import in_thread
 
 
 async def follow_version(
+    session: Session, folder: Folder, before: str | None, now: str, options: Options, scope: Scope
+) -> None:
+    """`before` and `now` are what the folder held, and holds. If it fails, that is not ready."""
+    if "/" in now or before == now:
+        return
+    version = before if before and "/" not in before else None  # no URL, and no labels
+    try:
+        await _replace_labels(session, folder, version, now, options, scope)
+    except BaseException:
+        with folder.writing():
+            folder.remove(READY)
+        raise
+
+
+async def _replace_labels(
     session: Session, folder: Folder, before: str | None, now: str, options: Options, scope: Scope
 ) -> None:
     """Stage the labels of `now`, unless the folder's were chosen apart from its data, `before`."""
@@ -44,8 +59,9 @@ async def follow_version(
     report = await Staging(*parts, folder, plain.replace(prune=options.prune), scope=beside).run()
     for failure in report.failures:
         raise StagerError(f"Could not replace the labels with those of {now}. {failure.detail}")
-    for path in set(held.values()) - {new[1].path} if not options.prune else ():
-        log.warning("The labels of %s are %r, and %r has older ones.", now, new[1].path, path)
+    if not options.prune:
+        for path in set(held.values()) - {new[1].path}:
+            log.warning("The labels of %s are %r, and %r has older ones.", now, new[1].path, path)
 
 
 def _labels_in(folder: Folder, scope: Scope) -> dict[str, str]:

@@ -132,15 +132,15 @@ async def keep_newest(
     kept, older = whole[:count], []
     if len(kept) == count:
         ranked = records.newest_first()
-        older = ranked[ranked.index(kept[-1][0]) + 1 :]
-        # A repeat may be old, and a slow or retried save may end after a later step's.
-        older = [each for each in older if each.prefix != saved.prefix]
-        older = [each for each in older if each.header.written <= written]
-        # After a slow copy, an earlier step may have the newer files.
-        later = [
-            each for each in older if each.header.began > written and saved.is_step_before(each)
+        older = [
+            each
+            for each in ranked[ranked.index(kept[-1][0]) + 1 :]
+            # A repeat may be old, and a slow or retried save may end after a later step's.
+            if each.prefix != saved.prefix
+            and each.header.written <= written
+            # After a slow copy, an earlier step may have the newer files.
+            and not (each.header.began > written and saved.is_step_before(each))
         ]
-        older = [each for each in older if each not in later]
     for attempt in _spared([each for each in whole if each[0] in older], kept):
         older.remove(attempt)
         log.warning(

@@ -28,7 +28,6 @@ def find_links(root: str, names: Iterable[str]) -> dict[str, str]:
 
 def restorable(links: Mapping[str, str], files: list[Entry], folder: Folder) -> dict[str, str]:
     """Those whose target has the same files in the checkpoint, and whose name no folder has."""
-
     below: dict[str, set[tuple[str, str | None]]] = defaultdict(set)
     for entry in files if links else ():
         for name in parents(entry.path):
@@ -58,9 +57,8 @@ def make_links(links: Mapping[str, str], folder: Folder) -> list[str]:
     with folder.writing():
         for name, target in links.items():
             parent = os.path.dirname(name)
-            if os.path.realpath(f"{folder.path}/{name}") == os.path.realpath(
-                f"{folder.path}/{target}"
-            ):
+            now, wanted = (os.path.realpath(f"{folder.path}/{each}") for each in (name, target))
+            if now == wanted:
                 continue
             if folder.lstat(name):
                 kept.append(kept_name(folder, name))

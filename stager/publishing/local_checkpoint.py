@@ -11,18 +11,14 @@ from stager.files import Place, local_path
 from stager.launchers import asked_at, launch_of, own_shard
 from stager.options import Options
 from stager.publishing import attempts, restoring, runs
-from stager.publishing.checkpoints import (
-    RECORDS,
-    Claim,
-)
+from stager.publishing.checkpoints import RECORDS, Claim
 from stager.publishing.folder_links import find_links
 from stager.publishing.known_hashes import Hashes
 from stager.publishing.local_files import Finder, LocalFile, name_problem
-from stager.publishing.torch_files import distcp_size, distcp_sizes
+from stager.publishing.torch_files import distcp_parts, distcp_size
 from stager.publishing.truncation import ends_early, is_cut_short
 from stager.selection.entry import Entry
 from stager.selection.model_parts import has_whole_model, parts_of_incomplete_models
-from stager.selection.selection import Selection
 from stager.sources.request import request_hash
 from stager.storage.base import RequestError
 from stager.storage.open_files import FileState, opened
@@ -81,19 +77,12 @@ class LocalCheckpoint(Finder):
                     self.find()  # it may rather have changed
                     raise self.not_saved(file.name, f"{_CUT_SHORT}, {_OR_EXCLUDE}")
 
-    def require_all_parts(self, options: Options) -> None:
+    def require_all_parts(self) -> None:
         """Of a model, for a node that saves alone."""
         names = {file.name for file in self.files}
         parts = set() if has_whole_model(names) else set(parts_of_incomplete_models(names))
-        # torch.distributed.checkpoint writes `.metadata` last, and names the other files in it.
-        indexed = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(".metadata"))
-        parts.update(top + name for top in indexed for name in distcp_sizes(f"{self.path}/{top}"))
-        stray = (
-            name for name in names if name.endswith(".distcp") and not name.startswith(indexed)
-        )
-        parts.update(f"{name[: name.rfind('/') + 1]}.metadata" for name in stray)
-        is_selected = Selection(options.include or (), options.exclude or ()).glob_filter()
-        needed = filter(is_selected, parts - names)
+        parts |= distcp_parts(self.path, names)
+        needed = filter(self._selection.glob_filter(), parts - names)
         if lacking := min(needed, default=None):
             raise self.not_saved(lacking, f"Its model lacks that part. Write it, {_OR_EXCLUDE}")
 

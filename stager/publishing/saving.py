@@ -97,7 +97,7 @@ class _Save:
         if not local.files and self._shard.count == 1:
             raise UsageError(f"Found no files in {local.path}. Check any --include and --exclude.")
         if self._shard.count == 1:
-            local.require_all_parts(options)
+            local.require_all_parts()
         # Nodes that were numbered by hand may each be a job of their own.
         launched = "" if options.attempt and options.shard != "auto" else runs.job_of(os.environ)
         job = " ".join(filter(None, (launched, options.attempt)))

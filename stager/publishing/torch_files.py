@@ -87,10 +87,21 @@ def distcp_size(path: str) -> int:
     if not path.endswith(".distcp"):
         return 0
     folder, name = os.path.split(path)
-    return distcp_sizes(folder).get(name, 0)
+    return _sizes_in(folder).get(name, 0)
 
 
-def distcp_sizes(folder: str) -> dict[str, int]:
+def distcp_parts(root: str, names: set[str]) -> set[str]:
+    """The files that torch.distributed.checkpoint needs, given the `names` below `root`.
+
+    It writes `.metadata` last, and names the other files in it.
+    """
+    indexed = tuple(name[: name.rfind("/") + 1] for name in names if name.endswith(".metadata"))
+    parts = {top + name for top in indexed for name in _sizes_in(f"{root}/{top}")}
+    stray = (name for name in names if name.endswith(".distcp") and not name.startswith(indexed))
+    return parts | {f"{name[: name.rfind('/') + 1]}.metadata" for name in stray}
+
+
+def _sizes_in(folder: str) -> dict[str, int]:
     """Of the files that a folder's `.metadata` names."""
     with contextlib.suppress(OSError):
         stamp = Stamp.of(os.stat(metadata := f"{folder}/.metadata"))

@@ -154,11 +154,10 @@ async def _refuse_cut_files(draft: Draft, root: str, info: ManifestInfo, base: B
             base = await Base.of(draft.session, draft.catalog, latest)
         except StagerError:  # its manifest is damaged or archived, and a new version is the way out
             return
-    # A manifest may name a tar's members.
-    replaced = (
-        name for name in base.replaced_by(draft.manifest_path) if os.path.isfile(root + name)
-    )
-    if name := await in_thread(next, (n for n in replaced if looks_unfinished(n, root + n)), None):
+    replaced = base.replaced_by(draft.manifest_path)
+    # A manifest may name a tar's members, which are no files there.
+    cut = (n for n in replaced if os.path.isfile(root + n) and looks_unfinished(n, root + n))
+    if name := await in_thread(next, cut, None):
         raise UsageError(
             f"No version was made, since {name!r} is cut short and would replace that of "
             f"{base.version}. Write it again, or leave it out with --exclude. A later version may "

@@ -17,7 +17,7 @@ from stager.selection.manifest_format import ManifestInfo
 from stager.selection.shards import Shard
 from stager.sources.listing import Batches
 from stager.sources.name_lists import local_parts
-from stager.storage.urls import scheme_of
+from stager.storage.urls import innermost, scheme_of
 
 _READ_ONCE = "-"  # is recorded for a list that cannot be opened again
 
@@ -150,7 +150,7 @@ def local_inputs(places: Iterable[object]) -> list[str]:
         elif isinstance(place, io.IOBase):  # a list that the caller has opened
             found += local_inputs([getattr(place, "name", None)])
         elif isinstance(place, str | os.PathLike):
-            path = os.path.expanduser(os.fspath(place).rpartition("::")[2].removeprefix("file://"))
+            path = os.path.expanduser(innermost(os.fspath(place)))
             if path == "-":
                 found.append("/dev/stdin")  # it leads to the file that the shell opened
             elif path and not scheme_of(path):

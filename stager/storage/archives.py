@@ -23,6 +23,7 @@ from stager.units import MIB
 
 DAMAGE = (zipfile.BadZipFile, zlib.error)  # which another attempt will not mend
 _NO_FILE = "it is a link or a device in its archive; leave it out with --exclude"
+_UNPACK = "Unpack it with another tool."
 _UTF8_NAME = 0x800
 _MOST_LINKS = 40
 _TIMES = re.compile(r"[0-7]{11}/")
@@ -77,9 +78,10 @@ class Archive:
         opener = filesystem.tar.extractfile if self.protocol == "tar" else filesystem.zip.open
         try:
             file: IO[bytes] = opener(member)
-        except RuntimeError as error:
-            why = str(error) if isinstance(error, NotImplementedError) else "It needs a password"
-            raise RequestError(Cause.REJECTED, f"{why}. Unpack it with another tool.") from None
+        except NotImplementedError as error:  # `zipfile`'s, for a method such as Deflate64
+            raise RequestError(Cause.REJECTED, f"{error}. {_UNPACK}") from None
+        except RuntimeError:
+            raise RequestError(Cause.REJECTED, f"It needs a password. {_UNPACK}") from None
         return file
 
     def cat_file(self, path: str, start: int, end: int) -> bytes:

@@ -122,7 +122,8 @@ def is_unfinished_list(path: str) -> bool:
         return False
     real, pid = os.path.realpath(path), os.getpid()
     with contextlib.suppress(OSError):
-        while pid and stat.S_IMODE(os.stat(real).st_mode) == 0o600:  # as `tempfile` makes them
+        is_temporary = stat.S_IMODE(os.stat(real).st_mode) == 0o600  # as `tempfile` makes them
+        while pid and is_temporary:
             if real in _written_by(str(pid)):
                 return False
             pid = parent_of(pid)

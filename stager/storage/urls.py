@@ -182,3 +182,8 @@ def clean_sas(token: str) -> str:
     """A token as pasted, made safe for a request line without changing what it signs."""
     token = token.strip().strip("\"'").removeprefix("?").replace("&amp;", "&")
     return quote(token, safe="%&=:/,;@$!*'()", errors="replace")
+
+
+def innermost(place: str) -> str:
+    """The last link of an fsspec chain, as a path if it is local. Other places have one link."""
+    return place.rpartition("::")[2].removeprefix("file://")

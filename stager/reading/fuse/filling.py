@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from stager.cache.copying import NEW_FILE, READ_ONLY
 from stager.cache.keys import SMALL_FILE
-from stager.cache.space import View
+from stager.cache.views import View
 from stager.destination.mount_status import MOUNT_ATTRIBUTE, MountStatus, as_label
 from stager.errors import DiskError, StagerError, UnavailableError
 from stager.progress import log

@@ -10,7 +10,7 @@ import os
 import subprocess
 import tempfile
 
-from stager.cache.space import VIEW
+from stager.cache.views import VIEW
 from stager.errors import CredentialError, UsageError
 from stager.linux import Mount, call_libc, mounts
 
