@@ -17,6 +17,7 @@ from bench import (
     weights,
 )
 from bench.results import Results
+from bench.timing import CLIENT_CORES
 from tests.harness import ROOT
 
 OUT = ROOT / ".tools/results"
@@ -27,12 +28,17 @@ def _race(name: str, *flags: str) -> None:
     chart.draw(Results.load(OUT / f"{name}.json"), OUT / f"{name}.svg")
 
 
+def _race_on_more_cores() -> None:
+    for power in range(len(CLIENT_CORES).bit_length()):
+        _race(f"cores-{2**power}", "--who=stager,obstore,rclone", f"--cores={2**power}")
+
+
 PARTS = {
     "race": lambda: _race("race"),
     "md5": lambda: _race("md5", "--md5"),
     "disk": lambda: _race("disk", "--dest", str(OUT)),
     "network": lambda: _race("network", "--network"),
-    "processes": lambda: _race("processes", "--who", "stager-1,stager-2,stager-4,stager-8"),
+    "cores": _race_on_more_cores,
     "cache": lambda: _race("cache", "--who", "stager,stager-cache"),
     "weights": lambda: weights.main(sized),
     "parent": lambda: parent.main(sized),

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from bench.server import CONTAINER
-from bench.timing import ONE_CORE, first_cores
 from bench.tools import find
 
 
@@ -18,6 +17,7 @@ class Job:
     dest: Path
     in_flight: int
     md5: bool
+    cores: int = 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,6 @@ class Contender:
     command: Callable[[Job], list[object]]
     is_peer: bool = False
     checks_md5: bool = True
-    cores: Sequence[int] = tuple(ONE_CORE)
     most_files: Mapping[str, int] = field(default_factory=dict)
     """By workload, where the whole list would take too long."""
 
@@ -39,6 +38,10 @@ def _stager(job: Job, flags: Sequence[str] = ()) -> list[object]:
 
 def _stager_with_cache(job: Job) -> list[object]:
     return _stager(job, ["--cache-dir", str(job.list_file.with_name("cache"))])
+
+
+def _stager_on_each_core(job: Job) -> list[object]:
+    return _stager(job, ["--processes", str(job.cores)])
 
 
 def _script(module: str, job: Job) -> list[object]:
@@ -69,15 +72,7 @@ def _azcopy(job: Job) -> list[object]:
 CONTENDERS = {
     "stager": Contender("stager", "stager", _stager),
     "stager-cache": Contender("stager, filling a cache", "stager", _stager_with_cache),
-    **{
-        f"stager-{count}": Contender(
-            f"stager --processes {count}",
-            "stager",
-            partial(_stager, flags=["--processes", str(count)]),
-            cores=first_cores(count),
-        )
-        for count in (1, 2, 4, 8)
-    },
+    "stager-fixed": Contender("stager, a process for each core", "stager", _stager_on_each_core),
     "bare": Contender("bare loop", "aiofastnet", partial(_script, "bare_loop"), checks_md5=False),
     "obstore": Contender(
         "obstore", "obstore", partial(_script, "with_obstore"), is_peer=True, checks_md5=False

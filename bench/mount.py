@@ -1,8 +1,8 @@
 """Time `stager mount` beside `rclone mount` with its full cache.
 
-Every turn has a new mount and an empty cache. nginx serves over TLS on one core; the mount and
-its readers may use any. Folders are listed before reads are timed. An order is sent to the running
-mount as the clock starts, since `--order` would begin to fetch before that.
+Every turn has a new mount and an empty cache. nginx serves over TLS on half of the cores; the mount
+and its readers may use any. Folders are listed before reads are timed. An order is sent to the
+running mount as the clock starts, since `--order` would begin to fetch before that.
 
 A shuffled epoch reads every file. rclone reads only a part, since its rate does not change.
 """

@@ -1,6 +1,6 @@
 """Race stager against other downloaders on one list of blobs.
 
-nginx serves over TLS on one core. Contenders take turns on another, and each is timed from
+nginx serves over TLS on half of the cores. Contenders take turns on others, and each is timed from
 start to exit. Peers are given a tuned concurrency; stager runs with its default flags.
 """
 
@@ -18,24 +18,27 @@ from bench import tools
 from bench.contenders import CONTENDERS, Contender, Job
 from bench.results import Heat, Results
 from bench.server import TMPFS, Server, serving
-from bench.timing import Figures, in_turns, time_process
+from bench.timing import ONE_CORE, Figures, client_cores, in_turns, time_process
 from bench.workloads import WORKLOADS
 
 DEFAULT_FIELD = ["stager", "bare", "obstore", "rclone", "azcopy"]
 
 
-def run_once(contender: Contender, server: Server, parent: Path) -> Figures:
+def run_once(
+    contender: Contender, server: Server, parent: Path, cores: Sequence[int] = ONE_CORE
+) -> Figures:
     workload = server.workload
     names = workload.names()[: contender.most_files.get(workload.name)]
     with (
         tempfile.TemporaryDirectory(dir=server.folder) as home,
         tempfile.TemporaryDirectory(dir=parent, prefix=f"race-{contender.software}-") as dest,
     ):
-        job = Job(server.url, Path(home, "files.txt"), Path(dest), workload.in_flight, server.md5)
+        listed, in_flight = Path(home, "files.txt"), workload.in_flight * len(cores)
+        job = Job(server.url, listed, Path(dest), in_flight, server.md5, len(cores))
         job.list_file.write_text("".join(f"{name}\n" for name in names))
         os.sync()  # Nobody pays for flushing what the one before wrote.
         env = server.tls.env | {"HOME": home}
-        figures = time_process(contender.command(job), env=env, cores=contender.cores)
+        figures = time_process(contender.command(job), env=env, cores=cores)
         server.verify(job.dest, names)
     return figures | {"files": len(names), "requests": server.take_request_count()}
 
@@ -49,10 +52,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)} (default: all)")
+    add("--who", type=lambda text: text.split(","), help=f"any of {','.join(CONTENDERS)}")
     add(
-        "--who",
-        type=lambda text: text.split(","),
-        help=f"any of {','.join(CONTENDERS)}. stager-N is --processes N, on N cores",
+        "--cores",
+        type=client_cores,
+        default="1",
+        help="for each contender; multiplies the files too",
     )
     add("--rounds", type=int, default=5, help="turns for each contender (default: 5)")
     add("--scale", type=float, default=1, help="multiply the number of files")
@@ -80,16 +85,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     tools.require_isolation()
     field = {who: CONTENDERS[who] for who in args.who}
     results = Results(
-        settings={"rounds": args.rounds, "md5": args.md5, "dest": _filesystem(args.dest)},
+        settings={
+            "rounds": args.rounds,
+            "md5": args.md5,
+            "dest": _filesystem(args.dest),
+            "cores": len(args.cores),
+        },
         machine=tools.machine(),
         versions={each.software: tools.version(each.software) for each in field.values()},
     )
     for name in args.workloads:
-        workload = replace(WORKLOADS[name].scaled(args.scale), network=args.network)
+        workload = replace(
+            WORKLOADS[name].scaled(args.scale * len(args.cores)), network=args.network
+        )
         print(workload, file=sys.stderr)
         with serving(workload, md5=args.md5) as server:
             trials = {
-                who: partial(run_once, contender, server, args.dest.resolve())
+                who: partial(run_once, contender, server, args.dest.resolve(), args.cores)
                 for who, contender in field.items()
             }
             results.heats.append(Heat(workload, in_turns(trials, args.rounds)))

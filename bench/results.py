@@ -68,6 +68,7 @@ class Results:
         stored = "with stored MD5s" if self.settings["md5"] else "no stored MD5s"
         notes = [
             f"Whole process, median of {rounds}, TLS on loopback, written to {dest}, {stored}.",
+            f"Cores for each contender: {self.settings['cores']}.",
             "{cpu}, {cores} cores, Python {python}; ".format(**self.machine) + f"{software}.",
         ]
         if self.has_shorter_lists:

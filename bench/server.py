@@ -1,4 +1,4 @@
-"""nginx as a Blob service: one workload, over TLS on loopback, on a core of its own.
+"""nginx as a Blob service: one workload, over TLS on loopback, on cores of its own.
 
 The blobs share ten files of random bytes, chosen by the last digit of the name, so a workload
 takes little memory and a file that lands under its neighbour's name is still caught.
@@ -169,6 +169,7 @@ def _write_config(server: Server, digests: Sequence[str]) -> Path:
     config = _Template((_HERE / "nginx.conf").read_text()).substitute(
         bench=_HERE,
         folder=server.folder,
+        workers=len(SERVER_CORES),
         port=server.port,
         rate="60m" if server.workload.network else "0",
         cert=server.tls.cert,

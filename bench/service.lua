@@ -4,14 +4,14 @@ local settings = require "settings" -- written by server.py
 local PAGE = 5000
 
 local service = {}
-local requests = 0
+local counts = ngx.shared.counts
 local names = {} -- sorted
 if settings.listing then
     for name in io.lines(settings.listing) do names[#names + 1] = name end
 end
 
 local function arrive()
-    requests = requests + 1
+    counts:incr("requests", 1, 0)
     if settings.latency > 0 then
         ngx.sleep(settings.latency * (math.random() < settings.tail and 25 or 1))
     end
@@ -105,8 +105,8 @@ function service.missing()
 end
 
 function service.take_count()
-    ngx.print(requests)
-    requests = 0
+    ngx.print(counts:get("requests") or 0)
+    counts:set("requests", 0)
 end
 
 return service

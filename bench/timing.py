@@ -15,15 +15,18 @@ from tests.harness.environment import ambient
 Figures = dict[str, float]
 
 _CORES = sorted(os.sched_getaffinity(0))
-SERVER_CORES = _CORES[-1:]
+SERVER_CORES = _CORES[len(_CORES) // 2 :]
+CLIENT_CORES = _CORES[: max(1, len(_CORES) // 2)]
 ONE_CORE = _CORES[:1]
 # On a machine with only two, the second is the server's as well.
 TWO_CORES = _CORES[:2]
 
 
-def first_cores(count: int) -> list[int]:
-    """On a machine with no more than these, the last is the server's as well."""
-    return _CORES[:count]
+def client_cores(count: str) -> list[int]:
+    """The value of `--cores`."""
+    if not 1 <= int(count) <= len(CLIENT_CORES):
+        sys.exit(f"--cores takes 1 to {len(CLIENT_CORES)} here: the server has the other half")
+    return CLIENT_CORES[: int(count)]
 
 
 def pinned(cores: Sequence[int], argv: Sequence[object]) -> list[str]:

@@ -1,6 +1,6 @@
 """Race ways to get safetensors from storage into tensors.
 
-Each contender has one core, and is timed from after its imports until it has seen every tensor.
+Each contender is timed from after its imports until it has seen every tensor.
 """
 
 import argparse
@@ -10,12 +10,13 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from bench import tools
 from bench.server import Server, serving
 from bench.tables import markdown, number, ratio
-from bench.timing import ONE_CORE, Figures, environment, in_turns, pinned
+from bench.timing import Figures, client_cores, environment, in_turns, pinned
 from bench.workloads import MIB, Workload
 from tests.harness import ROOT
 
@@ -45,11 +46,11 @@ def write_model(folder: Path, files: int) -> list[str]:
     return names
 
 
-def run_once(who: str, server: Server, names: list[str]) -> Figures:
+def run_once(who: str, server: Server, names: list[str], cores: list[int], device: str) -> Figures:
     # Run:ai trusts only the system's certificates, so it gets a mount namespace with ours there.
     script = 'mount --bind "$0" /etc/ssl/certs/ca-certificates.crt && exec "$@"'
-    client = [sys.executable, "-m", "bench.clients.load_weights", who, server.url, *names]
-    argv = pinned(ONE_CORE, ["unshare", "--mount", "sh", "-c", script, server.tls.ca, *client])
+    client = [sys.executable, "-m", "bench.clients.load_weights", who, device, server.url, *names]
+    argv = pinned(cores, ["unshare", "--mount", "sh", "-c", script, server.tls.ca, *client])
     output = subprocess.check_output(argv, cwd=ROOT, env=environment(server.tls.env))
     figures = json.loads(output.splitlines()[-1])
     if figures["bytes"] != len(names) * sum(SIZES):
@@ -61,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.weights", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiply the number of files")
+    parser.add_argument("--cores", type=client_cores, default="1", help="multiplies the files too")
+    parser.add_argument("--device", default="cpu", help="where the tensors go, such as cuda")
     args = parser.parse_args(argv)
     tools.require_isolation()
     rows = []
@@ -68,8 +71,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         workload = Workload("weights", files=1, size=1, latency=0.02, in_flight=0, network=network)
         with serving(workload) as server:
             os.mkdir(server.folder / "registry")  # which nginx serves as it is
-            names = write_model(server.folder / "registry", max(1, round(FILES * args.scale)))
-            trials = {w: lambda w=w: run_once(w, server, names) for w in CONTENDERS}  # noqa: B023
+            files = max(1, round(FILES * args.scale * len(args.cores)))
+            names = write_model(server.folder / "registry", files)
+            trials = {
+                who: partial(run_once, who, server, names, args.cores, args.device)
+                for who in CONTENDERS
+            }
             runs = in_turns(trials, args.rounds)
         speeds = {
             who: statistics.median(run["bytes"] / MIB / run["seconds"] for run in done)

@@ -1,4 +1,4 @@
-"""One contender of `bench.weights`: WHO CONTAINER_URL FILE..."""
+"""One contender of `bench.weights`: WHO DEVICE CONTAINER_URL FILE..."""
 
 import json
 import os
@@ -7,9 +7,9 @@ import tempfile
 import time
 from urllib.parse import urlsplit
 
-import torch  # noqa: F401
+import torch
 
-who, url, *names = sys.argv[1:]
+who, device, url, *names = sys.argv[1:]
 parts = urlsplit(url)
 folder = parts._replace(path=f"{parts.path}/registry").geturl()
 
@@ -17,7 +17,7 @@ if who == "stream":
     from stager.adapters.torch import stream_weights
 
     def tensors():
-        return stream_weights(folder, files=names)
+        return stream_weights(folder, files=names, device=device)
 
 elif who == "runai":
     # It builds https://ACCOUNT.SUFFIX, so the address is cut at its first dot.
@@ -30,7 +30,8 @@ elif who == "runai":
     def tensors():
         container = parts.path.rpartition("/")[2]
         with SafetensorsStreamer() as streamer:
-            streamer.stream_files([f"az://{container}/registry/{name}" for name in names])
+            urls = [f"az://{container}/registry/{name}" for name in names]
+            streamer.stream_files(urls, device=device)
             yield from streamer.get_tensors()
 
 else:
@@ -41,10 +42,12 @@ else:
     def tensors():
         with tempfile.TemporaryDirectory(dir="/dev/shm") as dest:
             download(folder, dest, files=names, progress=False)
-            for name in names:  # a clone, since `load_file` only maps the file
-                yield from ((key, t.clone()) for key, t in load_file(f"{dest}/{name}").items())
+            for name in names:  # on the CPU, `load_file` only maps the file
+                for key, tensor in load_file(f"{dest}/{name}", device).items():
+                    yield key, tensor.clone() if device == "cpu" else tensor
 
 
+int(torch.zeros(1, device=device))  # a GPU takes a while to start
 started, size = time.perf_counter(), 0
 for key, tensor in tensors():
     assert int(tensor[0]) == int(tensor[-1]) == int(key.rpartition(".")[2])
