@@ -1,9 +1,11 @@
 """Fixtures for every test. Plain helpers, such as `tree` and `wait_until`, are in harness/."""
 
+import gc
 import os
 import random
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -38,6 +40,11 @@ def pytest_configure(config):
         )
     for name in ambient(os.environ):
         del os.environ[name]
+    gc.set_threshold(50_000, 20, 20)  # as in the command; torch and Ray make collections slow
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def _is_root():
@@ -95,19 +102,26 @@ def _same_chances():
     random.seed(0)
 
 
+@pytest.fixture(scope="session")
+def _scratch(tmp_path_factory):
+    """Makes folders outside tmp_path. `mktemp` would list all the earlier ones each time."""
+    parent = tmp_path_factory.mktemp("scratch")
+    return lambda: Path(tempfile.mkdtemp(dir=parent))
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory):
+def home(_scratch):
     """This test's empty HOME, which holds the XDG folders. It is not inside tmp_path."""
-    folder = tmp_path_factory.mktemp("home")
+    folder = _scratch()
     with pytest.MonkeyPatch.context() as patch:
         move_home(patch, folder)
         yield folder
 
 
 @pytest.fixture
-def stager(tmp_path_factory):
+def stager(_scratch):
     """The installed command: `stager("download", url, dest, code=0)` or `stager.start(...)`."""
-    with closing(Command(tmp_path_factory.mktemp("output"))) as command:
+    with closing(Command(_scratch())) as command:
         yield command
 
 

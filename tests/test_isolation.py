@@ -32,7 +32,7 @@ def suite(tmp_path):
         (tmp_path / "test_inner.py").write_text(code)
         options = ["-p", "tests.conftest", "-p", "no:cacheprovider", "-c", ROOT / "pyproject.toml"]
         # In the usual place, it would spend a minute on deleting earlier runs' files.
-        options += ["--basetemp", tmp_path / ".inner"]
+        options += ["--basetemp", tmp_path / ".inner", "--assert=plain"]
         return [sys.executable, "-m", "pytest", *options, tmp_path]
 
     return command
