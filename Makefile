@@ -12,7 +12,7 @@ AZCOPY := .tools/azcopy/node_modules/@azure-tools/azcopy-linux/dist/bin/azcopy_l
 MODEL := .tools/minilm/model.safetensors
 RCLONE := $(if $(shell command -v micromamba),.tools/rclone/bin/rclone)
 
-.PHONY: help bytecode demo docs lint test test-lowest test-azure bench bench-tools test-packages bench-packages
+.PHONY: help bytecode demo docs lint test test-lowest test-azure test-gpu bench bench-tools test-packages bench-packages
 .NOTPARALLEL:
 
 help:
@@ -22,6 +22,7 @@ help:
 	@echo 'make test    lint, then run the tests (ARGS="-k mount" goes to pytest)'
 	@echo 'make test-lowest   test Entra and uploads with the oldest dependencies allowed'
 	@echo 'make test-azure    test against the real container in STAGER_TEST_AZURE_URL'
+	@echo 'make test-gpu      test loading weights onto a GPU'
 	@echo 'make bench   race stager against its peers (ARGS="--rounds 3" goes to bench)'
 
 demo: .venv/.core
@@ -55,6 +56,9 @@ test-lowest: $(AZURITE)
 # Not isolated, since it is meant to reach Azure.
 test-azure: .venv/.dev
 	$(BIN)/pytest --tb=short --noconftest tests/acceptance $(ARGS)
+
+test-gpu: .venv/.dev
+	scripts/isolated $(BIN)/pytest tests/gpu $(ARGS)
 
 bench: bench-tools bytecode
 	scripts/isolated $(BIN)/python -m bench $(ARGS)

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, ParamSpec, TypeVar
 
@@ -49,7 +51,9 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     return outcome.result()
 
 
-def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
+def iterate(
+    items: AsyncGenerator[T, None], clean_up_seconds: float = _CLEAN_UP_SECONDS
+) -> Generator[T, None, None]:
     """The items, made on a loop and thread of their own, each one when it is wanted."""
     import asyncio
 
@@ -70,12 +74,24 @@ def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
         return []
 
     async def close() -> None:
-        if step is not None and step.cancel():
-            await asyncio.wait([step])
-        await items.aclose()
-        await loop.shutdown_asyncgens()
+        try:
+            if step is not None and step.cancel():
+                await asyncio.wait([step])
+            await items.aclose()
+            await loop.shutdown_asyncgens()
+        finally:
+            loop.stop()
 
-    threading.Thread(target=drive, name="stager", daemon=True).start()
+    def end(owner: int) -> None:
+        if os.getpid() == owner:  # a fork has the loop, but not its thread
+            asyncio.run_coroutine_threadsafe(close(), loop)
+            if thread is not threading.current_thread():  # the collector may run on any
+                thread.join(clean_up_seconds)
+
+    thread = threading.Thread(target=drive, name="stager", daemon=True)
+    thread.start()
+    # Also as the program exits: when Python gets to this generator, no other thread can run.
+    end_once = weakref.finalize(loop, end, os.getpid())
     try:
         while True:
             coming = asyncio.run_coroutine_threadsafe(advance(), loop)
@@ -85,8 +101,7 @@ def iterate(items: AsyncGenerator[T, None]) -> Iterator[T]:
                 return
             yield found[0]
     finally:
-        wait([asyncio.run_coroutine_threadsafe(close(), loop)], _CLEAN_UP_SECONDS)
-        loop.call_soon_threadsafe(loop.stop)
+        end_once()
 
 
 def blocking_iterator(function: Callable[P, AsyncGenerator[T, None]]) -> Callable[P, Iterator[T]]:

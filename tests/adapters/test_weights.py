@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -209,3 +211,26 @@ def test_a_tensor_that_only_the_index_has_is_named(sim, caplog):
     assert "index names 'b'" in caplog.text
     with pytest.raises(stager.UsageError, match="any index as `files`"):
         list(stream_weights(sim.url("model.safetensors.index.json")))
+
+
+def end_in_mid_stream(sim, device):
+    program = (
+        "import sys, stager; from stager.adapters.torch import stream_weights\n"
+        "next(names := stager.ls(sys.argv[1]))\n"
+        "next(weights := stream_weights(sys.argv[1], device=sys.argv[2], processes=2))\n"
+        "sys.exit(7)"
+    )
+    argv = [sys.executable, "-c", program, sim.url(), device]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    return done.returncode, done.stderr
+
+
+def test_a_program_may_end_in_mid_stream(sim):
+    store(sim, "m.safetensors", {str(n): noise(9, MIB) for n in range(4)})
+    assert end_in_mid_stream(sim, "cpu") == (7, "")
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", 99])
+def test_a_device_that_is_not_there_is_refused(sim, device):
+    with pytest.raises(stager.UsageError, match="cannot use the device"):
+        stream_weights(sim.url(), device=device)

@@ -8,7 +8,8 @@ import mmap
 import os
 import re
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from time import monotonic
 from typing import Any
@@ -46,6 +47,8 @@ _FIRST_READ = 16 * KIB  # holds the header of most files
 _INDEX = re.compile(r"\.safetensors\.index(\.\w+)?\.json$")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
+_MOST_COPIERS = 16
+_CLOSING_SECONDS = 30  # Python aborts if it exits while another thread is inside torch
 _SMALLEST_POOLED = 2 * MIB  # a huge page
 _POOL_UNIT = 64 * KIB  # a whole number of pages on any machine
 
@@ -65,10 +68,25 @@ def stream_weights(
     options = Options(WeightsOptions, keywords).replace(files=files)
     if not (tensors is None or callable(tensors)):
         raise UsageError("`tensors` takes a function, such as lambda name, shape: name in wanted.")
-    place = torch.device(device)
-    if place.type == "cuda" and place.index is None:  # another thread has another current device
-        place = torch.device("cuda", torch.cuda.current_device())
-    return iterate(_stream(source, options, tensors or (lambda *_: True), place))
+    try:  # this also names the current GPU, which is another one on another thread
+        place = torch.empty(1, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UsageError(
+            f"torch cannot use the device {device!r} ({cause}). Give 'cpu', or a GPU that it sees."
+        ) from None
+    weights = iterate(
+        _stream(source, options, tensors or (lambda *_: True), place), _CLOSING_SECONDS
+    )
+    return _for_callers_stream(weights) if place.type == "cuda" else weights
+
+
+def _for_callers_stream(weights: Generator[Weight, None, None]) -> Iterator[Weight]:
+    """Else a dropped tensor's memory would be filled again before the caller's work has read it."""
+    with contextlib.closing(weights):
+        for name, tensor in weights:
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+            yield name, tensor
 
 
 async def _stream(
@@ -282,6 +300,7 @@ class _Loader:
             self._free.put_nowait(number)
         self._targets: dict[int, Callable[[], list[torch.Tensor]]] = {}  # of each slot's bytes
         self._pinned: set[int] = set()  # the addresses of slots
+        self._copying = ThreadPoolExecutor(min(_MOST_COPIERS, usable_cores()), "stager")
         self._fd = memory_file("stager-weights")
         os.ftruncate(self._fd, slots * RANGE_SIZE)
         engine, store = subset.engine, subset.store
@@ -292,6 +311,7 @@ class _Loader:
         self._received = 0
 
     def close(self) -> None:
+        self._copying.shutdown()  # a copy may be locking a slot, or reading one
         for address in self._pinned:
             torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
         self._pool.close()
@@ -349,7 +369,8 @@ class _Loader:
                 if isinstance(outcome, RequestError):
                     raise outcome
                 if outcome:
-                    await asyncio.to_thread(self._copy, slot, self._targets[slot]())
+                    copy = self._copying.submit(self._copy, slot, self._targets[slot]())
+                    await asyncio.wrap_future(copy)
         self._received += end - start
         del self._targets[slot]
         self._free.put_nowait(slot)
