@@ -25,6 +25,12 @@ def current_umask() -> int:
         return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
 
 
+def allow_most_open_files() -> None:
+    with contextlib.suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, less what its container's quota withholds."""
     cores = len(os.sched_getaffinity(0))

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import resource
 import signal
 import sys
 
@@ -25,14 +24,14 @@ def main() -> None:
     from stager.cli.app import build_app
     from stager.cli.output import say
     from stager.launchers import note_command_start
+    from stager.linux import allow_most_open_files
 
-    with contextlib.suppress(ValueError, OSError):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_most_open_files()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, _raise_signalled)
     note_command_start()
+    gc.freeze()  # which spares a short run its only collection
     code = 0
     try:
         build_app(sys.argv[1:])(prog_name="stager")

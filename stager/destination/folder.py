@@ -74,6 +74,8 @@ class Folder:
         advice = "Check the folder's permissions and its disk, or choose another."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = "Free some space and run the same command again; it resumes."
+        elif error.errno in (errno.EMFILE, errno.ENFILE):
+            advice = "Raise `ulimit -n`."
         elif error.errno == errno.EROFS:
             advice = "If it is a mount of stager's, run `stager unmount`. Else choose another."
         return DiskError(f"Cannot write to {self.path}: {error.strerror}. {advice}")

@@ -1,6 +1,7 @@
 """What stager knows about the files in a folder: the journals of earlier runs, made searchable."""
 
 import contextlib
+import errno
 import os
 import stat
 import threading
@@ -150,6 +151,8 @@ class State:
             try:
                 yield
             except (sqlite3.Error, UnicodeError) as error:
+                if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 raise DiskError(
                     f"Cannot use {self._home.path}/{STATE}: {error}. If the disk is full, free "
                     "some space; otherwise delete that file, and all is fetched again."

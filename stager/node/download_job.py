@@ -236,7 +236,15 @@ class DownloadJob:
         request = await subset.request()
         if adopted := run.claim(_request_key(request, options), undoes_others=options.prune):
             return self._adopt(adopted, request.base)
-        return await self._stage_or_retry(session, subset, request)
+        try:
+            return await self._stage_or_retry(session, subset, request)
+        except DiskError as error:
+            if not (self._switch and self._switch.is_continued):
+                raise
+            raise DiskError(
+                f"{error} Nothing reads {self._switch.copy}, which holds what unfinished runs "
+                "have fetched. If they asked for other files, delete it."
+            ) from None
 
     async def _stage_or_retry(self, session: Session, subset: Subset, request: Requested) -> Report:
         run, options = self.run, self._options
@@ -341,13 +349,8 @@ class DownloadJob:
         )
         try:
             self.report = await self._staging.run()
-        except BaseException as error:
+        except BaseException:
             self.report = self._staging.report()
-            if isinstance(error, DiskError) and self._switch and self._switch.is_continued:
-                raise DiskError(
-                    f"{error} Nothing reads {self._folder.path}, which holds what unfinished runs "
-                    "have fetched. If they asked for other files, delete it."
-                ) from None
             raise
         if not (self.report.failed or scope.beside):
             await self._bring_labels(source.dataset, scope)

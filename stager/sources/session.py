@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+import weakref
 from collections.abc import Awaitable, Callable, Sized
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from stager.engine.limiter import Limiter, Limits
 from stager.engine.pacer import Pacer
 from stager.errors import CredentialError, UsageError
 from stager.files import Place, present_path
+from stager.linux import allow_most_open_files
 from stager.lists import Account, ListBase, Part, Query, refuse_order_of_set
 from stager.options import ListFiles, Options, place_text, query_of, selection_of
 from stager.progress import log
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
 
 MANIFEST_SUFFIX = ".stager"
 _CACHES = re.compile(r"^(?:(?:simple|file|block)cache(?:://)?::)+")
+_OPEN: "weakref.WeakSet[Session]" = weakref.WeakSet()
 KeepLists = Callable[[list[Part], Query], Awaitable[list[Part]]]
 
 
@@ -70,6 +73,10 @@ class Session(contextlib.AsyncExitStack):
     def __init__(self, options: Options) -> None:
         """It takes the connection options."""
         super().__init__()
+        if len(_OPEN) > 1:  # each counts on most of the usual 1,024 files
+            allow_most_open_files()
+        _OPEN.add(self)
+        self.callback(_OPEN.discard, self)
         self.limiter = Limiter(Pacer())
         self.limiter.limit(Limits(options.concurrency, options.max_requests, options.max_bandwidth))
         self._registry = options.registry or os.environ.get(REGISTRY_VARIABLE, "").strip()

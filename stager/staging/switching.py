@@ -77,11 +77,11 @@ class Switch(contextlib.ExitStack):
         self._home = home
         with home.writing():
             self._number, served = self._next_number(), os.path.realpath(self._link)
-            path = f"{self.home}/{self._number}"
-            if not os.path.isdir(served) and os.path.exists(f"{path}/{READY}"):
+            if not os.path.isdir(served) and os.path.exists(f"{self.copy}/{READY}"):
                 # The link is gone. If it was renamed, this content is still being read.
-                self._number, served = self._number + 1, path
-                path = f"{self.home}/{self._number}"
+                served = self.copy
+                self._number += 1
+            path = self.copy
             if os.path.isdir(served):
                 self._old = old = self._open(served)
                 marker = read_ready(old)
@@ -100,6 +100,10 @@ class Switch(contextlib.ExitStack):
                 with contextlib.closing(State(self.folder)) as state:
                     state.load()
                     state.distrust(damaged)
+
+    @property
+    def copy(self) -> str:
+        return f"{self.home}/{self._number}"
 
     def in_copy(self, paths: tuple[str, ...]) -> tuple[str, ...]:
         """Adds the places in the copy of those that lie in DEST."""
@@ -171,7 +175,7 @@ class Switch(contextlib.ExitStack):
                 _carry_users_files(old, new)
             new.flush()
             self._point_at(os.path.join(os.path.basename(self.home), str(self._number)))
-        self._served = self._number
+        self._served, self.is_continued = self._number, False
         if old and is_within(_HERE, old.path):
             log.warning("The working folder has the old content. `cd %s` again.", self._link)
 

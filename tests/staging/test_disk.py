@@ -9,6 +9,7 @@ import re
 import resource
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -217,3 +218,28 @@ def test_a_switch_that_filled_the_disk_names_what_holds_the_space(stager, sim, t
     assert is_first or tree(dest) == {"a": b"old"}
     stager("download", sim.url("small"), dest, "--switch")
     assert tree(dest) == {"a": bytes(1_200_000)}
+
+
+def test_a_switch_names_what_holds_the_space_when_even_its_records_do_not_fit(stager, sim, tmpfs):
+    names = [f"f{number}" for number in range(600)]
+    sim.put_all({f"{v}/{name}": v.encode() * 2000 for v in ("v1", "v2") for name in names})
+    dest, listed = tmpfs("size=4m") / "d", {"input": "\n".join(names)}
+    stager("download", sim.url("v1"), dest, "--switch", "--files", "-", **listed)
+    stager("download", sim.url("v2"), dest, "--files", "-", code=4, **listed)
+    error = stager("download", sim.url("v1"), dest, "--files", "-", code=4, **listed).stderr
+    assert "delete that file" not in error
+    shutil.rmtree(re.search(r"Nothing reads (\S+),", error)[1])
+    stager("download", sim.url("v1"), dest, "--files", "-", **listed)
+
+
+def test_many_downloads_at_once_outgrow_the_usual_limit_on_open_files(sim, tmp_path):
+    sim.put_all(dict.fromkeys("abc", b"x"))
+    program = """
+import asyncio, resource, sys, stager.aio
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+async def main():
+    await asyncio.gather(*(stager.aio.download(sys.argv[1], str(n)) for n in range(40)))
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-c", program, sim.url()], cwd=tmp_path, check=True)
+    assert [tree(tmp_path / str(n)) for n in range(40)] == [dict.fromkeys("abc", b"x")] * 40

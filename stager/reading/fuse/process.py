@@ -5,7 +5,6 @@ import gc
 import logging
 import os
 import pickle
-import resource
 import signal
 import socket
 import sys
@@ -13,6 +12,7 @@ from logging.handlers import MemoryHandler
 
 from stager.destination.mount_status import MountStatus
 from stager.errors import StagerError
+from stager.linux import allow_most_open_files
 from stager.progress import log
 from stager.reading.fuse.launching import MountRequest, inherited_files
 from stager.reading.fuse.serving import serve
@@ -105,9 +105,7 @@ def _stop(*_: object) -> None:
 
 def main() -> None:
     gc.set_threshold(50_000, 20, 20)
-    with contextlib.suppress(ValueError, OSError):
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_most_open_files()
     if sas_file := os.environ.get("STAGER_SAS_FILE"):
         os.environ["STAGER_SAS_FILE"] = os.path.abspath(sas_file)
     logging.basicConfig()
