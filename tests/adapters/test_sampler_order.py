@@ -165,3 +165,18 @@ def test_a_stateful_loader_resumes_within_an_epoch_and_between_two(dataset, opti
         assert (run(resumed, epoch), run(resumed, 2)) == (first[3:], second)
     assert run(new_loader(after), 2) == run(new_loader(states[-1]), 2) == second
     assert run(new_loader(states[-1]), 1) == []
+
+
+def test_a_share_of_under_one_sample_is_drawn_in_some_epochs(dataset):
+    size = len(dataset)
+    sampler = Sampler(ConcatDataset([dataset] * 3), weights=[50, 1, 49], num_samples=10)
+    drawn = []
+    for epoch in range(50):
+        sampler.set_epoch(epoch)
+        drawn += sampler
+    assert len(drawn) == 500
+    for part, share in enumerate([250, 5, 245]):
+        own = [int(index) for index in drawn if index // size == part]
+        assert abs(len(own) - share) <= 2
+        counts = [own.count(part * size + index) for index in range(size)]
+        assert max(counts) - min(counts) <= 1

@@ -6,13 +6,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 _WORD = (1 << 64) - 1
 _LONGEST_RUN = 256  # files, which one request brings
 _RUNS_IN_BUFFER = 16  # at least, so that a batch mixes many parts of the dataset
 _FEWEST_RUNS = 16
+_GOLDEN = 0.6180339887  # the fractions of its multiples spread evenly
 
 StoredAt = Callable[[int], int]  # the position at each place in the order of storage
 
@@ -56,14 +57,31 @@ class Mix(NamedTuple):
     part_starts: tuple[int, ...]  # both end with their total
     place_starts: tuple[int, ...]
     key: str | None  # the same in every epoch
-    epoch: int
+    earlier: tuple[int, ...]  # the place starts of all earlier epochs, added up
+
+    @classmethod
+    def of(
+        cls, weights: list[float], parts: tuple[int, ...], places: int, key: str | None, epoch: int
+    ) -> "Mix":
+        sums = list(accumulate(weights, initial=0.0))
+        exact = [places * (part / sums[-1]) for part in sums]
+        starts = tuple(map(round, exact))
+        if all(a < b for (a, b), weight in zip(pairwise(starts), weights, strict=True) if weight):
+            return cls(parts, starts, key, tuple(epoch * start for start in starts))
+        # A part would never be drawn, so each epoch rounds at another point.
+        *before, starts = (
+            tuple(int(start + number * _GOLDEN % 1) for start in exact)
+            for number in range(epoch + 1)
+        )
+        return cls(parts, starts, key, tuple(sum(b[i] for b in before) for i in range(len(exact))))
 
     def item(self, place: int, run_length: int) -> int:
         """Each epoch goes on through a part from where the last one stopped."""
         part = bisect_right(self.place_starts, place) - 1
-        first, end = self.place_starts[part : part + 2]
         size = self.part_starts[part + 1] - self.part_starts[part]
-        drawn = (self.epoch * (end - first) + place - first) % size
+        drawn = (
+            self.earlier[part + 1] - self.earlier[part] + place - self.place_starts[part]
+        ) % size
         if self.key is not None:
             drawn = _shuffled_runs(drawn, size, run_length, f"{self.key} {part}")
         return self.part_starts[part] + drawn

@@ -5,7 +5,6 @@ import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -268,10 +267,10 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         key = f"{self.seed} {self.epoch} {name}" if self.shuffle else None
         mine, mix = deals[self._name], None
         if self._weights is not None:
-            sums = list(accumulate(self._weights, initial=0.0))
-            places = tuple(round(mine[0].left * (part / sums[-1])) for part in sums)
             parts = 0, *vars(self.dataset)["cumulative_sizes"]
-            mix = Mix(parts, places, key and f"{self.seed} {name}", self.epoch)
+            mix = Mix.of(
+                self._weights, parts, mine[0].left, key and f"{self.seed} {name}", self.epoch
+            )
         return Epoch(self._view.length, key, rank, mine, self._buffer, mix, self._reads_most)
 
     def _indexes(self, start: _Start | None) -> Iterator[int]:
