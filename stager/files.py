@@ -121,6 +121,9 @@ def writing_to(place: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        denied = isinstance(error, PermissionError) and (error.filename2 or error.filename)
+        if isinstance(denied, str) and (inner := os.path.dirname(denied)).startswith(place):
+            place = inner  # as one that a colleague has made in a shared folder
         raise DiskError(
             f"Cannot write to {place}: {error.strerror or error}. "
             "Check the folder's permissions and free space, and run the same command again."

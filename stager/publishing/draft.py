@@ -144,10 +144,14 @@ class Draft:
                 f"No version was made, since {clash!r} would be both a file and a folder in it. "
                 "Rename one of them, or leave it out with --exclude."
             )
-        earlier = base or await self._version_continued(subset)
+        given = await self._version_given(subset)
+        is_continued = given and (given.name == self.name or subset.is_whole)
+        earlier = base or (given if is_continued else None)
         labels = earlier.record.labels if earlier else None
         if earlier and labels and earlier.name != self.name:
             self.labels = self.labels or (labels, await self._fetch_labels(earlier, labels))
+        if given and given.record.labels not in (None, labels) and self.labels is None:
+            log.warning("%s/labels is not carried over. Give a list with --files.", given)
         if self.labels is not None:
             # The bytes of a list such as Parquet do not show a SAS until it has been read.
             if subset.account and subset.account.has_sas:
@@ -182,13 +186,12 @@ class Draft:
             throttled=engine.throttled,
         )
 
-    async def _version_continued(self, subset: Subset) -> Version | None:
-        """SOURCE, if it is a version of this dataset, or all of a version of another."""
+    async def _version_given(self, subset: Subset) -> Version | None:
+        """SOURCE, if it is a version."""
         dataset = subset.source.dataset
         if not dataset or (reference := registry.Reference.parse(dataset)).labels:
             return None
-        is_continued = reference.name == self.name or subset.is_whole
-        return await self.catalog.find(reference) if is_continued else None
+        return await self.catalog.find(reference)
 
     async def _fetch_labels(self, version: Version, labels: LabelsFile) -> Content:
         """A record finds its labels among its own dataset's objects, so they are copied there."""

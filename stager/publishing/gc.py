@@ -115,6 +115,17 @@ class Collector:
                     f"gc has stopped, since {name}:{number} has an alias but no record. If the "
                     "registry is being copied, finish that. Otherwise remove the alias."
                 )
+        # A move keeps the files' times. A killed first publisher has left its notice.
+        intents = await notices.read_notices(self._catalog, notices.INTENTS)
+        known = {*numbers, *(entry.path.split("/")[-2] for entry, *_ in intents)}
+        async for page in self._catalog.pages("manifests/"):
+            for blob in filter(lambda blob: _is_ours(blob.path), page.entries):
+                is_old = notices.age_of(blob, page) > notices.INTENT_SECONDS
+                if is_old and (name := blob.path.split("/")[1]) not in known:
+                    raise UsageError(
+                        f"gc has stopped, since {name} has a manifest but no record. If the "
+                        f"registry is being copied, finish that. Otherwise delete {blob.path}."
+                    )
 
     async def _find(self, condemned: notices.Condemned) -> tuple[list[Entry], notices.Condemned]:
         """The garbage that is old enough, and those of `condemned` that exist."""

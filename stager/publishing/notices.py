@@ -38,6 +38,7 @@ INTENT_SECONDS = 12 * 3600  # for so long `gc` heeds a publisher's notice
 _FORMAT = "stager-gc"
 _VERSION = 1
 _OBJECT = re.compile(rf"(?:^|/)({registry.OBJECT_PATH})\Z")
+_is_notice = re.compile(r"/[0-9a-f]{32}\.json\Z").search  # and no .DS_Store
 
 Condemned = set[tuple[str, str | None]]  # names in the registry, each with its ETag
 
@@ -66,7 +67,7 @@ async def read_notices(catalog: Catalog, folder: str) -> list[tuple[Entry, bytes
     """Each with its content, which is empty once it is withdrawn, and its age."""
     notices = []
     async for page in catalog.pages(folder):
-        for entry in page.entries:
+        for entry in (entry for entry in page.entries if _is_notice(entry.path)):
             try:
                 data = await read_whole(catalog.engine, catalog.store, entry) if entry.size else b""
             except RequestError as error:

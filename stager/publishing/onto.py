@@ -67,6 +67,19 @@ class Base(ExitStack):
                     if old.size != entry.size or old.md5 not in (None, entry.md5):
                         yield entry.path
 
+    def refuse_other_labels(self, path: str) -> None:
+        """The version would have the new list as a data file, and the old one as its labels."""
+        if (labels := self.version.record.labels) is None or self.holding([labels.name]):
+            return
+        with open(path, "rb") as file:
+            found = self._index(Manifest(file, path)).look_up([labels.name]).get(labels.name)
+        if found and found.md5 != labels.md5:
+            raise UsageError(
+                f"No version was made, since SOURCE's {labels.name!r} differs from "
+                f"{self.version}/labels. Give it with --files to replace those, or leave it out "
+                "with --exclude."
+            )
+
     def add_to(self, path: str, objects: Objects) -> ManifestInfo:
         """Rewrite the manifest at `path`, so that it also has the files that it does not replace.
 

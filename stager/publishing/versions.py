@@ -126,13 +126,15 @@ async def _publish(draft: Draft, source: Place) -> Publication:
                 f"None of the list's files is in {subset.source.url}. Check SOURCE. To change "
                 "only the labels, give an empty folder as SOURCE."
             )
+        if not draft.labels:
+            await in_thread(base.refuse_other_labels, draft.manifest_path)
         info = await in_thread(base.add_to, draft.manifest_path, draft.objects)
         if selected < info.files and draft.labels and base.version.record.labels:
             raise UsageError(
                 f"The list would replace {base.version}/labels, but selects only {selected:,} of "
-                f"the {info.files:,} files. Give the whole list, with no flag that drops one: "
-                f"files that {base.version} has need not be in SOURCE. Or leave out --files to "
-                "keep the old list."
+                f"the {info.files:,} files. Give the whole list, with a row for each file and no "
+                f"flag that drops one: files that {base.version} has need not be in SOURCE. Or "
+                "leave out --files to keep the old list."
             )
     made = await draft.finish(subset, info, draft.objects.prefix, base.version if base else None)
     return replace(

@@ -310,3 +310,24 @@ def test_a_registry_whose_records_are_yet_to_be_copied_is_left_alone(write, tmp_
     with pytest.raises(library.UsageError, match="photos:1 has an alias but no record"):
         gc(registry=folder)
     assert tree(folder) == before
+
+
+def test_a_registry_that_is_being_moved_with_its_times_is_left_alone(write, tmp_path):
+    library.publish(write(OLD), "photos", registry=(folder := tmp_path / "registry"))
+    shutil.rmtree(folder / VERSIONS)
+    for path in folder.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    before = tree(folder)
+    with pytest.raises(library.UsageError, match="photos has a manifest but no record") as refusal:
+        library.gc_datasets(registry=folder)
+    assert tree(folder) == before
+    (folder / str(refusal.value).split()[-1].rstrip(".")).unlink()
+    assert library.gc_datasets(registry=folder).deleted == len(OLD)
+
+
+def test_a_strangers_file_among_the_notices_stops_nothing(sim, registry, publish):
+    strays = [f"reg/{folder}.DS_Store" for folder in (notices.SWEEPS, notices.INTENTS)]
+    sim.put_all(dict.fromkeys(strays, b"\0"))
+    publish(OLD)
+    assert gc().versions == 1
+    assert sim.names("reg/notices/") == strays

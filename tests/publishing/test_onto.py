@@ -110,12 +110,13 @@ def test_a_version_that_is_published_again_keeps_its_labels(registry, write, tmp
 
 @pytest.mark.parametrize("make", [library.publish, library.register])
 def test_a_whole_copy_under_another_name_has_its_own_labels(
-    sim, write, tmp_path, monkeypatch, make
+    sim, write, tmp_path, monkeypatch, caplog, make
 ):
     monkeypatch.setenv("STAGER_REGISTRY", sim.url("reg", permissions="rlwd"))
     (labels := tmp_path / "labels.csv").write_bytes(b"path,label\na,cat\nz,dog\n")
     library.publish(write(OLD), "photos", files=labels)
     assert make("photos:1", "part", include="a").labels is None
+    assert "photos:1/labels is not carried over" in caplog.text
     assert make("photos:1", "copy").labels == "labels.csv"
     assert not make("photos:1", "copy").new
     library.delete_dataset("photos:1")
@@ -150,3 +151,13 @@ def test_a_cut_file_replaces_nothing_through_a_manifest_either(registry, write, 
     library.manifest(write({"a.json": b'{"a": [1'}), tmp_path / "m.stager")
     with pytest.raises(library.UsageError, match="cut short"):
         library.publish(tmp_path / "m.stager", "photos")
+
+
+def test_a_corrected_list_in_the_source_does_not_become_a_data_file(registry, write, tmp_path):
+    old = write({"labels.csv": b"path,label\na,cat\nz,dog\n"}, "lists") / "labels.csv"
+    library.publish(write(OLD), "photos", files=old)
+    new = write({"c": b"c", "labels.csv": (rows := old.read_bytes() + b"c,fox\n")}, "new")
+    with pytest.raises(library.UsageError, match="differs from photos:1/labels"):
+        library.publish(new, "photos", onto="photos:1")
+    made = library.publish(new, "photos", onto="photos:1", files=new / "labels.csv")
+    assert library.cat(f"{made.dataset}/labels") == rows
