@@ -73,6 +73,7 @@ CONTENDERS = {
     "stager": Contender("stager", "stager", _stager),
     "stager-cache": Contender("stager, filling a cache", "stager", _stager_with_cache),
     "stager-fixed": Contender("stager, a process for each core", "stager", _stager_on_each_core),
+    # A loop over stager's HTTP libraries, with no retries, checks or state.
     "bare": Contender("bare loop", "aiofastnet", partial(_script, "bare_loop"), checks_md5=False),
     "obstore": Contender(
         "obstore", "obstore", partial(_script, "with_obstore"), is_peer=True, checks_md5=False

@@ -220,10 +220,12 @@ async def save_checkpoint(
     file cannot be saved or changes meanwhile, it raises a `StagerError`, and nothing is replaced.
     """
     from stager.publishing.local_checkpoint import LocalCheckpoint
-    from stager.publishing.saving import save
+    from stager.publishing.saving import background_saves, save
 
     options = Options(SaveOptions, keywords)
-    return await save(await in_thread(LocalCheckpoint, folder, options), url, options)
+    return await save(
+        await in_thread(LocalCheckpoint, folder, options), url, options, background_saves()
+    )
 
 
 async def restore_checkpoint(
@@ -237,10 +239,13 @@ async def restore_checkpoint(
     from stager.node.download_job import run_job
     from stager.node.refusals import recording_refusal
     from stager.node.restore_job import RestoreJob
+    from stager.publishing.saving import background_saves, until_ended
     from stager.sources.session import Session
 
     async with recording_refusal(lambda: [dest]):
         job = RestoreJob(url, dest, dict(keywords))
+        async with deadline(job.options.timeout):
+            await until_ended(background_saves())  # which may be newer, and be reading `dest`
         session = Session(job.options)
     report = await run_job(job, session, job.options)
     if report.failed:

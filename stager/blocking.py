@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, wait
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -122,20 +123,31 @@ def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return call
 
 
+class _Context(Generic[T]):
+    """One loop enters the context and another leaves it, so it must not be an async generator."""
+
+    _is_exiting = staticmethod(sys.is_finalizing)  # by then, this module's names are gone
+
+    def __init__(self, context: contextlib.AbstractAsyncContextManager[T]) -> None:
+        self._context = context
+
+    def __enter__(self) -> T:
+        return run(self._context.__aenter__())
+
+    def __exit__(self, *_: object) -> None:
+        # Python closes a suspended generator when no thread can start any more.
+        if not self._is_exiting():
+            run(self._context.__aexit__(None, None, None))
+
+
 def blocking_context(
     function: Callable[P, contextlib.AbstractAsyncContextManager[T]],
 ) -> Callable[P, contextlib.AbstractContextManager[T]]:
-    """One loop enters the context and another leaves it, so it must not be an async generator."""
+    """The process's end must do instead of leaving the context."""
 
-    @contextlib.contextmanager
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        context = function(*args, **kwargs)
-        value = run(context.__aenter__())
-        try:
-            yield value
-        finally:
-            run(context.__aexit__(None, None, None))
+    def call(*args: P.args, **kwargs: P.kwargs) -> contextlib.AbstractContextManager[T]:
+        return _Context(function(*args, **kwargs))
 
     call.__module__ = "stager"
     return call

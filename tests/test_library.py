@@ -2,9 +2,12 @@ import asyncio
 import inspect
 import multiprocessing
 import pickle
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
+import fsspec
 import pandas
 import pytest
 
@@ -163,3 +166,19 @@ def test_a_users_script_is_type_checked(tmp_path):
     faulted = [int(line.split(":")[1]) for line in output.splitlines() if ": error:" in line]
     wrong = [at for at, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")]
     assert faulted == wrong, output
+
+
+def test_names_from_a_cursor_are_refused_with_the_fix(sim, tmp_path):
+    with closing(sqlite3.connect(":memory:")) as database:
+        names = (row[0] for row in database.execute("select 'a.jpg'"))
+        with pytest.raises(stager.UsageError, match="Pass a list"):
+            stager.download(sim.url(), tmp_path, files=names)
+
+
+def test_a_sas_file_is_found_from_another_working_folder(sim, tmp_path, monkeypatch):
+    sim.put("a", b"bytes")
+    (tmp_path / "sas").write_text(sim.sas())
+    monkeypatch.chdir(tmp_path)
+    filesystem = fsspec.filesystem("stager", source=sim.url(sas=False), sas_file="sas")
+    monkeypatch.chdir("/")
+    assert filesystem.cat_file("a") == b"bytes"

@@ -109,13 +109,25 @@ def _check_end(reading: Reading, empty: str) -> None:
 def given_blocks(names: Iterable[object]) -> Iterator[Block]:
     """The names that a program holds, as text."""
     first, items = 1, _iterate(names)
-    while batch := list(islice(items, limits.BATCH_ROWS)):
+    while batch := _next_items(items):
         texts = [
             item.rstrip("\r\n") if type(item) is str else _as_name(item, row)
             for row, item in enumerate(batch, first)
         ]
         yield range(first, first + len(batch)), texts
         first += len(batch)
+
+
+def _next_items(items: Iterator[object]) -> list[object]:
+    import sqlite3
+
+    try:
+        return list(islice(items, limits.BATCH_ROWS))
+    except sqlite3.ProgrammingError as error:
+        raise UsageError(
+            f"files is read on a thread of stager's, which SQLite refused ({error}) "
+            "Pass a list, as in [row[0] for row in cursor]."
+        ) from None
 
 
 def in_fixed_order(names: Iterable[object]) -> Iterable[object]:

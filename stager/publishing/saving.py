@@ -69,22 +69,26 @@ def _saving_thread(process: int) -> ThreadPoolExecutor:
     return thread
 
 
-async def save(local: LocalCheckpoint, url: Place, options: Options) -> SaveReport:
-    """An earlier save in the background must end first, or it would become the newest."""
-    return await _save_after(list(_background[os.getpid()]), local, url, options)
+def background_saves() -> list[Future[SaveReport]]:
+    return list(_background[os.getpid()])
 
 
-async def _save_after(
-    earlier: list[Future[SaveReport]], local: LocalCheckpoint, url: Place, options: Options
+async def until_ended(saves: list[Future[SaveReport]]) -> None:
+    while not all(each.done() for each in saves):
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def save(
+    local: LocalCheckpoint, url: Place, options: Options, earlier: list[Future[SaveReport]]
 ) -> SaveReport:
+    """The `earlier` saves must end first, or one of them would become the newest."""
     saving = _Save(local, options)
     async with (
         deadline(options.timeout),
         reporting(options.progress, saving.progress),
         Session(options) as session,
     ):
-        while not all(each.done() for each in earlier):
-            await asyncio.sleep(_POLL_SECONDS)
+        await until_ended(earlier)
         return await saving.run(session, url)
 
 
@@ -305,14 +309,21 @@ def save_checkpoint_in_background(
     options = Options(SaveOptions, {"progress": False, **keywords})
     local = LocalCheckpoint(folder, options)  # now, before the trainer can write the next one
 
-    def work() -> SaveReport:
+    def work(earlier: list[Future[SaveReport]]) -> SaveReport:
         try:
-            return run(_save_after([], local, url, options))
+            return run(save(local, url, options, earlier))
         except Exception as error:
             log.error("The save of %r failed. %s", local.name, error)  # nobody may ask the future
             raise
 
     saves = _background[os.getpid()]
-    future = _saving_thread(os.getpid()).submit(work)
+    try:
+        future = _saving_thread(os.getpid()).submit(work, [])
+    except RuntimeError:  # the main thread has ended, and Python would wait for no other
+        future = Future()
+        try:
+            future.set_result(work(list(saves)))
+        except Exception as error:
+            future.set_exception(error)
     saves[:] = [*(each for each in saves if not each.done()), future]
     return future

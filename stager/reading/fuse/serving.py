@@ -63,8 +63,6 @@ def serve(
     # A daemon leaves the working directory.
     options = request.options
     options = options.replace(cache_dir=cache_dir_of(options), secrets=SharedSecrets())
-    if options.sas_file:
-        options = options.replace(sas_file=os.path.abspath(os.path.expanduser(options.sas_file)))
     request = replace(request, options=options)
     if isinstance(prepared := run(_prepare(request)), MountStatus):
         return on_ready(release_hold(prepared))

@@ -182,6 +182,14 @@ def test_a_final_save_waits_for_one_in_the_background(sim, url, write, restored)
     assert restored() == ("step-2", {"f": b"2"})
 
 
+def test_a_restore_waits_for_a_save_in_the_background(sim, url, write):
+    library.save_checkpoint(folder := write({"f": b"1"}, "last"), url)
+    sim.fail("run/*/f", on="put", delay=0.5)
+    save = library.save_checkpoint_in_background(write({"f": b"22"}, "last"), url)
+    library.restore_checkpoint(url, folder)
+    assert save.result().whole and (folder / "f").read_bytes() == b"22"
+
+
 def test_a_forked_process_saves_in_the_background_too(url, write, restored):
     program = """if True:
         import multiprocessing, stager, sys
@@ -199,6 +207,7 @@ def test_a_forked_process_saves_in_the_background_too(url, write, restored):
     "saving",
     [
         "stager.save_checkpoint_in_background(*sys.argv[1:])",
+        "atexit.register(lambda: stager.save_checkpoint_in_background(*sys.argv[1:]))",
         "atexit.register(stager.save_checkpoint, *sys.argv[1:])",
         "atexit.register(lambda: stager.save_checkpoint(*sys.argv[1:]))",
     ],

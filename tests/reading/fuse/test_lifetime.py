@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -338,3 +339,29 @@ def test_a_manifest_whose_blobs_were_all_rewritten_is_not_ready(stager, sim, mou
     sim.put_all(dict.fromkeys(FILES, b"newer"))
     assert "cannot be read" in mount(manifest, env=signed, code=1).stderr
     assert "no longer has" in stager("wait", mnt, "--timeout", 0, code=1).stderr
+
+
+def test_a_program_that_fails_inside_a_generators_mount_ends(sim, mnt):
+    sim.put("a", b"bytes")
+    program = """if True:
+        import sys, stager
+        def samples():
+            with stager.mount(*sys.argv[1:]) as folder:
+                yield from folder.iterdir()
+        def train():
+            for _ in (data := samples()):
+                raise ValueError("the loss is NaN")
+        train()
+    """
+    argv = [sys.executable, "-c", program, sim.url(), mnt]
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and done.stderr.endswith("ValueError: the loss is NaN\n")
+    wait_until(lambda: not mnt.is_mount())
+
+
+def test_a_mount_that_is_entered_by_hand_stays(sim, mnt):
+    sim.put("a", b"bytes")
+    library.mount(sim.url(), mnt).__enter__()
+    gc.collect()
+    assert (mnt / "a").read_bytes() == b"bytes"
+    library.unmount(mnt)
