@@ -14,6 +14,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CLEAN_UP_SECONDS = 1.2
+_CLOSING_SECONDS = 30.0
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
@@ -53,9 +54,12 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def iterate(
-    items: AsyncGenerator[T, None], clean_up_seconds: float = _CLEAN_UP_SECONDS
+    items: AsyncGenerator[T, None], *, must_close: bool = False
 ) -> Generator[T, None, None]:
-    """The items, made on a loop and thread of their own, each one when it is wanted."""
+    """The items, made on a loop and thread of their own, each one when it is wanted.
+
+    `must_close` closes them before the program exits, which aborts while a thread is in torch.
+    """
     import asyncio
 
     import uvloop
@@ -87,12 +91,13 @@ def iterate(
         if os.getpid() == owner:  # a fork has the loop, but not its thread
             asyncio.run_coroutine_threadsafe(close(), loop)
             if thread is not threading.current_thread():  # the collector may run on any
-                thread.join(clean_up_seconds)
+                thread.join(_CLOSING_SECONDS if must_close else _CLEAN_UP_SECONDS)
 
     thread = threading.Thread(target=drive, name="stager", daemon=True)
     thread.start()
-    # Also as the program exits: when Python gets to this generator, no other thread can run.
+    # It does nothing once Python is ending, when no other thread can run.
     end_once = weakref.finalize(loop, end, os.getpid())
+    end_once.atexit = must_close
     try:
         while True:
             coming = asyncio.run_coroutine_threadsafe(advance(), loop)
@@ -123,7 +128,7 @@ def blocking(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
     return call
 
 
-class _Context(Generic[T]):
+class _Context(contextlib.ContextDecorator, Generic[T]):
     """One loop enters the context and another leaves it, so it must not be an async generator."""
 
     _is_exiting = staticmethod(sys.is_finalizing)  # by then, this module's names are gone

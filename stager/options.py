@@ -100,10 +100,6 @@ TEXT = Kind("one line of text in quotes", str, (str,))
 _STORED_TEXT = TEXT._replace(parse=_stored)
 PLACE = TEXT._replace(wanted="a path or a URL in quotes")
 LOCAL_PATH = TEXT._replace(wanted="a local path in quotes")
-# For a file that is read later too, when the working folder may be another.
-_LASTING_PATH = LOCAL_PATH._replace(
-    parse=lambda path, flag: path and os.path.abspath(place_text(path, flag))
-)
 SWITCH = Kind("true or false", bool, (bool,))
 TABLE = Kind("a table", None, (dict,))
 OBJECT = Kind("a Python object", None, ())
@@ -297,7 +293,7 @@ class ConnectionOptions(TypedDict, total=False):
     storage_options: Annotated[Mapping[str, Any] | None, Option(TABLE)]
     sas_file: Annotated[
         Place | None,
-        Option(_LASTING_PATH, "FILE", "Read the SAS from this file, and follow its changes."),
+        Option(LOCAL_PATH, "FILE", "Read the SAS from this file, and follow its changes."),
     ]
     registry: Annotated[
         Place | None, Option(PLACE, "URL", "Where datasets are registered. Or set STAGER_REGISTRY.")

@@ -175,10 +175,14 @@ def test_names_from_a_cursor_are_refused_with_the_fix(sim, tmp_path):
             stager.download(sim.url(), tmp_path, files=names)
 
 
-def test_a_sas_file_is_found_from_another_working_folder(sim, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "given", [{"sas_file": "sas"}, {"storage_options": {"sas_file": "sas"}}, {}]
+)
+def test_a_sas_file_is_found_from_another_working_folder(sim, tmp_path, monkeypatch, given):
     sim.put("a", b"bytes")
     (tmp_path / "sas").write_text(sim.sas())
     monkeypatch.chdir(tmp_path)
-    filesystem = fsspec.filesystem("stager", source=sim.url(sas=False), sas_file="sas")
+    monkeypatch.setenv("STAGER_SAS_FILE", "" if given else "sas")
+    filesystem = fsspec.filesystem("stager", source=sim.url(sas=False), **given)
     monkeypatch.chdir("/")
     assert filesystem.cat_file("a") == b"bytes"

@@ -31,6 +31,7 @@ from stager.selection.scratch import scratch_error
 from stager.sources.failures import Failure
 from stager.sources.request import Source
 from stager.sources.session import Session
+from stager.storage.access import with_lasting_sas_file
 from stager.storage.base import Cause
 from stager.storage.shared_secrets import SharedSecrets
 from stager.storage.urls import BLOB_SCHEMES, scheme_of
@@ -199,7 +200,9 @@ class Files:
         cls, source: Place, keywords: ReadOptions, *, guess: bool, with_archived: bool
     ) -> tuple[Self, list[Failure]]:
         """Also gives the names that were left out. `guess` looks for an order in the reads."""
-        options = Options(ReadOptions, keywords).replace(secrets=SharedSecrets())
+        options = with_lasting_sas_file(Options(ReadOptions, keywords)).replace(
+            secrets=SharedSecrets()
+        )
         index, failures, resolved = run(open_index(source, options, with_archived=with_archived))
         # The rest of the options goes to other processes, which have other working folders.
         options = options.replace(shard=selection_of(options).shard)  # "auto" is this node's

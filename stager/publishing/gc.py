@@ -5,7 +5,7 @@ import re
 import tempfile
 import time
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from stager.errors import UsageError
@@ -17,7 +17,7 @@ from stager.selection.scratch import Deduper
 from stager.sources import registry
 from stager.sources.catalog import Catalog, Version, fetch_manifest
 from stager.sources.failures import Failure
-from stager.storage.base import Cause, RequestError, Writer
+from stager.storage.base import Cause, Page, RequestError, Writer
 from stager.threads import in_thread, iterate_in_thread
 
 _PER_NOTICE = 10_000
@@ -115,17 +115,6 @@ class Collector:
                     f"gc has stopped, since {name}:{number} has an alias but no record. If the "
                     "registry is being copied, finish that. Otherwise remove the alias."
                 )
-        # A move keeps the files' times. A killed first publisher has left its notice.
-        intents = await notices.read_notices(self._catalog, notices.INTENTS)
-        known = {*numbers, *(entry.path.split("/")[-2] for entry, *_ in intents)}
-        async for page in self._catalog.pages("manifests/"):
-            for blob in filter(lambda blob: _is_ours(blob.path), page.entries):
-                is_old = notices.age_of(blob, page) > notices.INTENT_SECONDS
-                if is_old and (name := blob.path.split("/")[1]) not in known:
-                    raise UsageError(
-                        f"gc has stopped, since {name} has a manifest but no record. If the "
-                        f"registry is being copied, finish that. Otherwise delete {blob.path}."
-                    )
 
     async def _find(self, condemned: notices.Condemned) -> tuple[list[Entry], notices.Condemned]:
         """The garbage that is old enough, and those of `condemned` that exist."""
@@ -140,7 +129,7 @@ class Collector:
                     still_there |= condemned & {(blob.path, blob.etag) for blob in batch}
                     ours = [blob for blob in batch if _is_ours(blob.path) and blob.etag]
                     for blob in await in_thread(needed.feed, ours):
-                        age = notices.age_of(blob, page)
+                        age = self._age_of(blob, page)
                         if folder == _INCOMING and age < notices.INTENT_SECONDS:
                             self._unfinished += 1  # a publisher may be writing it
                         elif self._older_than and age < self._older_than:
@@ -148,6 +137,14 @@ class Collector:
                         else:
                             garbage.append(blob)
         return garbage, still_there
+
+    def _age_of(self, blob: Entry, page: Page) -> float:
+        """A file that was moved here keeps its time, and its record may be yet to come."""
+        age = notices.age_of(blob, page)
+        if folder := self._catalog.store.local_path:
+            with suppress(OSError):
+                return min(age, time.time() - os.stat(folder + blob.path).st_ctime)
+        return age
 
     async def _new_needs(self) -> AsyncIterator[list[str]]:
         """What running publishers need, and the versions that have not been read yet.

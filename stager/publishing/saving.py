@@ -15,7 +15,7 @@ from typing import Unpack
 from stager.blocking import run
 from stager.engine.activity import Activity
 from stager.errors import StagerError, UsageError
-from stager.files import Place
+from stager.files import Place, is_within
 from stager.formats import Result
 from stager.launchers import detect_shard
 from stager.options import Options, SaveOptions
@@ -36,6 +36,7 @@ from stager.selection.manifest_format import write_manifest
 from stager.selection.shards import Shard
 from stager.sources.request import request_hash
 from stager.sources.session import Session
+from stager.storage.access import with_lasting_sas_file
 from stager.storage.base import CHECKPOINT_FLAG, RequestError
 from stager.threads import deadline, in_thread
 
@@ -57,7 +58,8 @@ class SaveReport(Result):
     throttled: int
 
 
-_background: defaultdict[int, list[Future[SaveReport]]] = defaultdict(list)  # by process
+# By process. Each comes with its folder and its URL.
+_background: defaultdict[int, list[tuple[Future[SaveReport], str, str]]] = defaultdict(list)
 
 
 @functools.cache
@@ -70,7 +72,20 @@ def _saving_thread(process: int) -> ThreadPoolExecutor:
 
 
 def background_saves() -> list[Future[SaveReport]]:
-    return list(_background[os.getpid()])
+    return [future for future, _, _ in _background[os.getpid()]]
+
+
+def saves_before_restore(url: Place, dest: str) -> list[Future[SaveReport]]:
+    """Those that bring a newer checkpoint, or read files that the restore would replace."""
+    return [
+        future
+        for future, folder, to in _background[os.getpid()]
+        if to == _place(url) or is_within(folder, dest) or is_within(dest, folder)
+    ]
+
+
+def _place(url: Place) -> str:
+    return str(url).partition("?")[0].rstrip("/")
 
 
 async def until_ended(saves: list[Future[SaveReport]]) -> None:
@@ -306,7 +321,7 @@ def save_checkpoint_in_background(
     Leave the folder as it is until the future is done, or the save fails. Saves run in the order
     in which they were started, and the program waits for them before it exits.
     """
-    options = Options(SaveOptions, {"progress": False, **keywords})
+    options = with_lasting_sas_file(Options(SaveOptions, {"progress": False, **keywords}))
     local = LocalCheckpoint(folder, options)  # now, before the trainer can write the next one
 
     def work(earlier: list[Future[SaveReport]]) -> SaveReport:
@@ -322,8 +337,8 @@ def save_checkpoint_in_background(
     except RuntimeError:  # the main thread has ended, and Python would wait for no other
         future = Future()
         try:
-            future.set_result(work(list(saves)))
+            future.set_result(work(background_saves()))
         except Exception as error:
             future.set_exception(error)
-    saves[:] = [*(each for each in saves if not each.done()), future]
+    saves[:] = [*(each for each in saves if not each[0].done()), (future, local.path, _place(url))]
     return future

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from stager.errors import CredentialError, UsageError
 from stager.files import Place
+from stager.options import Options
 from stager.storage.base import Credential, NotAuthenticatedError
 from stager.storage.settings import Settings, as_storage_options, read_settings
 from stager.storage.shared_secrets import Secrets
@@ -37,6 +38,16 @@ _NOTABLE_SKEW = 120.0  # seconds between this machine's clock and storage's
 _SAS_FILE_POLL = 1.0
 _SAS_ROTATION_GRACE = 30.0
 _START_SECONDS = 10.0
+
+
+def with_lasting_sas_file(options: Options) -> Options:
+    """For options that are used later, when the working folder may be another."""
+    with contextlib.suppress(UsageError):  # it is raised when storage is needed
+        settings = Access(options.storage_options, options.sas_file, "").settings
+        path = os.path.expanduser(settings.sas_file)
+        if path and not (settings.login or os.path.isabs(path)):
+            return options.replace(sas_file=os.path.abspath(path))
+    return options
 
 
 class Access:

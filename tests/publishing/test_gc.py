@@ -312,17 +312,16 @@ def test_a_registry_whose_records_are_yet_to_be_copied_is_left_alone(write, tmp_
     assert tree(folder) == before
 
 
-def test_a_registry_that_is_being_moved_with_its_times_is_left_alone(write, tmp_path):
+def test_a_registry_that_is_being_moved_with_its_times_is_left_alone(write, tmp_path, monkeypatch):
     library.publish(write(OLD), "photos", registry=(folder := tmp_path / "registry"))
     shutil.rmtree(folder / VERSIONS)
     for path in folder.rglob("*"):
         os.utime(path, (1e9, 1e9))
     before = tree(folder)
-    with pytest.raises(library.UsageError, match="photos has a manifest but no record") as refusal:
-        library.gc_datasets(registry=folder)
+    assert library.gc_datasets(registry=folder).recent == len(OLD) + 1
     assert tree(folder) == before
-    (folder / str(refusal.value).split()[-1].rstrip(".")).unlink()
-    assert library.gc_datasets(registry=folder).deleted == len(OLD)
+    monkeypatch.setattr(time, "time", lambda later=time.time() + 2 * 86400: later)  # noqa: B008
+    assert library.gc_datasets(registry=folder).deleted == len(OLD) + 1
 
 
 def test_a_strangers_file_among_the_notices_stops_nothing(sim, registry, publish):

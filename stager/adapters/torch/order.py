@@ -71,7 +71,7 @@ class Mix(NamedTuple):
         # A part would never be drawn, so each epoch rounds at another point.
         *before, starts = (
             tuple(int(start + number * _GOLDEN % 1) for start in exact)
-            for number in range(epoch + 1)
+            for number in range(max(0, epoch) + 1)
         )
         return cls(parts, starts, key, tuple(sum(b[i] for b in before) for i in range(len(exact))))
 

@@ -48,7 +48,6 @@ _INDEX = re.compile(r"\.safetensors\.index(\.\w+)?\.json$")
 _SLOTS_PER_CORE = 48  # of 8 MiB
 _MOST_SLOTS = 512
 _MOST_COPIERS = 16
-_CLOSING_SECONDS = 30  # Python aborts if it exits while another thread is inside torch
 _SMALLEST_POOLED = 2 * MIB  # a huge page
 _POOL_UNIT = 64 * KIB  # a whole number of pages on any machine
 
@@ -76,7 +75,7 @@ def stream_weights(
             f"torch cannot use the device {device!r} ({cause}). Give 'cpu', or a GPU that it sees."
         ) from None
     weights = iterate(
-        _stream(source, options, tensors or (lambda *_: True), place), _CLOSING_SECONDS
+        _stream(source, options, tensors or (lambda *_: True), place), must_close=True
     )
     return _for_callers_stream(weights) if place.type == "cuda" else weights
 

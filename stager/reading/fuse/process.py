@@ -106,8 +106,6 @@ def _stop(*_: object) -> None:
 def main() -> None:
     gc.set_threshold(50_000, 20, 20)
     allow_most_open_files()
-    if sas_file := os.environ.get("STAGER_SAS_FILE"):
-        os.environ["STAGER_SAS_FILE"] = os.path.abspath(sas_file)
     logging.basicConfig()
     logging.root.handlers[0].setFormatter(_WithoutSecrets("stager: %(message)s"))
     channel, parent = map(int, sys.argv[1:])

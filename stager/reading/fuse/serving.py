@@ -37,6 +37,7 @@ from stager.sources.first_failures import likely_mistake
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import Subset
+from stager.storage.access import with_lasting_sas_file
 from stager.storage.base import Cause, RequestError
 from stager.storage.refusals import archived_error
 from stager.storage.shared_secrets import SharedSecrets
@@ -61,7 +62,7 @@ def serve(
     Call it on the main thread of a process that has no other work, and then end that process.
     """
     # A daemon leaves the working directory.
-    options = request.options
+    options = with_lasting_sas_file(request.options)
     options = options.replace(cache_dir=cache_dir_of(options), secrets=SharedSecrets())
     request = replace(request, options=options)
     if isinstance(prepared := run(_prepare(request)), MountStatus):

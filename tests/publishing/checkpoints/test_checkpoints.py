@@ -190,6 +190,16 @@ def test_a_restore_waits_for_a_save_in_the_background(sim, url, write):
     assert save.result().whole and (folder / "f").read_bytes() == b"22"
 
 
+def test_a_restore_does_not_wait_for_another_runs_save(sim, url, write, restored):
+    library.save_checkpoint(write({"f": b"1"}, "teacher"), url)
+    sim.fail("other/*/f", on="put", status=503)
+    other = sim.url("other", permissions="rwl")
+    save = library.save_checkpoint_in_background(write({"f": b"2"}, "student"), other)
+    assert restored() == ("teacher", {"f": b"1"}) and not save.done()
+    sim.clear_faults()
+    assert save.result().whole
+
+
 def test_a_forked_process_saves_in_the_background_too(url, write, restored):
     program = """if True:
         import multiprocessing, stager, sys
