@@ -64,7 +64,6 @@ class Limiter:
         if pacer.concurrency > self._affordable:
             pacer.limit(self._affordable, None, None)
         self.watchdog = Watchdog()
-        self.cpu_share = 0.0  # of the loop's thread, lately
         self._urgent: deque[tuple[asyncio.Future[float], float]] = deque()
         self._ordinary: deque[tuple[asyncio.Future[float], float]] = deque()
         self._timer: asyncio.TimerHandle | None = None
@@ -158,11 +157,10 @@ class Limiter:
 
     def _observe(self, now: float) -> None:
         cpu, busy, elapsed = thread_time(), busy_seconds(), now - self._sampled_at
-        self.cpu_share = (cpu - self._cpu) / elapsed
         # A loop that waits for a core has no time to spare either. Time that a hypervisor took is
         # counted nowhere, but a loop that never slept was not idle.
         slept = times_slept()
-        share = max(self.cpu_share, (busy - self._busy) / elapsed) if slept > self._slept else 1
+        share = max(cpu - self._cpu, busy - self._busy) / elapsed if slept > self._slept else 1
         streaming = 4 * self.watchdog.moving > min(self.pacer.window, self.pacer.window_for_large)
         self.pacer.observe(now, share, self.watchdog.arriving, streaming)
         self._sampled_at, self._cpu, self._busy, self._slept = now, cpu, busy, slept

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from itertools import count
-from time import monotonic, thread_time
+from time import monotonic, process_time, thread_time
 from typing import Any, NamedTuple
 
 from stager.engine.engine import Engine, Load
@@ -57,6 +57,19 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._receiver.lost()
+
+
+class CpuMeter:
+    """How near a process is to the one core that Python gives it. Use it on the loop's thread."""
+
+    def __init__(self) -> None:
+        self._last = monotonic(), thread_time(), process_time()
+
+    def share_lately(self) -> float:
+        """Threads that write for the loop take turns with it. A program's own may do anything."""
+        before, self._last = self._last, (monotonic(), thread_time(), process_time())
+        wall, loop, process = (now - then for now, then in zip(self._last, before, strict=True))
+        return min(1, min(process, 2 * loop) / wall)
 
 
 class Status(NamedTuple):
@@ -204,11 +217,11 @@ class _Worker(logging.Handler):
         await asyncio.Event().wait()
 
     async def _beat(self) -> None:
+        meter = CpuMeter()
         while True:
             self._report([])
-            wall, cpu = monotonic(), thread_time()
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-            self._cpu_share = (thread_time() - cpu) / (monotonic() - wall)
+            self._cpu_share = meter.share_lately()
 
     def _report(self, done: list[Done]) -> None:
         engine = self._engine

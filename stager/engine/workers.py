@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from stager.engine.engine import Engine
 from stager.engine.jobs import Job
-from stager.engine.processes import OpenHandler, Process
+from stager.engine.processes import CpuMeter, OpenHandler, Process
 from stager.engine.scheduler import Done, Handler, Lanes
 from stager.linux import usable_cores
 from stager.storage.base import Store
@@ -23,7 +23,9 @@ from stager.threads import cancel_and_wait
 T = TypeVar("T")
 
 _BUSY = 0.85
-_WORTH_A_WORKER_SECONDS = 1.5  # of work left: a worker takes about 0.2 s to start
+_WORTH_WORKERS_SECONDS = 1.0  # of work left: a worker takes about 0.2 s to start
+_LEAST_SHARE_SECONDS = 0.3  # of work for each process
+_FIRST_PROCESSES = 8  # at once; later they double, since each step takes half a second
 _MOST_DEATHS = 8
 _TICK_SECONDS = 0.1
 _FROZEN_TICKS = 150  # without a word from a worker; counted, so that a blocked parent blames nobody
@@ -34,8 +36,9 @@ def workers_wanted(wanted: int, most: int, cpu_shares: Sequence[float], seconds_
     """How many processes to have next, beside the parent. `cpu_shares` are of all ready ones."""
     all_started = len(cpu_shares) > wanted
     busy = sum(cpu_shares) > _BUSY * len(cpu_shares)
-    if all_started and busy and seconds_left > _WORTH_A_WORKER_SECONDS:
-        return min(most, 2 * wanted + 1)
+    if all_started and busy and seconds_left > _WORTH_WORKERS_SECONDS:
+        worthwhile = (wanted + 1) * seconds_left / _LEAST_SHARE_SECONDS
+        return min(most, int(min(worthwhile, max(_FIRST_PROCESSES, 2 * (wanted + 1)))) - 1)
     return wanted
 
 
@@ -125,6 +128,7 @@ class Workers:
         self._most = min(most, engine.limiter.limits.concurrency or most) - 1
         self._wanted = self._most if processes else 0
         self._idle_cores: IdleCores | None = None  # while more workers would help
+        self._cpu = CpuMeter()
         self._own = _Worker()
         self._own.lanes = self._lanes = Lanes(
             engine, handler, partial(self._on_report, self._own), _REPORT_SECONDS
@@ -266,7 +270,7 @@ class Workers:
             self._deal()
 
     def _reconsider(self, seconds_left: float) -> None:
-        shares = [self._engine.limiter.cpu_share, *(p.status.cpu_share for p in self.ready)]
+        shares = [self._cpu.share_lately(), *(p.status.cpu_share for p in self.ready)]
         wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
         if wanted <= self._wanted:
             self._idle_cores = None

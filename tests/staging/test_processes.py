@@ -115,11 +115,12 @@ def test_a_small_job_stays_in_one_process(stager, sim, small, dest, tmp_path):
 @pytest.mark.parametrize(
     ("wanted", "most", "cpu_shares", "seconds_left", "next_wanted"),
     [
-        pytest.param(0, 31, [0.99], 60, 1, id="a busy loop gets a worker"),
+        pytest.param(0, 31, [0.99], 60, 7, id="a busy loop gets workers"),
+        pytest.param(0, 31, [0.99], 1.3, 3, id="as many as the rest is worth"),
         pytest.param(0, 31, [0.5], 60, 0, id="a loop that waits for storage gets none"),
         pytest.param(0, 31, [0.99], 0.5, 0, id="a job that is nearly over gets none"),
         pytest.param(0, 0, [0.99], 60, 0, id="one core gets none"),
-        pytest.param(3, 31, [0.9, 0.9, 0.95, 0.99], 60, 7, id="busy workers are doubled"),
+        pytest.param(7, 31, [0.9, 0.9, 0.95, 0.99] * 2, 60, 15, id="busy workers are doubled"),
         pytest.param(3, 5, [0.9, 0.9, 0.95, 0.99], 60, 5, id="up to the cores"),
         pytest.param(3, 31, [0.99, 0.99, 0.4, 0.4], 60, 3, id="workers with time to spare do"),
         pytest.param(3, 31, [0.99], 60, 3, id="the last ones must have started first"),

@@ -8,6 +8,7 @@ import mmap
 import os
 import re
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -74,23 +75,24 @@ def stream_weights(
         raise UsageError(
             f"torch cannot use the device {device!r} ({cause}). Give 'cpu', or a GPU that it sees."
         ) from None
-    weights = iterate(
-        _stream(source, options, tensors or (lambda *_: True), place), must_close=True
-    )
-    return _for_callers_stream(weights) if place.type == "cuda" else weights
+    arrivals = _stream(source, options, tensors or (lambda *_: True), place)
+    return _one_by_one(iterate(arrivals, must_close=True))
 
 
-def _for_callers_stream(weights: Generator[Weight, None, None]) -> Iterator[Weight]:
-    """Else a dropped tensor's memory would be filled again before the caller's work has read it."""
-    with contextlib.closing(weights):
-        for name, tensor in weights:
-            tensor.record_stream(torch.cuda.current_stream(tensor.device))
-            yield name, tensor
+def _one_by_one(arrivals: Generator[deque[Weight], None, None]) -> Iterator[Weight]:
+    """Tensors cross between the threads in bunches, since a busy loop is slow to answer."""
+    with contextlib.closing(arrivals):
+        for weights in arrivals:
+            while weights:
+                # Else, once dropped, it is filled again before the caller's stream has read it.
+                if weights[0][1].is_cuda:
+                    weights[0][1].record_stream(torch.cuda.current_stream(weights[0][1].device))
+                yield weights.popleft()
 
 
 async def _stream(
     source: Place, options: Options, choose: Choice, device: torch.device
-) -> AsyncGenerator[Weight, None]:
+) -> AsyncGenerator[deque[Weight], None]:
     async with Session(options) as session:
         index = os.fspath(options.files) if isinstance(options.files, str | os.PathLike) else ""
         file_of: dict[str, str] = {}
@@ -103,11 +105,14 @@ async def _stream(
         wanted = _choose(headers, choose)
         with contextlib.closing(_Loader(subset, device, options.processes)) as loader:
             loading = asyncio.create_task(loader.run(wanted))
-            loading.add_done_callback(lambda _: loader.arrived.put_nowait(None))
+            loading.add_done_callback(lambda _: loader.has_news.set())
             try:
-                while weight := await loader.arrived.get():
-                    loader.budget.give_back(weight[1].nbytes)
-                    yield weight
+                while loader.arrived or not loading.done():
+                    if loader.arrived:
+                        yield loader.take()
+                    else:
+                        loader.has_news.clear()
+                        await loader.has_news.wait()
                 loading.result()
             finally:
                 await cancel_and_wait(loading)
@@ -289,8 +294,10 @@ class _Loader:
 
     def __init__(self, subset: Subset, device: torch.device, processes: int | None) -> None:
         slots = min(_MOST_SLOTS, _SLOTS_PER_CORE * (processes or usable_cores()))
-        self.arrived: asyncio.Queue[Weight | None] = asyncio.Queue()
-        self.budget = Budget(slots * RANGE_SIZE)  # of tensors that the caller has not yet taken
+        self.arrived: deque[Weight] = deque()
+        self.has_news = asyncio.Event()
+        self._bunch = slots * RANGE_SIZE // 8  # bytes that are handed over at once
+        self._budget = Budget(slots * RANGE_SIZE - self._bunch)  # of those not yet handed over
         self._subset = subset
         self._device = device
         self._pool = _Pool(slots * RANGE_SIZE)
@@ -316,6 +323,15 @@ class _Loader:
         self._pool.close()
         os.close(self._fd)
 
+    def take(self) -> deque[Weight]:
+        weights = deque([self.arrived.popleft()])
+        size = weights[0][1].nbytes
+        while self.arrived and size + self.arrived[0][1].nbytes <= self._bunch:
+            weights.append(self.arrived.popleft())
+            size += weights[-1][1].nbytes
+        self._budget.give_back(size)
+        return weights
+
     async def run(self, files: Headers) -> None:
         total, started = sum(t.size for _, tensors in files for t in tensors), monotonic()
 
@@ -329,7 +345,7 @@ class _Loader:
         async with task_group() as tasks:
             for entry, tensors in files:
                 for group in _groups(tensors, range_size(pacer)):
-                    await self.budget.take(sum(tensor.size for tensor in group))
+                    await self._budget.take(sum(tensor.size for tensor in group))
                     tasks.create_task(self._load(entry, group))
 
     async def _load(self, entry: Entry, group: list[TensorInfo]) -> None:
@@ -354,7 +370,8 @@ class _Loader:
                 tasks.create_task(self._fetch(entry, slot, start, end))
         for info, data in zip(group, buffers(), strict=True):
             tensor = data.view(getattr(torch, info.dtype)).view(info.torch_shape)
-            self.arrived.put_nowait((info.name, tensor))
+            self.arrived.append((info.name, tensor))
+        self.has_news.set()
 
     def _allocate(self, size: int) -> torch.Tensor:
         if self._device.type == "cpu" and size >= _SMALLEST_POOLED:
