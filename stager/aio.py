@@ -391,12 +391,9 @@ async def hook(config: Place, **keywords: Unpack[HookOptions]) -> "stager.HookRe
     from stager.node.config import read_config
     from stager.node.hook import run_hook, supervise
     from stager.node.hook_report import refuse_foreign_files
-    from stager.node.refusals import dests_of_config, recording_refusal
+    from stager.node.refusals import recording_refused_hook
 
-    def dests() -> list[object]:
-        return dests_of_config(config, check=bool(keywords.get("check")))
-
-    async with recording_refusal(dests):
+    async with recording_refused_hook(config, check=bool(keywords.get("check"))):
         options = Options(HookOptions, keywords)
         read = read_config(config)
         refuse_foreign_files(read.settings)

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
@@ -23,6 +24,16 @@ def current_umask() -> int:
     """`os.umask` would change it for a moment, under other threads."""
     with open("/proc/self/status") as status:
         return next((int(line.split()[1], 8) for line in status if line.startswith("Umask")), 0)
+
+
+@contextlib.contextmanager
+def with_umask(octal: str | None) -> Iterator[None]:
+    """None keeps the present one."""
+    before = os.umask(current_umask() if octal is None else int(octal, 8))
+    try:
+        yield
+    finally:
+        os.umask(before)
 
 
 def allow_most_open_files() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Collection, Container, Mapping
 from itertools import islice
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from stager.destination.folder import LOCK, READY, STATUS, Folder
 from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.state import OF_OTHER_NODE, read_only_records
+from stager.errors import DiskError
 from stager.launchers import other_shard, own_shard
 from stager.linux import boot_id
 from stager.selection import globs
@@ -113,11 +115,27 @@ def find_damage(
     # Labels beside data are no part of its request. Alone, their records may not say what they are.
     needed = (record for record in read_only_records(folder) if is_needed(record, shards))
     held = (record for record in needed if labels or not record.is_labels)
-    found = 0
+    found, user = 0, os.geteuid()
     for record in islice(held, most):
-        if damage := damage_of(record, folder.status(record.path), has_own_times):
+        status = folder.status(record.path)
+        if not (status and (status.st_mode & stat.S_IROTH or status.st_uid == user)):
+            _refuse_unreadable(folder, record.path)
+        if damage := damage_of(record, status, has_own_times):
             return damage
         found += not record.leftover
     if found != most and isinstance(marker.get("files"), int) and found < marker["files"]:
         return "the records of its files are gone"
     return None
+
+
+def _refuse_unreadable(folder: Folder, path: str) -> None:
+    """A later run under another umask leaves the files that are right as they are."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder.fd))
+    except PermissionError:
+        raise DiskError(
+            f"This user may not read {path!r} in {folder.path}. Its owner can allow that, as with "
+            "`chmod -R a+rX`."
+        ) from None
+    except (OSError, ValueError):
+        pass

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from stager.cache.contents import cache_dir_at
 from stager.engine.reads import probe
 from stager.errors import DiskError, StagerError, UsageError
 from stager.files import nearest_existing
@@ -52,10 +53,17 @@ async def check_hook(config: Config, timeout: float | None) -> HookReport:
 
 
 def _check_node(table: dict[str, Any]) -> None:
+    dest = table["dest"]
     if table["mode"] == "mount":
-        from stager.reading.fuse.kernel import require_fuse
+        from stager.reading.fuse.kernel import require_empty, require_fuse
 
         require_fuse()
+        if os.path.lexists(dest) and not is_mounted(dest):
+            require_empty(dest, create=False)
+        if table.get("cache_size") not in (0, "0"):
+            _require_writable(cache_dir_at(table.get("cache_dir")))
+    elif is_mounted(dest):
+        raise DiskError(f"A mount is in the way. Run `stager unmount` on {dest}.")
     elif table.get("replicate"):
         from stager.peers.joining import check_needs
 
@@ -63,7 +71,7 @@ def _check_node(table: dict[str, Any]) -> None:
     require_mount(table)
     if "cache_dir" in table:
         _require_writable(table["cache_dir"])
-    if table["mode"] != "mount" or not is_mounted(table["dest"]):
+    if not is_mounted(dest):
         _require_writable(written_folder(table))
 
 

@@ -217,7 +217,10 @@ def _absolute(key: str, place: str, folder: str, registry: str | None, *, local:
         raise UsageError(f"{key} takes a path or a URL, since a hook has no input.")
     if key in ("source", "files", "order") and (is_asset(place) or is_reference(place, registry)):
         return place
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(place)))
+    path = os.path.normpath(os.path.join(folder, os.path.expanduser(place)))
+    if re.search(r"(^|/)\$(\{\w+\}|[A-Z_]{2}\w*)", place) and not os.path.lexists(path):
+        raise UsageError(f"{key} holds a $VARIABLE, which is not expanded. Write the path out.")
+    return path
 
 
 def _check_dataset(table: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from stager.destination.mount_status import announce_replacement
 from stager.engine.activity import Activity
 from stager.errors import CredentialError, StagerError, UnavailableError, error_of
-from stager.linux import current_umask
+from stager.linux import current_umask, with_umask
 from stager.node.checking import require_mount
 from stager.node.config import STATUS_FILES, Config, reads_from
 from stager.node.download_job import DownloadJob, arguments_key
@@ -31,7 +31,7 @@ from stager.node.hook_report import (
 )
 from stager.node.ranks import SharedRun
 from stager.node.readiness import Ready, is_mounted, readiness_of
-from stager.node.refusals import recording_refusal
+from stager.node.refusals import recording_refused_hook
 from stager.node.restore_job import RestoreJob
 from stager.options import (
     ConnectionOptions,
@@ -301,8 +301,8 @@ async def run_hook(config: Config, timeout: float | None, progress: ProgressOpti
             await asyncio.sleep(WRITE_SECONDS)
             await recheck()
 
-    with _umask(config):
-        async with recording_refusal(lambda: [table["dest"] for table in config.datasets]):
+    with with_umask(config.settings.get("umask")):  # it also decides who may read a mount
+        async with recording_refused_hook(config.path):
             shared = _Shared(config, timeout)
             jobs = [
                 (_MountJob if table["mode"] == "mount" else _DownloadJob)(table, shared)
@@ -356,7 +356,7 @@ async def supervise(config: Config, report: HookReport, timeout: float | None) -
             tables = [table for table in config.datasets if table["dest"] in lost]
             await run_hook(replace(config, settings=settings, datasets=tables), timeout, False)
             files = StatusFiles(config.settings)
-            with _umask(config):
+            with with_umask(config.settings.get("umask")):
                 files.write(HookReport([await in_thread(rechecked, d) for d in report.datasets]))
                 files.follow_mounts(report)
         await asyncio.sleep(CHECK_SECONDS)
@@ -393,14 +393,3 @@ def pauses(until: float) -> Iterator[float]:
     while (left := until - monotonic()) > 0:
         yield min(left, longest * random.uniform(0.5, 1))
         longest = min(2 * longest, _LONGEST_PAUSE)
-
-
-@contextlib.contextmanager
-def _umask(config: Config) -> Iterator[None]:
-    """It also decides who may read a mount. Without a config's own, the caller's holds."""
-    octal = config.settings.get("umask")
-    before = os.umask(current_umask() if octal is None else int(octal, 8))
-    try:
-        yield
-    finally:
-        os.umask(before)

@@ -7,17 +7,18 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 from stager.destination.folder import LOCK, home_of, is_switched
 from stager.errors import StagerError, UsageError
 from stager.files import local_path
+from stager.linux import with_umask
 from stager.node.ranks import SharedRun
 from stager.threads import in_thread
 from stager.units import MIB
 
 _LOCK_SECONDS = 1.0  # a run that holds the folder for longer decides about it
-_DEST_KEY = re.compile(r"""^[^#\n]*?\b(dest\s*=\s*(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'))""", re.M)
+_TEXT_VALUE = r"""\s*=\s*(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
 
 
 @contextlib.asynccontextmanager
@@ -62,20 +63,49 @@ def dests_of_download(source: object, dest: object, *, dry_run: bool) -> list[ob
     return [] if dry_run or re.search(r":[^/]+/labels$", str(source)) else [dest]
 
 
-def dests_of_config(config: object, *, check: bool) -> list[object]:
-    """Found in the text, since the config may be no valid TOML."""
+@contextlib.asynccontextmanager
+async def recording_refused_hook(config: object, *, check: bool = False) -> AsyncIterator[None]:
+    try:
+        yield
+    except StagerError as error:
+        if not check:
+            await _record_refused_hook(config, error)
+        raise
+
+
+async def _record_refused_hook(config: object, error: StagerError) -> None:
+    """Its keys are found in the text, since it may be no valid TOML."""
     import tomllib
 
-    dests: list[object] = []
-    with contextlib.suppress(OSError, UsageError):
-        if check or not os.path.isfile(path := os.path.abspath(local_path(config, ""))):
-            return []
+    from stager.node.config import STATUS_FILES
+    from stager.node.hook_report import DatasetOutcome, HookReport, StatusFiles, failed_with
+    from stager.node.readiness import is_mounted
+
+    try:
+        if not os.path.isfile(path := os.path.abspath(local_path(config, ""))):
+            return
         with open(path, encoding="utf-8", errors="replace") as file:
-            for pair in _DEST_KEY.findall(file.read(MIB)):
-                with contextlib.suppress(ValueError):
-                    dest = os.path.expanduser(tomllib.loads(pair)["dest"])
-                    dests.append(os.path.join(os.path.dirname(path), dest))
-    return dests
+            text = file.read(MIB)
+    except (OSError, UsageError):
+        return
+
+    def values(key: str) -> Iterator[str]:
+        for pair in re.findall(rf"(?m)^[^#\n]*?\b({key.replace('_', '[_-]')}{_TEXT_VALUE})", text):
+            with contextlib.suppress(ValueError):
+                yield from tomllib.loads(pair).values()
+
+    def paths(key: str) -> list[str]:
+        found = map(os.path.expanduser, values(key))
+        return [os.path.normpath(os.path.join(os.path.dirname(path), each)) for each in found]
+
+    dests = paths("dest")
+    files = {key: file for key in STATUS_FILES for file in paths(key) if os.path.isfile(file)}
+    with with_umask(next((v for v in values("umask") if re.fullmatch("0?0[0-7]{2}", v)), None)):
+        await record_refusal(dests, error)
+        if dests and files:
+            modes = {dest: "mount" if is_mounted(dest) else "download" for dest in dests}
+            outcomes = (DatasetOutcome(dest=dest, mode=mode) for dest, mode in modes.items())
+            StatusFiles(files).write(HookReport([failed_with(each, error) for each in outcomes]))
 
 
 def record_refused_command(command: str, arguments: Sequence[str]) -> None:
@@ -93,9 +123,9 @@ def record_refused_command(command: str, arguments: Sequence[str]) -> None:
     if is_no_dest and plain == list(arguments):  # the shell has expanded a glob
         meant = plain[-count:]
     is_trial = any(re.match(r"--?(dry|n$)", word) for word in arguments)  # a mistyped --dry-run
-    if command == "hook":
-        dests = dests_of_config(meant[0], check=is_trial)
-    else:
-        dests = dests_of_download(*meant, dry_run=is_trial)
     error = UsageError(f"The last {command} for this folder had a wrong flag. Correct it.")
-    asyncio.run(record_refusal(dests, error, mounts=command == "mount"))
+    if command != "hook":
+        dests = dests_of_download(*meant, dry_run=is_trial)
+        asyncio.run(record_refusal(dests, error, mounts=command == "mount"))
+    elif not is_trial:
+        asyncio.run(_record_refused_hook(meant[0], error))

@@ -42,3 +42,14 @@ def test_each_dataset_is_judged(sim, tmp_path, permissions, more, code, words):
     with pytest.raises(library.StagerError, match=words) as caught:
         library.hook(path, check=True)
     assert [dataset.exit_code for dataset in caught.value.report.datasets] == [code, 0]
+
+
+@pytest.mark.root
+def test_a_dataset_whose_mode_was_edited_is_judged(sim, tmp_path):
+    sim.put("a", b"1")
+    library.download(sim.url(), tmp_path / "dest0")
+    path = config(tmp_path, (sim.url(), 'mode = "mount"'), (sim.url(), ""))
+    with library.mount(sim.url(), tmp_path / "dest1"), pytest.raises(library.StagerError) as caught:
+        library.hook(path, check=True)
+    first, second = (dataset.error for dataset in caught.value.report.datasets)
+    assert "is not empty" in first and "stager unmount" in second

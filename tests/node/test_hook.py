@@ -260,3 +260,33 @@ def test_a_credential_that_is_no_text_is_a_usage_error(stager, dest, tmp_path):
     table = f'[[dataset]]\nsource = "az://c@account"\ndest = "{dest}"\n'
     (config := tmp_path / "c.toml").write_text("storage_options = {account_key = 5}\n" + table)
     assert "must be text" in stager("hook", config, code=2).stderr
+
+
+@pytest.mark.parametrize("typo", ["sampel = 3", "sample =", "hard_links = true"])
+def test_a_refused_config_shows_to_monitors_and_other_users(
+    stager, photos, dest, tmp_path, write_config, typo
+):
+    files = {"status_file": "s.json", "prometheus-file": "s.prom"}
+    config = write_config({"source": photos.url(), "dest": dest}, umask="022", **files)
+    library.hook(config)
+    config.write_text(f"{config.read_text()}{typo}\n")
+    stager("hook", config, umask=0o077, code=2)
+    assert json.loads((tmp_path / "s.json").read_text())["exit_code"] == 2
+    families = text_string_to_metric_families((tmp_path / "s.prom").read_text())
+    assert [s.value for each in families for s in each.samples if s.name == "stager_ready"] == [0]
+    assert all(
+        p.stat().st_mode & stat.S_IROTH for p in (dest / ".stager-status", tmp_path / "s.prom")
+    )
+
+
+def test_a_variable_in_a_path_is_refused(photos, tmp_path, write_config):
+    config = write_config({"source": photos.url(), "dest": "${SCRATCH}/photos"})
+    with pytest.raises(library.UsageError, match="not expanded"):
+        library.hook(config)
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_a_relative_sas_file_lies_beside_the_config(photos, dest, tmp_path, write_config):
+    (tmp_path / "sas").write_text(photos.sas())
+    table = {"source": photos.url(sas=False), "dest": dest}
+    assert library.hook(write_config(table, sas_file="sas", retry_for=0)).ready

@@ -99,3 +99,14 @@ def test_a_closed_folder_of_a_source_is_refused_unless_it_is_left_out(write, des
     for flags, code in {"--include=*.jpg": 3, "--exclude=b": 0, "--include=[a]/*": 0}.items():
         assert as_plain_user("download", source, dest, flags).returncode == code
     assert tree(dest) == {"a/1.jpg": b"1"}
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("closed", ["a/1.jpg", "b/x"])
+def test_files_that_the_trainer_may_not_read_are_not_ready_for_it(write, dest, closed):
+    library.download(write(FILES), dest)
+    shutil.chown(dest / closed, 1234, 1234)
+    (dest / closed).chmod(0o750)
+    done = as_plain_user("wait", dest, "--timeout", "0")
+    assert done.returncode == 4 and "may not read" in done.stderr
+    assert library.wait(dest, timeout=0).files == len(FILES)

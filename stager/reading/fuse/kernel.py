@@ -56,8 +56,14 @@ def prepare_folder(mountpoint: str) -> MountStatus | None:
                 f"{mountpoint} is in use by another mount. Run `stager unmount` on it."
             )
         return None
+    require_empty(mountpoint, create=True)
+    return None
+
+
+def require_empty(mountpoint: str, *, create: bool) -> None:
     try:
-        os.makedirs(mountpoint, exist_ok=True)
+        if create:
+            os.makedirs(mountpoint, exist_ok=True)
         with os.scandir(mountpoint) as found:
             other = next((f.name for f in found if not f.name.startswith(RESERVED_PREFIX)), None)
     except (FileExistsError, NotADirectoryError):
@@ -70,7 +76,6 @@ def prepare_folder(mountpoint: str) -> MountStatus | None:
         raise UsageError(
             f"{mountpoint} is not empty, and a mount would hide {other!r}. Choose an empty folder."
         )
-    return None
 
 
 def _is_dead(mountpoint: str) -> bool:
