@@ -239,13 +239,13 @@ async def restore_checkpoint(
     from stager.node.download_job import run_job
     from stager.node.refusals import recording_refusal
     from stager.node.restore_job import RestoreJob
-    from stager.publishing.saving import saves_before_restore, until_ended
+    from stager.publishing.saving import background_saves, until_ended
     from stager.sources.session import Session
 
     async with recording_refusal(lambda: [dest]):
         job = RestoreJob(url, dest, dict(keywords))
         async with deadline(job.options.timeout):
-            await until_ended(saves_before_restore(url, local_path(dest, "")))
+            await until_ended(background_saves(local_path(dest, "")))
         session = Session(job.options)
     report = await run_job(job, session, job.options)
     if report.failed:

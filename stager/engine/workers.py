@@ -271,7 +271,10 @@ class Workers:
 
     def _reconsider(self, seconds_left: float) -> None:
         shares = [self._cpu.share_lately(), *(p.status.cpu_share for p in self.ready)]
-        wanted = workers_wanted(self._wanted, self._most, shares, seconds_left)
+        limits, most = self._engine.limiter.limits, self._most
+        if self._engine.is_throttled or limits.max_requests or limits.max_bandwidth:
+            most = min(most, 2 * self._wanted + 1)  # the limit may be just ahead
+        wanted = workers_wanted(self._wanted, most, shares, seconds_left)
         if wanted <= self._wanted:
             self._idle_cores = None
         elif self._idle_cores is None:

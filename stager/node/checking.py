@@ -19,7 +19,14 @@ from stager.node.config import (
 )
 from stager.node.hook_report import DatasetOutcome, HookReport, failed_with
 from stager.node.readiness import is_mounted
-from stager.options import ConnectionOptions, DownloadOptions, Options, SourceOptions, only
+from stager.options import (
+    ConnectionOptions,
+    DownloadOptions,
+    MountOptions,
+    Options,
+    SourceOptions,
+    only,
+)
 from stager.publishing.checkpoints import Records
 from stager.selection.entry import Entry
 from stager.sources.failures import unusable
@@ -60,7 +67,7 @@ def _check_node(table: dict[str, Any]) -> None:
         require_fuse()
         if os.path.lexists(dest) and not is_mounted(dest):
             require_empty(dest, create=False)
-        if table.get("cache_size") not in (0, "0"):
+        if Options(MountOptions, only(MountOptions, table)).cache_size != 0:
             _require_writable(cache_dir_at(table.get("cache_dir")))
     elif is_mounted(dest):
         raise DiskError(f"A mount is in the way. Run `stager unmount` on {dest}.")

@@ -58,8 +58,8 @@ class SaveReport(Result):
     throttled: int
 
 
-# By process. Each comes with its folder and its URL.
-_background: defaultdict[int, list[tuple[Future[SaveReport], str, str]]] = defaultdict(list)
+# By process, each with its folder.
+_background: defaultdict[int, list[tuple[Future[SaveReport], str]]] = defaultdict(list)
 
 
 @functools.cache
@@ -71,21 +71,10 @@ def _saving_thread(process: int) -> ThreadPoolExecutor:
     return thread
 
 
-def background_saves() -> list[Future[SaveReport]]:
-    return [future for future, _, _ in _background[os.getpid()]]
-
-
-def saves_before_restore(url: Place, dest: str) -> list[Future[SaveReport]]:
-    """Those that bring a newer checkpoint, or read files that the restore would replace."""
-    return [
-        future
-        for future, folder, to in _background[os.getpid()]
-        if to == _place(url) or is_within(folder, dest) or is_within(dest, folder)
-    ]
-
-
-def _place(url: Place) -> str:
-    return str(url).partition("?")[0].rstrip("/")
+def background_saves(folder: str = "/") -> list[Future[SaveReport]]:
+    """Those that read from `folder`."""
+    saves = _background[os.getpid()]
+    return [save for save, read in saves if is_within(read, folder) or is_within(folder, read)]
 
 
 async def until_ended(saves: list[Future[SaveReport]]) -> None:
@@ -340,5 +329,5 @@ def save_checkpoint_in_background(
             future.set_result(work(background_saves()))
         except Exception as error:
             future.set_exception(error)
-    saves[:] = [*(each for each in saves if not each[0].done()), (future, local.path, _place(url))]
+    saves[:] = [*(each for each in saves if not each[0].done()), (future, local.path)]
     return future

@@ -187,3 +187,13 @@ def test_workers_get_their_credential_from_the_parent(stager, sim, dest):
     log = process.finish().stderr
     assert sum(line.count(" get ") for line in log.splitlines() if "done in" in line) == len(blobs)
     assert_staged(dest, blobs)
+
+
+@pytest.mark.parametrize(("limit", "most"), [({}, 63), ({"max_requests": 10_000}, 1)])
+def test_under_a_limit_workers_only_double(sim, small, dest, monkeypatch, limit, most):
+    offered = set()
+    monkeypatch.setattr("stager.engine.workers.usable_cores", lambda: 64)
+    monkeypatch.setattr("stager.engine.workers.workers_wanted", lambda *a: offered.add(a[1]) or 0)
+    sim.fail("0/00.bin", delay=0.5, times=1)
+    download(sim.url(), dest, **limit)
+    assert offered == {most}
