@@ -39,7 +39,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test: lint bytecode $(AZURITE) $(MODEL)
-	scripts/isolated $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	scripts/isolated $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # With PYTHON=python3.15 RESOLUTION=highest, it tries a new Python instead.
 RESOLUTION := lowest-direct

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import stager
-from stager.adapters.torch import stream_weights, weights
+from stager.adapters.torch import loading, stream_weights
 from stager.units import KIB, MIB
 from tests.harness import wait_until
 from tests.harness.folders import workers_of
@@ -147,7 +147,7 @@ def test_a_file_that_is_replaced_meanwhile_is_never_mixed(sim):
 
 
 def test_dropped_tensors_are_used_again_and_kept_ones_are_not(sim, monkeypatch):
-    monkeypatch.setattr("stager.adapters.torch.weights._MOST_SLOTS", 1)
+    monkeypatch.setattr("stager.adapters.torch.loading._MOST_SLOTS", 1)
     tensors = store(sim, "m.safetensors", {f"{n:02}": noise(4, MIB, seed=n) for n in range(12)})
     stream, kept, addresses = stream_weights(sim.url()), {}, set()
     for name, tensor in stream:
@@ -168,8 +168,8 @@ def test_worker_processes_bring_ranges_too_and_end_with_the_stream(sim, monkeypa
         copied.append(slot)
 
     tensors = store(sim, "m.safetensors", {str(n): noise(1, MIB, seed=n) for n in range(24)})
-    copy, copied = weights._Loader._copy, []
-    monkeypatch.setattr(weights._Loader, "_copy", note_copy)
+    copy, copied = loading.Loader._copy, []
+    monkeypatch.setattr(loading.Loader, "_copy", note_copy)
     sim.fail(skip=1, times=1, callback=lambda _: wait_until(lambda: workers_of(os.getpid())))
     found = stream_weights(sim.url(), processes=2, max_bandwidth="16M")
     assert as_bytes(found) == as_bytes(tensors)
