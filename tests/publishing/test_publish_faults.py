@@ -65,8 +65,10 @@ def test_a_killed_publisher_leaves_no_version_and_the_next_resumes(
     publisher = stager.start("publish", folder, "photos")
     wait_until(lambda: refusal.hits)
     publisher.kill_group()
+    sim.stop_listening()  # its last requests may lie unread
     wait_until(lambda: not sim.stats.in_flight)
     sim.clear_faults()
+    sim.listen()
     assert library.list_datasets() == []
     stored = len(sim.names("reg/objects/"))
     assert stored == (skip or len(FILES))
