@@ -38,6 +38,7 @@ from stager.storage.urls import innermost, scheme_of
 from stager.units import MIB
 
 VERSION = 1
+UMASK_PATTERN = "0?0[0-7]{2}"
 STATUS_FILES = ("status_file", "prometheus_file")
 _MAX_BYTES = MIB
 _MAX_DATASETS = 100
@@ -63,7 +64,7 @@ def _matching(wanted: str, pattern: str) -> Kind:
     return Kind(wanted, str, (str,), parse)
 
 
-_UMASK = _matching('three octal digits in quotes, such as "022"', "0?0[0-7]{2}")
+_UMASK = _matching('three octal digits in quotes, such as "022"', UMASK_PATTERN)
 _MODE = _matching('"download", "mount" or "restore"', "|".join(_MODES))
 _VOLUME = Kind("true, or the volume's mount point", str, (bool, str))
 _TABLES = Kind("tables that each start with [[dataset]], in double brackets", None, (list,))

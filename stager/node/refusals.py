@@ -77,7 +77,7 @@ async def _record_refused_hook(config: object, error: StagerError) -> None:
     """Its keys are found in the text, since it may be no valid TOML."""
     import tomllib
 
-    from stager.node.config import STATUS_FILES
+    from stager.node.config import STATUS_FILES, UMASK_PATTERN
     from stager.node.hook_report import DatasetOutcome, HookReport, StatusFiles, failed_with
     from stager.node.readiness import is_mounted
 
@@ -100,7 +100,7 @@ async def _record_refused_hook(config: object, error: StagerError) -> None:
 
     dests = paths("dest")
     files = {key: file for key in STATUS_FILES for file in paths(key) if os.path.isfile(file)}
-    with with_umask(next((v for v in values("umask") if re.fullmatch("0?0[0-7]{2}", v)), None)):
+    with with_umask(next((v for v in values("umask") if re.fullmatch(UMASK_PATTERN, v)), None)):
         await record_refusal(dests, error)
         if dests and files:
             modes = {dest: "mount" if is_mounted(dest) else "download" for dest in dests}

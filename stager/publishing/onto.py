@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import chain, islice
 
 from stager.errors import StagerError, UsageError
 from stager.publishing.objects import Objects
@@ -72,7 +72,8 @@ class Base(ExitStack):
         if (labels := self.version.record.labels) is None or self.holding([labels.name]):
             return
         with open(path, "rb") as file:
-            found = self._index(Manifest(file, path)).look_up([labels.name]).get(labels.name)
+            entries = chain.from_iterable(Manifest(file, path).select(Selection()))
+            found = next((entry for entry in entries if entry.path == labels.name), None)
         if found and found.md5 != labels.md5:
             raise UsageError(
                 f"No version was made, since SOURCE's {labels.name!r} differs from "
