@@ -166,13 +166,14 @@ async def manifest(
     `StagerError`, or if every name fails or one may pass later, an existing `out` stays.
     """
     from stager.selection.manifest_format import looks_like_manifest
+    from stager.sources.open_subset import open_subset
     from stager.sources.pinning import Pinning
     from stager.sources.session import Session
 
     options = Options(ManifestOptions, keywords)
     target = OutFile(out, "manifest", looks_like_manifest)
     async with deadline(options.timeout), Session(options) as session:
-        pinning = Pinning(await session.open_subset(source, options), options.allow_missing)
+        pinning = Pinning(await open_subset(session, source, options), options.allow_missing)
         async with reporting(options.progress, pinning.progress):
             return await pinning.save(
                 target,

@@ -20,6 +20,7 @@ from stager.options import Options
 from stager.progress import Progress, reporting
 from stager.publishing.packs import Packing, would_pack
 from stager.simulator import GeneratedBlobs
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from stager.units import KIB, MIB, format_duration, format_size, plural
 
@@ -69,7 +70,7 @@ async def measure(source: Place | None, options: Options) -> BenchReport:
             blobs = GeneratedBlobs(10_000, 128 * KIB, per_folder=1000)
             source = (await stack.enter_async_context(simulated_account(blobs, 1500))).url()
         session = await stack.enter_async_context(Session(options))
-        subset = await session.open_subset(source, options)
+        subset = await open_subset(session, source, options)
         sample = await draw_sample(subset, options.seconds / 10)
         bench = Bench(subset, sample.entries, options)
         trials = await _sweep(bench, end)

@@ -17,6 +17,7 @@ from stager.selection.selection import Selection
 from stager.sources.failures import unusable
 from stager.sources.listing import Lister
 from stager.sources.name_lists import ExactNames
+from stager.sources.open_subset import open_subset
 from stager.sources.patterns import split_name
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
@@ -67,12 +68,12 @@ async def _names(source: Place, options: Options) -> Batches:
     all_below = all_below or selection_of(options) != Selection()
     async with Session(options) as session:
         # For one level, one name is enough to tell a folder from a file.
-        subset = await session.open_subset(
-            source, options if all_below else options.replace(take=1)
+        subset = await open_subset(
+            session, source, options if all_below else options.replace(take=1)
         )
         if all_below or subset.selection.include:  # a glob in SOURCE selects as well
             if not all_below:
-                subset = await session.open_subset(source, options)
+                subset = await open_subset(session, source, options)
             batches = _all_below(subset)
         elif subset.is_listed:
             batches = _listed_level(subset)
@@ -142,7 +143,7 @@ async def contents(source: Place, names: Sequence[str], options: Options) -> Chu
         if not names:
             place, names = _folder_and_name(session, place)
         wanted = ExactNames([Entry(name) for name in names]) if names else None
-        subset = await session.open_subset(place, options.replace(files=wanted))
+        subset = await open_subset(session, place, options.replace(files=wanted))
         entries = {entry.path: entry for entry in await subset.all_entries()}
         for name in names or entries:
             with subset.ending_on_failure(entry := entries[name]):

@@ -27,6 +27,7 @@ from stager.reading.opening import cache_dir_of
 from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.sources.listing import Lister
+from stager.sources.open_subset import open_subset
 from stager.sources.registry import is_reference
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -158,7 +159,7 @@ class Checkup:
             return
         subset = None
         async with self._step("source"):  # it may need a registry, a manifest or AzureML
-            subset = await self._session.open_subset(source, self._options, self._engine)
+            subset = await open_subset(self._session, source, self._options, self._engine)
             self._checks.append(Check("source", "ok", f"The files are in {subset.store.url}."))
         if subset is None or not await self._reach_url(subset.store.url):
             return

@@ -24,6 +24,7 @@ from stager.selection.manifest_format import DEFAULT_SLICE_SIZE
 from stager.selection.shards import Share
 from stager.sources.failures import Failure
 from stager.sources.name_lists import ListedNames, NameList
+from stager.sources.open_subset import open_subset
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.threads import deadline
@@ -220,7 +221,7 @@ async def inspect_source(source: Place, options: Options) -> InspectReport:
     images = previews.FileSample(previews.IMAGE_SUFFIXES, 18)
     shards = previews.FileSample(previews.SHARD_SUFFIXES, 8)
     async with deadline(options.timeout), Session(options) as session:
-        subset = await session.open_subset(source, options)
+        subset = await open_subset(session, source, options)
         pinning, classes = Pinning(subset), _Classes(subset.names, options.by)
         shares = subset.shares(options.nodes) if options.nodes else None
         async with (

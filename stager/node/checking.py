@@ -30,6 +30,7 @@ from stager.options import (
 from stager.publishing.checkpoints import Records
 from stager.selection.entry import Entry
 from stager.sources.failures import unusable
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from stager.storage.base import Cause, RequestError
 from stager.threads import deadline
@@ -111,7 +112,7 @@ async def _check_source(session: Session, table: dict[str, Any]) -> None:
         return
     # Which share is this node's is known only once the job runs.
     options = Options(SourceOptions, only(SourceOptions, table)).replace(shard=None, sample=None)
-    subset = await session.open_subset(table["source"], options)
+    subset = await open_subset(session, table["source"], options)
     first: list[Entry] = []
     async with contextlib.aclosing(subset.entries().batches()) as batches:
         async for batch in batches:

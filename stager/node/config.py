@@ -257,7 +257,7 @@ def written_folder(table: dict[str, Any]) -> str:
 
 def refuse_moving_shards(config: Config, table: dict[str, Any]) -> None:
     """Refuse now what a job of several nodes would: to shard a name such as NAME:latest."""
-    from stager.sources.session import moving_name
+    from stager.sources.open_subset import moving_name
     from stager.sources.subset import moving_name_error
 
     name = moving_name(table["source"], table.get("files"), config.settings.get("registry"))

@@ -21,6 +21,7 @@ from stager.node.retries import Retry, Work, would_retry
 from stager.options import Options, SelectionOptions, declared, selection_of
 from stager.progress import WAITING, Progress, log, reporting, summary_log
 from stager.redaction import redact
+from stager.sources.open_subset import open_subset
 from stager.sources.registry import REGISTRY_VARIABLE, Reference, is_reference
 from stager.sources.request import Requested, local_inputs, recorded_selection, request_hash
 from stager.sources.session import Session
@@ -91,7 +92,7 @@ async def rehearse(source: Place, dest: Place, options: Options) -> Report:
     path = _checked_dest(source, dest, options)
     async with deadline(options.timeout), Session(options) as session:
         session.dests.add(os.path.realpath(path))
-        subset = await session.open_subset(source, options)
+        subset = await open_subset(session, source, options)
         _check_overlap(subset, path)
         inputs = local_inputs([*_inputs(source, options), subset.source.local_place])
         prunes = options.prune or options.switch
@@ -290,7 +291,7 @@ class DownloadJob:
 
     async def _open_subset(self, session: Session, options: Options) -> Subset:
         self.activity.engine = engine = Engine(session.limiter)
-        return await session.open_subset(self._source, options, engine)
+        return await open_subset(session, self._source, options, engine)
 
     async def _stage_with_others(self, session: Session, work: Work) -> Report:
         # The other nodes do not come back for a further attempt of the hook.
@@ -304,7 +305,7 @@ class DownloadJob:
                 markers.forget_unfinished(self._folder, work.request)
 
         async def open_version(dataset: str) -> Subset:
-            subset = await session.open_subset(dataset, options)
+            subset = await open_subset(session, dataset, options)
             subset.names = work.subset.names
             return subset
 

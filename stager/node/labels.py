@@ -8,6 +8,7 @@ from stager.errors import StagerError, UsageError
 from stager.options import ConnectionOptions, DownloadOptions, Options, only
 from stager.progress import log
 from stager.selection.entry import Entry
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.staging.pruning import names_within
@@ -38,7 +39,7 @@ async def _replace_labels(
 
     async def labels_of(version: str | None) -> tuple[Subset, Entry] | None:
         with contextlib.suppress(UsageError):  # it has none, or is deleted
-            subset = await session.open_subset(f"{version}/labels", plain)
+            subset = await open_subset(session, f"{version}/labels", plain)
             return subset, (await subset.all_entries())[0]
         return None
 

@@ -23,6 +23,7 @@ from stager.selection.entry import Entry, parents
 from stager.selection.manifest_file import Manifest
 from stager.selection.manifest_format import write_manifest
 from stager.selection.selection import Selection
+from stager.sources.open_subset import open_subset
 from stager.sources.request import Address
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -111,7 +112,7 @@ class RestoreJob(DownloadJob):
         write_manifest(merged, url, [self._files])
         merged.seek(0)
         pinned = Manifest(merged, url), address, None
-        return await session.open_subset(self._source, options, records.engine, pinned=pinned)
+        return await open_subset(session, self._source, options, records.engine, pinned=pinned)
 
     async def _stage(self, work: Work, replica: "Replica | None" = None) -> Report:
         aside = await set_others_aside(self._records, self.run.folder, self._files)

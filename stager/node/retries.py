@@ -20,6 +20,7 @@ from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
 from stager.sources.listing import Batches
 from stager.sources.name_lists import ExactNames, NameList
+from stager.sources.open_subset import open_subset
 from stager.sources.request import (
     Requested,
     Source,
@@ -133,7 +134,7 @@ class Retry:
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):
             if (selection := selection_from(first.selection)) is not None:
-                subset = await session.open_subset(source, options.replace(**vars(selection)))
+                subset = await open_subset(session, source, options.replace(**vars(selection)))
                 subset.source = request.source
                 if (request := await subset.request()).fingerprint == first.request:
                     inputs = (*scope.inputs, *local_inputs([selection.files]))

@@ -156,6 +156,8 @@ class _Waiter:
         self, session: "Session", ready: Ready, held: str | None
     ) -> str | None:
         from stager.engine.engine import Engine
+        from stager.sources.open_lists import open_names
+        from stager.sources.open_subset import open_subset
         from stager.sources.subset import fingerprint
 
         options, is_exact = self._selection_for(ready), self._table is not None
@@ -164,10 +166,10 @@ class _Waiter:
         if is_numbered and ready.dataset != self._source:
             return other_source
         if is_numbered and await _is_of_registry(session, ready):  # so ask storage nothing
-            names = await session.open_names(options, Engine(session.limiter), None)
+            names = await open_names(session, options, Engine(session.limiter))
             asked = await fingerprint(ready.source, ready.digest, selection_of(options), names)
         else:
-            subset = await session.open_subset(self._source, options)
+            subset = await open_subset(session, self._source, options)
             self._is_pinned = subset.manifest is not None
             if not _is_source_of(ready, subset.source):
                 is_namesake = ready.dataset is not None and ready.dataset == subset.source.dataset
@@ -207,7 +209,7 @@ async def _is_of_registry(session: "Session", ready: Ready) -> bool:
     """Two registries may each have a `photos:3`. If none is named, any will do."""
     from stager.engine.engine import Engine
 
-    if not session.has_registry:
+    if not session.registry_given:
         return True
     try:
         catalog = await session.open_catalog(Engine(session.limiter))

@@ -22,6 +22,7 @@ from stager.selection.manifest_file import Manifest
 from stager.selection.selection import Selection
 from stager.sources import registry
 from stager.sources.catalog import Version
+from stager.sources.open_lists import list_base
 from stager.sources.registry import LabelsFile, Reference
 from stager.sources.remote_files import copy_blob
 from stager.sources.session import MANIFEST_SUFFIX, Session
@@ -132,7 +133,7 @@ async def _read_labels(
     """The rows of `names`, or None if no way of reading the list finds them all."""
     version, labels = side.version, side.labels
     assert version is not None and labels is not None
-    base = session.list_base(side.manifest.info.source, version.record.source)
+    base = list_base(session, side.manifest.info.source, version.record.source)
 
     def read(file: BinaryIO, query: Query) -> _Table:
         table = _Table({}, defaultdict(list))

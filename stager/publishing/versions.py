@@ -28,6 +28,7 @@ from stager.sources import registry
 from stager.sources.azureml.urls import DATASTORE_SCHEMES
 from stager.sources.failures import Failure
 from stager.sources.listing import Batches
+from stager.sources.open_subset import open_subset
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import ListedSubset, Subset
@@ -99,7 +100,7 @@ async def _publish(draft: Draft, source: Place) -> Publication:
         base = await Base.open(session, draft.catalog, draft.name, options.onto)
     # The source has a pacer of its own, so that --max-bandwidth holds for each direction.
     reading = await session.enter_async_context(Session(options))
-    subset = await reading.open_subset(source, options, keep_list=draft.keep_list)
+    subset = await open_subset(reading, source, options, keep_list=draft.keep_list)
     folder = subset.source.local_place
     draft.leave_out_registry(subset)
     if subset.staged:
@@ -209,7 +210,7 @@ async def _all_pinned(
 
 async def _register(draft: Draft, source: Place) -> Publication:
     session, options, catalog = draft.session, draft.options, draft.catalog
-    subset = await session.open_subset(source, options, catalog.engine, keep_list=draft.keep_list)
+    subset = await open_subset(session, source, options, catalog.engine, keep_list=draft.keep_list)
     draft.leave_out_registry(subset)
     draft.work = pinning = Pinning(subset, options.allow_missing)
     with open(draft.manifest_path, "wb") as out:

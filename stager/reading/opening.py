@@ -15,6 +15,7 @@ from stager.reading.reader import Reader
 from stager.selection.shards import Shard
 from stager.sources.failures import Failure, in_list_order, unusable
 from stager.sources.listing import Batches
+from stager.sources.open_subset import open_subset
 from stager.sources.pinning import Pinning
 from stager.sources.request import Source, request_hash
 from stager.sources.session import Session
@@ -46,7 +47,7 @@ async def open_index(
     """
     clashes: list[Failure] = []
     async with Session(options) as session:
-        subset = await session.open_subset(place, options, reading_engine(session, options))
+        subset = await open_subset(session, place, options, reading_engine(session, options))
         # A folder may hold one node's shard, and so lack a long stretch of the list.
         pinning = Pinning(subset, ANY if subset.source.local_path else options.allow_missing)
         async with reporting(options.progress, pinning.progress):

@@ -13,6 +13,7 @@ from stager.options import Options, SourceOptions
 from stager.reading.index import build_index
 from stager.reading.reader import Reader
 from stager.simulator import GeneratedBlobs
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from stager.units import KIB, MIB
 from tests.harness.folders import disk_use
@@ -25,7 +26,7 @@ def reading(sim, cache):
     async def run(work, cache_size, memory, options):
         options = Options(SourceOptions, options)
         async with Session(options) as session:
-            dataset = await session.open_subset(sim.url(), options)
+            dataset = await open_subset(session, sim.url(), options)
             modified = dataset.lister.modified if dataset.is_listed else None
             index = await build_index(dataset.entries().batches(), modified=modified)
             blocks = session.enter_context(contextlib.closing(Cache(cache, cache_size)))

@@ -6,6 +6,7 @@ import stager
 from stager.options import Options, SourceOptions
 from stager.simulator import GeneratedBlobs
 from stager.sources import listing
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from tests.harness import tree
 
@@ -22,7 +23,7 @@ def small_pages(monkeypatch):
 def listed(url):
     async def names():
         async with Session(Options(SourceOptions, {})) as session:
-            dataset = await session.open_subset(url, Options(SourceOptions, {}))
+            dataset = await open_subset(session, url, Options(SourceOptions, {}))
             return [entry.path async for batch in dataset.entries().batches() for entry in batch]
 
     return asyncio.run(names())

@@ -24,6 +24,7 @@ from stager.redaction import redact
 from stager.selection.entry import Entry
 from stager.selection.model_parts import parts_of_incomplete_models
 from stager.sources.name_lists import ExactNames
+from stager.sources.open_subset import open_subset
 from stager.sources.session import Session
 from stager.sources.subset import Subset
 from stager.storage.urls import scheme_of
@@ -82,7 +83,7 @@ async def _stream(
         if index.partition("?")[0].endswith(".index.json"):
             file_of = await _read_index(session, source, index)
             options = options.replace(files=sorted(set(file_of.values())))
-        subset = await session.open_subset(source, options)
+        subset = await open_subset(session, source, options)
         headers = await _read_headers(subset)
         _compare_with_index(headers, file_of)
         wanted = _choose(headers, choose)
@@ -108,7 +109,7 @@ async def _read_index(session: Session, source: Place, index: str) -> dict[str, 
         file_of = _weight_map(text, "")
     else:
         only_it = Options(WeightsOptions, {}).replace(files=ExactNames([Entry(index)]))
-        subset = await session.open_subset(source, only_it)
+        subset = await open_subset(session, source, only_it)
         (entry,) = await subset.all_entries()
         file_of = await _index_in(subset, entry)
     if not file_of:

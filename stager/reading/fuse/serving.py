@@ -34,6 +34,7 @@ from stager.selection.entry import Entry, are_plainly_safe, sum_of_versions
 from stager.selection.manifest_file import Manifest
 from stager.sources.failures import TEMPORARY, unusable
 from stager.sources.first_failures import likely_mistake
+from stager.sources.open_subset import open_subset
 from stager.sources.pinning import Pinning
 from stager.sources.session import Session
 from stager.sources.subset import Subset
@@ -104,7 +105,7 @@ async def _prepare(request: MountRequest) -> Prepared | MountStatus:
     kernel.require_fuse()
     async with Session(options) as session:
         engine = reading_engine(session, options)
-        subset = await session.open_subset(request.source, options, engine)
+        subset = await open_subset(session, request.source, options, engine)
         refuse_inside(subset.source.local_path, "SOURCE")
         folder = subset.source.local_path if subset.is_listed else None
         inside = os.path.relpath(request.mountpoint, os.path.realpath(folder)) if folder else ".."
@@ -138,7 +139,7 @@ async def _is_outdated(mount: MountStatus, session: Session, request: MountReque
         return False
     try:
         engine = Engine(session.limiter, _PATIENCE_SECONDS)
-        subset = await session.open_subset(request.source, request.options, engine)
+        subset = await open_subset(session, request.source, request.options, engine)
         pinning = Pinning(subset, partial=True)
         async with contextlib.aclosing(pinning.batches()) as batches:
             versions = sum([sum_of_versions(batch) async for batch in batches])
