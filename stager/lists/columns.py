@@ -48,7 +48,7 @@ DATA_EXTENSION = (
 _DATA_FILE = DATA_EXTENSION + r"(\?\S*)?$"
 _NESTED = r"[^\W\d_][^/\\]*[/\\]|[/\\][^/\\]*[^\W\d_]"  # a slash and a letter: not a date
 _MAX_TITLE_ROWS = 30
-_MOST_WATCHED = 20
+MOST_WATCHED = 20
 _TAIL = 300  # of a cell is enough to judge it; a SAS is shorter
 
 
@@ -143,7 +143,7 @@ def choose(columns: Sequence[Column], base: ListBase) -> Column:
 def undecided(columns: Sequence[Column], chosen: Column) -> list[Column]:
     """The others that are blank so far, or the same as the chosen one."""
     others = (column for column in columns if column is not chosen)
-    return [c for c in others if not any(c.cells) or c.cells == chosen.cells][:_MOST_WATCHED]
+    return [c for c in others if not any(c.cells) or c.cells == chosen.cells][:MOST_WATCHED]
 
 
 def confirm(columns: Sequence[Column], chosen: Path, rival: Path, base: ListBase) -> None:

@@ -84,6 +84,17 @@ class JsonTable(Table):
             cells = ([first_text(row, leaf) for row in rows] for leaf in leaves)
             paths = [path + leaf for leaf in leaves]
             self.columns += map(Column, map(dotted, paths), paths, cells)
+        self._filled: set[str] = set()  # the keys that some row has given a value
+        self.late_columns(self._sample)
+
+    def late_columns(self, rows: Sequence[Any]) -> list[Column]:
+        rows = [row for row in rows if isinstance(row, dict)]
+        if self._document or len(self._filled) > _OUTLINE_KEYS:
+            return []
+        keys = set().union(*rows) - self._filled
+        late = [{key: row[key] for key in keys & row.keys() if row[key]} for row in rows if keys]
+        self._filled.update(*late)
+        return [Column(dotted(path), path, ()) for path in _leaves(list(filter(None, late)))]
 
     def _rows(self, wanted: Sequence[Path] | None, *, last: bool = False) -> Rows:
         """Rows in which at least `wanted` is read. None gives their outlines."""

@@ -160,8 +160,9 @@ class Namer:
             chosen = [self._stored.column] if self._stored else self._table.default_columns(base)
             for column in chosen or [columns.choose(every, base)]:
                 self._add_column(column)
-                if not chosen and isinstance(self._table, columns.CellTable):
-                    self._rivals = column, columns.undecided(every, column)
+                if not chosen:
+                    is_cells = isinstance(self._table, columns.CellTable)
+                    self._rivals = column, columns.undecided(every, column) if is_cells else []
             return
         self._account.asked_with = "--column" if query.columns else "--name"
         for text, template in zip((*query.columns, *query.names), query.templates(), strict=True):
@@ -233,22 +234,30 @@ class Namer:
 
     def _look_at_rivals(self, rows: Sequence[Any]) -> None:
         """In a list that is sorted by class, a second column of names may begin in any row."""
-        if self._rivals is None or not self._rivals[1]:
+        if self._rivals is None:
             return
-        chosen, rivals = self._rivals
-        rows = [row for row in rows if isinstance(row, list)]
+        (chosen, rivals), known = self._rivals, self._table.columns
+        for late in self._table.late_columns(rows)[: columns.MOST_WATCHED]:
+            if all(column.path != late.path for column in known):
+                known.append(late)
+            self._is_decided(chosen, late, rows)
+        rows = [row for row in rows if isinstance(row, list)] if rivals else []
         widest = max(map(len, rows), default=0)
         for rival in list(rivals):
             at = int(rival.path[0])
-            if at >= widest or not (filled := [row for row in rows if len(row) > at and row[at]]):
-                continue
-            pairs = zip(_texts(filled, chosen.path), _texts(filled, rival.path), strict=True)
-            if found := [(name, cell) for name, cell in pairs if cell and cell != name]:
-                rivals.remove(rival)  # its first cells decide, as they would at the top
-                names, late = zip(*found[: limits.SAMPLE_ROWS], strict=True)
-                now = {chosen.path: names, rival.path: late}
-                table = [c._replace(cells=now.get(c.path, c.cells)) for c in self._table.columns]
-                columns.confirm(table, chosen.path, rival.path, self._base)
+            filled = [row for row in rows if len(row) > at and row[at]] if at < widest else []
+            if self._is_decided(chosen, rival, filled):
+                rivals.remove(rival)
+
+    def _is_decided(self, chosen: Column, rival: Column, rows: Sequence[Any]) -> bool:
+        """Its first cells of its own decide, as they would at the top. Names are refused."""
+        pairs = zip(_texts(rows, chosen.path), _texts(rows, rival.path), strict=True)
+        if found := [(name, cell) for name, cell in pairs if cell and cell != name]:
+            names, late = zip(*found[: limits.SAMPLE_ROWS], strict=True)
+            now = {chosen.path: names, rival.path: late}
+            table = [c._replace(cells=now.get(c.path, c.cells)) for c in self._table.columns]
+            columns.confirm(table, chosen.path, rival.path, self._base)
+        return bool(found)
 
     def _filtered(self, numbers: Sequence[int], rows: Sequence[Any]) -> Block:
         """Drops the rows in which plain text fails a condition, a column at a time."""

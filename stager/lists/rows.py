@@ -52,6 +52,10 @@ class Table:
         """The columns of names, where the format has a rule of its own for them."""
         return []
 
+    def late_columns(self, rows: Sequence[Any]) -> list[Column]:
+        """Of a sparse table, those that these rows are the first to fill."""
+        return []
+
     def find_nested(self, column: str, beside: Path) -> Path | None:
         """The path that dotted text means. `beside` is that of the names, once they are found."""
         return None

@@ -226,6 +226,22 @@ def test_a_second_column_of_paths_counts_though_it_starts_late(sim, tmp_path, he
     assert library.download(sim.url(), tmp_path / "d", files=rows).files == 1
 
 
+@pytest.mark.parametrize("blank", [{}, {"right": None}], ids=["absent", "null"])
+@pytest.mark.parametrize("kind", ["json", "jsonl"])
+def test_a_second_key_of_paths_counts_though_it_starts_late(sim, tmp_path, kind, blank):
+    def download(last, **keywords):
+        rows = [*[{"left": "a.jpg"} | blank] * 250, {"left": "a.jpg", "right": last}]
+        text = json.dumps(rows) if kind == "json" else "\n".join(map(json.dumps, rows))
+        (path := tmp_path / f"rows.{kind}").write_text(text)
+        return library.download(sim.url(), tmp_path / "d", files=path, **keywords)
+
+    sim.put_all({"a.jpg": b"a", "b.jpg": b"b"})
+    assert download("like b.jpg").files == download(7).files == 1
+    with pytest.raises(UsageError, match=r"several columns.*'right'"):
+        download("b.jpg")
+    assert download("b.jpg", column=["left", "right"]).files == 2
+
+
 def test_a_table_is_no_licence_whatever_its_name(sim, write, tmp_path):
     sim.put_all(dict.fromkeys(NAMES, b"x"))
     lists = {"CARS.csv": b"a.jpg", "LICENSE_PLATES.csv": b"b.jpg", "LICENSE-MIT.txt": b"Free"}
