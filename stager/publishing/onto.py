@@ -71,12 +71,18 @@ class Base(ExitStack):
         """The version would have the new list as a data file, and the old one as its labels."""
         if (labels := self.version.record.labels) is None or self.holding([labels.name]):
             return
+
+        def namesakes(manifest: Manifest) -> Iterator[Entry]:
+            entries = chain.from_iterable(manifest.select(Selection()))
+            return (entry for entry in entries if entry.path.rpartition("/")[2] == labels.name)
+
         with open(path, "rb") as file:
-            entries = chain.from_iterable(Manifest(file, path).select(Selection()))
-            found = next((entry for entry in entries if entry.path == labels.name), None)
-        if found and found.md5 != labels.md5:
+            others = (e for e in namesakes(Manifest(file, path)) if e.md5 != labels.md5)
+            found = min(others, key=lambda entry: len(entry.path), default=None)
+        # In a version whose folders have such files already, one more is data too.
+        if found and (found.path == labels.name or not any(namesakes(self._manifest))):
             raise UsageError(
-                f"No version was made, since SOURCE's {labels.name!r} differs from "
+                f"No version was made, since SOURCE's {found.path!r} differs from "
                 f"{self.version}/labels. Give it with --files to replace those, or leave it out "
                 "with --exclude."
             )

@@ -153,11 +153,19 @@ def test_a_cut_file_replaces_nothing_through_a_manifest_either(registry, write, 
         library.publish(tmp_path / "m.stager", "photos")
 
 
-def test_a_corrected_list_in_the_source_does_not_become_a_data_file(registry, write, tmp_path):
+@pytest.mark.parametrize("name", ["labels.csv", "meta/labels.csv"])
+def test_a_corrected_list_in_the_source_does_not_become_a_data_file(registry, write, name):
     old = write({"labels.csv": b"path,label\na,cat\nz,dog\n"}, "lists") / "labels.csv"
     library.publish(write(OLD), "photos", files=old)
-    new = write({"c": b"c", "labels.csv": (rows := old.read_bytes() + b"c,fox\n")}, "new")
+    new = write({"c": b"c", name: (rows := old.read_bytes() + b"c,fox\n")}, "new")
     with pytest.raises(library.UsageError, match="differs from photos:1/labels"):
         library.publish(new, "photos", onto="photos:1")
-    made = library.publish(new, "photos", onto="photos:1", files=new / "labels.csv")
+    made = library.publish(new, "photos", onto="photos:1", files=new / name)
     assert library.cat(f"{made.dataset}/labels") == rows
+
+
+def test_a_folder_may_bring_its_own_labels_where_others_have_theirs(registry, write):
+    old = write({"labels.csv": b"path\nday1/labels.csv\n"}, "lists") / "labels.csv"
+    library.publish(write({"day1/labels.csv": b"1"}), "photos", files=old)
+    made = library.publish(write({"day2/labels.csv": b"2"}, "new"), "photos", onto="photos:1")
+    assert made.files == 2
