@@ -66,6 +66,24 @@ def test_errors_have_one_base_class(photos, tmp_path):
         stager.download(photos.url(), tmp_path / "c", timeout=0.2)
 
 
+def test_results_can_come_back_from_another_process(photos, tmp_path):
+    run, dest, registry = photos.url("run", permissions="rwld"), tmp_path / "d", tmp_path / "r"
+    results = [
+        stager.restore_checkpoint(run, tmp_path / "none", if_any=True),
+        stager.download(photos.url(), dest, files=NAMES),
+        stager.download(dest, tmp_path / "copy"),
+        stager.download(photos.url(), dest, dry_run=True),
+        stager.wait(dest),
+        stager.verify(dest),
+        stager.manifest(dest, tmp_path / "m.stager"),
+        stager.publish(dest, "photos", registry=registry),
+        stager.save_checkpoint(dest, run),
+        stager.restore_checkpoint(run, tmp_path / "restored"),
+        stager.upload(dest, photos.url("up", permissions="rwl")),
+    ]
+    assert pickle.loads(pickle.dumps(results)) == results
+
+
 def test_both_forms_work_inside_a_running_loop(photos, tmp_path):
     async def cell():
         stager.download(photos.url(), tmp_path / "blocking", take=3)

@@ -28,14 +28,18 @@ OUTSIDE = "the URL is outside SOURCE; if SOURCE has a copy, take its start off w
 _FOLDERS_IN_MEMORY = 20_000
 
 
+def _nowhere(_url: str) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class ListBase:
-    """What the names of a list are relative to."""
+    """What the names of a list are relative to. A report holds it, so it must pickle."""
 
     container: str = ""  # "" for sources that are not Blob
     prefix: str = ""  # "" or ends with "/"
     # Gives a full URL's decoded name relative to SOURCE, or None if it is outside SOURCE.
-    locate: Callable[[str], str | None] = lambda url: None
+    locate: Callable[[str], str | None] = _nowhere
     strip_prefix: str = ""  # a folder or URL that the names begin with, and the blobs' do not
 
 

@@ -58,6 +58,14 @@ def test_a_killed_mount_shows_in_wait_and_in_the_status_files(
         library.wait(dest, timeout=0)
 
 
+def test_the_status_files_follow_a_mount_beside_a_first_start(sim, mounted, tmp_path, write_config):
+    first = {"source": sim.url("run"), "dest": tmp_path / "ck", "mode": "restore", "if_any": True}
+    status = tmp_path / "status.json"
+    assert library.hook(write_config(mounted, first, status_file=status)).ready
+    library.unmount(mounted["dest"])
+    wait_until(lambda: not json.loads(status.read_text())["ready"])
+
+
 def test_a_mount_of_other_content_is_withdrawn_first(photos, dest, mounted, write_config):
     library.hook(write_config(mounted))
     with pytest.raises(library.UnavailableError, match="another selection"):
