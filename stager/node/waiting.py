@@ -243,7 +243,7 @@ async def _other_checkpoint(
     elif ready.source == records.url_of(newest[0]):
         return None
     wanted = records.url_of(newest[0]) if newest else "a checkpoint that is asked for"
-    return f"holds {ready.dataset or ready.source}, and not {wanted}, which the hook restores"
+    return f"holds {ready.dataset or ready.source}, and not {wanted}. Run the hook again"
 
 
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:

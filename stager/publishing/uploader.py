@@ -209,6 +209,8 @@ class Pass:
             snapshot.compare(self._uploader.hashes)
             if self._is_save and blob and blob.etag and not self._dry_run:
                 snapshot.is_stored &= blob.is_of_checkpoint  # only that keeps uploads off it
+            if self._is_save and blob and blob.archived:  # which no restore could read
+                snapshot.is_stored = False
             self._spare_own_blob(snapshot)
             if not snapshot.is_stored:
                 self._spare_checkpoint(snapshot)

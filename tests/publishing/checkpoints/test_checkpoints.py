@@ -418,3 +418,10 @@ def test_a_first_start_s_own_files_are_not_sent(sim, url, write, tmp_path):
     out = write({"m": b"1"}, "out/last").parent
     assert library.upload(out, sim.url("results", permissions="rwl")).names == ["last/m"]
     assert [item.path for item in library.ls(out, recursive=True)] == ["last/m"]
+
+
+def test_a_repeated_save_stores_an_archived_checkpoint_again(sim, url, write, restored):
+    library.save_checkpoint(folder := write({"f": b"weights"}, "step-1"), url)
+    sim.put("run/step-1/f", b"weights", tier="Archive")
+    assert library.save_checkpoint(folder, url).bytes == 7
+    assert restored() == ("step-1", {"f": b"weights"})
