@@ -5,6 +5,7 @@ If `models` points to `.stager-switch-models/4`, then 3 is the content before it
 """
 
 import contextlib
+import fcntl
 import functools
 import os
 import shutil
@@ -25,7 +26,7 @@ from stager.destination.journal import UNTRUSTED, FileRecord
 from stager.destination.ready import is_of_labels, read_ready
 from stager.destination.state import STATE, State, copy_of_state, is_unchanged, read_only_records
 from stager.errors import UsageError
-from stager.files import SWITCH_PREFIX, is_within
+from stager.files import SWITCH_PREFIX, is_within, try_lock
 from stager.linux import call_libc, mounts
 from stager.progress import log
 from stager.selection.entry import RESERVED_PREFIX, parents, path_problem
@@ -84,6 +85,7 @@ class Switch(contextlib.ExitStack):
             path = self.copy
             if os.path.isdir(served):
                 self._old = old = self._open(served)
+                _settle_interrupted_run(old)
                 marker = read_ready(old)
                 self.dataset = (marker or {}).get("dataset")
                 self.is_beside = labels and not (marker and is_of_labels(marker))
@@ -234,6 +236,16 @@ class Switch(contextlib.ExitStack):
         shutil.rmtree(scratch := f"{self.home}/{_SCRATCH}", ignore_errors=True)
         os.rename(path, scratch)
         shutil.rmtree(scratch)
+
+
+def _settle_interrupted_run(old: Folder) -> None:
+    """A plain download may have left the only copy of a user's file pending."""
+    if not (old.lstat(PENDING) and old.status(LOCK)):
+        return
+    with open(old.open(LOCK, os.O_RDONLY), "rb") as lock, contextlib.closing(State(old)) as state:
+        if try_lock(lock.fileno(), fcntl.LOCK_SH):  # else that run goes on, and sees to it
+            old.keep_ready()
+            settle_pending(state)
 
 
 def _is_dispensable(old: Folder, name: str, served: Folder, staged: Callable[[], set[str]]) -> bool:

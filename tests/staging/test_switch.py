@@ -462,3 +462,15 @@ def test_a_touched_folder_gets_ready_again_without_a_fetch(url, dest):
         os.utime(dest / name, (1, 1))
     assert library.download(url, dest).downloaded == 0
     assert library.wait(dest, timeout=0).files == len(TWO)
+
+
+def test_a_first_switch_keeps_a_file_that_an_interrupted_run_replaced(stager, sim, write):
+    sim.put_all({"labels.csv": b"theirs", "z.jpg": b"z"})
+    dest = write({"labels.csv": b"my own labels"})
+    sim.fail("z.jpg", stall=True)
+    run = stager.start("download", sim.url(), dest)
+    wait_until(lambda: (dest / "labels.csv").read_bytes() == b"theirs")
+    run.kill_group()
+    sim.clear_faults()
+    assert "replaced your own" in stager("download", sim.url(), dest, "--switch").stderr
+    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"my own labels"]
