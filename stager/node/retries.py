@@ -16,6 +16,7 @@ from stager.files import Place
 from stager.lists import ListBase, Pattern
 from stager.node.ranks import RunStatus, read_statuses
 from stager.options import ListFiles, Options
+from stager.progress import log
 from stager.selection.entry import Entry, mark_problems
 from stager.selection.selection import Selection
 from stager.sources.listing import Batches
@@ -33,7 +34,7 @@ from stager.sources.staged import has_records
 from stager.sources.subset import Subset
 from stager.staging import markers
 from stager.staging.markers import Unfinished
-from stager.staging.report import Totals
+from stager.staging.report import Tally, Totals
 from stager.staging.run import Scope
 from stager.threads import in_thread, iterate_in_thread
 
@@ -52,8 +53,7 @@ class Retry:
         self._folder = folder
         self._previous = previous
         self._work = work
-        self._rechecks = False  # all of the first request is gone through again, if it can be
-        self._listed: set[str] | None = None  # the list's names, if each is of a failure
+        self._listed: set[str] | None = None  # the list's names, if each is or was of a failure
         self._failures = markers.read_failures(folder)
         self._first = markers.read_unfinished(folder)
         if marker and not self._failures:
@@ -85,13 +85,19 @@ class Retry:
             return self._holds_unlisted()
         if first is None or not is_same_source or is_hook:  # a config states a whole request
             return False
+        if _other_flag(first, request, options):  # so does a selection of its own
+            return False
         if self._previous and self._previous.retried == request.fingerprint:
-            self._rechecks = not failed  # the listed blobs may have changed since
-            return True
-        if failed:
+            self._listed = self._names_if(lambda _: True)
+        elif 0 < len(failed) < first.files:  # if all failed, they may as well be a new request
             self._listed = self._names_if(failed.__contains__)
-        # Plain names. If all of the first request failed, they may as well be a new one.
-        return bool(self._listed) and len(failed) < first.files
+        if self._listed:
+            log.warning(
+                "All of the list's names have failed in %s, so it is taken for a retry of that "
+                "request. To ask for these files alone, add --include '*'.",
+                self._folder.path,
+            )
+        return bool(self._listed)
 
     def _holds_unlisted(self) -> bool:
         listed = self._names_if(lambda _: True) or set()
@@ -115,22 +121,30 @@ class Retry:
         (subset, request, scope), first = self._work, self._first
         if first is None or not _is_from(first, subset.source):
             return None
-        _refuse_other_selection(first, request, options)
+        if flag := _other_flag(first, request, options):
+            raise UsageError(
+                "A retry of the failures finishes the first request, and cannot change its "
+                f"--{flag.replace('_', '-')}. Leave that flag out. To retry only some of the "
+                "files, give only their lines."
+            )
         scope = replace(scope, selection=first.selection)
-        if self._rechecks and selection_from(first.selection):
-            first = first._replace(staged=None)
-        if await in_thread(self._lacks_only_failures, first):
-            listed = self._listed or {failure.path for failure in self._failures}
+        failed = {failure.path for failure in self._failures}
+        listed = self._listed or failed
+        if earlier := await in_thread(self._staged_apart_from, first, listed | failed):
             again = [Entry(f.path, row=f.row) for f in self._failures if f.path in listed]
+            again += map(Entry, sorted(listed - failed))  # they landed, but may have changed since
             unlisted = tuple(failure for failure in self._failures if failure.path not in listed)
             subset.names, subset.selection = ExactNames(mark_problems(again)), Selection()
-            if not self._failures:
+            if not again:
                 parts = subset.source, subset.engine, subset.store, subset.base, subset.selection
                 subset = _Nothing(*parts, None, None)
+            elif not failed:  # only the ready marker knew the request, and the run removes that
+                with self._folder.writing():
+                    markers.write_unfinished(self._folder, first)
             request = replace(
                 request, fingerprint=first.request, shard=first.shard, names_unconfirmed=False
             )
-            return Work(subset, request, replace(scope, earlier=first.staged, unlisted=unlisted))
+            return Work(subset, request, replace(scope, earlier=earlier, unlisted=unlisted))
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):
             if (selection := selection_from(first.selection)) is not None:
@@ -149,17 +163,18 @@ class Retry:
         with open(path, "rb") as file:
             return set(file.read().splitlines()) <= set(own.splitlines())
 
-    def _lacks_only_failures(self, first: Unfinished) -> bool:
-        """Whether all other files of the first request are still there."""
+    def _staged_apart_from(self, first: Unfinished, names: set[str]) -> Totals | None:
+        """The first request's other files, if all of them are still there."""
         if first.staged is None or first.staged.files + len(self._failures) != first.files:
-            return False
-        failed, found = {failure.path for failure in self._failures}, 0
+            return None
+        tally = Tally(digesting=first.digest is None)
         for record in read_only_records(self._folder):
-            if not (record.leftover or record.is_labels or record.path in failed):
+            if not (record.leftover or record.is_labels or record.path in names):
                 if record.trust == UNTRUSTED or not is_unchanged(self._folder, record):
-                    return False
-                found += 1
-        return found >= first.staged.files
+                    return None
+                tally.skip([record])
+        others = first.staged.files - len(names.difference(f.path for f in self._failures))
+        return tally.totals(first.staged.leftovers) if tally.staged >= others else None
 
 
 def would_retry(dest: str, work: Work, options: Options) -> bool:
@@ -169,25 +184,21 @@ def would_retry(dest: str, work: Work, options: Options) -> bool:
         return Retry(previous, read_ready(folder), folder, work).is_retry(options)
 
 
-def _refuse_other_selection(first: Unfinished, request: Requested, options: Options) -> None:
-    """A retry finishes the first request, so it may repeat that one's flags but not add any."""
+def _other_flag(first: Unfinished, request: Requested, options: Options) -> str | None:
+    """A retry may repeat the first request's flags, but not add any."""
     given, had = recorded_selection(options), (first.selection or {}) | {"shard": first.shard}
     if "shard" in given:
         given["shard"] = request.shard
-    for name in (item.name for item in fields(Selection)):
-        if name in given and given[name] != had.get(name):
-            raise UsageError(
-                "A retry of the failures finishes the first request, and cannot change its "
-                f"--{name.replace('_', '-')}. Leave that flag out. To retry only some of the "
-                "files, give only their lines."
-            )
+    names = [item.name for item in fields(Selection)]
+    if given.get("files") == had.get("files"):  # another list may need its own filter
+        names.append("where")
+    return next((name for name in names if name in given and given[name] != had.get(name)), None)
 
 
 def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
     """The request of a ready folder, which has no failures left."""
     try:
-        digest = "0" if source.manifest else marker["digest"]
-        staged = Totals(marker["files"], marker["bytes"], digest, marker["leftovers"])
+        staged = Totals(marker["files"], leftovers=marker["leftovers"])
         return Unfinished(
             request=marker["request"],
             source=marker["source"],

@@ -65,13 +65,39 @@ def test_a_list_beside_the_failures_is_not_dropped(photos, dest, tmp_path):
     assert tree(dest)[max(BLOBS)] == BLOBS[max(BLOBS)]
 
 
-def test_a_list_that_was_a_retry_still_follows_its_blob(photos, dest):
+@pytest.mark.parametrize("files", [None, sorted(BLOBS)], ids=["listing", "names"])
+def test_a_list_that_was_a_retry_still_follows_its_blob(photos, dest, tmp_path, files):
+    def retry(**options):
+        return library.download(photos.url(), dest, files=[name], prune=True, **options)
+
     photos.fail(name := min(BLOBS), status=400, times=1)
-    library.download(photos.url(), dest)
+    library.download(photos.url(), dest, files=files)
     for data in BLOBS[name], b"newer":
         photos.put(name, data)
-        library.download(photos.url(), dest, files=[name], prune=True)
+        assert retry().files == 1
         assert tree(dest) == BLOBS | {name: data}
+    (dest / name).unlink()
+    photos.fail(name, stall=True)
+    with pytest.raises(library.UnavailableError):
+        retry(timeout=0.3)
+    photos.clear_faults()
+    assert not retry().failed and tree(dest) == BLOBS | {name: b"newer"}
+    whole = library.download(photos.url(), tmp_path / "whole", files=files)
+    assert library.wait(dest, timeout=0).digest == whole.digest
+    photos.delete(name)
+    assert [failure.cause for failure in retry().failures] == ["not_found"]
+
+
+@pytest.mark.parametrize("flags", [{"include": "*"}, {"take": 1}, {"where": "late=1"}])
+@pytest.mark.parametrize("switch", [False, True])
+def test_failed_names_with_a_selection_are_a_new_request(photos, dest, tmp_path, flags, switch):
+    photos.fail(late := min(BLOBS), status=400, times=1)
+    rows = [f"{name},{int(name == late)}" for name in BLOBS]
+    labels = write_list(tmp_path / "labels.csv", ["path,late", *rows])
+    assert library.download(photos.url(), dest, files=labels, switch=switch).failed == 1
+    files = labels if "where" in flags else [late]
+    library.download(photos.url(), dest, files=files, prune=True, switch=switch, **flags)
+    assert tree(dest) == {late: BLOBS[late]} and is_ready(dest)
 
 
 def test_a_retry_does_not_count_on_a_shard_of_other_content(photos, dest):
