@@ -173,8 +173,11 @@ class Retry:
                 if record.trust == UNTRUSTED or not is_unchanged(self._folder, record):
                     return None
                 tally.skip([record])
-        others = first.staged.files - len(names.difference(f.path for f in self._failures))
-        return tally.totals(first.staged.leftovers) if tally.staged >= others else None
+        landed = names.difference(failure.path for failure in self._failures)
+        if tally.staged + len(landed) == first.staged.files:
+            return tally.totals(first.staged.leftovers)
+        # The records may be of other requests too, as earlier releases left them.
+        return first.staged if tally.staged > first.staged.files and not landed else None
 
 
 def would_retry(dest: str, work: Work, options: Options) -> bool:
@@ -198,7 +201,8 @@ def _other_flag(first: Unfinished, request: Requested, options: Options) -> str 
 def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
     """The request of a ready folder, which has no failures left."""
     try:
-        staged = Totals(marker["files"], leftovers=marker["leftovers"])
+        digest = "0" if source.manifest else marker["digest"]
+        staged = Totals(marker["files"], marker["bytes"], digest, marker["leftovers"])
         return Unfinished(
             request=marker["request"],
             source=marker["source"],
