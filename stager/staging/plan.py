@@ -204,7 +204,8 @@ class Plan:
             tasks = await self._with_versions(tasks, blobs)
         if self._adopts:
             unsure = [e for e, had in tasks if e.md5 and not had and not is_replaced(e, records)]
-            if adopted := await self._adopt(await self._not_stale(unsure, blobs)):
+            own = records.keys() - foreign  # stager wrote them, so they may still be pruned
+            if adopted := await self._adopt(await self._not_stale(unsure, blobs), own):
                 tasks = [task for task in tasks if task[0].path not in adopted]
                 foreign = [path for path in foreign if path not in adopted]
         if foreign and self._has_data and not self._dry_run:
@@ -288,13 +289,13 @@ class Plan:
             lambda: [e for e in here if not may_be_stale(folder, e, blobs, pinned=self.pinned)]
         )
 
-    async def _adopt(self, entries: list[Entry]) -> set[str]:
+    async def _adopt(self, entries: list[Entry], own: set[str]) -> set[str]:
         """Record the files that have their blob's stored MD5 already, and return their paths."""
         adopted: set[str] = set()
         for start in range(0, len(entries), _HASHED_AT_A_TIME):
             some = entries[start : start + _HASHED_AT_A_TIME]
             shares = (some[first::_HASHING_THREADS] for first in range(_HASHING_THREADS))
-            found = await asyncio.gather(*(in_thread(self._matching, share) for share in shares))
+            found = await asyncio.gather(*(in_thread(self._matching, s, own) for s in shares))
             records = [record for share in found for record in share]
             if records and not self._dry_run:
                 with self._folder.writing(), closing(JournalWriter(self._folder)) as journal:
@@ -305,13 +306,14 @@ class Plan:
                     self._tally.reuse("adopted", entry)
         return adopted
 
-    def _matching(self, entries: list[Entry]) -> list[Fields]:
+    def _matching(self, entries: list[Entry], own: set[str]) -> list[Fields]:
         records = []
         for entry in entries:
             if status := matching_file(self._folder, entry):
                 crc32 = NO_CRC if entry.crc32 is None else entry.crc32
-                facts = self.origin(entry), entry.etag or "", entry.md5 or "", TRUSTED, crc32, 0
-                records.append((entry.path, status.st_size, status.st_mtime_ns, *facts))
+                facts = self.origin(entry), entry.etag or "", entry.md5 or "", TRUSTED, crc32
+                written = int(entry.path in own)
+                records.append((entry.path, status.st_size, status.st_mtime_ns, *facts, written))
         return records
 
     async def _admit(self, tasks: list[Task]) -> list[Task]:
