@@ -69,6 +69,7 @@ class MountStatus(Result):
     order_file: str  # see `stager.reading.fuse.orders.send_order`
     hold: dict[str, Any] | None = None
     limit: int | None = None  # its --take or --sample
+    narrowing: str | None = None  # as in a folder's marker
     is_shard_automatic: bool = False
     versions: int | None = None  # `sum_of_versions` once known, unless a manifest pins them
 

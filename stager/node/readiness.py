@@ -71,7 +71,9 @@ class Readiness(NamedTuple):
     is_under_way: bool = False
     request: str | None = None  # the fingerprint of what it is ready for, or of an unfinished run
     limit: int | None = None  # its --take or --sample
+    narrowing: str | None = None  # as in `Requested`
     shards: tuple[str, ...] = ()  # those that were checked, if several fill the folder
+    is_restore: bool = False
 
 
 _UNDER_WAY = Readiness(is_under_way=True)
@@ -131,7 +133,9 @@ def _mount_readiness(mount: MountStatus, dest: str) -> Readiness:
     if not mount.confirmed:
         return _UNDER_WAY
     facts = mount.as_dict() | {"files": mount.present, "missing": mount.absent}
-    return Readiness(_ready(dest, facts), request=mount.fingerprint, limit=mount.limit)
+    return Readiness(
+        _ready(dest, facts), request=mount.fingerprint, limit=mount.limit, narrowing=mount.narrowing
+    )
 
 
 def _lost_mount(dest: str, top: mount_table.Layer) -> Readiness:
@@ -168,7 +172,9 @@ def _folder_readiness(
         _ready(dest, marker | totals_of(folder, marker, shards)),
         request=marker.get("request"),
         limit=selection.get("take") or selection.get("sample"),
+        narrowing=marker.get("narrowing"),
         shards=tuple(shards),
+        is_restore=status is not None and "name" in (status.report or {}),
     )
 
 

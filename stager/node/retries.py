@@ -144,6 +144,8 @@ class Retry:
             request = replace(
                 request, fingerprint=first.request, shard=first.shard, names_unconfirmed=False
             )
+            if "include" in (first.selection or {}):  # which a retry need not repeat
+                request = replace(request, narrowing="")
             return Work(subset, request, replace(scope, earlier=earlier, unlisted=unlisted))
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):

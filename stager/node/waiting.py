@@ -137,11 +137,16 @@ class _Waiter:
         ready, table = found.ready, self._table
         assert ready is not None
         async with Session(self._connection) as session:
+            is_fresh = self._marker_time() not in (None, self._first_marker)
             if table and table.get("mode") == "restore":
                 name = table.get("name")
-                is_fresh = self._marker_time() not in (None, self._first_marker)
                 return await _other_checkpoint(session, ready, self._source, name, is_fresh)
-            if other := await self._other_request(session, ready, found.request):
+            other = await self._other_request(session, ready, found)
+            # Unless --for names that very checkpoint, it may be the run's URL.
+            if found.is_restore and not table and (other or not found.request):
+                with contextlib.suppress(UsageError):
+                    other = await _other_checkpoint(session, ready, self._source, None, is_fresh)
+            if other:
                 return other
         names = (ready.files or 0) + ready.missing
         if table:
@@ -152,9 +157,7 @@ class _Waiter:
             return "holds only a --take or --sample of it. For that, leave out --for"
         return None
 
-    async def _other_request(
-        self, session: "Session", ready: Ready, held: str | None
-    ) -> str | None:
+    async def _other_request(self, session: "Session", ready: Ready, held: Readiness) -> str | None:
         from stager.engine.engine import Engine
         from stager.sources.open_lists import open_names
         from stager.sources.open_subset import open_subset
@@ -174,10 +177,13 @@ class _Waiter:
             if not _is_source_of(ready, subset.source):
                 is_namesake = ready.dataset is not None and ready.dataset == subset.source.dataset
                 return f"holds another registry's {ready.dataset}" if is_namesake else other_source
-            asked = (await subset.request()).fingerprint
+            request = await subset.request()
+            asked = request.fingerprint
             # One file or a glob, as SOURCE, is a selection in itself.
-            is_exact = is_exact or bool(subset.source.file or subset.selection.include)
-        return "holds another selection than is asked for" if is_exact and held != asked else None
+            if subset.source.file or subset.selection.include:
+                is_exact = is_exact or request.narrowing != held.narrowing
+        is_other = is_exact and held.request != asked
+        return "holds another selection than is asked for" if is_other else None
 
     def _is_numbered(self) -> bool:
         if not is_reference(self._source, self._connection.registry):
@@ -243,7 +249,7 @@ async def _other_checkpoint(
     elif ready.source == records.url_of(newest[0]):
         return None
     wanted = records.url_of(newest[0]) if newest else "a checkpoint that is asked for"
-    return f"holds {ready.dataset or ready.source}, and not {wanted}. Run the hook again"
+    return f"holds {ready.dataset or ready.source}, and not {wanted}. Restore it again"
 
 
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:

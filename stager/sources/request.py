@@ -66,6 +66,7 @@ class Requested:
     source: Source
     shard: str | None
     fingerprint: str  # equal when the same files of the same source are asked for
+    narrowing: str  # equal for the same one file or includes, whatever else is selected
     base: ListBase  # how a list's cells become names
     names_unconfirmed: bool  # they come from a list, and only storage knows whether they exist
     account: Account | None = None  # of the list's rows, which grows as they are read

@@ -82,6 +82,7 @@ class StagedFolders:
         self.must_have: Callable[[str], bool] = lambda name: True  # of the downloaded files
         self.dests: Container[str] = ()  # folders that this very run keeps from being ready
         self.shard: str | None = None  # set by `while_ready`, if SOURCE has only a part
+        self.is_empty_shard = False  # likewise
         self.shards_met = Counter[str | None]()  # how many files `checked` has seen of each
         self._is_split = is_split
         self._has_seen_top = False
@@ -104,7 +105,7 @@ class StagedFolders:
                     self._by_folder.clear()
                 staged = await in_thread(self._around, self._source)
                 if staged and staged.shard:  # the lock stays, since another node's shard may come
-                    self.shard = staged.shard
+                    self.shard, self.is_empty_shard = staged.shard, staged.is_empty_shard
                 else:
                     held.close()
                 if staged and self._is_split:  # now, since this node's share may be empty
@@ -118,6 +119,7 @@ class StagedFolders:
             await asyncio.sleep(_POLL_SECONDS)
         if mount is not None:
             self.shard = _part(mount.shard)
+            self.is_empty_shard = bool(self.shard) and not mount.files
             self._require_usable_mount(mount)
 
     def _require_usable_mount(self, mount: MountStatus) -> None:
@@ -233,6 +235,7 @@ class _Staged:
         self.changes: dict[str, str] = {}  # by name. They matter only if the file is selected
         self.lacking_shard: str | None = None
         self.shard: str | None = None  # set if it stands for only a part
+        self.is_empty_shard = False
         with contextlib.closing(Folder(top or "/", create=False)) as folder:
             self._read(folder, prefix)
 
@@ -250,6 +253,8 @@ class _Staged:
             if not prefix or next(records, None):
                 self.trouble = "its last download or `verify` did not succeed"
             return
+        if part and marker.get("files") == 0:
+            self.shard, self.is_empty_shard = part, True
         for record in records:
             if "sample" in marker and marker.get("leftovers"):  # records of version 1
                 self.trouble = "it holds files of earlier selections"

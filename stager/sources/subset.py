@@ -163,6 +163,7 @@ class Subset(abc.ABC):
             fingerprint=await fingerprint(
                 self.store.url, self.source.digest, self.selection, self.names
             ),
+            narrowing=request_hash(self.source.file, self.selection.include),
             base=self.base,
             names_unconfirmed=self.names_unconfirmed,
             account=self.account,
@@ -212,6 +213,8 @@ class Subset(abc.ABC):
                     yield await in_thread(selector.feed, batch)  # it may wait for its disk
                     if selector.done:
                         break
+            if self.staged and self.staged.is_empty_shard and not seen:
+                return
             left_out = self.staged.left_out() if self.staged and self.is_listed else []
             if left_out and not selector.matched:
                 raise UsageError(f"Nothing under {self.store.url} is selected. {left_out[0]}")

@@ -38,6 +38,7 @@ def write_ready(
     selection: dict[str, Any] | None,
     shards: dict[str, Any] | None = None,
     shard_of: str = "",
+    narrowing: str = "",
 ) -> None:
     """Only for a folder that is complete and flushed. `request` is the dataset's fingerprint."""
     marker = {
@@ -54,6 +55,7 @@ def write_ready(
         "request": request,
         "selection": selection,
         "shard_of": shard_of,
+        "narrowing": narrowing,
         "lock_time": ready.lock_time(folder),
     } | (shards or {})
     folder.replace(READY, json.dumps(marker).encode() + b"\n")

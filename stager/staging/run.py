@@ -292,7 +292,7 @@ class Staging:
                 folder.remove(markers.UNFINISHED)
             request = self._request.fingerprint
             shards = scope.shards([staged.files, staged.bytes, report.missing])
-            facts = request, scope.selection, shards, scope.shard_of
+            facts = request, scope.selection, shards, scope.shard_of, self._request.narrowing
             markers.write_ready(folder, report, staged, *facts)
         return report
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import shutil
 
@@ -197,3 +198,33 @@ def test_an_automatic_shard_is_compared_where_it_can_be_told(
     monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
     with pytest.raises(library.UnavailableError, match="another selection"):
         library.wait(config, timeout=0)
+
+
+@pytest.mark.parametrize("flags", [{"exclude": "1.*"}, {"shard": "0/2", "group_by_stem": True}])
+@pytest.mark.parametrize("is_mount", [False, True], ids=["download", "mount"])
+def test_for_a_glob_accepts_a_selection_from_it(sim, dest, flags, is_mount):
+    sim.put_all({f"v/{n}.{kind}": b"x" for n in range(6) for kind in ("jpg", "txt")})
+    images, texts = (sim.url("v").replace("/v?", f"/v/*.{kind}?") for kind in ("jpg", "txt"))
+    with contextlib.ExitStack() as held:
+        if is_mount:
+            dest = held.enter_context(library.mount(images, **flags))
+        else:
+            library.download(images, dest, **flags)
+        assert library.wait(dest, for_source=images, timeout=5).files == len(tree(dest))
+        with pytest.raises(library.UnavailableError, match="another selection"):
+            library.wait(dest, for_source=texts, timeout=0)
+
+
+def test_for_a_run_accepts_only_its_newest_checkpoint(sim, dest, write):
+    run = sim.url("run", permissions="rwld")
+    for step in 1, 2:
+        library.restore_checkpoint(run, dest, if_any=True)
+        assert library.wait(dest, for_source=run, timeout=0).files == step - 1
+        library.save_checkpoint(write({"w": b"%d" % step}, f"step-{step}"), run)
+        with pytest.raises(library.UnavailableError, match=f"step-{step}/. Restore it again"):
+            library.wait(dest, for_source=run, timeout=0)
+    assert library.wait(dest, for_source=sim.url("run/step-1"), timeout=0).files == 1
+    library.download(sim.url("run/step-2"), plain := dest.parent / "plain")
+    for folder, other in (dest, sim.url("run/step-2")), (dest, sim.url("else")), (plain, run):
+        with pytest.raises(library.UnavailableError, match="and not"):
+            library.wait(folder, for_source=other, timeout=0)

@@ -216,3 +216,21 @@ def test_a_retry_can_be_run_again(sim, small, dest):
         assert library.wait(dest, timeout=0).files == len(tree(dest)) == len(small) + 1
     with pytest.raises(library.UsageError, match="No such file"):
         library.download(sim.url("other"), dest, files=first.failures_file)
+
+
+def test_a_file_that_another_source_has_reused_is_still_pruned(sim, dest, tmp_path):
+    options = {"registry": tmp_path / "registry", "prune": True}
+    sim.put_all({"a.jpg": b"a", "bad.jpg": b"b"}, md5=False)
+    library.download(sim.url(), dest)
+    library.publish(sim.url(), "d", registry=options["registry"])
+    assert library.download("d:1", dest, **options).downloaded == 0
+    assert library.download("d:1", dest, exclude="bad.jpg", **options).pruned == 1
+
+
+def test_an_empty_shard_is_an_empty_source(sim, tmp_path):
+    sim.put("a.tar", b"x")
+    counts = []
+    for shard in range(2):
+        library.download(sim.url(), staged := tmp_path / f"a{shard}", shard=f"{shard}/2")
+        counts.append(library.download(staged, tmp_path / f"b{shard}").files)
+    assert sorted(counts) == [0, 1]

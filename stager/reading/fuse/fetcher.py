@@ -339,6 +339,7 @@ class _Fetcher:
             refused=is_refused,
             expires_at=expires_at if needs_storage and expires_at < math.inf else None,
             fingerprint=request.fingerprint,
+            narrowing=request.narrowing,
             fill=self._fill.state,
             fill_error=self._fill.error,
             filled=self._reader.ahead.filled,
