@@ -113,6 +113,8 @@ async def _check_source(session: Session, table: dict[str, Any]) -> None:
     # Which share is this node's is known only once the job runs.
     options = Options(SourceOptions, only(SourceOptions, table)).replace(shard=None, sample=None)
     subset = await open_subset(session, table["source"], options)
+    if isinstance(order := table.get("order"), str):
+        await session.open_file(order, subset.engine)
     first: list[Entry] = []
     async with contextlib.aclosing(subset.entries().batches()) as batches:
         async for batch in batches:

@@ -30,6 +30,7 @@ def test_a_sound_config_passes_and_nothing_is_written(stager, sim, tmp_path):
         ("l", "", 3, "read permission"),
         ("r", "", 3, "list permission"),
         ("rl", 'files = "absent.csv"', 2, "absent.csv"),
+        ("rl", 'mode = "mount"\norder = "absent.txt"', 2, "absent.txt"),
         ("rl", 'files = "names.txt"', 2, "None of the first names"),
         ("rl", 'include = "*.none"', 2, "is selected"),
         ("rl", 'require_mount = "."', 4, "No volume"),
