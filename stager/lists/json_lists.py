@@ -88,13 +88,15 @@ class JsonTable(Table):
         self.late_columns(self._sample)
 
     def late_columns(self, rows: Sequence[Any]) -> list[Column]:
-        rows = [row for row in rows if isinstance(row, dict)]
         if self._document or len(self._filled) > _OUTLINE_KEYS:
             return []
-        keys = set().union(*rows) - self._filled
-        late = [{key: row[key] for key in keys & row.keys() if row[key]} for row in rows if keys]
-        self._filled.update(*late)
-        return [Column(dotted(path), path, ()) for path in _leaves(list(filter(None, late)))]
+        objects = [row for row in rows if isinstance(row, dict)]
+        unfilled = set().union(*objects) - self._filled
+        keys = {key for key in unfilled if any(map(dict.get, objects, repeat(key)))}
+        self._filled |= keys
+        late = [{key: row[key] for key in keys & row.keys()} for row in objects if keys]
+        paths = _leaves(list(filter(None, late)))[: columns.MOST_WATCHED]
+        return [Column(dotted(p), p, [first_text(row, p) for row in rows]) for p in paths]
 
     def _rows(self, wanted: Sequence[Path] | None, *, last: bool = False) -> Rows:
         """Rows in which at least `wanted` is read. None gives their outlines."""

@@ -237,7 +237,7 @@ class Namer:
         if self._rivals is None:
             return
         (chosen, rivals), known = self._rivals, self._table.columns
-        for late in self._table.late_columns(rows)[: columns.MOST_WATCHED]:
+        for late in self._table.late_columns(rows):
             if all(column.path != late.path for column in known):
                 known.append(late)
             self._is_decided(chosen, late, rows)
@@ -246,12 +246,12 @@ class Namer:
         for rival in list(rivals):
             at = int(rival.path[0])
             filled = [row for row in rows if len(row) > at and row[at]] if at < widest else []
-            if self._is_decided(chosen, rival, filled):
+            if self._is_decided(chosen, rival._replace(cells=_texts(filled, rival.path)), filled):
                 rivals.remove(rival)
 
     def _is_decided(self, chosen: Column, rival: Column, rows: Sequence[Any]) -> bool:
         """Its first cells of its own decide, as they would at the top. Names are refused."""
-        pairs = zip(_texts(rows, chosen.path), _texts(rows, rival.path), strict=True)
+        pairs = zip(_texts(rows, chosen.path), rival.cells, strict=True)
         if found := [(name, cell) for name, cell in pairs if cell and cell != name]:
             names, late = zip(*found[: limits.SAMPLE_ROWS], strict=True)
             now = {chosen.path: names, rival.path: late}

@@ -85,7 +85,7 @@ class Retry:
             return self._holds_unlisted()
         if first is None or not is_same_source or is_hook:  # a config states a whole request
             return False
-        if _other_flag(first, request, options):  # so does a selection of its own
+        if {"include", "where"} & {*_other_flags(first, request, options)}:  # and so does a filter
             return False
         if self._previous and self._previous.retried == request.fingerprint:
             self._listed = self._names_if(lambda _: True)
@@ -121,7 +121,7 @@ class Retry:
         (subset, request, scope), first = self._work, self._first
         if first is None or not _is_from(first, subset.source):
             return None
-        if flag := _other_flag(first, request, options):
+        for flag in _other_flags(first, request, options):
             raise UsageError(
                 "A retry of the failures finishes the first request, and cannot change its "
                 f"--{flag.replace('_', '-')}. Leave that flag out. To retry only some of the "
@@ -141,11 +141,8 @@ class Retry:
             elif not failed:  # only the ready marker knew the request, and the run removes that
                 with self._folder.writing():
                     markers.write_unfinished(self._folder, first)
-            request = replace(
-                request, fingerprint=first.request, shard=first.shard, names_unconfirmed=False
-            )
-            if "include" in (first.selection or {}):  # which a retry need not repeat
-                request = replace(request, narrowing="")
+            request = replace(request, fingerprint=first.request, narrowing=first.narrowing)
+            request = replace(request, shard=first.shard, names_unconfirmed=False)
             return Work(subset, request, replace(scope, earlier=earlier, unlisted=unlisted))
         # It was cut short, or files have gone since, so all of it is gone through again.
         with contextlib.suppress(StagerError):
@@ -189,7 +186,7 @@ def would_retry(dest: str, work: Work, options: Options) -> bool:
         return Retry(previous, read_ready(folder), folder, work).is_retry(options)
 
 
-def _other_flag(first: Unfinished, request: Requested, options: Options) -> str | None:
+def _other_flags(first: Unfinished, request: Requested, options: Options) -> list[str]:
     """A retry may repeat the first request's flags, but not add any."""
     given, had = recorded_selection(options), (first.selection or {}) | {"shard": first.shard}
     if "shard" in given:
@@ -197,7 +194,7 @@ def _other_flag(first: Unfinished, request: Requested, options: Options) -> str 
     names = [item.name for item in fields(Selection)]
     if given.get("files") == had.get("files"):  # another list may need its own filter
         names.append("where")
-    return next((name for name in names if name in given and given[name] != had.get(name)), None)
+    return [name for name in names if name in given and given[name] != had.get(name)]
 
 
 def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
@@ -213,6 +210,7 @@ def _from_marker(marker: dict[str, Any], source: Source) -> Unfinished | None:
             selection=marker["selection"],
             files=marker["files"],
             staged=staged.plus(Totals()),  # which refuses values of another type
+            narrowing=marker.get("narrowing", ""),
         )
     except (ValueError, LookupError, TypeError):
         return None

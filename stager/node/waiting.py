@@ -246,10 +246,12 @@ async def _other_checkpoint(
         folder = re.escape(quote(name.removesuffix("~1"))) + "(~[0-9]+)?" if name else "[^/]+"
         if re.fullmatch(f"{re.escape(records.store.url)}({folder}/)?", ready.source or ""):
             return None
+        wanted = "a checkpoint that is asked for" if name else redact(url)
     elif ready.source == records.url_of(newest[0]):
         return None
-    wanted = records.url_of(newest[0]) if newest else "a checkpoint that is asked for"
-    return f"holds {ready.dataset or ready.source}, and not {wanted}. Restore it again"
+    else:
+        wanted = f"{records.url_of(newest[0])}. Restore it again"
+    return f"holds {ready.dataset or ready.source}, and not {wanted}"
 
 
 def _waiters(places: Sequence[Place], options: Options) -> Iterator[_Waiter]:

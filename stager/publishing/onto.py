@@ -84,7 +84,7 @@ class Base(ExitStack):
             raise UsageError(
                 f"No version was made, since SOURCE's {found.path!r} differs from "
                 f"{self.version}/labels. Give it with --files to replace those, or leave it out "
-                "with --exclude."
+                "with --exclude. If it is data, name it in the list for --files."
             )
 
     def add_to(self, path: str, objects: Objects) -> ManifestInfo:

@@ -28,6 +28,7 @@ class Unfinished(NamedTuple):
     selection: dict[str, Any] | None
     files: int  # selected, as far as it got
     staged: Totals | None  # None if fetching the failures would not be enough
+    narrowing: str = ""
 
 
 def write_ready(
@@ -88,7 +89,7 @@ def forget_unfinished(folder: Folder, request: Requested) -> bool:
 
 def read_unfinished(folder: Folder) -> Unfinished | None:
     """None also if it is damaged."""
-    fields = folder.read_json(UNFINISHED, VERSION) or {}
+    fields = Unfinished._field_defaults | (folder.read_json(UNFINISHED, VERSION) or {})
     try:
         found = Unfinished(*(fields[name] for name in Unfinished._fields))
         if found.staged is None:

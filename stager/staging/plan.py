@@ -204,7 +204,7 @@ class Plan:
             tasks = await self._with_versions(tasks, blobs)
         if self._adopts:
             unsure = [e for e, had in tasks if e.md5 and not had and not is_replaced(e, records)]
-            own = records.keys() - foreign  # stager wrote them, so they may still be pruned
+            own = {path: records[path].crc32 for path in records.keys() - foreign}
             if adopted := await self._adopt(await self._not_stale(unsure, blobs), own):
                 tasks = [task for task in tasks if task[0].path not in adopted]
                 foreign = [path for path in foreign if path not in adopted]
@@ -289,8 +289,11 @@ class Plan:
             lambda: [e for e in here if not may_be_stale(folder, e, blobs, pinned=self.pinned)]
         )
 
-    async def _adopt(self, entries: list[Entry], own: set[str]) -> set[str]:
-        """Record the files that have their blob's stored MD5 already, and return their paths."""
+    async def _adopt(self, entries: list[Entry], own: dict[str, int]) -> set[str]:
+        """Record the files that have their blob's stored MD5 already, and return their paths.
+
+        Those that stager wrote stay its `own`, which has their CRCs.
+        """
         adopted: set[str] = set()
         for start in range(0, len(entries), _HASHED_AT_A_TIME):
             some = entries[start : start + _HASHED_AT_A_TIME]
@@ -306,11 +309,11 @@ class Plan:
                     self._tally.reuse("adopted", entry)
         return adopted
 
-    def _matching(self, entries: list[Entry], own: set[str]) -> list[Fields]:
+    def _matching(self, entries: list[Entry], own: dict[str, int]) -> list[Fields]:
         records = []
         for entry in entries:
             if status := matching_file(self._folder, entry):
-                crc32 = NO_CRC if entry.crc32 is None else entry.crc32
+                crc32 = own.get(entry.path, NO_CRC) if entry.crc32 is None else entry.crc32
                 facts = self.origin(entry), entry.etag or "", entry.md5 or "", TRUSTED, crc32
                 written = int(entry.path in own)
                 records.append((entry.path, status.st_size, status.st_mtime_ns, *facts, written))

@@ -243,6 +243,7 @@ class Staging:
             selection=self._scope.selection,
             files=self._names(),
             staged=self._staged() if self._at_end and not refused else None,
+            narrowing=request.narrowing,
         )
 
     async def _failed(self, entry: Entry, error: RequestError) -> None:

@@ -237,8 +237,9 @@ def test_a_second_key_of_paths_counts_though_it_starts_late(sim, tmp_path, kind,
 
     sim.put_all({"a.jpg": b"a", "b.jpg": b"b"})
     assert download("like b.jpg").files == download(7).files == 1
-    with pytest.raises(UsageError, match=r"several columns.*'right'"):
-        download("b.jpg")
+    for names in ["b.jpg"] if kind == "json" else ["b.jpg", ["b.jpg"]]:
+        with pytest.raises(UsageError, match=r"several columns.*'right'"):
+            download(names)
     assert download("b.jpg", column=["left", "right"]).files == 2
 
 

@@ -16,8 +16,20 @@ def test_a_retry_cannot_change_the_selection(photos, dest):
     for change in ({"include": "cam0/"}, {"take": 1}, {"shard": "0/2"}):
         with pytest.raises(library.UsageError, match="cannot change its --"):
             library.download(photos.url(), dest, files=failures, **change)
+    with pytest.raises(library.UsageError, match="cannot change its --take"):
+        library.download(photos.url(), dest, files=[max(BLOBS)], take=1, prune=True)
     library.download(photos.url(), dest, files=failures, include="*.jpg")
     assert library.wait(dest, timeout=0).files == len(BLOBS)
+
+
+def test_a_retry_is_ready_for_the_glob_of_the_first_request(photos, dest):
+    first, other = (photos.url().replace("?", f"/cam*/*.{kind}?") for kind in ("jpg", "png"))
+    photos.fail(min(BLOBS), status=400, times=1)
+    failures = library.download(first, dest, exclude="*.tmp").failures_file
+    assert library.download(other, dest, files=failures).downloaded == 1
+    library.wait(dest, for_source=first, timeout=0)
+    with pytest.raises(library.UnavailableError, match="another selection"):
+        library.wait(dest, for_source=other, timeout=0)
 
 
 def test_failures_from_a_pipe_are_never_a_new_request(stager, photos, dest):
@@ -88,9 +100,11 @@ def test_a_list_that_was_a_retry_still_follows_its_blob(photos, dest, tmp_path, 
     assert [failure.cause for failure in retry().failures] == ["not_found"]
 
 
-@pytest.mark.parametrize("flags", [{"include": "*"}, {"take": 1}, {"where": "late=1"}])
+@pytest.mark.parametrize(
+    "flags", [{"include": "*"}, {"include": "*", "take": 1}, {"where": "late=1"}]
+)
 @pytest.mark.parametrize("switch", [False, True])
-def test_failed_names_with_a_selection_are_a_new_request(photos, dest, tmp_path, flags, switch):
+def test_failed_names_with_a_filter_are_a_new_request(photos, dest, tmp_path, flags, switch):
     photos.fail(late := min(BLOBS), status=400, times=1)
     rows = [f"{name},{int(name == late)}" for name in BLOBS]
     labels = write_list(tmp_path / "labels.csv", ["path,late", *rows])

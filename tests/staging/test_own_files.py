@@ -220,11 +220,13 @@ def test_a_retry_can_be_run_again(sim, small, dest):
 
 def test_a_file_that_another_source_has_reused_is_still_pruned(sim, dest, tmp_path):
     options = {"registry": tmp_path / "registry", "prune": True}
-    sim.put_all({"a.jpg": b"a", "bad.jpg": b"b"}, md5=False)
+    sim.put_all({"a.jpg": b"a", "bad.jpg": b"b", "edited.jpg": b"e"}, md5=False)
     library.download(sim.url(), dest)
     library.publish(sim.url(), "d", registry=options["registry"])
     assert library.download("d:1", dest, **options).downloaded == 0
-    assert library.download("d:1", dest, exclude="bad.jpg", **options).pruned == 1
+    edit_keeping_time(dest / "edited.jpg", b"E")
+    assert library.download("d:1", dest, include="a.jpg", **options).pruned == 1
+    assert tree(dest) == {"a.jpg": b"a", "edited.jpg": b"E"}
 
 
 def test_an_empty_shard_is_an_empty_source(sim, tmp_path):
