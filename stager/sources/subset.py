@@ -195,9 +195,11 @@ class Subset(abc.ABC):
 
     def _nothing_selected(self) -> UsageError:
         """For a selection that is empty on all nodes. One empty shard is no mistake."""
+        for_files = any("/" in glob and glob.endswith("*") for glob in self.selection.include)
         return UsageError(
             f"Nothing under {self.store.url} is selected. Check SOURCE, and any --include and "
             "--exclude; names are case-sensitive."
+            + (" To match folders, end the glob with a slash." if for_files else "")
         )
 
     async def _apply_selection(self, batches: Batches) -> Batches:

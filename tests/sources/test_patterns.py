@@ -59,3 +59,10 @@ def test_a_glob_narrows_a_list_and_is_refused_beside_include(place, tmp_path):
     assert tree(tmp_path / "dest").keys() == {"a b.jpg"}
     with pytest.raises(library.UsageError, match=r"--include '/\*\.jpg'"):
         library.download(place("d/*.jpg"), tmp_path / "dest", include="*.txt")
+
+
+def test_a_glob_that_matches_only_folders_names_the_slash(sim, tmp_path):
+    sim.put("cam0/a.jpg", b"a")
+    with pytest.raises(library.UsageError, match="end the glob with a slash"):
+        library.download(sim.url().replace("?", "/cam*?"), tmp_path / "d")
+    assert library.download(sim.url().replace("?", "/cam*/?"), tmp_path / "d").files == 1
