@@ -188,3 +188,25 @@ def test_a_frozen_model_is_of_the_restored_step_if_its_ranks_state_is(
         shutil.rmtree(folder := tmp_path / node / "last")
         library.restore_checkpoint(url, folder)
     assert save_all({"small": bytes(50)}, {"rng_state_1": b"2"}) == [False, whole]
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 2), (3, 3), (2, 3), (4, 3), (5, 2)])
+@pytest.mark.parametrize("name", ["rank{}.bin", "__{}_0.distcp"])
+def test_a_save_after_a_sharded_restore_has_no_stale_file(
+    url, save, write, restored, tmp_path, before, after, name
+):
+    def files(node, step):
+        pointer = {".metadata": step} if name.endswith(".distcp") and not node else {}
+        return {name.format(node): step} | pointer
+
+    for node in range(before):
+        frozen = {} if node else {"vocabulary": b"frozen"}
+        save("last", files(node, b"old") | frozen, shard=f"{node}/{before}", attempt="1")
+    folders, wanted = [tmp_path / f"{node}/last" for node in range(after)], {}
+    for node, folder in enumerate(folders):
+        library.restore_checkpoint(url, folder, shard=f"{node}/{after}")
+        write(files(node, b"newer"), folder)
+        wanted |= files(node, b"newer")
+    for node, folder in enumerate(folders):
+        library.save_checkpoint(folder, url, shard=f"{node}/{after}", attempt="2")
+    assert restored() == ("last", wanted | {"vocabulary": b"frozen"})
