@@ -142,6 +142,10 @@ class DamagedError(UsageError):
     """Storage no longer has what a checkpoint's records say."""
 
 
+class _NeverWholeError(DamagedError):
+    """The nodes' files do not go together, so their save was refused."""
+
+
 class Records:
     """What storage held at the last `refresh`."""
 
@@ -153,6 +157,7 @@ class Records:
         self.last_sequence = 0
         self.clock_offset = 0.0  # how far storage's clock is ahead of ours
         self.saved: set[Entry] = set()  # of the blobs listed so far, those that a save has stored
+        self._refused: set[str] = set()  # the prefixes of the attempts that were never whole
         self._read: dict[Entry, bytes] = {}
 
     @classmethod
@@ -243,6 +248,8 @@ class Records:
                     yield attempt, await self.checked_files(attempt)
                 except DamagedError as error:
                     log.warning("Passing over a checkpoint. %s", error)
+                    if isinstance(error, _NeverWholeError):
+                        self._refused.add(attempt.prefix)
 
     async def choose(self, name: str | None, *, if_any: bool) -> tuple[Attempt, list[Entry]] | None:
         """The checkpoint to restore."""
@@ -253,9 +260,10 @@ class Records:
                 return found
             tried = listed
             await self.refresh()
-        url, names = self.store.url, [attempt.name for attempt in self.newest_first()]
+        saved = [each for each in self.newest_first() if each.prefix not in self._refused]
+        url, names = self.store.url, [attempt.name for attempt in saved]
         named = "" if name is None else f" named {redact(name)!r}"
-        if any(each.goes_by(name) for each in self.newest_first()):  # so this is no first start
+        if any(each.goes_by(name) for each in saved):  # so this is no first start
             raise UsageError(f"Each checkpoint{named} in {url} is damaged. Restore another one.")
         if if_any:
             return None
@@ -277,13 +285,13 @@ class Records:
         files: dict[str, Entry] = {}
         for entry in pinned:
             if files.setdefault(entry.path, entry) != entry:
-                raise DamagedError(
+                raise _NeverWholeError(
                     f"Two nodes saved different files as {entry.path!r} of {where}. Give each "
                     "node's files their own names, or --exclude it on all nodes but one. If a "
                     "restore left it, use a new folder. Then save on all with a new --attempt."
                 )
         if clashes := files.keys() & {folder for path in files for folder in parents(path)}:
-            raise DamagedError(
+            raise _NeverWholeError(
                 f"One node saved {min(clashes)!r} of {where} as a file, and another as a folder. "
                 "Rename one of them."
             )
@@ -291,7 +299,7 @@ class Records:
             if entry.path not in stored or not await self._holds(stored[entry.path], entry):
                 raise DamagedError(f"{entry.path!r} of {where} has been deleted or replaced.")
         if not files:
-            raise DamagedError(f"No node saved any file of {where}. Check FOLDER.")
+            raise _NeverWholeError(f"No node saved any file of {where}. Check FOLDER.")
         return sorted(files.values())
 
     async def _holds(self, blob: Entry, file: Entry) -> bool:

@@ -326,6 +326,13 @@ def test_nodes_may_share_a_file_or_have_none_but_not_disagree(save, restored):
     assert restored() == ("1", {"config": b"1"})
 
 
+def test_a_refused_first_save_does_not_stop_the_next_start(save, restored):
+    save("1", {"host": b"a"}, shard="0/2")
+    with pytest.raises(library.UsageError, match="Two nodes"):
+        save("1", {"host": b"b"}, shard="1/2")
+    assert restored() == (None, {})
+
+
 def test_nodes_restore_shares_or_replicate(stager, url, save, restored, tmp_path):
     files = {str(number): bytes([number]) * (1 << 20) for number in range(8)}
     save("step", files)
