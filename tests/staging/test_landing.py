@@ -130,8 +130,9 @@ def test_a_program_can_end_while_a_thread_writes(sim, many, dest, on_threads, mo
     write, holding, may_write = os.pwrite, threading.Event(), threading.Event()
 
     def held_write(*args):
-        holding.set()
-        may_write.wait()
+        if threading.current_thread() is not threading.main_thread():  # the loop writes its status
+            holding.set()
+            may_write.wait()
         return write(*args)
 
     monkeypatch.setattr(os, "pwrite", held_write)
