@@ -106,6 +106,10 @@ class State:
         home, versions = self._home, []
         if self._database is None:
             self._exists(f"{STATE}-journal")
+            if not self._exists(STATE):  # SQLite's own mode would keep the group from writing
+                home.replace(STATE, b"", flush=False)
+            elif not os.access(STATE, os.W_OK, dir_fd=home.fd, effective_ids=True):
+                home.replace(STATE, home.chunks(STATE))  # another user has made it
             self._database = sqlite3.connect(f"{home.path}/{STATE}", check_same_thread=False)
             self._database.create_function("is_there", 3, self._is_there)
             self._database.create_function("are_siblings", 2, are_siblings)
@@ -160,7 +164,7 @@ class State:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
                 raise DiskError(
                     f"Cannot use {self._home.path}/{STATE}: {error}. If the disk is full, free "
-                    "some space; otherwise delete that file, and all is fetched again."
+                    "some space. Otherwise check the disk, or download into an empty folder."
                 ) from None
 
     def look_up(self, paths: list[str]) -> dict[str, FileRecord]:

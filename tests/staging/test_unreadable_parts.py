@@ -1,11 +1,13 @@
 """A part of a source or a list that cannot be read never passes for an empty one."""
 
+import os
 import shutil
 import subprocess
 
 import pytest
 
 import stager as library
+from stager.linux import with_umask
 from tests.harness import tree
 from tests.harness.command import EXECUTABLE
 
@@ -110,3 +112,15 @@ def test_files_that_the_trainer_may_not_read_are_not_ready_for_it(write, dest, c
     done = as_plain_user("wait", dest, "--timeout", "0")
     assert done.returncode == 4 and "may not read" in done.stderr
     assert library.wait(dest, timeout=0).files == len(FILES)
+
+
+@pytest.mark.root
+def test_a_folder_whose_state_another_user_made_still_knows_its_leftovers(write, dest):
+    source, state = write(FILES), dest / ".stager-state"
+    with with_umask("002"):
+        for _ in range(2):
+            library.download(source, dest)
+    assert state.stat().st_mode & 0o777 == 0o664
+    os.chown(state, 65534, 65534)
+    assert as_plain_user("download", source, dest, "--include", "a/", "--prune").returncode == 0
+    assert tree(dest) == {"a/1.jpg": b"1"}
