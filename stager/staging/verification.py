@@ -25,6 +25,10 @@ from stager.units import MIB, plural
 
 _JOB_BYTES = 32 * MIB
 _MOST_THREADS = 32
+_AS_LANDED = (
+    "It is as it arrived, but differs from its blob's stored MD5. If a download without "
+    "--no-checksum fails too, upload the blob again to correct that MD5."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,17 +154,23 @@ class Verification:
         if status.st_size != record.size:
             return Cause.CHANGED, "Its size has changed."
         if record.md5 or record.crc32 != NO_CRC:
-            chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
             try:
-                same = matches(chunks, record.md5, None if record.crc32 == NO_CRC else record.crc32)
+                if self._has_sums(record, record.md5):
+                    return None
+                if record.md5 and record.crc32 != NO_CRC and self._has_sums(record, None):
+                    return Cause.CHECKSUM, _AS_LANDED
             except OSError as error:
                 return Cause.CHECKSUM, f"It cannot be read: {error.strerror}."
-            return None if same else (Cause.CHECKSUM, "Its content does not match its checksum.")
+            return Cause.CHECKSUM, "Its content does not match its checksum."
         if status.st_mtime_ns != record.mtime_ns:
             return Cause.CHANGED, "It was modified after it landed."
         if record.trust == UNTRUSTED:
             return Cause.CHANGED, "It failed an earlier check, or was being written in a crash."
         return None
+
+    def _has_sums(self, record: FileRecord, md5: str | None) -> bool:
+        chunks = takewhile(lambda _: not self._ended, self._folder.chunks(record.path))
+        return matches(chunks, md5, None if record.crc32 == NO_CRC else record.crc32)
 
 
 def _jobs(state: State) -> Iterator[list[FileRecord]]:

@@ -102,3 +102,11 @@ def test_refuses_and_leaves_alone_a_folder_that_it_never_filled(tmp_path):
         with pytest.raises(library.UsageError):
             library.verify(dest)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_outdated_stored_md5_is_told_from_damage(sim, tmp_path):
+    sim.put_all({"stale": b"123", "rotten": b"456"}, md5="wrong")
+    library.download(sim.url(), tmp_path / "d", checksum=False)
+    overwrite_unnoticed(tmp_path / "d/rotten")
+    failures = library.verify(tmp_path / "d").failures
+    assert {f.path: "as it arrived" in f.detail for f in failures} == {"stale": 1, "rotten": 0}
