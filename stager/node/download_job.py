@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from stager.cache.contents import cache_dir_at
-from stager.destination.folder import Folder, is_switched
+from stager.destination.folder import Folder, home_of, is_switched
 from stager.engine.activity import Activity
 from stager.engine.engine import Engine
 from stager.errors import DiskError, StagerError, UnavailableError, UsageError
@@ -151,7 +151,10 @@ class DownloadJob:
         labels = is_version and Reference.parse(str(source)).labels
         key = arguments_key(source, options)
         # A folder that has switched once always does, since readers count on its not changing.
-        self._switch = Switch(self._dest) if options.switch or is_switched(self._dest) else None
+        switches = options.switch or is_switched(self._dest)
+        # So does one whose first switch left these failures.
+        switches |= any(is_within(f, home_of(self._dest)) for f in local_inputs([options.files]))
+        self._switch = Switch(self._dest) if switches else None
         if self._switch:
             self.run = SharedRun(self._switch.home, key, content=self._dest)
             options = options.replace(prune=options.prune or (options.switch and not unpinned))

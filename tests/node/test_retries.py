@@ -166,3 +166,11 @@ def test_a_replicated_request_that_ended_early_is_not_finished_by_older_failures
     with pytest.raises(library.StagerError, match="Run the first command again"):
         library.download(photos.url(), dest, files=failures)
     assert not is_ready(dest)
+
+
+def test_the_failures_of_a_first_switch_make_no_folder_of_their_own(photos, dest):
+    photos.fail(min(BLOBS), status=400, times=1)
+    failures = library.download(photos.url(), dest, switch=True).failures_file
+    with pytest.raises(library.UsageError, match="Run the first command again"):
+        library.download(photos.url(), dest, files=failures)
+    assert not dest.exists()
