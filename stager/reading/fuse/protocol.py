@@ -93,6 +93,7 @@ class Inodes:
     def __init__(self, index: Index) -> None:
         # Where a blob's own time is unknown, this one is later than that of any copy made before.
         self.started_ns = time.time_ns()
+        self._started = divmod(self.started_ns, _SECOND)
         self._index = index
         self._files = len(index)
         index.seek(b"")  # so that each forked process finds the search prepared
@@ -167,10 +168,12 @@ class Inodes:
         # Without a size, the kernel must ask again before it opens the file.
         valid, size = (0, 0) if size is None else (_FOR_GOOD, size)
         seconds, rest = divmod(modified, _SECOND)
+        # By the ctime, a reader tells the file from another mount's of the same size and second.
+        changed, changed_rest = self._started
         links = 1  # which for a folder means that its subfolders are not counted
         return (
             valid, _inode(rank, depth), size, size + 511 >> 9,
-            seconds, seconds, seconds, rest, rest, rest,
+            seconds, seconds, changed, rest, rest, changed_rest,
             kind | MODE, links, self._user, self._group, _BEST_READ,
         )  # fmt: skip
 
