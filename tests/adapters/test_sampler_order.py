@@ -8,6 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stager import UsageError
 from stager.adapters.torch import Dataset, Sampler
+from stager.adapters.torch.order import Deal, Epoch, Mix
 
 NAMES = [f"{n:04}" for n in range(2001)]
 
@@ -127,6 +128,12 @@ def test_weights_set_each_part_s_share_and_epochs_go_through_all_of_it(dataset, 
         assert {drawn[index] for index in parts[1]} == {2, 3}
         seen |= drawn.keys()
     assert seen == set(range(1040))
+
+
+def test_the_padding_of_a_small_shard_follows_the_weights():
+    mix = Mix.of([1, 9], (0, 500, 1000), 1000, None, 0)
+    epoch = Epoch(1000, None, 0, (Deal(1, 0, 1100, 1000),), mix=mix)
+    assert 108 <= sum(epoch.position(draw) < 500 for draw in range(1100)) <= 112
 
 
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], "12", 3])

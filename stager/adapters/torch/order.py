@@ -124,6 +124,8 @@ class Epoch:
         place = number % self._places
         if self.key is not None:
             place = _shuffled(place, self._places, self.key)
+        elif self.mix and number >= self._places:  # the order's start is all of the first part
+            place = int(number * _GOLDEN % 1 * self._places)
         return self.mix.item(place, 1) if self.mix else place
 
     def _number(self, draw: int) -> int:
