@@ -76,14 +76,17 @@ class Folder:
             advice = "Free some space and run the same command again; it resumes."
         elif error.errno in (errno.EMFILE, errno.ENFILE):
             advice = "Raise `ulimit -n`."
-        elif error.errno == errno.EROFS:
+        elif error.errno in (errno.EROFS, errno.ENOTCONN):
             advice = "If it is a mount of stager's, run `stager unmount`. Else choose another."
         return DiskError(f"Cannot write to {self.path}: {error.strerror}. {advice}")
 
     def failure(self, error: OSError) -> Exception:
         """What an error in writing one file means: for that file, or for the whole run."""
         if error.errno in (errno.ENOTDIR, errno.EISDIR, errno.ENOTEMPTY, errno.EEXIST):
-            detail = "A file, folder or symlink of the same name is in the way."
+            detail = (
+                "A file, folder or symlink of the same name is in the way. Move it, or add "
+                "--prune if an earlier download left it."
+            )
             return RequestError(Cause.COLLISION, detail)
         if error.errno in (errno.ENAMETOOLONG, errno.EILSEQ):
             return RequestError(Cause.BAD_NAME, "The destination's filesystem refuses this name.")

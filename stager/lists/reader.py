@@ -99,7 +99,7 @@ def _check_end(reading: Reading, empty: str) -> None:
         return
     reasons = +account.filtered
     if list(reasons) == [FOLDERS]:
-        raise UsageError("it names only folders. Choose folders with --include 'FOLDER/**'.")
+        raise UsageError("it names only folders. Replace --files with --include 'FOLDER/**'.")
     if reasons:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
         raise UsageError(f"every row is filtered out ({counts}).{reading.hint}")

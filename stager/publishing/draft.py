@@ -265,5 +265,6 @@ def _overtaken(base: Version, newer: Version) -> StagerError:
     return StagerError(
         f"No version was made, because {newer} came after {base}, and its changes would be lost. "
         f"Run the command again with --onto {newer}; nothing is sent twice. To undo those changes "
-        f"instead, first run `stager publish {base} {base.name}`."
+        f"instead, first run `stager publish {base} {base.name}`, and then use --onto "
+        f"{base.name}:latest."
     )

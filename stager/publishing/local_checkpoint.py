@@ -41,7 +41,7 @@ class LocalCheckpoint(Finder):
             folder, name = os.path.split(self.path)
             raise UsageError(
                 f"{self.path} is a file, and a checkpoint is a folder. Save {folder}, "
-                f"with --include {name!r} for that file alone."
+                f"with --include {'/' + name!r} for that file alone."
             )
         if not os.path.isdir(self.path):
             raise UsageError(f"There is no folder {self.path}. FOLDER comes first, then the URL.")
@@ -84,7 +84,8 @@ class LocalCheckpoint(Finder):
         parts |= distcp_parts(self.path, names)
         needed = filter(self._selection.glob_filter(), parts - names)
         if lacking := min(needed, default=None):
-            raise self.not_saved(lacking, f"Its model lacks that part. Write it, {_OR_EXCLUDE}")
+            advice = "Write it, or save with --shard if another node has it."
+            raise self.not_saved(lacking, f"Its model lacks that part. {advice}")
 
     def leave_out(self, names: set[str]) -> None:
         self._left_out = names

@@ -40,6 +40,7 @@ _WRITTEN_AT_ONCE = re.compile(  # any other file may be written in batches, and 
     r"|pdparams|keras|ubj|pkl|pickle|joblib|npy|npz|parquet|zip|json|ipynb"
     r"|png|jpe?g|svg|gif|webp|mp4|wav|pdf|html))$"
 )
+_DELETE_BLOB = "delete the blob, which may be the only whole copy"
 _ONE_WRITE = 4096  # bytes that a program's buffer writes together
 
 
@@ -143,7 +144,8 @@ class Snapshot:
                 "It is still being written, and does not start with its blob's bytes. Upload again "
                 "once its writer has closed it"
             )
-        return RequestError(Cause.CHANGED, f"{why}, or delete the blob.")
+        other_way = "" if self._is_useless else f", or {_DELETE_BLOB}"  # such a file is never sent
+        return RequestError(Cause.CHANGED, f"{why}{other_way}.")
 
     @property
     def _has_shrunk(self) -> bool:
@@ -175,7 +177,7 @@ class Snapshot:
                 Cause.CHANGED,
                 "It is much shorter than its blob, so its writer may not have finished. It can go "
                 f"after {_QUIET_SECONDS_IF_SHRUNK // 60} minutes without a change, or once you "
-                "delete the blob.",
+                f"{_DELETE_BLOB}.",
             )
         if abs(age) < _QUIET_SECONDS:
             time.sleep(_QUIET_SECONDS - max(age, 0))

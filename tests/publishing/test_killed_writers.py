@@ -49,6 +49,7 @@ def test_what_a_killed_writer_left_replaces_no_checkpoint(sim, upload, write, wh
     report = upload(write(stumps), permissions)
     assert set(causes(report)) == set(stumps)
     assert "cut short" in report.failures[0].detail
+    assert not any("delete" in f.detail for f in report.failures if f.path == "-23.safetensors")
     assert {name: sim.content(name) for name in old} == old
     new |= {"empty.distcp": b"", "broken.zip": zipped(b"")[:-23], "raw.bin": b"raw"}
     assert upload(write(new), permissions).failed == 0
