@@ -9,7 +9,6 @@ from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from stager.destination.folder import Folder
-from stager.destination.journal import RESTORED
 from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import UsageError
 from stager.publishing.checkpoints import (
@@ -42,21 +41,19 @@ def restored_links(folder: Folder) -> list[str]:
 
 
 class Restore(NamedTuple):
-    """What a restore left in the folder at `path`. It is empty if there was none."""
+    """What a restore left in the folder at `path`. Both are empty if there was none."""
 
     path: str
     owned: list[list[str]]  # the files of each node
     unchanged: set[str]
-    is_share: bool = False  # of `restore --shard`, so no other node has these files
 
 
 def restore_in(path: str) -> Restore:
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
             return Restore(path, [], set())
-        held = [record for record in read_only_records(folder) if is_unchanged(folder, record)]
-    is_share = any(record.share and record.origin.startswith(RESTORED) for record in held)
-    return Restore(path, owned, {record.path for record in held}, is_share)
+        unshared = (record for record in read_only_records(folder) if not record.share)
+        return Restore(path, owned, {r.path for r in unshared if is_unchanged(folder, r)})
 
 
 def is_as_restored(restore: Restore, sizes: dict[str, int], shard: Shard) -> bool:
@@ -65,9 +62,9 @@ def is_as_restored(restore: Restore, sizes: dict[str, int], shard: Shard) -> boo
     A trainer may write its log and its config on starting, and some files are frozen. So most of
     the bytes must be as restored, and all of the ranks' own state.
     """
-    _, owned, restored, is_share = restore
+    _, owned, restored = restore
     state = set(filterfalse(is_log, sizes))
-    if is_share or not state or shard.count == 1 or sum(map(bool, owned)) < 2:
+    if not state or shard.count == 1 or sum(map(bool, owned)) < 2:
         return False
     of_ranks = {name for name in state if _OF_A_RANK.search(name) or name.endswith(".distcp")}
     of_ranks = {name for name in of_ranks if not name.endswith(_SETTINGS)}
@@ -81,7 +78,7 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     A restore brings every node's files, and those of the others are stale by the next save. With
     another number of nodes or GPUs, ranks move, so `rank1` may be stale beside a new `rank0`.
     """
-    path, owned, restored, is_share = restore
+    path, owned, restored = restore
     if not owned:
         return set()
     own = set(owned[shard.index] if shard.index < len(owned) else ())
@@ -89,10 +86,6 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
         own.update(*owned[shard.count :])
     rewritten, is_resized = set(map(_kind, names - restored)), shard.count != len(owned)
     before, new, own_ranks = _ranks(chain(*owned)), _ranks(names - restored), _ranks(own)
-    dealt = restored - own if is_share else set()
-    own |= dealt
-    if is_share and any(name.endswith(".distcp") for name in names - restored):
-        own.discard(".metadata")  # one rank writes it anew
     for name in sorted(own & restored & names):
         if _kind(name) not in rewritten or is_log(name):
             continue
@@ -101,7 +94,7 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
             continue  # another number, such as a step's, tells it from the new files
         # Ranks count from 0, unlike the numbers in `lora_rank8` and `lora_rank16`.
         is_of_rank = any(0 in numbers for numbers in before[kind])
-        has_moved = is_resized or name in dealt or not new[kind] <= own_ranks[kind]
+        has_moved = is_resized or not new[kind] <= own_ranks[kind]
         # torch.distributed.checkpoint rewrites every file that it still needs.
         if name.endswith(".distcp") or (is_of_rank and has_moved and shard.count > 1):
             own.remove(name)

@@ -9,6 +9,7 @@ import stat
 import struct
 import time
 from functools import lru_cache
+from zlib import crc32
 
 from stager.reading.index import Index
 from stager.storage.body import Bytes
@@ -90,10 +91,11 @@ class Inodes:
     So there is no table of inodes, and any process can answer about any of them.
     """
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, source: str) -> None:
         # Where a blob's own time is unknown, this one is later than that of any copy made before.
         self.started_ns = time.time_ns()
-        self._started = divmod(self.started_ns, _SECOND)
+        # Blobs' times are whole seconds. By its ctime, a file differs from another source's.
+        self._mark_ns = crc32(source.encode(errors="replace")) % 1_000_000
         self._index = index
         self._files = len(index)
         index.seek(b"")  # so that each forked process finds the search prepared
@@ -168,8 +170,7 @@ class Inodes:
         # Without a size, the kernel must ask again before it opens the file.
         valid, size = (0, 0) if size is None else (_FOR_GOOD, size)
         seconds, rest = divmod(modified, _SECOND)
-        # By the ctime, a reader tells the file from another mount's of the same size and second.
-        changed, changed_rest = self._started
+        changed, changed_rest = divmod(modified + self._mark_ns, _SECOND)
         links = 1  # which for a folder means that its subfolders are not counted
         return (
             valid, _inode(rank, depth), size, size + 511 >> 9,

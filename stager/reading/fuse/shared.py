@@ -95,10 +95,10 @@ class Queue:
 
 
 class Shared:
-    def __init__(self, device: int, index: Index) -> None:
+    def __init__(self, device: int, index: Index, source: str) -> None:
         self.device = device
         self.index = index
-        self.inodes = Inodes(index)
+        self.inodes = Inodes(index, source)
         self.state = _shared(State)
         self.state.fetchers, self.state.total_bytes = 1, index.total_bytes() or 0
         self.corrupt = mmap.mmap(-1, len(index) + 1)  # 1 where a file has failed its checksum

@@ -40,7 +40,7 @@ def supervise(
 ) -> None:
     """Returns once the mount is gone."""
     url, checksum = prepared.request.source.url, prepared.mount.options.checksum
-    shared = Shared(device, prepared.index)
+    shared = Shared(device, prepared.index, url)
     news, reporter = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     is_up = False
 

@@ -369,7 +369,7 @@ def test_a_mount_that_is_entered_by_hand_stays(sim, mnt):
 
 def test_a_copy_follows_another_mount_with_the_same_sizes_and_times(sim, tmp_path):
     sim.put_all({f"fold{n}/y": b"%d" % n for n in range(3)})  # two are of one second
-    for fold in range(3):
+    for fold, fetched in (0, 1), (1, 1), (2, 1), (2, 0):
         with library.mount(sim.url(f"fold{fold}"), tmp_path / "m") as folder:
-            library.download(folder, tmp_path / "copy")
+            assert library.download(folder, tmp_path / "copy").downloaded == fetched
         assert tree(tmp_path / "copy") == {"y": b"%d" % fold}
