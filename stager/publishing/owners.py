@@ -1,6 +1,7 @@
 """Which node saves each file of a folder that a restore has filled."""
 
 import json
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from itertools import chain, filterfalse
 from typing import NamedTuple
 
 from stager.destination.folder import Folder
+from stager.destination.journal import RESTORED
 from stager.destination.state import is_unchanged, read_only_records
 from stager.errors import UsageError
 from stager.publishing.checkpoints import (
@@ -41,19 +43,21 @@ def restored_links(folder: Folder) -> list[str]:
 
 
 class Restore(NamedTuple):
-    """What a restore left in the folder at `path`. Both are empty if there was none."""
+    """What a restore left in the folder at `path`. It is empty if there was none."""
 
     path: str
     owned: list[list[str]]  # the files of each node
     unchanged: set[str]
+    dealt: set[str]  # by `restore --shard`, so that no other node has them
 
 
 def restore_in(path: str) -> Restore:
     with closing(Folder(path, create=False)) as folder:
         if not (owned := (folder.read_json(_OWNERS, VERSION) or {}).get("files")):
-            return Restore(path, [], set())
-        unshared = (record for record in read_only_records(folder) if not record.share)
-        return Restore(path, owned, {r.path for r in unshared if is_unchanged(folder, r)})
+            return Restore(path, [], set(), set())
+        records = list(read_only_records(folder))
+        dealt = {r.path for r in records if r.share and r.origin.startswith(RESTORED)}
+        return Restore(path, owned, {r.path for r in records if is_unchanged(folder, r)}, dealt)
 
 
 def is_as_restored(restore: Restore, sizes: dict[str, int], shard: Shard) -> bool:
@@ -62,9 +66,9 @@ def is_as_restored(restore: Restore, sizes: dict[str, int], shard: Shard) -> boo
     A trainer may write its log and its config on starting, and some files are frozen. So most of
     the bytes must be as restored, and all of the ranks' own state.
     """
-    _, owned, restored = restore
+    _, owned, restored, dealt = restore
     state = set(filterfalse(is_log, sizes))
-    if not state or shard.count == 1 or sum(map(bool, owned)) < 2:
+    if dealt or not state or shard.count == 1 or sum(map(bool, owned)) < 2:
         return False
     of_ranks = {name for name in state if _OF_A_RANK.search(name) or name.endswith(".distcp")}
     of_ranks = {name for name in of_ranks if not name.endswith(_SETTINGS)}
@@ -78,9 +82,9 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     A restore brings every node's files, and those of the others are stale by the next save. With
     another number of nodes or GPUs, ranks move, so `rank1` may be stale beside a new `rank0`.
     """
-    path, owned, restored = restore
-    if not owned:
-        return set()
+    _, owned, restored, dealt = restore
+    if dealt or not owned:
+        return _stale_in_share(restore, names)
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has
         own.update(*owned[shard.count :])
@@ -99,12 +103,32 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
         if name.endswith(".distcp") or (is_of_rank and has_moved and shard.count > 1):
             own.remove(name)
         elif is_resized or (is_of_rank and min(_ranks([name])[kind]) > max(new[kind])):
-            raise UsageError(
-                f"{path} was restored from {plural(len(owned), 'node')}, and {name!r} has not been "
-                "rewritten, unlike others of its kind. If it is stale, delete it. To save it, "
-                "`touch` it."
-            )
+            raise _in_doubt(restore, name)
     return restored.intersection(chain(*owned)) - own
+
+
+def _stale_in_share(restore: Restore, names: set[str]) -> set[str]:
+    """A share has files of any rank, and each may be the only copy."""
+    new, stale = names - restore.unchanged, set()
+    folders = {posixpath.dirname(name) for name in new if name.endswith(".distcp")}
+    before, rewritten, added = map(_ranks, (chain(*restore.owned), new, new - restore.dealt))
+    for name in sorted(filterfalse(is_log, restore.dealt & restore.unchanged & names)):
+        kind = _without_rank(name)
+        if name.endswith((".distcp", ".metadata")) and posixpath.dirname(name) in folders:
+            stale.add(name)
+        elif rewritten[kind] and any(0 in numbers for numbers in before[kind]):
+            if not added[kind]:  # the node may be working on the files that it was dealt
+                raise _in_doubt(restore, name)
+            stale.add(name)
+    return stale
+
+
+def _in_doubt(restore: Restore, name: str) -> UsageError:
+    return UsageError(
+        f"{restore.path} was restored from {plural(len(restore.owned), 'node')}, and {name!r} has "
+        "not been rewritten, unlike others of its kind. If it is stale, delete it. To save it, "
+        "`touch` it."
+    )
 
 
 def _ranks(names: Iterable[str]) -> defaultdict[str, set[tuple[int, ...]]]:

@@ -191,12 +191,12 @@ def test_a_frozen_model_is_of_the_restored_step_if_its_ranks_state_is(
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 2), (3, 3), (2, 3), (4, 3), (5, 2)])
-@pytest.mark.parametrize("name", ["rank{}.bin", "__{}_0.distcp"])
+@pytest.mark.parametrize("name", ["rank{}.bin", "model/__{}_0.distcp"])
 def test_a_save_after_a_sharded_restore_has_no_stale_file(
     url, save, write, restored, tmp_path, before, after, name
 ):
     def files(node, step):
-        pointer = {".metadata": step} if name.endswith(".distcp") and not node else {}
+        pointer = {"model/.metadata": step} if name.endswith(".distcp") and not node else {}
         return {name.format(node): step} | pointer
 
     for node in range(before):
@@ -205,8 +205,26 @@ def test_a_save_after_a_sharded_restore_has_no_stale_file(
     folders, wanted = [tmp_path / f"{node}/last" for node in range(after)], {}
     for node, folder in enumerate(folders):
         library.restore_checkpoint(url, folder, shard=f"{node}/{after}")
+        dealt = {path.name for path in folder.glob("rank*")}
+        if (own := name.format(node)) in dealt and dealt != {own}:
+            write(files(node, b"newer"), folder)
+            with pytest.raises(library.UsageError, match="If it is stale, delete it"):
+                library.save_checkpoint(folder, url, shard=f"{node}/{after}", attempt="2")
+            for other in dealt - {own}:
+                (folder / other).unlink()
         write(files(node, b"newer"), folder)
         wanted |= files(node, b"newer")
     for node, folder in enumerate(folders):
         library.save_checkpoint(folder, url, shard=f"{node}/{after}", attempt="2")
     assert restored() == ("last", wanted | {"vocabulary": b"frozen"})
+
+
+def test_nodes_may_rewrite_some_of_the_parts_that_they_were_dealt(url, save, restored, tmp_path):
+    save("last", wanted := {f"part-{n}.dat": b"old" for n in range(6)})
+    for node in range(2):
+        library.restore_checkpoint(url, folder := tmp_path / f"{node}/last", shard=f"{node}/2")
+        (part := min(folder.glob("part*"))).write_bytes(b"newer")
+        wanted[part.name] = b"newer"
+    for node in range(2):
+        library.save_checkpoint(tmp_path / f"{node}/last", url, shard=f"{node}/2", attempt="2")
+    assert restored() == ("last", wanted)
