@@ -78,6 +78,8 @@ class Folder:
             advice = "Raise `ulimit -n`."
         elif error.errno in (errno.EROFS, errno.ENOTCONN):
             advice = "If it is a mount of stager's, run `stager unmount`. Else choose another."
+        elif isinstance(error, PermissionError) and (name := _name_within(error)):
+            advice = f"Check who owns {name!r} there, as after a run with sudo, and its mode."
         return DiskError(f"Cannot write to {self.path}: {error.strerror}. {advice}")
 
     def failure(self, error: OSError) -> Exception:
@@ -106,8 +108,9 @@ class Folder:
 
     async def lock(self) -> None:
         """Take the folder for this run. The kernel lets go when the run's processes die."""
+        is_anothers = self.may_write(".") and self.status(LOCK) and not self.may_write(LOCK)
         with self.writing():
-            await self._lock(os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
+            await self._lock(os.O_RDONLY if is_anothers else os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
 
     async def lock_for_reading(self) -> None:
         """Wait for a run that has the folder, and keep the next one out. It writes nothing."""
@@ -137,6 +140,9 @@ class Folder:
         """That of the regular file at `path`, if there is one."""
         status = self.lstat(path)
         return status if status and stat.S_ISREG(status.st_mode) else None
+
+    def may_write(self, name: str) -> bool:
+        return os.access(name, os.W_OK, dir_fd=self.fd, effective_ids=True)
 
     def own_files(self) -> list[str]:
         with os.scandir(self.fd) as found:
@@ -347,6 +353,12 @@ class Folder:
             if path in stamps and stamps[path] != (status.st_size, status.st_mtime_ns):
                 return False
         return True
+
+
+def _name_within(error: OSError) -> str:
+    """What an error is about, if that lies in the folder. A temporary file stands for its own."""
+    name = error.filename2 or error.filename
+    return name.partition(TEMPORARY)[0] if isinstance(name, str) and name[:1] != "/" else ""
 
 
 def start_writeback(fd: int, start: int, length: int) -> None:

@@ -108,7 +108,7 @@ class State:
             self._exists(f"{STATE}-journal")
             if not self._exists(STATE):  # SQLite's own mode would keep the group from writing
                 home.replace(STATE, b"", flush=False)
-            elif not os.access(STATE, os.W_OK, dir_fd=home.fd, effective_ids=True):
+            elif not home.may_write(STATE):
                 home.replace(STATE, home.chunks(STATE))  # another user has made it
             self._database = sqlite3.connect(f"{home.path}/{STATE}", check_same_thread=False)
             self._database.create_function("is_there", 3, self._is_there)

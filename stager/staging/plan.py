@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
 from functools import partial
+from itertools import filterfalse
 from time import monotonic
 from typing import NamedTuple
 
@@ -155,6 +156,8 @@ class Plan:
             with folder.writing():
                 folder.remove_temporaries()
                 self.leftovers |= {name for name in folder.own_files() if name.startswith(PARTIAL)}
+                for name in filterfalse(folder.may_write, self.leftovers):  # another user's
+                    folder.remove(name)
             parts = filter(None, map(folder.lstat, self.leftovers))
             self._resumable = sum(status.st_blocks * 512 for status in parts)
 

@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator
 
 from stager.destination.folder import (
@@ -40,6 +41,7 @@ from stager.units import plural
 _RECORDS = (LOCK, JOURNAL, STATE, f"{STATE}-journal", READY, FAILURES, UNFINISHED)
 _SCRATCH = "scratch"  # what is half made or half removed must not have a number
 _RENAME_EXCHANGE = 2
+_QUIET_SECONDS = 600
 _HERE = "/proc/self/cwd"  # unlike ".", it resolves after the folder is deleted
 
 
@@ -318,6 +320,7 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
     for name, record in _files(old):
         folders.update(parents(name))
         if record is None and not name.startswith(PENDING):
+            _refuse_copy_of_busy_file(old, name)
             new.link(old, name, pending := f"{PENDING}/{name}")
             if target := _moved_target(old, new, name):
                 new.remove(pending)
@@ -331,10 +334,27 @@ def _carry_users_files(old: Folder, new: Folder) -> None:
     _copy_rights(old, new, folders)
 
 
+def _may_change(status: os.stat_result) -> bool:
+    return os.geteuid() in (0, status.st_uid)
+
+
+def _refuse_copy_of_busy_file(old: Folder, name: str) -> None:
+    """Another user's file cannot be linked, nor seen to be open. A copy would miss later writes."""
+    status = old.status(name)
+    if not status or _may_change(status) or old.may_write(name):
+        return
+    if abs(time.time() - status.st_mtime) < _QUIET_SECONDS:
+        raise UsageError(
+            f"DEST is unchanged, since another user may still be writing {name!r} in it. Have them "
+            f"run the command, or run it {_QUIET_SECONDS // 60} minutes after their last write."
+        )
+
+
 def _copy_rights(old: Folder, new: Folder, folders: set[str], also: int = 0) -> None:
     """A private folder stays private, and whoever could read one still can."""
     for name in folders:
-        if os.path.isdir(copy := f"{new.path}/{name}"):
+        # One that another user's unfinished run made has had them from that run.
+        if os.path.isdir(copy := f"{new.path}/{name}") and _may_change(os.stat(copy)):
             status = os.stat(original := f"{old.path}/{name}")
             for user in (status.st_uid, -1):  # only root may give a folder away
                 with contextlib.suppress(OSError):

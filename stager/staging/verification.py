@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -55,10 +54,8 @@ class Verification:
         self._shards: dict[str, bool] = {}  # that are needed, where several fill the folder
         self._failures: list[Failure] = []
         self._ended = False  # tells the threads to stop reading
-        self._read_only = not all(
-            os.access(name, os.W_OK, dir_fd=folder.fd, effective_ids=True)
-            for name in (".", *filter(folder.status, (LOCK, JOURNAL)))
-        )
+        own = ".", *filter(folder.status, (LOCK, JOURNAL))
+        self._read_only = not all(map(folder.may_write, own))
 
     def progress(self) -> Progress:
         if self._folder.is_waiting:

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import stager as library
+from stager.destination.folder import Folder
 from tests.harness import edit_keeping_time, tree, wait_until
 from tests.harness.command import EXECUTABLE
 
@@ -474,3 +475,24 @@ def test_a_first_switch_keeps_a_file_that_an_interrupted_run_replaced(stager, si
     sim.clear_faults()
     assert "replaced your own" in stager("download", sim.url(), dest, "--switch").stderr
     assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"my own labels"]
+
+
+def test_a_second_user_finishes_a_switch_but_copies_no_busy_file(sim, tmp_path, monkeypatch):
+    def switch():
+        return library.download(sim.url(), dest, switch=True)
+
+    sim.put("a/1", b"old")
+    dest = tmp_path / "d"
+    switch()
+    sim.put("a/1", b"newer")
+    sim.fail("a/1", status=400, times=1)
+    assert switch().failed
+    (dest / "results.csv").write_bytes(b"so far")
+    monkeypatch.setattr("stager.staging.switching._may_change", lambda status: False)
+    monkeypatch.setattr(Folder, "may_write", lambda self, name: name != "results.csv")
+    monkeypatch.setattr("shutil.copystat", lambda *_: pytest.fail("Only its owner may do that."))
+    with pytest.raises(library.UsageError, match=r"may still be writing 'results\.csv'"):
+        switch()
+    os.utime(dest / "results.csv", (1, 1))
+    switch()
+    assert tree(dest) == {"a/1": b"newer", "results.csv": b"so far"}

@@ -8,6 +8,7 @@ import pytest
 
 import stager as library
 from stager.linux import with_umask
+from stager.staging.landing import partial_name
 from tests.harness import tree
 from tests.harness.command import EXECUTABLE
 
@@ -124,3 +125,17 @@ def test_a_folder_whose_state_another_user_made_still_knows_its_leftovers(write,
     os.chown(state, 65534, 65534)
     assert as_plain_user("download", source, dest, "--include", "a/", "--prune").returncode == 0
     assert tree(dest) == {"a/1.jpg": b"1"}
+
+
+@pytest.mark.root
+def test_another_user_s_lock_and_half_of_a_file_stop_no_run(write, dest):
+    library.download(source := write(FILES), dest)
+    write({"big": (data := bytes(20 << 20))}, source)
+    (dest / partial_name("big")).write_bytes(b"half")
+    for own in dest.glob(".stager-*"):
+        os.chown(own, 65534, 65534)
+    assert as_plain_user("download", source, dest).returncode == 0
+    assert tree(dest) == FILES | {"big": data}
+    os.chown(dest / "a", 65534, 65534)
+    write({"a/new.jpg": b"3"}, source)
+    assert "Check who owns 'a/" in as_plain_user("download", source, dest).stderr
