@@ -357,8 +357,9 @@ class Folder:
 
 def _name_within(error: OSError) -> str:
     """What an error is about, if that lies in the folder. A temporary file stands for its own."""
-    name = error.filename2 or error.filename
-    return name.partition(TEMPORARY)[0] if isinstance(name, str) and name[:1] != "/" else ""
+    names = (name for name in (error.filename, error.filename2) if isinstance(name, str))
+    within = (name.partition(TEMPORARY)[0] for name in names if not os.path.isabs(name))
+    return next(filter(None, within), "")
 
 
 def start_writeback(fd: int, start: int, length: int) -> None:

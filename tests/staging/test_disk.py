@@ -226,6 +226,8 @@ def test_a_switch_names_what_holds_the_space_when_even_its_records_do_not_fit(st
     dest, listed = tmpfs("size=4m") / "d", {"input": "\n".join(names)}
     stager("download", sim.url("v1"), dest, "--switch", "--files", "-", **listed)
     stager("download", sim.url("v2"), dest, "--files", "-", code=4, **listed)
+    # The run gave back the room of the files that were on their way, however many those were.
+    (dest.parent / "filler").write_bytes(bytes(shutil.disk_usage(dest).free))
     error = stager("download", sim.url("v1"), dest, "--files", "-", code=4, **listed).stderr
     assert "delete that file" not in error
     shutil.rmtree(re.search(r"Nothing reads (\S+),", error)[1])
