@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from stager.units import MIB
+from tests.harness import wait_until
 
 
 @pytest.fixture
@@ -25,6 +26,19 @@ def large(sim):
     data = random.Random(0).randbytes(39 * MIB)
     sim.put("large", data)
     return data
+
+
+@pytest.fixture
+def interrupted(stager, sim, write):
+    """A DEST whose download was killed once it had replaced the user's file, which held `mine`."""
+    sim.put_all({"a": b"blob", "slow": b"blob"})
+    dest = write({"a": b"mine"})
+    sim.fail("slow", stall=True)
+    run = stager.start("download", sim.url(), dest)
+    wait_until(lambda: (dest / "a").read_bytes() == b"blob")
+    run.kill_group()
+    sim.clear_faults()
+    return dest
 
 
 @pytest.fixture

@@ -77,15 +77,8 @@ def test_a_copy_of_a_staged_folder_is_still_stagers(sim, dest, tmp_path, md5):
     assert library.download(sim.url(), copy, files=["a"], prune=True).pruned == 1
 
 
-def test_an_edit_outlives_a_run_that_is_killed(stager, sim, write):
-    sim.put_all({"a": b"blob", "slow": b"blob"})
-    dest = write({"a": b"mine"})
-    sim.fail("slow", stall=True)
-    run = stager.start("download", sim.url(), dest)
-    wait_until(lambda: (dest / "a").read_bytes() == b"blob")
-    run.kill_group()
-    sim.clear_faults()
-    assert (library.download(sim.url(), dest).kept, kept(dest)) == (1, [b"mine"])
+def test_an_edit_outlives_a_run_that_is_killed(sim, interrupted):
+    assert (library.download(sim.url(), interrupted).kept, kept(interrupted)) == (1, [b"mine"])
 
 
 def test_the_run_after_a_kill_sets_aside_edits_in_any_folder(stager, sim, write):

@@ -8,7 +8,7 @@ import pytest
 
 import stager as library
 from stager.destination.folder import Folder
-from tests.harness import edit_keeping_time, tree, wait_until
+from tests.harness import edit_keeping_time, kept, tree, wait_until
 from tests.harness.command import EXECUTABLE
 
 ONE = {"same": b"same", "d/changed": b"one", "gone/file": b"gone"}
@@ -104,7 +104,7 @@ def test_a_plain_folder_becomes_a_link_and_none_of_the_users_files_is_lost(sim, 
         library.download(sim.url(), alias, switch=True)
     assert tree(dest) == ONE | {"same": b"3", "own/notes": b"mine"}
     assert (dest / "own").stat().st_mode & 0o777 == 0o700
-    assert [path.read_bytes() for path in dest.glob(".stager-kept-*")] == [b"edited"]
+    assert kept(dest) == [b"edited"]
     assert (tree(first.parent), contents(dest)) == ({"late": b"late"}, ["0", "2", "3"])
 
 
@@ -184,7 +184,7 @@ def test_a_blob_may_take_the_name_of_a_folder_with_a_users_file(sim, url, dest):
     sim.put("gone", b"a file")
     library.download(url, dest, switch=True)
     assert (dest / "gone").read_bytes() == b"a file"
-    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"mine"]
+    assert kept(dest) == [b"mine"]
 
 
 def test_what_verify_finds_after_a_failed_switch_is_fetched_again(sim, url, dest):
@@ -423,7 +423,7 @@ def test_the_last_copy_of_a_name_that_storage_has_lost_is_kept(sim, dest):
         sim.put("a", step)
         library.download(sim.url(), dest, files=["a", "b"], switch=True, allow_missing=1)
     assert tree(dest) == {"a": b"3"}
-    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"only copy"]
+    assert kept(dest) == [b"only copy"]
     sim.put("b", b"again")
     library.download(sim.url(), dest, files=["a", "b"])
     sim.delete("b")
@@ -437,14 +437,14 @@ def test_a_copy_without_times_still_holds_stager_s_files(url, dest, tmp_path, sw
     (copy / "same").write_bytes(b"mine")
     report = library.download(url, copy, switch=switch, prune=True)
     assert (tree(copy), report.kept + switch) == (TWO, 1)
-    assert [path.read_bytes() for path in copy.glob(".stager-kept-*")] == [b"mine"]
+    assert kept(copy) == [b"mine"]
 
 
 def test_verify_does_not_cost_an_edit_that_kept_size_and_time(sim, url, dest):
     edit_keeping_time(dest / "same", b"mine")
     assert library.verify(dest).failed == 1
     library.download(url, dest)
-    assert [path.read_bytes() for path in dest.glob(".stager-kept-*")] == [b"mine"]
+    assert kept(dest) == [b"mine"]
 
 
 def test_the_working_folder_outlives_switches(sim, url, dest, monkeypatch, caplog):
@@ -465,16 +465,9 @@ def test_a_touched_folder_gets_ready_again_without_a_fetch(url, dest):
     assert library.wait(dest, timeout=0).files == len(TWO)
 
 
-def test_a_first_switch_keeps_a_file_that_an_interrupted_run_replaced(stager, sim, write):
-    sim.put_all({"labels.csv": b"theirs", "z.jpg": b"z"})
-    dest = write({"labels.csv": b"my own labels"})
-    sim.fail("z.jpg", stall=True)
-    run = stager.start("download", sim.url(), dest)
-    wait_until(lambda: (dest / "labels.csv").read_bytes() == b"theirs")
-    run.kill_group()
-    sim.clear_faults()
-    assert "replaced your own" in stager("download", sim.url(), dest, "--switch").stderr
-    assert [kept.read_bytes() for kept in dest.glob(".stager-kept-*")] == [b"my own labels"]
+def test_a_first_switch_keeps_a_file_that_an_interrupted_run_replaced(stager, sim, interrupted):
+    assert "replaced your own" in stager("download", sim.url(), interrupted, "--switch").stderr
+    assert kept(interrupted) == [b"mine"]
 
 
 def test_a_second_user_finishes_a_switch_but_copies_no_busy_file(sim, tmp_path, monkeypatch):
