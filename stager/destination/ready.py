@@ -131,7 +131,7 @@ def find_damage(
 def _refuse_unreadable(folder: Folder, path: str) -> None:
     """A later run under another umask leaves the files that are right as they are."""
     try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder.fd))
+        os.close(folder.open(path, os.O_RDONLY))
     except PermissionError:
         raise DiskError(
             f"This user may not read {path!r} in {folder.path}. Its owner can allow that, as with "

@@ -152,8 +152,8 @@ class DownloadJob:
         key = arguments_key(source, options)
         # A folder that has switched once always does, since readers count on its not changing.
         switches = options.switch or is_switched(self._dest)
-        # So does one whose first switch left these failures.
-        switches |= any(is_within(f, home_of(self._dest)) for f in local_inputs([options.files]))
+        if not switches and os.path.isdir(home := home_of(self._dest)):  # its first switch failed
+            switches = any(is_within(path, home) for path in local_inputs([options.files]))
         self._switch = Switch(self._dest) if switches else None
         if self._switch:
             self.run = SharedRun(self._switch.home, key, content=self._dest)

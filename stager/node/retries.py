@@ -56,6 +56,7 @@ class Retry:
         self._listed: set[str] | None = None  # the list's names, if each is or was of a failure
         self._failures = markers.read_failures(folder)
         self._first = markers.read_unfinished(folder)
+        self._failed = {failure.path for failure in self._failures}
         if marker and not self._failures:
             self._first = _from_marker(marker, work.subset.source)
 
@@ -70,7 +71,7 @@ class Retry:
             return False
         lists = local_inputs([options.files])
         count = len(options.files) if isinstance(options.files, ListFiles) else 1
-        failed = {failure.path for failure in self._failures}
+        failed = self._failed
         if sum(map(self._has_only_failures, lists)) == count:  # the failures file, or lines of it
             self._listed = self._names_if(failed.__contains__)
             return True
@@ -128,17 +129,17 @@ class Retry:
                 "files, give only their lines."
             )
         scope = replace(scope, selection=first.selection)
-        failed = {failure.path for failure in self._failures}
-        listed = self._listed or failed
-        if earlier := await in_thread(self._staged_apart_from, first, listed | failed):
+        listed = self._listed or self._failed
+        landed = listed - self._failed  # they may have changed since
+        if earlier := await in_thread(self._staged_apart_from, first, landed):
             again = [Entry(f.path, row=f.row) for f in self._failures if f.path in listed]
-            again += map(Entry, sorted(listed - failed))  # they landed, but may have changed since
+            again += map(Entry, sorted(landed))
             unlisted = tuple(failure for failure in self._failures if failure.path not in listed)
             subset.names, subset.selection = ExactNames(mark_problems(again)), Selection()
             if not again:
                 parts = subset.source, subset.engine, subset.store, subset.base, subset.selection
                 subset = _Nothing(*parts, None, None)
-            elif not failed:  # only the ready marker knew the request, and the run removes that
+            elif not self._failed:  # only the ready marker knew the request, and that goes
                 with self._folder.writing():
                     markers.write_unfinished(self._folder, first)
             request = replace(request, fingerprint=first.request, narrowing=first.narrowing)
@@ -162,17 +163,16 @@ class Retry:
         with open(path, "rb") as file:
             return set(file.read().splitlines()) <= set(own.splitlines())
 
-    def _staged_apart_from(self, first: Unfinished, names: set[str]) -> Totals | None:
-        """The first request's other files, if all of them are still there."""
+    def _staged_apart_from(self, first: Unfinished, landed: set[str]) -> Totals | None:
+        """The first request's files but these and the failures, if all are still there."""
         if first.staged is None or first.staged.files + len(self._failures) != first.files:
             return None
-        tally = Tally(digesting=first.digest is None)
+        tally, names = Tally(digesting=first.digest is None), landed | self._failed
         for record in read_only_records(self._folder):
             if not (record.leftover or record.is_labels or record.path in names):
                 if record.trust == UNTRUSTED or not is_unchanged(self._folder, record):
                     return None
                 tally.skip([record])
-        landed = names.difference(failure.path for failure in self._failures)
         if tally.staged + len(landed) == first.staged.files:
             return tally.totals(first.staged.leftovers)
         # The records may be of other requests too, as earlier releases left them.

@@ -83,7 +83,9 @@ def not_own(restore: Restore, names: set[str], shard: Shard) -> set[str]:
     another number of nodes or GPUs, ranks move, so `rank1` may be stale beside a new `rank0`.
     """
     _, owned, restored, dealt = restore
-    if dealt or not owned:
+    if not owned:
+        return set()
+    if dealt:
         return _stale_in_share(restore, names)
     own = set(owned[shard.index] if shard.index < len(owned) else ())
     if shard.index == 0:  # it takes over from nodes that the job no longer has

@@ -207,7 +207,7 @@ class Plan:
             tasks = await self._with_versions(tasks, blobs)
         if self._adopts:
             unsure = [e for e, had in tasks if e.md5 and not had and not is_replaced(e, records)]
-            own = {path: records[path].crc32 for path in records.keys() - foreign}
+            own = {path: records[path].crc32 for path in {e.path for e in unsure} - {*foreign}}
             if adopted := await self._adopt(await self._not_stale(unsure, blobs), own):
                 tasks = [task for task in tasks if task[0].path not in adopted]
                 foreign = [path for path in foreign if path not in adopted]
